@@ -1,0 +1,1 @@
+"""One adapter a file, behind one small interface. `registry` lists them."""

@@ -1,0 +1,129 @@
+"""Library engines: in a worker process under their own interpreter, or an object that is already loaded."""
+
+import contextlib
+import json
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from gencheck.engines.base import Engine, EngineOptions
+from gencheck.engines.processes import end_process_tree, last_words, start_process
+from gencheck.engines.worker.main import answer_all
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError, first_line
+from gencheck.records.exchange import Reply
+from gencheck.records.files import describe_invalid
+from gencheck.records.precision import precision_of_bits, precision_of_dtype
+from gencheck.records.request import Request
+from gencheck.records.secrets import printable_command
+
+_WORKER = Path(__file__).parent / "worker"
+_LOAD_SECONDS = 3600.0
+
+
+class LibraryEngine(Engine):
+    @abstractmethod
+    def ask(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]: ...
+
+    def generate(self, request: Request) -> Reply:
+        return self.generate_together([request])[0]
+
+    def generate_together(self, requests: Sequence[Request]) -> list[Reply]:
+        started = time.monotonic()
+        answers = self.ask([request.model_dump(exclude_none=True) for request in requests])
+        seconds = round(time.monotonic() - started, 3)
+        try:
+            return [Reply.model_validate({**answer, "seconds": seconds}) for answer in answers]
+        except ValidationError as error:
+            raise EngineLost(f"{self.info.name} gave a reply of the wrong form ({describe_invalid(error)}).") from None
+
+
+def _info(kind: str, target: str, described: dict[str, Any]) -> EngineInfo:
+    """A backend may give `dtype` or `bits` (a weight, on average) in place of `precision`."""
+    bits = described.get("bits")
+    precision = precision_of_bits(bits) if bits else precision_of_dtype(described.get("dtype"))
+    return EngineInfo.model_validate({"kind": kind, "target": target, "precision": precision, **described})
+
+
+class LoadedEngine(LibraryEngine):
+    def __init__(self, kind: str, backend: Any) -> None:
+        self._backend = backend
+        self.info = _info(kind, f"a loaded {kind} object", backend.describe())
+
+    def ask(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return answer_all(self._backend, requests)
+
+
+class WorkerEngine(LibraryEngine):
+    def __init__(self, kind: str, backend: str, argument: str, options: EngineOptions) -> None:
+        self._target, self._timeout = printable_command(f"{kind}:{argument}"), options.timeout
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the worker
+        python = options.python or sys.executable
+        try:
+            self._process = start_process(
+                [python, str(_WORKER / "main.py")], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
+            )
+        except OSError as error:
+            raise GencheckError(f"Cannot start {python} ({error.strerror}); give --python an interpreter.") from None
+        self._lines: queue.Queue[bytes] = queue.Queue()
+        threading.Thread(target=self._read_answers, daemon=True).start()
+        try:
+            self.info = _info(kind, self._target, self._load(backend, argument, options))
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self, backend: str, argument: str, options: EngineOptions) -> dict[str, Any]:
+        message = {"backend": str(_WORKER / f"{backend}.py"), "argument": argument, "options": {**options.constructor}}
+        try:
+            answer = self._exchange(message, _LOAD_SECONDS)
+        except EngineLost as error:
+            raise EngineDidNotStart(str(error)) from None
+        if failure := answer.get("failed"):
+            missing = failure.startswith("ModuleNotFoundError")
+            step = "install it, or give --python the interpreter that has it" if missing else "check it and its options"
+            raise EngineDidNotStart(f"{self._target} did not load ({first_line(failure)}); {step}.")
+        return answer["info"]
+
+    def ask(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return self._exchange(requests, self._timeout)["replies"]
+
+    def _read_answers(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as answers:
+            for line in answers:
+                self._lines.put(line)
+        self._lines.put(b"")
+
+    def _exchange(self, message: object, timeout: float) -> dict[str, Any]:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # A dead worker shows below, as the end of its answers.
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.flush()
+        try:
+            return json.loads(self._lines.get(timeout=timeout))
+        except queue.Empty:
+            raise EngineLost(f"{self._target} gave no reply within {timeout:g} s; raise --timeout.") from None
+        except ValueError:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(2)
+            raise EngineLost(
+                f"{self._target} crashed with status {self._process.returncode} ({last_words(self._log)}); "
+                "run it on its own to see why."
+            ) from None
+
+    def close(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        end_process_tree(self._process)
+        self._log.close()

@@ -1,0 +1,123 @@
+"""llama.cpp's llama-server: its own routes for raw prompts, which give token ids, and the OpenAI routes."""
+
+from typing import Any, ClassVar
+
+from gencheck.engines.openai import OPENAI_FEATURES, OPENAI_FIELDS, OpenAIServer, model_cards, owned_by
+from gencheck.engines.server import same_names, translated
+from gencheck.engines.transport import Transport
+from gencheck.readers.openai_reply import finish_reason, token_logprob
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import EngineLost
+from gencheck.records.exchange import Reply
+from gencheck.records.precision import precision_of_bits
+from gencheck.records.request import Request
+
+_OWN_FIELDS = same_names("top_k", "min_p", "ignore_eos") | {"repetition_penalty": "repeat_penalty"}
+_NATIVE_FIELDS = (
+    same_names("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop", "stream", "json_schema")
+    | _OWN_FIELDS
+    | {"max_tokens": "n_predict"}
+)
+_SAMPLER = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+_REMEDIES = {
+    "eos-ignored": "Set tokenizer.ggml.eot_token_id to {token_id} in the GGUF file, or start llama-server with "
+    "--override-kv tokenizer.ggml.eot_token_id=int:{token_id}.",
+    "eos-suppressed": "Start llama-server without --ignore-eos and without a --logit-bias on the end token.",
+    "rope-base": "Start llama-server without --rope-freq-base, or with --rope-freq-base {declared:.0f}; "
+    "if it has no such flag, correct rope.freq_base in the GGUF file.",
+    "rope-scale": "Start llama-server without --rope-scale, --rope-freq-scale and --rope-scaling; "
+    "if it has none of them, correct the rope.scaling keys in the GGUF file.",
+    "bos": "Correct tokenizer.ggml.add_bos_token in the GGUF file, or start llama-server with "
+    "--override-kv tokenizer.ggml.add_bos_token=bool:{should_add}.",
+    "chat-template": "Start llama-server with --jinja and without --chat-template; if the GGUF file's own template "
+    "is wrong, pass the model's with --chat-template-file.",
+    "tokenizer": "Convert the model again with a current convert_hf_to_gguf.py, which sets tokenizer.ggml.pre.",
+    "repetition-penalty": 'Send "repeat_penalty": 1.0, or start llama-server with --repeat-penalty 1.0.',
+    "top-k": 'Send "top_k": 0, or start llama-server with --top-k 0.',
+    "top-p": 'Send "top_p": 1.0, or start llama-server with --top-p 1.0.',
+    "min-p": 'Send "min_p": 0, or start llama-server with --min-p 0.',
+    "context-shift": "Start llama-server with --no-context-shift and a larger -c.",
+    "prompt-truncated": "Start llama-server with a larger -c and with --no-context-shift.",
+    "cache": 'Send "cache_prompt": false, and start llama-server without --cache-reuse.',
+    "batching": "Start llama-server with -np 1 until it is mended.",
+    "unexplained": "Pass the GGUF file as --weights to tell a damaged file from wrong arithmetic, "
+    "and try llama-server with -ngl 0, -fa off and no -ctk or -ctv.",
+    "constant-token": "Pass the GGUF file as --weights to look for NaN, and try llama-server with -ngl 0 and -fa off.",
+}
+
+
+class LlamaServer(OpenAIServer):
+    fields: ClassVar[dict[str, str]] = OPENAI_FIELDS | _OWN_FIELDS
+
+    @classmethod
+    def recognises(cls, transport: Transport) -> bool:
+        return owned_by(transport, "llamacpp") or "default_generation_settings" in transport.look_object("/props")
+
+    def describe(self) -> EngineInfo:
+        props, cards = self.transport.look_object("/props"), model_cards(self.transport)
+        generation = props.get("default_generation_settings") or {}
+        params = generation.get("params") or {}
+        meta = (cards[0].get("meta") or {}) if len(cards) == 1 else {}
+        size, parameters = meta.get("size"), meta.get("n_params")
+        return EngineInfo(
+            kind="llama-server",
+            name="llama-server",
+            version=props.get("build_info"),
+            served_name=self.served_name(),
+            precision=precision_of_bits(8 * size / parameters) if size and parameters else None,
+            weight_bytes=size,
+            context_limit=generation.get("n_ctx") or None,
+            defaults={n: round(params[_NATIVE_FIELDS[n]], 4) for n in _SAMPLER if _NATIVE_FIELDS[n] in params},
+            offers={
+                "native": ["prompt", "prompt_ids", "logprobs", "logit_bias", *_NATIVE_FIELDS],
+                "openai": [*OPENAI_FEATURES, "top_level_schema", *self.fields],
+            },
+            remedies=_REMEDIES,
+        )
+
+    def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
+        if self.info.route_for(request) == "openai":
+            return super().encode(request)
+        settings = request.settings
+        body = {"model": self.info.served_name, "prompt": self.raw_prompt(request), "return_tokens": True}
+        body |= translated(settings, _NATIVE_FIELDS)
+        if settings.logit_bias:
+            body["logit_bias"] = [list(pair) for pair in settings.logit_bias.items()]
+        if settings.logprobs:
+            body["n_probs"] = 1
+        return "/completion", body
+
+    def decode(self, request: Request, events: list[Any]) -> Reply:
+        if self.info.route_for(request) == "openai":
+            return super().decode(request, events)
+        last = events[-1] if events else {}
+        entries = [entry for event in events for entry in event.get("completion_probabilities") or []]
+        return Reply(
+            text="".join(event["content"] for event in events),
+            # A stream leaves out the tokens that end inside a character.
+            token_ids=None if request.settings.stream else last.get("tokens") or None,
+            finish_reason=finish_reason(last.get("stop_type")),
+            prompt_tokens=last.get("tokens_evaluated"),
+            completion_tokens=last.get("tokens_predicted"),
+            logprobs=[token_logprob(entry.get("token"), entry.get("logprob")) for entry in entries] or None,
+        )
+
+    def generate(self, request: Request) -> Reply:
+        reply = super().generate(request)
+        if reply.error and reply.error.startswith("HTTP 503"):
+            raise EngineLost(f"{self.transport.url} is not ready ({reply.error}); wait until it has loaded the model.")
+        if reply.prompt_tokens and not request.prompt_ids:
+            ids = self._tokenised(request)
+            reply.prompt_ids = ids if ids and len(ids) == reply.prompt_tokens else None
+        return reply
+
+    def _tokenised(self, request: Request) -> list[int] | None:
+        model, text = {"model": self.info.served_name}, request.prompt
+        if request.messages:
+            body = {**model, "messages": [message.model_dump() for message in request.messages]}
+            text = (self.transport.post_if_offered("/apply-template", body) or {}).get("prompt")
+        if text is None:
+            return None
+        answer = self.transport.post_if_offered("/tokenize", {**model, "content": text, "add_special": True})
+        return (answer or {}).get("tokens")

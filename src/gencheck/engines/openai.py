@@ -1,0 +1,69 @@
+"""Any OpenAI-compatible server. Adapters for particular servers extend this one."""
+
+from typing import Any, ClassVar
+
+from gencheck.engines.server import ServerEngine, same_names, translated
+from gencheck.engines.transport import Transport
+from gencheck.readers.openai_reply import read_openai_reply
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.exchange import Reply
+from gencheck.records.request import Request
+
+OPENAI_FIELDS = same_names(
+    "max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop", "logit_bias", "n"
+)
+OPENAI_FEATURES = ["messages", "prompt", "stream", "logprobs", "json_schema"]
+COMMON_EXTENSIONS = same_names("top_k", "min_p", "repetition_penalty", "stop_token_ids", "ignore_eos", "min_tokens")
+
+
+def model_cards(transport: Transport) -> list[dict[str, Any]]:
+    cards = transport.look_object("/v1/models").get("data")
+    return [card for card in cards if isinstance(card, dict) and "id" in card] if isinstance(cards, list) else []
+
+
+def owned_by(transport: Transport, owner: str) -> bool:
+    return any(card.get("owned_by") == owner for card in model_cards(transport))
+
+
+class OpenAIServer(ServerEngine):
+    fields: ClassVar[dict[str, str]] = OPENAI_FIELDS | COMMON_EXTENSIONS
+    """How settings are spelled. Probes use only those that `describe` offers; the rest serve the user's own case."""
+
+    @classmethod
+    def recognises(cls, transport: Transport) -> bool:
+        return True
+
+    def describe(self) -> EngineInfo:
+        return EngineInfo(
+            kind="openai",
+            name="an OpenAI-compatible server",
+            served_name=self.served_name(),
+            offers={"openai": [*OPENAI_FEATURES, *OPENAI_FIELDS]},
+        )
+
+    def served_name(self) -> str | None:
+        return self.choose_served_name([str(card["id"]) for card in model_cards(self.transport)])
+
+    def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
+        settings = request.settings
+        body: dict[str, Any] = {"model": self.info.served_name or "default"}
+        if request.messages:
+            body["messages"] = [message.model_dump() for message in request.messages]
+        else:
+            body["prompt"] = self.raw_prompt(request)
+        body |= translated(settings, self.fields)
+        if settings.logprobs:
+            body |= {"logprobs": True, "top_logprobs": 1} if request.messages else {"logprobs": 1}
+        if settings.json_schema:
+            schema = {"name": "reply", "strict": True, "schema": settings.json_schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if settings.stream:
+            body["stream"] = True
+        return "/v1/chat/completions" if request.messages else "/v1/completions", body
+
+    def raw_prompt(self, request: Request) -> str | list[int] | None:
+        use_ids = request.prompt_ids and (request.prompt is None or self.info.can("prompt_ids"))
+        return request.prompt_ids if use_ids else request.prompt
+
+    def decode(self, request: Request, events: list[Any]) -> Reply:
+        return read_openai_reply(events)

@@ -1,0 +1,48 @@
+"""Child processes that are always ended, with everything that they started."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from typing import IO, Any
+
+import psutil
+
+from gencheck.records.errors import first_line
+from gencheck.records.secrets import without_secrets
+
+_GRACE_SECONDS = 3.0
+
+
+def start_process(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """In a process group of its own, so that its descendants can be found even after it has gone."""
+    options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.Popen(command, start_new_session=True, **options)
+
+
+def end_process_tree(process: subprocess.Popen[bytes]) -> None:
+    tree: list[psutil.Process] = []
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(process.pid)
+            tree = [*root.children(recursive=True), root]
+    for member in tree:
+        with contextlib.suppress(psutil.Error):
+            member.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_GRACE_SECONDS)
+    for member in tree:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+    if hasattr(os, "killpg"):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def last_words(log: IO[bytes]) -> str:
+    """The last line of a process's log that names an error, else its last line."""
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
+    lines = [line for line in log.read().decode("utf-8", "replace").splitlines() if line.strip()]
+    errors = [line for line in lines if "error" in line.lower()]
+    return first_line(without_secrets((errors or lines or ["it printed nothing"])[-1]))

@@ -1,0 +1,104 @@
+"""From a target to its engine. A new adapter is one line in one of these tables."""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import Any, NamedTuple
+
+from gencheck.engines.base import Engine, EngineOptions
+from gencheck.engines.library import LoadedEngine, WorkerEngine
+from gencheck.engines.llama_server import LlamaServer
+from gencheck.engines.ollama import Ollama
+from gencheck.engines.openai import OpenAIServer
+from gencheck.engines.server import ServerEngine
+from gencheck.engines.transport import Transport
+from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.secrets import printable_command
+
+ENTRY_POINT_GROUP = "gencheck.engines"
+
+Opener = Callable[[str, EngineOptions], Engine]
+
+
+class Library(NamedTuple):
+    backend: str
+    """A file in engines/worker."""
+    package: str
+    """Loaded objects whose class comes from this package are this kind."""
+    argument_is_model: bool = True
+
+
+# Tried in order; the last takes whatever is left.
+SERVERS: dict[str, type[ServerEngine]] = {
+    "llama-server": LlamaServer,
+    "ollama": Ollama,
+    "openai": OpenAIServer,
+}
+
+LIBRARIES: dict[str, Library] = {
+    "transformers": Library("transformers_backend", "transformers"),
+}
+
+SCRIPTS: dict[str, Opener] = {}
+
+
+def open_engine(target: object, options: EngineOptions) -> Engine:
+    """`target` is a URL, `KIND:ARGUMENT`, an Engine, or a library's loaded object."""
+    if isinstance(target, Engine):
+        return target
+    if not isinstance(target, str):
+        return _adopt(target)
+    if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", target):
+        target = f"http://{target}"
+    if re.match("https?://", target, re.I):
+        return _recognise(Transport(target, options.timeout), options)
+    kind, _, argument = target.partition(":")
+    plugins = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
+    kinds = [*LIBRARIES, *SCRIPTS, *SERVERS, *plugins]
+    if kind not in kinds or not argument:
+        raise GencheckError(
+            f"{printable_command(target)} is not a target; give a URL such as http://127.0.0.1:8080, "
+            f"or KIND:ARGUMENT with one of {', '.join(kinds)}."
+        )
+    if kind in LIBRARIES:
+        return WorkerEngine(kind, LIBRARIES[kind].backend, argument, options)
+    adapter = SCRIPTS.get(kind) or SERVERS.get(kind) or _load_plugin(plugins[kind])
+    if _is_server(adapter):
+        return adapter(Transport(argument, options.timeout), options)  # type: ignore[arg-type]
+    return adapter(argument, options)  # type: ignore[arg-type]
+
+
+def model_of(target: object) -> str | None:
+    """The model that a library target names, which is then the default reference."""
+    kind, _, argument = target.partition(":") if isinstance(target, str) else ("", "", "")
+    return argument if kind in LIBRARIES and LIBRARIES[kind].argument_is_model else None
+
+
+def _is_server(adapter: object) -> bool:
+    return isinstance(adapter, type) and issubclass(adapter, ServerEngine)
+
+
+def _load_plugin(entry: Any) -> Any:
+    try:
+        return entry.load()
+    except Exception as error:
+        raise GencheckError(f"The adapter {entry.name} does not load ({first_line(error)}); reinstall it.") from None
+
+
+def _recognise(transport: Transport, options: EngineOptions) -> Engine:
+    plugins = filter(_is_server, map(_load_plugin, entry_points(group=ENTRY_POINT_GROUP)))
+    try:
+        return next(kind for kind in (*plugins, *SERVERS.values()) if kind.recognises(transport))(transport, options)
+    except BaseException:
+        transport.close()
+        raise
+
+
+def _adopt(loaded: object) -> Engine:
+    first = loaded[0] if isinstance(loaded, tuple) and loaded else loaded
+    packages = {kind.__module__.partition(".")[0] for kind in type(first).__mro__}
+    for kind, library in LIBRARIES.items():
+        if library.package in packages or (not library.package and callable(loaded)):
+            return LoadedEngine(kind, import_module(f"gencheck.engines.worker.{library.backend}").adopt(loaded))
+    raise GencheckError(f"A {type(loaded).__name__} is no engine that gencheck knows; wrap it in a function.")

@@ -1,0 +1,120 @@
+"""transformers' own `generate`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+
+_SAME_NAME = ("top_k", "top_p", "min_p", "repetition_penalty")
+_OFFERS = ["prompt", "prompt_ids", "max_tokens", "temperature", "seed", "stop", "stop_token_ids", "min_tokens"]
+_REMEDIES = {
+    "eos-ignored": "Pass eos_token_id={end_ids} to generate(), or list the token in generation_config.json; "
+    "if it is listed there, try without assisted or prompt-lookup decoding.",
+    "repetition-penalty": "Pass repetition_penalty=1.0 to generate().",
+    "top-k": "Pass top_k=0 to generate(), whose default may be 50.",
+    "top-p": "Pass top_p=1.0 to generate().",
+    "bos": "Tokenise templated text with add_special_tokens=False.",
+    "rope-base": "Correct rope_theta in config.json to {declared:.0f}.",
+}
+
+
+def load(argument: str, options: dict[str, Any]) -> Backend:
+    """Options that `generate` knows go there, and the rest to `from_pretrained`."""
+    known = vars(transformers.GenerationConfig())
+    generation = {name: options.pop(name) for name in list(options) if name in known}
+    dtype = options.pop("dtype", options.pop("torch_dtype", None))
+    if dtype:
+        keyword = "dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"
+        options[keyword] = getattr(torch, dtype, dtype)
+    remote = options.setdefault("trust_remote_code", False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(argument, **options)
+    return Backend(model, transformers.AutoTokenizer.from_pretrained(argument, trust_remote_code=remote), generation)
+
+
+def adopt(loaded: Any) -> Backend:
+    """From a text-generation pipeline, a model, or a pair of model and tokenizer."""
+    if isinstance(loaded, tuple):
+        return Backend(loaded[0], loaded[1], {})
+    if hasattr(loaded, "tokenizer"):
+        return Backend(loaded.model, loaded.tokenizer, {})
+    return Backend(loaded, transformers.AutoTokenizer.from_pretrained(loaded.name_or_path), {})
+
+
+class Backend:
+    def __init__(self, model: Any, tokenizer: Any, generation: dict[str, Any]) -> None:
+        self.model, self.tokenizer, self.generation = model.eval(), tokenizer, generation
+        self.context = getattr(model.config, "max_position_embeddings", None)
+        ends = generation.get("eos_token_id", model.generation_config.eos_token_id)
+        self.end_ids = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+    def describe(self) -> dict[str, Any]:
+        chat = ["messages"] if self.tokenizer.chat_template else []
+        quantised = getattr(self.model.config, "quantization_config", None)
+        return {
+            "name": "transformers",
+            "version": transformers.__version__,
+            "served_name": self.model.name_or_path,
+            "dtype": None if quantised else str(self.model.dtype),
+            "offers": {"native": [*chat, *_OFFERS, *_SAME_NAME]},
+            "remedies": _REMEDIES,
+            "takes_mixed_settings": False,
+            "takes_concurrent_requests": "prompt_lookup_num_tokens" not in self.generation,
+        }
+
+    def generate(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """One left-padded batch, with the first request's settings."""
+        prompts = [self._prompt_ids(request) for request in requests]
+        settings, width = requests[0]["settings"], max(map(len, prompts))
+        limit = settings.get("max_tokens", 256)
+        if self.context and width + limit > self.context:
+            raise NotImplementedError(f"the request is longer than the model's {self.context} positions")
+        pad = self.tokenizer.pad_token_id if self.tokenizer.pad_token_id is not None else (self.end_ids or [0])[0]
+        ids = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        ends = self.end_ids + settings.get("stop_token_ids", [])
+        if "seed" in settings:
+            torch.manual_seed(settings["seed"])
+        rows = self.model.generate(
+            input_ids=torch.tensor(ids, device=self.model.device),
+            attention_mask=torch.tensor(mask, device=self.model.device),
+            max_new_tokens=limit,
+            pad_token_id=pad,
+            **{**self.generation, **self._arguments(settings), "eos_token_id": ends or None, **requests[0]["extra"]},
+        )[:, width:].tolist()
+        if len(rows) > 1:  # Rows that ended early were padded to the longest.
+            rows = [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
+        return [self._reply(prompts[index], row, ends, limit) for index, row in enumerate(rows)]
+
+    def _prompt_ids(self, request: dict[str, Any]) -> list[int]:
+        if request.get("prompt_ids"):
+            return list(request["prompt_ids"])
+        if not request.get("messages"):
+            return list(self.tokenizer(request["prompt"])["input_ids"])
+        text = self.tokenizer.apply_chat_template(request["messages"], tokenize=False, add_generation_prompt=True)
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def _arguments(self, settings: dict[str, Any]) -> dict[str, Any]:
+        arguments = {name: settings[name] for name in _SAME_NAME if name in settings}
+        if settings.get("temperature") == 0:
+            arguments = {name: value for name, value in arguments.items() if name == "repetition_penalty"}
+            arguments["do_sample"] = False
+        elif "temperature" in settings:
+            arguments.update(do_sample=True, temperature=settings["temperature"])
+        if settings.get("stop"):
+            arguments.update(stop_strings=settings["stop"], tokenizer=self.tokenizer)
+        if "min_tokens" in settings:
+            arguments["min_new_tokens"] = settings["min_tokens"]
+        return arguments
+
+    def _reply(self, prompt: list[int], output: list[int], ends: list[int], limit: int) -> dict[str, Any]:
+        ended = len(output) < limit or output[-1] in ends
+        return {
+            "text": self.tokenizer.decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=False),
+            "token_ids": output,
+            "finish_reason": "stop" if ended else "length",
+            "prompt_ids": prompt,
+            "prompt_tokens": len(prompt),
+            "completion_tokens": len(output),
+        }

@@ -1,0 +1,1 @@
+"""Traps in a model's own files."""

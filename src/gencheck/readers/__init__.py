@@ -1,0 +1,1 @@
+"""Saved output to exchanges, one format a file."""

@@ -1,0 +1,75 @@
+"""OpenAI's completion and chat replies, whole or streamed, with the fields that other servers add."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gencheck.records.exchange import Reply, TokenLogprob
+
+_FINISH_REASONS = {
+    **dict.fromkeys(("eos", "eos_token", "end_turn", "stop_sequence", "word", "end_id", "stop_words"), "stop"),
+    **dict.fromkeys(("limit", "max_tokens", "max_new_tokens"), "length"),
+}
+
+
+def finish_reason(word: object) -> str | None:
+    """In OpenAI's words, where it has one."""
+    name = str(word or "").strip().lower()
+    return None if name in ("", "none", "null") else _FINISH_REASONS.get(name, name)
+
+
+def token_logprob(text: object, logprob: object) -> TokenLogprob:
+    finite = isinstance(logprob, int | float) and math.isfinite(logprob)
+    return TokenLogprob(text=str(text or ""), logprob=logprob if finite else None)  # type: ignore[arg-type]
+
+
+def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
+    """From a stream's events, or from a list that holds the one whole reply."""
+    if len(events) == 1 and not events[0]["choices"]:
+        raise ValueError("it has no choices")
+    texts: dict[int, str] = {}
+    reasoning, reason, prompt_ids, tool_calls = "", None, None, False
+    ids: list[int] = []
+    logprobs: list[TokenLogprob] = []
+    usage: dict[str, Any] = {}
+    for event in events:
+        usage = event.get("usage") or usage
+        prompt_ids = event.get("prompt_token_ids") or prompt_ids
+        for place, choice in enumerate(event.get("choices") or []):
+            message = choice.get("message") or choice.get("delta") or {}
+            index = choice.get("index") or place
+            texts[index] = texts.get(index, "") + (choice.get("text") or content_text(message.get("content")))
+            if index == 0:
+                reasoning += message.get("reasoning_content") or message.get("reasoning") or ""
+                tool_calls |= bool(message.get("tool_calls"))
+                reason = finish_reason(choice.get("finish_reason")) or reason
+                prompt_ids = choice.get("prompt_token_ids") or prompt_ids
+                ids += choice.get("token_ids") or choice.get("response_token_ids") or []
+                logprobs += _logprobs(choice.get("logprobs") or {})
+    withheld = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    return Reply(
+        text=texts.pop(0, ""),
+        token_ids=ids or None,
+        finish_reason=reason,
+        prompt_ids=prompt_ids,
+        prompt_tokens=usage.get("prompt_tokens") or None,
+        completion_tokens=usage.get("completion_tokens") if usage.get("prompt_tokens") != 0 else None,
+        logprobs=logprobs or None,
+        reasoning=reasoning or ("" if withheld else None),
+        other_texts=list(texts.values()) or None,
+        tool_calls=tool_calls,
+    )
+
+
+def content_text(content: Any) -> str:
+    """A message's content, which may be a list of parts."""
+    if isinstance(content, list):
+        return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+    return content or ""
+
+
+def _logprobs(block: dict[str, Any]) -> Iterator[TokenLogprob]:
+    if entries := block.get("content"):
+        yield from (token_logprob(entry.get("token"), entry.get("logprob")) for entry in entries)
+    else:
+        yield from map(token_logprob, block.get("tokens") or [], block.get("token_logprobs") or [])

@@ -1,0 +1,1 @@
+"""The vocabulary: requests, exchanges, scores, findings, runs and errors."""

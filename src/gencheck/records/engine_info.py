@@ -1,0 +1,49 @@
+"""What is known about the engine under test."""
+
+from pydantic import Field
+
+from gencheck.records.base import Record
+from gencheck.records.precision import Precision
+from gencheck.records.request import Request, Route
+
+
+class EngineInfo(Record):
+    kind: str = "unknown"
+    name: str = "the engine"
+    version: str | None = None
+    target: str = ""
+    served_name: str | None = None
+    precision: Precision | None = None
+    """As the engine reports it, or as its size implies."""
+    weight_bytes: int | None = None
+    context_limit: int | None = None
+    defaults: dict[str, float] = Field(default_factory=dict)
+    """Sampling defaults that the engine itself reports."""
+    offers: dict[Route, list[str]] = Field(default_factory=dict)
+    """For each route, the preferred one first: `messages`, `prompt`, `prompt_ids` and names of settings."""
+    remedies: dict[str, str] = Field(default_factory=dict)
+    """For a finding id, what to do on this engine. `{name}` stands for one of the finding's params."""
+    gives_finish_reason: bool = True
+    counts_are_exact: bool = True
+    """False where the usage counts are known not to come from the tokens that the model saw."""
+    stops_on_text: bool = True
+    """False where stop strings are matched as token sequences, so that some cannot match."""
+    takes_mixed_settings: bool = True
+    """False where requests in flight together must all have the same settings."""
+    takes_concurrent_requests: bool = True
+    slow_to_launch: bool = False
+    """Each batch of requests starts the engine anew."""
+    needs_key: bool = False
+
+    def can(self, *features: str, route: Route | None = None) -> bool:
+        return any(set(features) <= set(offered) for name, offered in self.offers.items() if route in (None, name))
+
+    def route_for(self, request: Request) -> Route:
+        """The route that the request names, else the one that can take most of it."""
+        if request.route:
+            return request.route
+        form = "messages" if request.messages else "prompt"
+        wanted = set(request.settings.given()) | ({"prompt_ids"} if request.prompt_ids else set())
+        return min(
+            self.offers, key=lambda name: (form not in self.offers[name], len(wanted - set(self.offers[name])))
+        )

@@ -1,0 +1,20 @@
+"""Errors that reach the user as one sentence: the cause, then the next step."""
+
+
+class GencheckError(Exception):
+    """gencheck could not run (exit status 2)."""
+
+
+class EngineLost(GencheckError):
+    """The engine cannot be reached, hangs, or no longer speaks its protocol."""
+
+
+class EngineDidNotStart(GencheckError):
+    """A server or library engine failed before it could take a request."""
+
+
+def first_line(problem: object, limit: int = 200) -> str:
+    """Someone else's message, cut down so that it fits inside one of our sentences."""
+    lines = str(problem).strip().splitlines() or [type(problem).__name__]
+    line = lines[0].strip().rstrip(".")
+    return line if len(line) <= limit else line[: limit - 1] + "…"

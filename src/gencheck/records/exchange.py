@@ -1,0 +1,72 @@
+"""A request and what came back."""
+
+from typing import Any
+
+from pydantic import Field
+
+from gencheck.records.base import Record
+from gencheck.records.request import Request
+
+
+class TokenLogprob(Record):
+    text: str
+    logprob: float | None
+    """None where the engine sent null or NaN."""
+
+
+class Call(Record):
+    """The HTTP request as it went out, without its headers."""
+
+    url: str
+    body: dict[str, Any]
+
+
+class Reply(Record):
+    text: str = ""
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    """`stop` (an end token or a stop string), `length`, the engine's own word for anything else, or None."""
+    prompt_ids: list[int] | None = None
+    """The prompt as the engine says that it tokenised it."""
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    logprobs: list[TokenLogprob] | None = None
+    reasoning: str | None = None
+    """Text that the server moved out of `text`. Empty if it is known to exist but was withheld."""
+    other_texts: list[str] | None = None
+    """The further choices of a request with `n`."""
+    tool_calls: bool = False
+    error: str | None = None
+    refused: bool = False
+    """The error is an open refusal of the request (HTTP 4xx), not a failure of the engine."""
+    seconds: float | None = None
+    call: Call | None = None
+
+
+class ScoredToken(Record):
+    """One token of a reply as the reference sees it, for reports."""
+
+    text: str
+    margin: float | None = None
+    """The reference's best logit minus this token's. None where the token was not judged."""
+    margin_under_cause: float | None = None
+    expected: list[tuple[str, float]] = Field(default_factory=list)
+    """The reference's first choices, with their probabilities."""
+    end: bool = False
+
+
+class Exchange(Record):
+    id: str
+    check: str = ""
+    """The check that asked. Empty for output that was read from a file."""
+    probe: str = ""
+    """The part that this request plays in its check."""
+    notes: dict[str, Any] = Field(default_factory=dict)
+    """What the check's judge needs to know about the probe."""
+    request: Request
+    reply: Reply
+    tokens: list[ScoredToken] | None = None
+
+    @property
+    def answered(self) -> bool:
+        return self.reply.error is None

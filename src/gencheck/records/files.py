@@ -1,0 +1,118 @@
+"""Reading and writing the files that gencheck owns, and the text files that users bring."""
+
+import codecs
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from gencheck.records.base import Record
+from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.run import FORMAT, Run
+from gencheck.records.secrets import without_secrets
+
+MAX_FILE_BYTES = 512 * 2**20
+
+Saved = TypeVar("Saved", bound=Record)
+
+
+def encoding_of(start: bytes) -> str:
+    """Windows shells and spreadsheets save UTF-16, or UTF-8 with a mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit
+            content = b"" if too_large else file.read(limit + 1)
+        if too_large or len(content) > limit:
+            raise GencheckError(f"{path} is over the limit of {limit // 2**20} MB; split it.")
+        return content.decode(encoding_of(content)).replace("\r\n", "\n")
+    except OSError as error:
+        raise GencheckError(f"Cannot read {path} ({error.strerror}); check the path.") from None
+    except UnicodeDecodeError:
+        raise GencheckError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8.") from None
+
+
+def require_writable(path: str | Path) -> None:
+    """Fails before a long run, not after it."""
+    place = Path(path)
+    if place.is_dir() or not place.parent.is_dir() or not os.access(place if place.exists() else place.parent, os.W_OK):
+        raise GencheckError(f"Cannot write {path}; name a file in a folder that exists and is writable.")
+
+
+def write_atomically(path: str | Path, text: str) -> None:
+    place = Path(path)
+    content = without_secrets(text).encode("utf-8", "backslashreplace")
+    try:
+        if place.exists() and not place.is_file():  # A pipe or /dev/stdout must not be replaced.
+            place.write_bytes(content)
+            return
+        place = place.resolve()
+        draft = place.with_name(f".{place.name}.{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(content)
+            draft.replace(place)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise GencheckError(f"Cannot write {path} ({error.strerror}); choose another place.") from None
+
+
+def save_record(record: Record, path: str | Path, *, exclude_none: bool = False) -> None:
+    # The json module escapes lone surrogates, on which pydantic's own writer raises.
+    fields = _finite(record.model_dump(exclude_none=exclude_none))
+    lines = [f"{json.dumps(name)}: {_one_item_a_line(value)}" for name, value in fields.items()]
+    write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _one_item_a_line(value: Any) -> str:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[\n" + ",\n".join(json.dumps(item, separators=(",", ":")) for item in value) + "\n]"
+    return json.dumps(value)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else math.copysign(1e30, value)
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+def parse_record(kind: type[Saved], fields: Any, *, source: object, what: str, marker: str, newest: int) -> Saved:
+    """`marker` is a field that tells this kind of file from other JSON."""
+    if not isinstance(fields, dict) or not isinstance(fields.get("format"), int) or marker not in fields:
+        raise GencheckError(f"{source} is not a gencheck {what}; check the path.")
+    if fields["format"] > newest:
+        raise GencheckError(f"{source} has format {fields['format']}, newer than this gencheck reads; upgrade gencheck.")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise GencheckError(f"{source} is a damaged {what} ({describe_invalid(error)}); write it again.") from None
+
+
+def describe_invalid(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}"
+
+
+def read_json(path: str | Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise GencheckError(f"{path} is not valid JSON ({first_line(error)}); check that it is whole.") from None
+
+
+def parse_run(fields: Any, source: object) -> Run:
+    return parse_record(Run, fields, source=source, what="run file", marker="verdict", newest=FORMAT)
+
+
+def load_run(path: str | Path) -> Run:
+    return parse_run(read_json(path), path)

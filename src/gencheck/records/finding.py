@@ -1,0 +1,76 @@
+"""One thing that gencheck has to say about an engine."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gencheck.records.base import Record
+from gencheck.records.exchange import Call
+from gencheck.records.request import Request
+
+Severity = Literal["error", "warning", "info"]
+Blame = Literal["engine", "settings", "model", "unknown"]
+
+
+class Spot(Record):
+    """The bad place in one reply."""
+
+    exchange: str
+    before: str = ""
+    marked: str = ""
+    after: str = ""
+    expected: str | None = None
+    """What the reference would have written there."""
+
+
+class Measure(Record):
+    name: str
+    value: float
+    limit: float | None = None
+
+
+class PromptDifference(Record):
+    expected: str
+    seen: str
+
+
+class Evidence(Record):
+    spot: Spot | None = None
+    measures: list[Measure] = Field(default_factory=list)
+    seen: int | None = None
+    out_of: int | None = None
+    prompts: PromptDifference | None = None
+    fit: list[tuple[float, float]] = Field(default_factory=list)
+    """Values tried for the cause's parameter, each with its log-likelihood gain in nats."""
+    notes: list[str] = Field(default_factory=list)
+
+
+class FixTrial(Record):
+    """A fix that a request could apply, and what came of sending it."""
+
+    settings: dict[str, Any]
+    cured: bool
+    exchanges: list[str]
+
+
+class Reproduction(Record):
+    """The smallest request found that still shows the fault."""
+
+    request: Request
+    call: Call | None = None
+    seen: str
+    expected: str | None = None
+    shrunk: bool = False
+
+
+class Finding(Record):
+    id: str
+    severity: Severity = "error"
+    blame: Blame = "engine"
+    summary: str
+    params: dict[str, Any] = Field(default_factory=dict)
+    exchanges: list[str] = Field(default_factory=list)
+    evidence: Evidence = Field(default_factory=Evidence)
+    fix: str = ""
+    fix_trial: FixTrial | None = None
+    reproduction: Reproduction | None = None

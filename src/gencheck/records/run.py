@@ -1,0 +1,130 @@
+"""Everything that one command found: the content of a run file."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import Field
+
+from gencheck.records.base import Record
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.exchange import Exchange
+from gencheck.records.finding import Finding
+from gencheck.records.precision import Precision
+
+FORMAT = 1
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Depth = Literal["quick", "standard", "deep"]
+
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+
+
+class CheckResult(Record):
+    name: str
+    status: Literal["pass", "fail", "skipped"]
+    note: str = ""
+    """What was checked, or why it was not."""
+
+
+class Noise(Record):
+    """How far the engine's greedy choices stray from the reference's, as a scale in logits."""
+
+    measured: float
+    under_causes: float | None = None
+    limit: float
+    limit_for: str
+    """The precision that `limit` allows for, or `own` for the engine's own weights."""
+    looks_like: str
+    expected: dict[str, float] = Field(default_factory=dict)
+    """What each precision would give on this model."""
+    tokens: int
+    agreement: float
+    """The share of tokens that are the reference's first choice."""
+
+
+class SettingReading(Record):
+    """One sampler setting: asked for, and applied as far as the tokens show."""
+
+    client: str
+    name: str
+    asked: float | None
+    applied: float
+    low: float
+    high: float
+
+
+class CaseResult(Record):
+    """One of the user's own requests."""
+
+    prompt: str
+    exchanges: list[str]
+    seen: dict[str, int] = Field(default_factory=dict)
+    """For each finding id, in how many of the replies it shows."""
+
+
+class Difference(Record):
+    """One way in which two engines treat the same requests differently."""
+
+    what: str
+    here: str
+    there: str
+
+
+class Trial(Record):
+    """One combination of flags, or one version."""
+
+    values: dict[str, str]
+    model: str | None = None
+    outcome: Literal["pass", "fail", "inconclusive", "did-not-start"]
+    findings: list[str] = Field(default_factory=list)
+    note: str = ""
+    seconds: float = 0.0
+
+
+class Run(Record):
+    format: int = FORMAT
+    command: str = "run"
+    verdict: Verdict = "inconclusive"
+    reason: str = ""
+    """Why the verdict is inconclusive, or the outcome of a sweep."""
+    findings: list[Finding] = Field(default_factory=list)
+    checks: list[CheckResult] = Field(default_factory=list)
+    engine: EngineInfo = Field(default_factory=EngineInfo)
+    model: str | None = None
+    weights: str | None = None
+    precision: Precision | None = None
+    """The precision that the user promised."""
+    reference: str | None = None
+    depth: Depth | None = None
+    seed: int | None = None
+    strict: bool = False
+    interrupted: str | None = None
+    """Why the run ended before its plan did."""
+    noise: Noise | None = None
+    sampling: list[SettingReading] = Field(default_factory=list)
+    cases: list[CaseResult] = Field(default_factory=list)
+    against: "Run | None" = None
+    differences: list[Difference] = Field(default_factory=list)
+    trials: list[Trial] = Field(default_factory=list)
+    culprit: list[str] | None = None
+    unreadable: list[str] = Field(default_factory=list)
+    replies: int = 0
+    """How many replies were judged. A large audit keeps only some of them in `exchanges`."""
+    started: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    seconds: dict[str, float] = Field(default_factory=dict)
+    versions: dict[str, str] = Field(default_factory=dict)
+    exchanges: list[Exchange] = Field(default_factory=list)
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS[self.verdict]
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    def fails_on(self, finding: Finding) -> bool:
+        return finding.severity == "error" or (self.strict and finding.severity == "warning")
+
+    def finding(self, finding_id: str) -> Finding | None:
+        return next((finding for finding in self.findings if finding.id == finding_id), None)

@@ -1,0 +1,110 @@
+"""What the reference thinks at each position of one reply."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+Ints = NDArray[np.integer]
+Mask = NDArray[np.bool_]
+
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Tokens to score after a prompt."""
+
+    prompt: tuple[int, ...]
+    output: tuple[int, ...]
+    whole_distribution: bool = False
+    """Sampled tokens need the tail as well as the top."""
+
+
+@dataclass(frozen=True)
+class Alteration:
+    """A change to the reference's arithmetic."""
+
+    rope_base: float | None = None
+    rope_scale: float | None = None
+    """Positions are divided by this."""
+    rope_scaling: str | None = None
+    """`none` drops the declared scaling; `long` uses LongRoPE's long factors at every length."""
+    window: int | None = None
+    """Each token sees this many tokens, itself included. 0 lifts the model's own window."""
+    rounding: str | None = None
+    """A precision to simulate, or `activations` for 8-bit activations alone."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One row for each token of the reply, and a last row (NO_TOKEN) for what would have come next."""
+
+    prompt: tuple[int, ...]
+    tokens: Ints
+    chosen: Floats
+    """The logit of the engine's token."""
+    top_ids: Ints
+    top_logits: Floats
+    """Best first."""
+    log_total: Floats
+    end_logit: Floats
+    """The best logit among the model's end tokens."""
+    usable: Mask
+    """False where the engine's token is not known for sure."""
+    tail_logits: Floats | None = None
+    tail_counts: Floats | None = None
+    """The rest of the vocabulary, as a histogram."""
+    hidden: tuple[int, ...] = ()
+    """Rows whose special token the text did not show, and which were inferred."""
+
+    @property
+    def count(self) -> int:
+        return len(self.tokens) - 1
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[:-1].tolist()
+
+    @property
+    def margins(self) -> Floats:
+        return np.maximum(self.top_logits[:, 0] - self.chosen, 0)
+
+    @property
+    def end_probability(self) -> Floats:
+        return np.exp(self.end_logit - self.log_total)
+
+    @property
+    def end_lead(self) -> Floats:
+        """How far ending leads going on, in logits. Negative where the reference would go on."""
+        goes_on = np.where(self.top_logits == self.end_logit[:, None], -np.inf, self.top_logits).max(axis=1)
+        return self.end_logit - goes_on
+
+    def logits_of(self, ids: Ints) -> Floats:
+        """For one row of ids a position. A token outside the stored top gets the lowest stored logit."""
+        matches = ids[:, :, None] == self.top_ids[:, None, :]
+        stored = np.take_along_axis(self.top_logits, matches.argmax(axis=2), axis=1)
+        stored = np.where(matches.any(axis=2), stored, self.top_logits[:, -1:])
+        return np.where(ids == self.tokens[:, None], self.chosen[:, None], stored)
+
+    def choosing(self, tokens: Ints) -> Self:
+        """The same contexts, had these tokens been picked."""
+        return replace(self, tokens=tokens, chosen=self.logits_of(tokens[:, None])[:, 0])
+
+    def with_logits(self, top_logits: Floats, chosen: Floats) -> Self:
+        """New logits for the same tokens, put in order again."""
+        order = np.argsort(-top_logits, axis=1, kind="stable")
+        was_end = self.top_logits == self.end_logit[:, None]
+        moved_end = np.take_along_axis(top_logits, was_end.argmax(axis=1)[:, None], axis=1)[:, 0]
+        return replace(
+            self,
+            top_ids=np.take_along_axis(self.top_ids, order, axis=1),
+            top_logits=np.take_along_axis(top_logits, order, axis=1),
+            chosen=chosen,
+            end_logit=np.where(was_end.any(axis=1), moved_end, self.end_logit),
+        )
+
+    def only(self, rows: Mask) -> Self:
+        return replace(self, usable=self.usable & rows)

@@ -1,0 +1,1 @@
+"""The torch model, its alterations and its plain decoder."""

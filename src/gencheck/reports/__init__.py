@@ -1,0 +1,1 @@
+"""A run, rendered. Model text stays text in every format."""

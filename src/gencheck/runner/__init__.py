@@ -1,0 +1,1 @@
+"""Ask, score, diagnose, judge and follow up."""

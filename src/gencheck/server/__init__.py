@@ -1,0 +1,1 @@
+"""The built-in engine: the reference, generating."""

@@ -1,0 +1,1 @@
+"""Estimators and tests, on numpy alone."""

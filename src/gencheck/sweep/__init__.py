@@ -1,0 +1,1 @@
+"""Many runs: the flag matrix and version bisection."""
