@@ -1,1 +1,1 @@
-"""One adapter a file, behind one small interface. `registry` lists them."""
+"""One adapter a file, behind one small interface. The `*_kinds` tables list them."""

@@ -1,46 +1,21 @@
-"""From a target to its engine. A new adapter is one line in one of these tables."""
+"""From a target to its engine."""
 
 import re
-from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Any, NamedTuple
+from typing import Any
 
 from gencheck.engines.base import Engine, EngineOptions
 from gencheck.engines.library import LoadedEngine, WorkerEngine
-from gencheck.engines.llama_server import LlamaServer
-from gencheck.engines.ollama import Ollama
-from gencheck.engines.openai import OpenAIServer
+from gencheck.engines.library_kinds import LIBRARIES
+from gencheck.engines.script_kinds import SCRIPTS
 from gencheck.engines.server import ServerEngine
+from gencheck.engines.server_kinds import SERVERS
 from gencheck.engines.transport import Transport
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.secrets import printable_command
 
 ENTRY_POINT_GROUP = "gencheck.engines"
-
-Opener = Callable[[str, EngineOptions], Engine]
-
-
-class Library(NamedTuple):
-    backend: str
-    """A file in engines/worker."""
-    package: str
-    """Loaded objects whose class comes from this package are this kind."""
-    argument_is_model: bool = True
-
-
-# Tried in order; the last takes whatever is left.
-SERVERS: dict[str, type[ServerEngine]] = {
-    "llama-server": LlamaServer,
-    "ollama": Ollama,
-    "openai": OpenAIServer,
-}
-
-LIBRARIES: dict[str, Library] = {
-    "transformers": Library("transformers_backend", "transformers"),
-}
-
-SCRIPTS: dict[str, Opener] = {}
 
 
 def open_engine(target: object, options: EngineOptions) -> Engine:
