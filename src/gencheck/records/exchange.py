@@ -30,6 +30,8 @@ class Reply(Record):
     """The prompt as the engine says that it tokenised it."""
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    max_tokens_used: int | None = None
+    """The limit that applied, where a script ran several requests under one."""
     logprobs: list[TokenLogprob] | None = None
     reasoning: str | None = None
     """Text that the server moved out of `text`. Empty if it is known to exist but was withheld."""
@@ -70,3 +72,7 @@ class Exchange(Record):
     @property
     def answered(self) -> bool:
         return self.reply.error is None
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.reply.max_tokens_used or self.request.settings.max_tokens

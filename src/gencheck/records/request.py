@@ -40,6 +40,8 @@ class Settings(Record):
     seed: int | None = None
     stop: list[str] | None = None
     stop_token_ids: list[int] | None = None
+    stop_tokens: list[str] | None = None
+    """End tokens by name, for engines that take no ids."""
     ignore_eos: bool | None = None
     min_tokens: int | None = None
     logit_bias: dict[int, float] | None = None
