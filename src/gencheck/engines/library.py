@@ -17,7 +17,8 @@ from pydantic import ValidationError
 
 from gencheck.engines.base import Engine, EngineOptions
 from gencheck.engines.processes import end_process_tree, last_words, start_process
-from gencheck.engines.worker.main import answer_all
+from gencheck.engines.worker.main import GREETING, answer_all
+from gencheck.readers.openai_reply import finish_reason
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError, first_line
 from gencheck.records.exchange import Reply
@@ -27,7 +28,9 @@ from gencheck.records.request import Request
 from gencheck.records.secrets import printable_command
 
 _WORKER = Path(__file__).parent / "worker"
+_START_SECONDS = 120.0
 _LOAD_SECONDS = 3600.0
+_POLL_SECONDS = 0.2
 
 
 class LibraryEngine(Engine):
@@ -42,9 +45,14 @@ class LibraryEngine(Engine):
         answers = self.ask([request.model_dump(exclude_none=True) for request in requests])
         seconds = round(time.monotonic() - started, 3)
         try:
-            return [Reply.model_validate({**answer, "seconds": seconds}) for answer in answers]
+            return [_reply(answer, seconds) for answer in answers]
         except ValidationError as error:
             raise EngineLost(f"{self.info.name} gave a reply of the wrong form ({describe_invalid(error)}).") from None
+
+
+def _reply(answer: dict[str, Any], seconds: float) -> Reply:
+    reason = finish_reason(answer.get("finish_reason"))
+    return Reply.model_validate({**answer, "finish_reason": reason, "seconds": seconds})
 
 
 def _info(kind: str, target: str, described: dict[str, Any]) -> EngineInfo:
@@ -57,7 +65,12 @@ def _info(kind: str, target: str, described: dict[str, Any]) -> EngineInfo:
 class LoadedEngine(LibraryEngine):
     def __init__(self, kind: str, backend: Any) -> None:
         self._backend = backend
-        self.info = _info(kind, f"a loaded {kind} object", backend.describe())
+        try:
+            self.info = _info(kind, f"a loaded {kind} object", backend.describe())
+        except (TypeError, ValueError) as error:
+            raise GencheckError(
+                f"This object cannot be checked ({first_line(error)}); wrap it in a function."
+            ) from None
 
     def ask(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return answer_all(self._backend, requests)
@@ -73,6 +86,7 @@ class WorkerEngine(LibraryEngine):
                 [python, str(_WORKER / "main.py")], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
             )
         except OSError as error:
+            self._log.close()
             raise GencheckError(f"Cannot start {python} ({error.strerror}); give --python an interpreter.") from None
         self._lines: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=self._read_answers, daemon=True).start()
@@ -83,7 +97,12 @@ class WorkerEngine(LibraryEngine):
             raise
 
     def _load(self, backend: str, argument: str, options: EngineOptions) -> dict[str, Any]:
-        message = {"backend": str(_WORKER / f"{backend}.py"), "argument": argument, "options": {**options.constructor}}
+        message = {"backend": backend, "argument": argument, "options": {**options.constructor}}
+        if not self._greets():
+            raise GencheckError(
+                f"{options.python or sys.executable} cannot run the worker ({last_words(self._log)}); "
+                "give --python an interpreter of Python 3.9 or later."
+            )
         try:
             answer = self._exchange(message, _LOAD_SECONDS)
         except EngineLost as error:
@@ -93,6 +112,14 @@ class WorkerEngine(LibraryEngine):
             step = "install it, or give --python the interpreter that has it" if missing else "check it and its options"
             raise EngineDidNotStart(f"{self._target} did not load ({first_line(failure)}); {step}.")
         return answer["info"]
+
+    def _greets(self) -> bool:
+        """What comes before the greeting was printed by the interpreter's start-up files or by a wrapper script."""
+        with contextlib.suppress(TimeoutError):
+            return any(
+                line.strip().endswith(GREETING.encode()) for line in iter(lambda: self._next_line(_START_SECONDS), b"")
+            )
+        return False
 
     def ask(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return self._exchange(requests, self._timeout)["replies"]
@@ -110,8 +137,9 @@ class WorkerEngine(LibraryEngine):
             self._process.stdin.write(json.dumps(message).encode() + b"\n")
             self._process.stdin.flush()
         try:
-            return json.loads(self._lines.get(timeout=timeout))
-        except queue.Empty:
+            return json.loads(self._next_line(timeout))
+        except TimeoutError:
+            end_process_tree(self._process)  # Or its late answer would pass for the next request's.
             raise EngineLost(f"{self._target} gave no reply within {timeout:g} s; raise --timeout.") from None
         except ValueError:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -120,6 +148,17 @@ class WorkerEngine(LibraryEngine):
                 f"{self._target} crashed with status {self._process.returncode} ({last_words(self._log)}); "
                 "run it on its own to see why."
             ) from None
+
+    def _next_line(self, timeout: float) -> bytes:
+        """Empty if the worker has gone. A child that it forked can hold the pipe open, so its end is not awaited."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            gone = self._process.poll() is not None
+            with contextlib.suppress(queue.Empty):
+                return self._lines.get(timeout=_POLL_SECONDS)
+            if gone:
+                return b""
+        raise TimeoutError
 
     def close(self) -> None:
         assert self._process.stdin

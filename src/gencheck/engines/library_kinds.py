@@ -13,4 +13,10 @@ class Library(NamedTuple):
 
 LIBRARIES: dict[str, Library] = {
     "transformers": Library("transformers_backend", "transformers"),
+    "vllm": Library("vllm_backend", "vllm"),
+    "trtllm": Library("trtllm_backend", "tensorrt_llm"),
+    "mii": Library("mii_backend", "mii"),
+    "llama-cpp": Library("llama_cpp_backend", "llama_cpp"),
+    # Last, since several of the engines above are callable too.
+    "python": Library("function_backend", "", argument_is_model=False),
 }

@@ -2,7 +2,7 @@
 
 A backend is a file in this folder with `load(argument, options)`, which returns an object with
 `describe()` (fields of EngineInfo) and `generate(requests)` (fields of Request in, fields of Reply out).
-It raises NotImplementedError to refuse a request.
+It raises NotImplementedError to refuse a request. Its `adopt(loaded)` does as `load` for an engine that is loaded.
 """
 
 from __future__ import annotations
@@ -15,6 +15,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+GREETING = "gencheck worker"
+_FOLDER = Path(__file__).resolve().parent
+_NO_TELEMETRY = ("DO_NOT_TRACK", "VLLM_NO_USAGE_STATS", "HF_HUB_DISABLE_TELEMETRY")
+
 
 def answer_all(backend: Any, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
     try:
@@ -25,12 +29,18 @@ def answer_all(backend: Any, requests: list[dict[str, Any]]) -> list[dict[str, A
 
 
 def _load(message: dict[str, Any]) -> Any:
-    spec = importlib.util.spec_from_file_location("gencheck_backend", message["backend"])
+    # This interpreter need not have gencheck, so the folder is imported as a package of its own.
+    spec = importlib.util.spec_from_file_location("gencheck_worker", _FOLDER / "__init__.py")
     assert spec
-    assert spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.load(message["argument"], message["options"])
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    return importlib.import_module(f"{spec.name}.{message['backend']}").load(message["argument"], message["options"])
+
+
+def _with_integer_keys(request: dict[str, Any]) -> dict[str, Any]:
+    """JSON made strings of them."""
+    if bias := request["settings"].get("logit_bias"):
+        request["settings"]["logit_bias"] = {int(token): value for token, value in bias.items()}
+    return request
 
 
 def main() -> None:
@@ -38,7 +48,9 @@ def main() -> None:
     questions, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    sys.path[:] = [str(Path.cwd()), *(entry for entry in sys.path if Path(entry) != Path(__file__).parent)]
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _FOLDER]
+    os.environ.update(dict.fromkeys(_NO_TELEMETRY, "1"))
+    print(GREETING, file=answers)
     try:
         backend = _load(json.loads(questions.readline()))
         print(json.dumps({"info": backend.describe()}), file=answers)
@@ -47,7 +59,8 @@ def main() -> None:
         print(json.dumps({"failed": f"{type(error).__name__}: {error}"}), file=answers)
         return
     for line in questions:
-        print(json.dumps({"replies": answer_all(backend, json.loads(line))}), file=answers)
+        replies = answer_all(backend, [_with_integer_keys(request) for request in json.loads(line)])
+        print(json.dumps({"replies": replies}, default=repr), file=answers)
 
 
 if __name__ == "__main__":

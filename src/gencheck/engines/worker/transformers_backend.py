@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import transformers
 
+from .common import DEFAULT_LIMIT, in_batches, refuse_if_too_long
+
 _SAME_NAME = ("top_k", "top_p", "min_p", "repetition_penalty")
 _OFFERS = ["prompt", "prompt_ids", "max_tokens", "temperature", "seed", "stop", "stop_token_ids", "min_tokens"]
 _REMEDIES = {
@@ -57,6 +59,7 @@ class Backend:
             "version": transformers.__version__,
             "served_name": self.model.name_or_path,
             "dtype": None if quantised else str(self.model.dtype),
+            "context_limit": self.context,
             "offers": {"native": [*chat, *_OFFERS, *_SAME_NAME]},
             "remedies": _REMEDIES,
             "takes_mixed_settings": False,
@@ -64,12 +67,13 @@ class Backend:
         }
 
     def generate(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """One left-padded batch, with the first request's settings."""
+        return in_batches(requests, self._generate_batch)
+
+    def _generate_batch(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         prompts = [self._prompt_ids(request) for request in requests]
         settings, width = requests[0]["settings"], max(map(len, prompts))
-        limit = settings.get("max_tokens", 256)
-        if self.context and width + limit > self.context:
-            raise NotImplementedError(f"the request is longer than the model's {self.context} positions")
+        limit = settings.get("max_tokens", DEFAULT_LIMIT)
+        refuse_if_too_long(width, limit, self.context)
         pad = self.tokenizer.pad_token_id if self.tokenizer.pad_token_id is not None else (self.end_ids or [0])[0]
         ids = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -83,9 +87,10 @@ class Backend:
             pad_token_id=pad,
             **{**self.generation, **self._arguments(settings), "eos_token_id": ends or None, **requests[0]["extra"]},
         )[:, width:].tolist()
+        stops = settings.get("stop", [])
         if len(rows) > 1:  # Rows that ended early were padded to the longest.
-            rows = [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
-        return [self._reply(prompts[index], row, ends, limit) for index, row in enumerate(rows)]
+            rows = [row[: self._length(row, ends, stops)] for row in rows]
+        return [self._reply(prompt, row, ends, stops, limit) for prompt, row in zip(prompts, rows)]
 
     def _prompt_ids(self, request: dict[str, Any]) -> list[int]:
         if request.get("prompt_ids"):
@@ -97,6 +102,8 @@ class Backend:
 
     def _arguments(self, settings: dict[str, Any]) -> dict[str, Any]:
         arguments = {name: settings[name] for name in _SAME_NAME if name in settings}
+        if arguments.get("top_k") == -1:
+            arguments["top_k"] = 0
         if settings.get("temperature") == 0:
             arguments = {name: value for name, value in arguments.items() if name == "repetition_penalty"}
             arguments["do_sample"] = False
@@ -108,10 +115,24 @@ class Backend:
             arguments["min_new_tokens"] = settings["min_tokens"]
         return arguments
 
-    def _reply(self, prompt: list[int], output: list[int], ends: list[int], limit: int) -> dict[str, Any]:
-        ended = len(output) < limit or output[-1] in ends
+    def _text(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _length(self, row: list[int], ends: list[int], stops: list[str]) -> int:
+        for count, token in enumerate(row, 1):
+            if token in ends or any(stop in self._text(row[:count]) for stop in stops):
+                return count
+        return len(row)
+
+    def _reply(
+        self, prompt: list[int], output: list[int], ends: list[int], stops: list[str], limit: int
+    ) -> dict[str, Any]:
+        # Cutting the stop string is the caller's job. One that `generate` ran past stays, as evidence.
+        text = self._text(output)
+        cuts = [text.index(stop) for stop in stops if stop in text and stop not in self._text(output[:-1])]
+        ended = len(output) < limit or output[-1] in ends or cuts
         return {
-            "text": self.tokenizer.decode(output, skip_special_tokens=True, clean_up_tokenization_spaces=False),
+            "text": text[: min(cuts, default=None)],
             "token_ids": output,
             "finish_reason": "stop" if ended else "length",
             "prompt_ids": prompt,
