@@ -19,7 +19,7 @@ _FIELDS = {
     **same_names("max_tokens", "presence_penalty", "frequency_penalty", "seed", "stop", "stream", "logit_bias"),
 }
 _REMEDIES = {
-    "eos-ignored": "Create Llama with kv_overrides=dict([('tokenizer.ggml.eot_token_id', {token_id})]), "
+    "eos-ignored": "Create Llama with tokenizer.ggml.eot_token_id set to {token_id} in kv_overrides, "
     "or correct that key in the GGUF file.",
     "rope-base": "Create Llama without rope_freq_base, or with rope_freq_base={declared:.0f}.",
     "rope-scale": "Create Llama without rope_freq_scale and rope_scaling_type; "
