@@ -1,0 +1,64 @@
+"""JSON: one value, a list of records, or several values one after the other as jq prints them."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gencheck.readers.base import NOT_UTF8, BadLine, Reader, Unreadable, undecoded_bytes, whole_text
+from gencheck.readers.field_names import names_an_exchange
+from gencheck.readers.fields import read_record
+from gencheck.readers.json_lines import DECODER, json_problem
+from gencheck.records.exchange import Exchange
+
+_START = re.compile(r'[\s\[]*+(?:\{\s*"[^"\n]*"\s*:|(?<=[\s\[])")')
+_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\x1a]*")
+
+
+def parse_json(lines: Iterable[str]) -> Any:
+    try:
+        return DECODER.decode(whole_text(lines))
+    except Unreadable:
+        raise
+    except (ValueError, RecursionError) as error:
+        line = f" of line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise Unreadable(json_problem(error) + line) from None
+
+
+def _recognises(head: str) -> bool:
+    """A garbage reply may begin like JSON, but it neither parses nor names the fields of a record."""
+    if not head.lstrip().startswith(("{", "[")) or not _START.match(head):
+        return False
+    try:
+        DECODER.decode(head)
+    except (ValueError, RecursionError):
+        return names_an_exchange(head)
+    return True
+
+
+def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
+    """Record by record, so that each has its line number and a broken one costs only itself."""
+    text, place, line = whole_text(lines), 0, 1
+    counted = 0
+    while (start := _BETWEEN_RECORDS.match(text, place).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, place = DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            yield BadLine(getattr(error, "lineno", line), json_problem(error))
+            place = _next_record(text, start)
+            continue
+        if undecoded_bytes(text[start:place]):
+            yield BadLine(line, NOT_UTF8)
+        else:
+            yield from read_record([value], line)
+
+
+def _next_record(text: str, start: int) -> int:
+    """The next line that opens a record at the indentation of the broken one."""
+    indent = text[text.rfind("\n", 0, start) + 1 : start]
+    found = -1 if indent.strip() else text.find(f"\n{indent}{{", start)
+    return len(text) if found < 0 else found
+
+
+JSON_DOCUMENT = Reader("JSON", _recognises, _read, suffixes=(".json",))
