@@ -87,7 +87,9 @@ def test_vllm_batches_mixed_settings_and_keeps_the_order():
 
 
 def test_a_value_that_the_engine_rejects_is_a_refusal():
-    assert adopted("vllm")[1].generate(Request.raw(COUNTING, top_p=0)).refused
+    _, engine = adopted("vllm")
+    assert engine.generate(Request.raw(COUNTING, top_p=0)).refused
+    assert engine.generate(Request.raw(COUNTING).but(extra={"top_k": 0})).refused
 
 
 @pytest.mark.parametrize(

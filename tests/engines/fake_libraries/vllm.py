@@ -1,4 +1,4 @@
-"""A fake of vLLM's offline interface, as strict as its old releases."""
+"""A fake of vLLM's offline interface, with the checks of old and new releases."""
 
 import os
 from dataclasses import dataclass, field
@@ -7,6 +7,10 @@ from types import SimpleNamespace
 import toy_model
 
 __version__ = "0.0.fake"
+
+
+class VLLMValidationError(Exception):
+    pass
 
 
 @dataclass
@@ -21,8 +25,10 @@ class SamplingParams:
     stop_token_ids: list = ()
 
     def __post_init__(self):
-        if self.top_k == 0 or self.top_p == 0:
-            raise ValueError("top_k and top_p cannot be 0")
+        if self.top_k == 0:
+            raise ValueError("top_k cannot be 0")
+        if self.top_p == 0:
+            raise VLLMValidationError("top_p cannot be 0")
         assert all(isinstance(token, int) for token in self.logit_bias)
 
 

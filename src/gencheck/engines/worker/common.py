@@ -49,11 +49,11 @@ def refuse_if_too_long(prompt_tokens: int, new_tokens: int | None, context: int 
 
 
 @contextlib.contextmanager
-def length_errors_as_refusals() -> Iterator[None]:
-    """For limits that cannot be known beforehand. No engine has an exception class for them."""
+def rejections_as_refusals() -> Iterator[None]:
+    """For what a server would answer with HTTP 400. The classes differ by release, and most limits have none."""
     try:
         yield
     except Exception as error:
-        if _TOO_LONG.search(str(error)):
+        if type(error).__name__.endswith("ValidationError") or _TOO_LONG.search(str(error)):
             raise NotImplementedError(str(error)) from error
         raise

@@ -10,7 +10,7 @@ from typing import Any
 
 import llama_cpp
 
-from .common import length_errors_as_refusals, refuse_if_too_long, same_names, taken_by, translated
+from .common import rejections_as_refusals, refuse_if_too_long, same_names, taken_by, translated
 
 _CONTEXT = 4096  # Its own default, 512, is too short for the probes.
 _SAMPLER = {**same_names("temperature", "top_k", "top_p", "min_p"), "repetition_penalty": "repeat_penalty"}
@@ -82,7 +82,7 @@ class Backend:
         return [self._generate_one(request) for request in requests]
 
     def _generate_one(self, request: dict[str, Any]) -> dict[str, Any]:
-        with length_errors_as_refusals(), self._watching(request["settings"].get("max_tokens")) as (prompt, ids):
+        with rejections_as_refusals(), self._watching(request["settings"].get("max_tokens")) as (prompt, ids):
             answer = self._call(request, ids)
             choices = [event["choices"][0] for event in ([answer] if isinstance(answer, dict) else answer)]
         pieces = [

@@ -9,7 +9,7 @@ from unittest import mock
 
 import mii
 
-from .common import in_batches, length_errors_as_refusals, refuse_if_too_long, same_names, translated
+from .common import in_batches, rejections_as_refusals, refuse_if_too_long, same_names, translated
 
 _FIELDS = {**same_names("temperature", "top_k", "top_p", "ignore_eos"), "max_tokens": "max_new_tokens"}
 _PIPELINE_CURE = (
@@ -73,7 +73,7 @@ class Backend:
         if not self.is_client:  # A pipeline keeps the rest of a rejected batch, and mixes it into the next one.
             longest = max(len(self.engine.tokenizer.encode(prompt)) for prompt in prompts)
             refuse_if_too_long(longest, settings.get("max_tokens"), self.context)
-        with length_errors_as_refusals():
+        with rejections_as_refusals():
             responses = self.engine(prompts, **{**self._arguments(settings), **requests[0]["extra"]})
         return [self._reply(response, settings) for response in responses]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorrt_llm
 
-from .common import length_errors_as_refusals, refuse_if_too_long, same_names, taken_by, translated
+from .common import rejections_as_refusals, refuse_if_too_long, same_names, taken_by, translated
 from .request_outputs import reply_of, sampling_params
 
 _FIELDS = same_names(
@@ -59,7 +59,7 @@ class Backend:
 
     def generate(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         prompts = [request.get("prompt_ids") or request["prompt"] for request in requests]
-        with length_errors_as_refusals():
+        with rejections_as_refusals():
             results = self.llm.generate(prompts, [self._params(request) for request in requests], use_tqdm=False)
         replies = [reply_of(result) for result in results]
         for request, reply in zip(requests, replies):

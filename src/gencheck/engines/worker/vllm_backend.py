@@ -6,7 +6,7 @@ from typing import Any
 
 import vllm
 
-from .common import in_batches, length_errors_as_refusals, refuse_if_too_long, same_names, taken_by, translated
+from .common import in_batches, rejections_as_refusals, refuse_if_too_long, same_names, taken_by, translated
 from .request_outputs import reply_of, sampling_params
 
 _FIELDS = same_names(
@@ -67,8 +67,8 @@ class Backend:
         for request in requests:
             new_tokens = request["settings"].get("max_tokens")
             refuse_if_too_long(self._prompt_length(request), new_tokens, self.config.max_model_len)
-        params = [self._params(request) for request in requests]
-        with length_errors_as_refusals():
+        with rejections_as_refusals():
+            params = [self._params(request) for request in requests]
             if _is_chat(requests[0]):
                 results = self.llm.chat([request["messages"] for request in requests], params, use_tqdm=False)
             else:
