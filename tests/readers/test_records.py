@@ -70,6 +70,7 @@ def test_any_text_comes_back_as_it_was_saved(read, save, prompt, text):
     "content",
     [
         jsonl(RECORDS).encode("utf-16"),
+        "Replies of Monday\n" + jsonl(RECORDS),
         jsonl(RECORDS).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         jsonl([{name.upper(): value for name, value in record.items()} for record in RECORDS]),
         table(RECORDS, "\t").encode("utf-16"),
@@ -166,6 +167,20 @@ def test_batch_files(read):
     assert (asked.id, asked.probe, asked.request.text, asked.request.settings.top_p) == ("a", "request-only", "Q", 0.9)
     assert (answered.id, answered.probe, answered.reply.text) == ("a", "", "\t\t#'")
     assert (refused.reply.error, failed.reply.error) == ("HTTP 400: Too long", "Expired")
+
+
+@pytest.mark.parametrize(("suffix", "save"), [("json", json.dumps), ("jsonl", jsonl), ("csv", table)])
+def test_a_code_fence_around_a_named_file(read, suffix, save):
+    assert list(map(as_record, read(f"```{suffix}\n{save(RECORDS)}\n```\n", f"saved.{suffix}"))) == RECORDS
+
+
+def test_a_row_of_totals_is_no_empty_reply(read):
+    assert outline(read("id,prompt,text,max_tokens\n1,Q,,2 048\nTotal,,,2 048\n")) == ["", 3]
+
+
+def test_token_ids_in_other_spellings(read):
+    items = read(jsonl([{"text": "92", "token_ids": [9.0, "2"]}, {"text": "92", "tokens": ["9", "2"]}]))
+    assert [item.reply.token_ids for item in items] == [[9, 2], None]
 
 
 def test_lists_in_cells(read):

@@ -60,7 +60,7 @@ def test_a_sample_reply_is_plain_text_unless_it_is_records_itself(read):
             assert [item.reply.text for item in read(text + "\n")] == [text.replace("\r\n", "\n")]
         except GencheckError as error:
             assert "no reply field" in str(error)
-            assert text.lstrip().startswith(("{", "[")) or "," in text.partition("\n")[0]
+            assert text.lstrip().startswith(("{", "["))
 
 
 def test_broken_utf8_in_plain_text_is_marked(read):
@@ -81,7 +81,7 @@ def test_broken_utf8_in_plain_text_is_marked(read):
         ("id,prompt,said\n1,a,b\n", "saved", "no reply field"),
         ("asked,said\na,b\nc,d\n", "saved", "no reply field"),
         ('{"id": 1,\n "text": "cut o', "saved", "line 2: it is not valid JSON"),
-        ("not JSON", "saved.jsonl", "line 1: it is not valid JSON"),
+        ("{not JSON", "saved.jsonl", "line 1: it is not valid JSON"),
         ('{"a":' * 100_000, "saved.json", "nested too deeply"),
         ("[]", "saved.json", "holds no reply"),
         ("id,prompt,text\n", "saved", "holds no reply"),

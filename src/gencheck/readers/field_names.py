@@ -37,7 +37,8 @@ _PARTS = {
     "echoed": "generated_text text_output",
     "text": "completion response output reply generation output_text response_text completion_text model_output "
     "model_response prediction outputs completions responses generations text content result answer",
-    "token_ids": "token_ids output_token_ids completion_token_ids generated_token_ids output_ids generated_ids tokens",
+    "token_ids": "token_ids output_token_ids completion_token_ids generated_token_ids output_ids generated_ids",
+    "tokens": "tokens",
     "reasoning": "reasoning_content thinking",
     "finish_reason": "finish_reason done_reason stop_type stop_reason",
     "prompt_tokens": "prompt_tokens input_tokens prompt_eval_count prompt_length",

@@ -18,7 +18,7 @@ from gencheck.records.request import Message, Request, Settings
 REQUEST_ONLY = "request-only"
 
 _ROLES = {"human": "user", "gpt": "assistant"}
-_PER_REPLY = ("text", "echoed", "token_ids", "finish_reason", "completion_tokens")
+_PER_REPLY = ("text", "echoed", "token_ids", "tokens", "finish_reason", "completion_tokens")
 
 Parts = dict[str, Any]
 
@@ -99,7 +99,7 @@ def _samples(parts: Parts) -> list[Parts]:
         return [parts | counts | {"choice": choice} for choice in parts["choices"]]
     if isinstance(text, list) and text:
         return _listed_samples(parts, text)
-    if text is not None or _is_list_of(int, parts.get("token_ids")) or _failure(parts):
+    if text is not None or _ids(parts.get("token_ids")) or _failure(parts):
         return [parts]
     turns = _messages(parts.get("messages"))
     if turns and turns[-1].role == "assistant" and "custom_id" not in parts:
@@ -151,7 +151,7 @@ def _reply(parts: Parts) -> Reply:
         reason = reason.get("type")
     return Reply(
         text=str(text) if isinstance(text, int | float) else text or "",
-        token_ids=_ids(parts.get("token_ids")),
+        token_ids=_ids(parts.get("token_ids")) or _ids_among_tokens(parts.get("tokens")),
         finish_reason=finish_reason(reason) if isinstance(reason, str) else None,
         prompt_tokens=prompt_tokens,
         completion_tokens=completion_tokens,
@@ -161,22 +161,30 @@ def _reply(parts: Parts) -> Reply:
 
 
 def _count(value: Any) -> int | None:
-    return int(value) if value is not None and str(value).isdecimal() else None
+    digits = "" if value is None else str(value).removesuffix(".0")
+    return int(digits) if digits.isdecimal() else None
 
 
 def _ids(value: Any) -> list[int] | None:
-    """`tokens` may just as well be a count or a list of strings."""
+    """A data frame turns whole numbers into 9.0, and some exports into "9"."""
     if not isinstance(value, list):
         return None
-    ids = [item.get("id") if isinstance(item, dict) else item for item in value]
+    ids = value if _is_list_of(int, value) else [_count(item) for item in value]
     return ids if _is_list_of(int, ids) else None  # type: ignore[return-value]
+
+
+def _ids_among_tokens(value: Any) -> list[int] | None:
+    """`tokens` may just as well be a count, or the tokens' texts."""
+    if _is_list_of(dict, value):
+        value = [token.get("id") for token in value]
+    return value if _is_list_of(int, value) else None
 
 
 def _messages(value: Any) -> list[Message] | None:
     if not _is_list_of(dict, value):
         return None
     turns = [{str(name).lower(): field for name, field in turn.items()} for turn in value]
-    roles = [turn.get("role") or turn.get("from") or "" for turn in turns]
+    roles = [(turn.get("role") or turn.get("from") or "").strip().lower() for turn in turns]
     return [
         Message(role=_ROLES.get(role, role), content=content_text(turn.get("content", turn.get("value"))))
         for role, turn in zip(roles, turns, strict=True)
@@ -187,7 +195,7 @@ def request_of(parts: Parts) -> Request:
     prompt, ids = parts.get("prompt"), _ids(parts.get("prompt_ids"))
     messages = _messages(parts.get("messages", prompt))
     if isinstance(prompt, list):
-        ids = ids or _ids(prompt)
+        ids = ids or _ids_among_tokens(prompt)
         prompt = prompt[0] if len(prompt) == 1 and isinstance(prompt[0], str) else None
     elif isinstance(prompt, int | float):
         prompt = str(prompt)

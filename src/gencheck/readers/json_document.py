@@ -12,7 +12,7 @@ from gencheck.readers.json_lines import DECODER, json_problem
 from gencheck.records.exchange import Exchange
 
 _START = re.compile(r'[\s\[]*+(?:\{\s*"[^"\n]*"\s*:|(?<=[\s\[])")')
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\x1a]*")
+_BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\x1a]++|(?://|#|```).*)*+")
 
 
 def parse_json(lines: Iterable[str]) -> Any:
@@ -38,8 +38,7 @@ def _recognises(head: str) -> bool:
 
 def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
     """Record by record, so that each has its line number and a broken one costs only itself."""
-    text, place, line = whole_text(lines), 0, 1
-    counted = 0
+    text, place, line, counted = whole_text(lines), 0, 1, 0
     while (start := _BETWEEN_RECORDS.match(text, place).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
         try:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from gencheck.readers.base import MAX_RECORD_CHARS, NOT_UTF8, TOO_DEEP, TOO_LONG, BadLine, Reader, undecoded_bytes
@@ -13,6 +15,7 @@ from gencheck.records.exchange import Exchange
 DECODER = json.JSONDecoder(strict=False)
 
 _SAMPLED_LINES = 50
+_TITLE = re.compile(r'[^{}"]{1,200}')
 _MARGIN = " \t\r\n\ufeff\x1a"
 
 
@@ -23,7 +26,7 @@ def json_problem(error: ValueError | RecursionError) -> str:
 
 
 def json_values(lines: Iterable[str], prefix: str = "") -> Iterator[tuple[int, Any]]:
-    """Each line's number with its value, or with a BadLine. Blank lines and comments are left out."""
+    """Each line's number with its value, or with a BadLine. Blank lines, comments and code fences are left out."""
     number, inside_long_line = 0, False
     for line in lines:
         is_rest, inside_long_line = inside_long_line, len(line) >= MAX_RECORD_CHARS and line[-1] != "\n"
@@ -35,7 +38,7 @@ def json_values(lines: Iterable[str], prefix: str = "") -> Iterator[tuple[int, A
             yield number, BadLine(number, TOO_LONG)
         elif undecoded_bytes(text):
             yield number, BadLine(number, NOT_UTF8)
-        elif text and not text.startswith(("#", "//")):
+        elif text and not text.startswith(("#", "//", "```")):
             try:
                 value = DECODER.decode(text.removesuffix(","))
             except (ValueError, RecursionError) as error:
@@ -63,7 +66,9 @@ def _recognises(head: str) -> bool:
 
 
 def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
-    for number, value in json_values(lines):
+    rest = iter(lines)
+    first = next(rest, "")
+    for number, value in json_values(chain(["\n" if _TITLE.fullmatch(first) else first], rest)):
         if isinstance(value, BadLine):
             yield value
         else:

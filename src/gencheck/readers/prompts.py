@@ -21,7 +21,7 @@ MAX_PROMPTS = 10_000
 _JSON = re.compile(r'\s*+(?:(?:#|//).*\n\s*+)*+\[?\s*+\{\s*"')
 _OWN_FIELDS = ("prompt", "messages", "prompt_ids", *Settings.model_fields)
 # So that a saved reply, or the body of an API request, can be asked again as it is.
-_IGNORED_PARTS = ("id", "custom_id", "text", "echoed", "token_ids", "finish_reason")
+_IGNORED_PARTS = ("id", "custom_id", "text", "echoed", "token_ids", "tokens", "finish_reason")
 _IGNORED_NAMES = ("model", "name", "kind", "note", "comment")
 
 

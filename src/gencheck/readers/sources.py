@@ -113,7 +113,7 @@ def _up_to_first_exchange(items: Iterator[Exchange | BadLine], name: str, reader
 def _refusal(name: str, problem: str, reader: Reader = JSON_DOCUMENT) -> GencheckError:
     step = _NEXT_STEP
     if "no reply field" in problem:
-        step = "name the field that holds the reply text"
+        step = 'rename the reply\'s field to text, or if the file is itself one reply, save it as {"text": "…"}'
     elif "over the limit" in problem:
         step = "split it, or save it as JSONL with one reply a line"
     return GencheckError(f"Cannot read {name} as {reader.name} ({problem}); {step}.")

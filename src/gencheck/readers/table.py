@@ -23,7 +23,8 @@ _SAMPLED_ROWS = 20
 _COLUMN_NAME = re.compile(r"(?:[^\W\d][\w.-]*)?")
 _DECIMAL_COMMA = re.compile(r"-?(?:\d+,\d\d?|0,\d+)")
 _WHOLE_NUMBER = re.compile(r"-?\d{1,18}(?:\.00?)?")
-_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[.,]\d{3})+")
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[.,'\s]\d{3})+")
+_SIGNS_OF_AN_EXCHANGE = PROMPT_PARTS | REPLY_PARTS | {"finish_reason", "error"}
 _NOTHING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "\\n")
 
 
@@ -136,18 +137,21 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
     if not (header := _header(top)):
         raise Unreadable("it has no header row")
     columns = [(name, part_named(name)) for name in header.names]
+    has_prompts = bool(header.parts & PROMPT_PARTS)
     width = max((place for place, name in enumerate(header.names, 1) if name), default=0)
     for number, row in _rows(chain(top[header.line :], rest), header):
         try:
             if isinstance(row, Unreadable):
                 raise row
-            if not (text := "".join(row)).strip(" \x1a") or row == header.names:
+            if not (text := "".join(row)).strip(" \x1a") or row == header.names or row == ["```"]:
                 continue
             if undecoded_bytes(text):
                 raise Unreadable(NOT_UTF8)
             if "".join(row[width:]).strip():
                 raise Unreadable(f"it has {len(row)} cells and the header has {width}")
             record = {name: _value(part, cell) for (name, part), cell in zip(columns, row, strict=False)}
+            if has_prompts and not any(record.get(name) for name, part in columns if part in _SIGNS_OF_AN_EXCHANGE):
+                raise Unreadable("it has neither a prompt nor a reply")  # A row of totals or of units.
         except ValueError as problem:
             yield BadLine(number, str(problem))
         else:
