@@ -1,12 +1,31 @@
 """The servers that gencheck recognises. They are tried in order, and the last takes whatever is left."""
 
+from gencheck.engines.llama_cpp_python import LlamaCppPythonServer
 from gencheck.engines.llama_server import LlamaServer
+from gencheck.engines.mii_gateway import MiiGateway
+from gencheck.engines.mii_openai import MiiOpenAI
 from gencheck.engines.ollama import Ollama
 from gencheck.engines.openai import OpenAIServer
 from gencheck.engines.server import ServerEngine
+from gencheck.engines.sglang import Sglang
+from gencheck.engines.tgi import Tgi
+from gencheck.engines.transformers_serve import TransformersServe
+from gencheck.engines.triton import Triton
+from gencheck.engines.trtllm_serve import TrtllmServe
+from gencheck.engines.vllm import Vllm
 
+# Those that name themselves come first. `vllm:` and `mii:` are the libraries, so their servers have longer names.
 SERVERS: dict[str, type[ServerEngine]] = {
+    "vllm-server": Vllm,
+    "sglang": Sglang,
+    "trtllm-serve": TrtllmServe,
+    "mii-openai": MiiOpenAI,
     "llama-server": LlamaServer,
     "ollama": Ollama,
+    "triton": Triton,
+    "tgi": Tgi,
+    "llama-cpp-python": LlamaCppPythonServer,
+    "transformers-serve": TransformersServe,
+    "mii-gateway": MiiGateway,
     "openai": OpenAIServer,
 }

@@ -1,0 +1,108 @@
+"""SGLang: its own route for raw prompts, and the OpenAI routes."""
+
+import json
+from typing import Any
+
+from gencheck.engines.counted_ids import without_incomplete_ids
+from gencheck.engines.openai import OPENAI_FEATURES, OpenAIServer, model_cards, owned_by
+from gencheck.engines.server import same_names, translated
+from gencheck.engines.spelling import no_top_k_as
+from gencheck.engines.transport import Transport
+from gencheck.readers.openai_reply import finish_reason, token_logprob
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.exchange import Reply
+from gencheck.records.precision import Precision, precision_of_dtype
+from gencheck.records.request import NEUTRAL, Request
+
+_NATIVE_FIELDS = same_names("temperature", *NEUTRAL, "stop", "stop_token_ids", "ignore_eos", "logit_bias") | {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+}
+_OWN_DEFAULTS = "or start SGLang with --sampling-defaults openai, so that generation_config.json sets none for chats."
+
+_REMEDIES = {
+    "eos-ignored": 'Send "stop_token_ids": {end_ids} and no "ignore_eos", or list {token_id} under eos_token_id in '
+    "the model's generation_config.json.",
+    "rope-base": "Start SGLang without a rope_theta in --json-model-override-args, and check that the served "
+    "config.json has rope_theta {declared:.0f}.",
+    "rope-scale": "Start SGLang without RoPE scaling in --json-model-override-args, and compare the served "
+    "config.json with the model's.",
+    "bos": 'Send the prompt as "input_ids", to which nothing is added.',
+    "chat-template": "Start SGLang without --chat-template, or with the model's own.",
+    "tokenizer": "Start SGLang without --tokenizer-path, so that it loads the model's own tokenizer.",
+    "repetition-penalty": f'Send "repetition_penalty": 1.0, {_OWN_DEFAULTS}',
+    "temperature": f'Send "temperature" with every request, {_OWN_DEFAULTS}',
+    "top-k": f'Send "top_k": -1, {_OWN_DEFAULTS}',
+    "top-p": f'Send "top_p": 1.0, {_OWN_DEFAULTS}',
+    "min-p": f'Send "min_p": 0, {_OWN_DEFAULTS}',
+    "prompt-truncated": "Start SGLang without --allow-auto-truncate, and with a larger --context-length.",
+    "cache": "Start SGLang with --disable-radix-cache until it is mended.",
+    "batching": "Start SGLang with --max-running-requests 1 until it is mended.",
+    "unexplained": "Try SGLang with --disable-cuda-graph, with --kv-cache-dtype auto, and another --attention-backend.",
+}
+
+
+class Sglang(OpenAIServer):
+    @classmethod
+    def recognises(cls, transport: Transport) -> bool:
+        return owned_by(transport, "sglang")
+
+    def describe(self) -> EngineInfo:
+        started = self.transport.look_object("/server_info") or self.transport.look_object("/get_server_info")
+        name = self.served_name()
+        card = next((card for card in model_cards(self.transport) if card["id"] == name), {})
+        self._cumulative = not started.get("incremental_streaming_output")
+        # A seed acts only in this mode, and releases from before it fail on the field.
+        seeded = bool(started.get("enable_deterministic_inference"))
+        self._native_fields = _NATIVE_FIELDS | ({"seed": "sampling_seed"} if seeded else {})
+        return EngineInfo(
+            kind="sglang",
+            name="SGLang",
+            version=started.get("version"),
+            served_name=name,
+            precision=_precision(started),
+            context_limit=card.get("max_model_len") or started.get("context_length"),
+            offers={
+                "native": ["prompt", "prompt_ids", "stream", "logprobs", "json_schema", *self._native_fields],
+                "openai": [*OPENAI_FEATURES, "prompt_ids", *(n for n in self.fields if seeded or n != "seed")],
+            },
+            remedies=_REMEDIES,
+        )
+
+    def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
+        spelled = no_top_k_as(request, -1)
+        settings = spelled.settings
+        if self.info.route_for(request) == "openai":
+            path, body = super().encode(spelled)
+            # Some releases refuse to return ids in a stream.
+            asked = {"stream_options": {"include_usage": True}} if settings.stream else {"return_token_ids": True}
+            return path, body | asked
+        prompt, sampling = self.raw_prompt(request), translated(settings, self._native_fields)
+        if settings.json_schema:
+            sampling["json_schema"] = json.dumps(settings.json_schema)
+        body = {"input_ids" if isinstance(prompt, list) else "text": prompt, "sampling_params": sampling}
+        if settings.logprobs:
+            body |= {"return_logprob": True, "return_text_in_logprobs": True}
+        return "/generate", body | translated(settings, same_names("stream"))
+
+    def decode(self, request: Request, events: list[Any]) -> Reply:
+        if self.info.route_for(request) == "openai":
+            return without_incomplete_ids(request, super().decode(request, events))
+        meta = events[-1]["meta_info"] if events else {}
+        parts = events[-1:] if self._cumulative else events
+        entries = [entry for part in parts for entry in part["meta_info"].get("output_token_logprobs") or []]
+        reply = Reply(
+            text="".join(part["text"] for part in parts),
+            token_ids=[token for part in parts for token in part.get("output_ids") or []] or None,
+            finish_reason=finish_reason((meta.get("finish_reason") or {}).get("type")),
+            prompt_tokens=meta.get("prompt_tokens"),
+            completion_tokens=meta.get("completion_tokens"),
+            logprobs=[token_logprob(text, logprob) for logprob, _, text in entries] or None,
+        )
+        return without_incomplete_ids(request, reply)
+
+
+def _precision(started: dict[str, Any]) -> Precision | None:
+    if scheme := started.get("quantization"):
+        return "fp8" if "fp8" in scheme else None
+    return precision_of_dtype(started.get("dtype"))

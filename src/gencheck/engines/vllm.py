@@ -1,0 +1,83 @@
+"""vLLM's OpenAI server. Old releases reject unknown fields, so each newer one is sent only where it exists."""
+
+import re
+from typing import Any
+
+from gencheck.engines.counted_ids import add_prompt_ids, without_incomplete_ids
+from gencheck.engines.openai import OPENAI_FEATURES, OpenAIServer, model_cards, owned_by
+from gencheck.engines.openapi import request_fields
+from gencheck.engines.spelling import no_top_k_as
+from gencheck.engines.transport import Transport
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.exchange import Reply
+from gencheck.records.request import Request
+
+_SINCE = {"seed": (0, 3, 2), "min_tokens": (0, 4, 0), "stream_options": (0, 5, 0), "return_token_ids": (0, 10, 2)}
+_JSON_SCHEMA_SINCE = (0, 6, 0)
+_OWN_DEFAULTS = "or start vLLM with --generation-config vllm, so that the model's generation_config.json sets none."
+
+_REMEDIES = {
+    "eos-ignored": 'Send "stop_token_ids": {end_ids} and no "ignore_eos", or list {token_id} under eos_token_id in '
+    "the model's generation_config.json.",
+    "eos-suppressed": 'Send neither "min_tokens" nor a "logit_bias" on the end token.',
+    "rope-base": "Start vLLM without a rope_theta in --hf-overrides or --rope-theta, and check that the served "
+    "config.json has rope_theta {declared:.0f}.",
+    "rope-scale": "Start vLLM without RoPE scaling in --hf-overrides or --rope-scaling, and compare the served "
+    "config.json with the model's.",
+    "bos": 'Send "add_special_tokens": {should_add}, or send the prompt as token ids.',
+    "chat-template": "Start vLLM without --chat-template, or with the model's own.",
+    "tokenizer": "Start vLLM without --tokenizer and --tokenizer-mode, so that it loads the model's tokenizer.json.",
+    "repetition-penalty": f'Send "repetition_penalty": 1.0, {_OWN_DEFAULTS}',
+    "temperature": f'Send "temperature" with every request, {_OWN_DEFAULTS}',
+    "top-k": f'Send "top_k": -1, {_OWN_DEFAULTS}',
+    "top-p": f'Send "top_p": 1.0, {_OWN_DEFAULTS}',
+    "min-p": f'Send "min_p": 0, {_OWN_DEFAULTS}',
+    "prompt-truncated": 'Send no "truncate_prompt_tokens", and start vLLM with a larger --max-model-len.',
+    "cache": "Start vLLM with --no-enable-prefix-caching until it is mended.",
+    "batching": "Start vLLM with --max-num-seqs 1 until it is mended.",
+    "unexplained": "Try vLLM with --enforce-eager, with --kv-cache-dtype auto, and with the model's own --dtype.",
+    "constant-token": "Try vLLM with --dtype bfloat16 or float32, since float16 overflows in some models, "
+    "and with --enforce-eager.",
+}
+
+
+class Vllm(OpenAIServer):
+    @classmethod
+    def recognises(cls, transport: Transport) -> bool:
+        return owned_by(transport, "vllm")
+
+    def describe(self) -> EngineInfo:
+        version, name = self.transport.look_object("/version").get("version"), self.served_name()
+        release = tuple(map(int, re.findall(r"\d+", str(version))[:3]))
+        self._lacks = {field for field, since in _SINCE.items() if release < since}
+        if self._lacks:  # A build from source may call itself 0.1.dev1, so its own list of fields has the last word.
+            self._lacks -= set(request_fields(self.transport, "CompletionRequest"))
+        if release < _JSON_SCHEMA_SINCE and "return_token_ids" in self._lacks:
+            self._lacks.add("json_schema")
+        card = next((card for card in model_cards(self.transport) if card["id"] == name), {})
+        return EngineInfo(
+            kind="vllm-server",
+            name="vLLM",
+            version=version,
+            served_name=name,
+            context_limit=card.get("max_model_len"),
+            offers={"openai": [n for n in (*OPENAI_FEATURES, "prompt_ids", *self.fields) if n not in self._lacks]},
+            remedies=_REMEDIES,
+        )
+
+    def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
+        path, body = super().encode(no_top_k_as(request, -1))
+        body["return_token_ids"] = True
+        if request.settings.stream:
+            body["stream_options"] = {"include_usage": True}
+        return path, {name: value for name, value in body.items() if name not in self._lacks}
+
+    def decode(self, request: Request, events: list[Any]) -> Reply:
+        return without_incomplete_ids(request, super().decode(request, events))
+
+    def generate(self, request: Request) -> Reply:
+        reply = super().generate(request)
+        if reply.call and not request.prompt_ids:
+            asked = {name: reply.call.body[name] for name in ("model", "prompt", "messages") if name in reply.call.body}
+            add_prompt_ids(reply, self.transport, "/tokenize", asked)
+        return reply
