@@ -74,7 +74,7 @@ def test_a_late_answer_is_not_taken_for_the_next(start):
         with pytest.raises(EngineLost, match=r"no reply within 0\.3 s"):
             engine.generate(HELLO)
         time.sleep(0.4)
-        with pytest.raises(EngineLost):
+        with pytest.raises(EngineLost, match="no reply"):
             engine.generate(HELLO)
 
 

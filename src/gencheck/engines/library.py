@@ -16,6 +16,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gencheck.engines.base import Engine, EngineOptions
+from gencheck.engines.library_echo import EchoRemover
 from gencheck.engines.processes import end_process_tree, last_words, start_process
 from gencheck.engines.worker.main import GREETING, answer_all
 from gencheck.readers.openai_reply import finish_reason
@@ -34,6 +35,13 @@ _POLL_SECONDS = 0.2
 
 
 class LibraryEngine(Engine):
+    def __init__(self, kind: str, target: str, described: dict[str, Any]) -> None:
+        """A backend may give `dtype` or `bits` (a weight, on average) in place of `precision`, and `may_echo`."""
+        bits = described.get("bits")
+        precision = precision_of_bits(bits) if bits else precision_of_dtype(described.get("dtype"))
+        self.info = EngineInfo.model_validate({"kind": kind, "target": target, "precision": precision, **described})
+        self._echoes = EchoRemover() if described.get("may_echo") else None
+
     @abstractmethod
     def ask(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]: ...
 
@@ -45,9 +53,13 @@ class LibraryEngine(Engine):
         answers = self.ask([request.model_dump(exclude_none=True) for request in requests])
         seconds = round(time.monotonic() - started, 3)
         try:
-            return [_reply(answer, seconds) for answer in answers]
+            replies = [_reply(answer, seconds) for answer in answers]
         except ValidationError as error:
             raise EngineLost(f"{self.info.name} gave a reply of the wrong form ({describe_invalid(error)}).") from None
+        if self._echoes:
+            for request, reply in zip(requests, replies, strict=True):
+                self._echoes.remove(request, reply)
+        return replies
 
 
 def _reply(answer: dict[str, Any], seconds: float) -> Reply:
@@ -55,18 +67,11 @@ def _reply(answer: dict[str, Any], seconds: float) -> Reply:
     return Reply.model_validate({**answer, "finish_reason": reason, "seconds": seconds})
 
 
-def _info(kind: str, target: str, described: dict[str, Any]) -> EngineInfo:
-    """A backend may give `dtype` or `bits` (a weight, on average) in place of `precision`."""
-    bits = described.get("bits")
-    precision = precision_of_bits(bits) if bits else precision_of_dtype(described.get("dtype"))
-    return EngineInfo.model_validate({"kind": kind, "target": target, "precision": precision, **described})
-
-
 class LoadedEngine(LibraryEngine):
     def __init__(self, kind: str, backend: Any) -> None:
         self._backend = backend
         try:
-            self.info = _info(kind, f"a loaded {kind} object", backend.describe())
+            super().__init__(kind, f"a loaded {kind} object", backend.describe())
         except (TypeError, ValueError) as error:
             raise GencheckError(
                 f"This object cannot be checked ({first_line(error)}); wrap it in a function."
@@ -88,10 +93,11 @@ class WorkerEngine(LibraryEngine):
         except OSError as error:
             self._log.close()
             raise GencheckError(f"Cannot start {python} ({error.strerror}); give --python an interpreter.") from None
+        self._loss: EngineLost | None = None
         self._lines: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=self._read_answers, daemon=True).start()
         try:
-            self.info = _info(kind, self._target, self._load(backend, argument, options))
+            super().__init__(kind, self._target, self._load(backend, argument, options))
         except BaseException:
             self.close()
             raise
@@ -122,7 +128,13 @@ class WorkerEngine(LibraryEngine):
         return False
 
     def ask(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return self._exchange(requests, self._timeout)["replies"]
+        if self._loss:
+            raise self._loss
+        try:
+            return self._exchange(requests, self._timeout)["replies"]
+        except EngineLost as loss:
+            self._loss = loss  # A late answer must not pass for the next request's.
+            raise
 
     def _read_answers(self) -> None:
         assert self._process.stdout
@@ -139,7 +151,6 @@ class WorkerEngine(LibraryEngine):
         try:
             return json.loads(self._next_line(timeout))
         except TimeoutError:
-            end_process_tree(self._process)  # Or its late answer would pass for the next request's.
             raise EngineLost(f"{self._target} gave no reply within {timeout:g} s; raise --timeout.") from None
         except ValueError:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .common import DEFAULT_LIMIT
-from .function_results import EchoRemover, ResultReader
+from .function_results import ResultReader
 
 SETTINGS = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "stream", "logit_bias", "json_schema"),
@@ -69,7 +69,7 @@ class Backend:
         parameters = self.signature.parameters.values()
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        self.reader, self.echoes = ResultReader(), EchoRemover()
+        self.reader = ResultReader()
 
     @functools.cached_property
     def roles(self) -> dict[str, str]:
@@ -87,13 +87,14 @@ class Backend:
             "name": getattr(self.function, "__name__", type(self.function).__name__),
             "offers": {"native": list(dict.fromkeys([*offers, *unnamed]))},
             # Nothing says beforehand what a function returns, or how it counts.
+            "may_echo": True,
             "gives_finish_reason": False,
             "counts_are_exact": False,
             "takes_concurrent_requests": False,
         }
 
     def generate(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [self.echoes.remove(request, self.reader.read(self._call(request), request)) for request in requests]
+        return [self.reader.read(self._call(request), request) for request in requests]
 
     def _call(self, request: dict[str, Any]) -> Any:
         values = {**self._prompt(request), **request["settings"]}

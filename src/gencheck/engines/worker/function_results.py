@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
-import itertools
-import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -19,8 +17,6 @@ _NAMES = {
     "prompt_tokens": ("prompt_tokens",),
     "completion_tokens": ("completion_tokens",),
 }
-_SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]")
-_SKIPPABLE = re.compile(rf"(?:\s|{_SPECIAL_TOKEN.pattern})*")
 
 
 class ResultReader:
@@ -86,50 +82,3 @@ def _plain(value: Any) -> Any:
 def _first(holder: Any, *names: str) -> Any:
     values = (holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None) for name in names)
     return next((value for value in values if value is not None), None)
-
-
-class EchoRemover:
-    """A model may repeat its prompt, so the first reply decides whether the function echoes."""
-
-    def __init__(self) -> None:
-        self._echoes: dict[str, bool] = {}
-
-    def remove(self, request: dict[str, Any], reply: dict[str, Any]) -> dict[str, Any]:
-        prompt_ids = reply.get("prompt_ids") or request.get("prompt_ids")
-        for field, prompt, find in (("text", request.get("prompt"), _text_end), ("token_ids", prompt_ids, _ids_end)):
-            if prompt and reply.get(field):
-                end = find(prompt, reply[field])
-                if self._echoes.setdefault(field, end > 0):
-                    reply[field] = reply[field][end:]
-        if self._echoes.get("text") and not prompt_ids:  # The ids may hold the prompt too, and its end is not known.
-            reply.pop("token_ids", None)
-        return reply
-
-
-def _ids_end(prompt: Any, ids: Any) -> int:
-    """Where the echo ends, or 0. The function may have put a BOS before it."""
-    return next((start + len(prompt) for start in (0, 1) if ids[start : start + len(prompt)] == prompt), 0)
-
-
-def _text_end(prompt: Any, text: Any) -> int:
-    """Where the echo ends, or 0. Decoding may have added or dropped special tokens and spaces."""
-    if not isinstance(text, str):
-        return 0
-    if text.startswith(prompt):
-        return len(prompt)
-    end = 0
-    for character in "".join(_SPECIAL_TOKEN.sub("", prompt).split()):
-        end = _SKIPPABLE.match(text, end).end()  # type: ignore[union-attr]
-        if text[end : end + 1] != character:
-            return 0
-        end += 1
-    # What follows the prompt's last word is taken only as far as the prompt has it: the rest is the reply's.
-    for piece in reversed(_tail(prompt)) if end else ():
-        end += len(piece) if text.startswith(piece, end) else 0
-    return end
-
-
-def _tail(prompt: str) -> list[str]:
-    """The special tokens and white space with which the prompt ends, the last first."""
-    pieces = reversed(re.findall(rf"{_SPECIAL_TOKEN.pattern}|.", prompt, re.S))
-    return list(itertools.takewhile(lambda piece: len(piece) > 1 or piece.isspace(), pieces))

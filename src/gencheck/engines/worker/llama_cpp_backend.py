@@ -10,7 +10,7 @@ from typing import Any
 
 import llama_cpp
 
-from .common import rejections_as_refusals, refuse_if_too_long, same_names, taken_by, translated
+from .common import refuse_if_too_long, rejections_as_refusals, same_names, taken_by, translated
 
 _CONTEXT = 4096  # Its own default, 512, is too short for the probes.
 _SAMPLER = {**same_names("temperature", "top_k", "top_p", "min_p"), "repetition_penalty": "repeat_penalty"}

@@ -9,7 +9,7 @@ from unittest import mock
 
 import mii
 
-from .common import in_batches, rejections_as_refusals, refuse_if_too_long, same_names, translated
+from .common import in_batches, refuse_if_too_long, rejections_as_refusals, same_names, translated
 
 _FIELDS = {**same_names("temperature", "top_k", "top_p", "ignore_eos"), "max_tokens": "max_new_tokens"}
 _PIPELINE_CURE = (

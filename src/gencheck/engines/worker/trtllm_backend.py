@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorrt_llm
 
-from .common import rejections_as_refusals, refuse_if_too_long, same_names, taken_by, translated
+from .common import refuse_if_too_long, rejections_as_refusals, same_names, taken_by, translated
 from .request_outputs import reply_of, sampling_params
 
 _FIELDS = same_names(
