@@ -56,7 +56,7 @@ class Backend:
     def describe(self) -> dict[str, Any]:
         return {
             "name": "DeepSpeed-MII",
-            "version": mii.__version__,
+            "version": mii.__version__.strip(),
             "served_name": self.config.model_name_or_path,
             "context_limit": self.context,
             "offers": {"native": ["prompt", "stop_tokens", *_FIELDS]},
