@@ -39,7 +39,9 @@ class MiiGateway(MiiServer, RoutedServer):
     def _deployment(self) -> str:
         """The gateway lists nothing, so the name is confirmed with a request that holds no prompt."""
         asked, model = self.options.served_name, (self.options.model or "").rstrip("/")
-        usual = [f"{name}-mii-deployment" for name in dict.fromkeys((model, model.rpartition("/")[2])) if name]
+        # MII names a deployment after the model's whole hub name, or after the last part of its folder.
+        names = ("" if model.startswith((".", "/")) else model, model.rpartition("/")[2])
+        usual = [f"{name}-mii-deployment" for name in dict.fromkeys(names) if name]
         for name in [asked] if asked else usual:
             if self.transport.post_if_offered(_path(name), {"prompts": []}) == []:
                 return name

@@ -98,15 +98,20 @@ class Triton(RoutedServer):
         usual = next(filter(self._takes_text, [asked] if asked else _USUAL_MODELS), None)
         if usual:
             return usual
-        index = self.transport.post_if_offered("/v2/repository/index", {"ready": True})
-        listed = [entry.get("name") for entry in index if isinstance(entry, dict)] if isinstance(index, list) else []
-        served = [name for name in dict.fromkeys([*_USUAL_MODELS, *listed]) if name and self._takes_text(name)]
+        served = list(filter(self._takes_text, dict.fromkeys([*_USUAL_MODELS, *self._listed_models()])))
         if not served:
             raise GencheckError(
                 f"{self.transport.url} has no model with TensorRT-LLM's text_input and max_tokens; load its ensemble, "
                 "or name the model with --served-name."
             )
         return str(self.choose_served_name(served))
+
+    def _listed_models(self) -> list[str]:
+        try:
+            index = self.transport.post_if_offered("/v2/repository/index", {"ready": True})
+        except GencheckError:  # A deployment may restrict this route alone, so a 403 here is no call for an API key.
+            return []
+        return [str(entry.get("name")) for entry in index if isinstance(entry, dict)] if isinstance(index, list) else []
 
     def _takes_text(self, model: str) -> bool:
         inputs = self._inputs(model)

@@ -78,6 +78,6 @@ class Vllm(OpenAIServer):
     def generate(self, request: Request) -> Reply:
         reply = super().generate(request)
         if reply.call and not request.prompt_ids:
-            asked = {name: reply.call.body[name] for name in ("model", "prompt", "messages") if name in reply.call.body}
+            asked = {name: value for name, value in reply.call.body.items() if name in ("model", "prompt", "messages")}
             add_prompt_ids(reply, self.transport, "/tokenize", asked)
         return reply
