@@ -1,0 +1,48 @@
+"""Starts the servers that rig/install-servers.sh installs, each under its own interpreter."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rig.paths import SMOLLM, python_of
+from rig.servers import THREADS, free_port, serving
+
+MII_DEPLOYMENT = "deployment"
+
+_HERE = Path(__file__).parent
+_QUIET = {"OMP_NUM_THREADS": THREADS, "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+
+
+def llama_cpp_python_server(model: Path, *flags: str) -> contextlib.AbstractContextManager[str]:
+    port = free_port()
+    command = [python_of("llama-cpp-python"), "-m", "llama_cpp.server", "--model", model, "--model_alias", "model"]
+    command += ["--host", "127.0.0.1", "--port", port, "--n_threads", THREADS, "--n_threads_batch", THREADS]
+    return serving([*command, *flags], port, "/v1/models", _QUIET)
+
+
+def transformers_serve(model: str = SMOLLM, *flags: str) -> contextlib.AbstractContextManager[str]:
+    port = free_port()
+    command = [python_of("transformers-serve").with_name("transformers"), "serve", model, "--dtype", "float32"]
+    return serving([*command, "--device", "cpu", "--host", "127.0.0.1", "--port", port, *flags], port, env=_QUIET)
+
+
+@contextlib.contextmanager
+def triton_front_end(backend: str) -> Iterator[str]:
+    """The real Triton server, with a copy of each model of the Triton stand-in at the URL `backend`."""
+    port = free_port()
+    command = [python_of("triton"), _HERE / "triton_main.py", backend, port]
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
+        serving(command, port, "/v2/models/ready/ready", {"PYTRITON_HOME": home, "TMPDIR": home}) as url,
+    ):
+        yield url
+
+
+@contextlib.contextmanager
+def mii_servers(model: str = SMOLLM, eos: str = "") -> Iterator[tuple[str, str]]:
+    """The URLs of MII's gateway, with its deployment, and of its OpenAI server. `eos` replaces the tokenizer's."""
+    gateway, openai = free_port(), free_port()
+    command = [python_of("mii"), _HERE / "mii_main.py", model, MII_DEPLOYMENT, free_port(), gateway, openai, eos]
+    with serving(command, openai, env=_QUIET | {"DS_ACCELERATOR": "cpu"}) as url:
+        yield f"http://127.0.0.1:{gateway}/mii/{MII_DEPLOYMENT}", url
