@@ -1,0 +1,100 @@
+"""The ways in which servers differ from plain OpenAI."""
+
+import json
+
+import pytest
+
+from tests.engines.real_servers import ASK, CHAT, COUNT, HOT
+from tests.engines.standins.captured import replay
+from tests.engines.standins.loopback import Answer
+from tests.engines.standins.opened import opened
+from tests.engines.standins.sglang import sglang
+from tests.engines.standins.strict_openai import old_vllm, trtllm_serve
+from tests.engines.standins.tgi import tgi
+
+
+def test_old_vllm_gives_prompt_ids_through_its_tokenize_route():
+    with opened(old_vllm()) as engine:
+        reply = engine.generate(COUNT)
+    assert (len(reply.prompt_ids), reply.token_ids, engine.info.context_limit) == (12, None, 8192)
+
+
+def test_an_older_vllm_is_sent_and_offered_less():
+    with opened(old_vllm(version="0.4.2")) as engine:
+        assert "stream_options" not in engine.generate(COUNT.but(stream=True)).call.body
+        assert (engine.info.can("min_tokens"), engine.info.can("json_schema")) == (True, False)
+
+
+def test_vllm_built_from_source_is_judged_by_its_fields():
+    real = replay("vllm")
+    with opened(lambda *call: {"version": "0.1.dev1"} if call[1] == "/version" else real(*call)) as engine:
+        assert engine.generate(ASK).token_ids[-1] == 2
+        assert engine.info.can("json_schema")
+
+
+def test_ids_that_a_stream_gives_only_in_part_are_dropped():
+    real = replay("vllm")
+
+    def lossy(method, path, body):
+        answer = real(method, path, body)
+        return Answer(answer.body.split("\n\n", 1)[1]) if body and body.get("stream") else answer
+
+    with opened(lossy) as engine:
+        reply = engine.generate(ASK.but(stream=True))
+    assert (reply.error, reply.token_ids) == (None, None)
+
+
+@pytest.mark.parametrize("stand_in", [old_vllm, trtllm_serve, sglang, tgi])
+@pytest.mark.parametrize("top_k", [0, -1])
+def test_sampling_with_no_top_k_is_accepted(stand_in, top_k):
+    with opened(stand_in()) as engine:
+        replies = [engine.generate(request.but(top_k=top_k, temperature=1.0)) for request in (COUNT, CHAT)]
+    assert [reply.text[:9] for reply in replies] == [" a sample"] * 2
+
+
+def test_trtllm_serve_is_made_greedy_by_top_k():
+    with opened(trtllm_serve()) as engine:
+        body = engine.generate(COUNT).call.body
+    assert (body["top_k"], "temperature" in body) == (1, False)
+
+
+@pytest.mark.parametrize("respond", [sglang(), sglang(incremental_streaming_output=True), tgi()])
+@pytest.mark.parametrize("stream", [None, True])
+def test_a_native_route_gives_ids_and_logprobs_with_the_end_token(respond, stream):
+    with opened(respond) as engine:
+        reply = engine.generate(ASK.but(stream=stream, logprobs=True, min_p=None, presence_penalty=None))
+    assert (reply.text, reply.finish_reason, reply.token_ids[1:]) == ("apple", "stop", [2])
+    assert (len(reply.logprobs), reply.logprobs[0].text) == (2, "apple")
+
+
+def test_sglang_offers_a_seed_only_where_it_acts():
+    with opened(sglang()) as usual, opened(sglang(enable_deterministic_inference=True)) as seeded:
+        assert (usual.info.can("seed"), seeded.info.can("seed")) == (False, True)
+        assert "sampling_seed" not in usual.generate(HOT).call.body["sampling_params"]
+        assert seeded.generate(HOT).call.body["sampling_params"]["sampling_seed"] == 1
+
+
+@pytest.mark.parametrize(
+    ("started", "precision"),
+    [
+        ({"dtype": "auto"}, None),
+        ({"dtype": "bfloat16"}, "bf16"),
+        ({"dtype": "bfloat16", "quantization": "fp8"}, "fp8"),
+        ({"dtype": "float16", "quantization": "gptq"}, None),
+    ],
+)
+def test_sglang_reports_its_precision(started, precision):
+    with opened(sglang(**started)) as engine:
+        assert engine.info.precision == precision
+
+
+def test_tgi_stays_greedy_when_truncation_is_given_too():
+    with opened(tgi()) as engine:
+        assert engine.generate(COUNT.but(top_k=40, top_p=0.9)).text.startswith(" seven")
+        assert "presence_penalty" not in engine.generate(CHAT).call.body
+
+
+def test_transformers_serve_keeps_the_repetition_penalty_beside_a_neutral_frequency_penalty():
+    with opened(replay("transformers-serve")) as engine:
+        body = engine.generate(COUNT.but(repetition_penalty=5.0)).call.body
+    assert (json.loads(body["generation_config"])["repetition_penalty"], "frequency_penalty" in body) == (5.0, False)
