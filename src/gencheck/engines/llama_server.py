@@ -67,6 +67,7 @@ class LlamaServer(OpenAIServer):
             served_name=self.served_name(),
             precision=precision_of_bits(8 * size / parameters) if size and parameters else None,
             weight_bytes=size,
+            parameters=parameters,
             context_limit=generation.get("n_ctx") or None,
             defaults={n: round(params[_NATIVE_FIELDS[n]], 4) for n in _SAMPLER if _NATIVE_FIELDS[n] in params},
             offers={

@@ -100,7 +100,7 @@ class Transport:
         """For routes that only add information."""
         try:
             return self.post(path, body)
-        except (ErrorReply, EngineLost):
+        except (ErrorReply, GencheckError):
             return None
 
     def post_for_events(self, path: str, body: Any, abort_after: int | None = None) -> list[Any]:

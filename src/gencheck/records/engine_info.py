@@ -16,6 +16,7 @@ class EngineInfo(Record):
     precision: Precision | None = None
     """As the engine reports it, or as its size implies."""
     weight_bytes: int | None = None
+    parameters: int | None = None
     context_limit: int | None = None
     defaults: dict[str, float] = Field(default_factory=dict)
     """Sampling defaults that the engine itself reports."""

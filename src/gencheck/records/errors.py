@@ -1,8 +1,16 @@
 """Errors that reach the user as one sentence: the cause, then the next step."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gencheck.records.run import Run
+
 
 class GencheckError(Exception):
     """gencheck could not run (exit status 2)."""
+
+    run: "Run | None" = None
+    """What had been collected by then."""
 
 
 class EngineLost(GencheckError):

@@ -1,0 +1,26 @@
+"""What the rules for broken text take and give."""
+
+from typing import NamedTuple
+
+
+class Sample(NamedTuple):
+    text: str
+    prompt: str
+    finish_reason: str | None = None
+    end_tokens: tuple[str, ...] = ()
+    """The model's own, where the model is known."""
+
+    @property
+    def ended_itself(self) -> bool:
+        return self.finish_reason == "stop"
+
+
+class Defect(NamedTuple):
+    id: str
+    start: int
+    end: int
+    what: str
+    """Completes "The reply …"."""
+    onset_end: int = 0
+    """For a repetition: where its first echo ends. From there on any model would continue it."""
+    token: str | None = None

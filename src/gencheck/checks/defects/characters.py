@@ -1,0 +1,62 @@
+"""Text that was damaged between tokens and characters."""
+
+import re
+
+from gencheck.checks.defects.base import Defect, Sample
+
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\x7f]")
+_ASCII_CONTROL = bytes([*range(9), *range(14, 27), *range(28, 32), 127])
+_DAMAGE = (
+    (re.compile("[\ufffd\ud800-\udfff]"), 1, "has bytes that make no character"),
+    (re.compile(r"[▁Ġ][A-Za-z]|[.:!?]Ċ"), 3, "shows the tokenizer's marks for spaces"),
+    (re.compile("[ÃÂÐÑ][\x80-\xbf]|â€|ðŸ|[äåæçèé][\x80-\xbf‚-›][\x80-\xbf‚-›]"), 2, "is UTF-8 read as Latin-1"),
+)
+_ANY_DAMAGE = re.compile("[\ufffd\ud800-\udfff▁ĠĊ\x80-\xbf€Ÿ]")
+_ABOUT_ENCODING = re.compile(r"token|encod|unicode|utf|mojibake|garbled|\bbpe|sentencepiece|replacement char|control char", re.I)
+_ABOUT_SPACING = re.compile(r"space|token|syllab|spell|letter|hashtag|camel|\burl|domain|longest|sequence|cipher|encod", re.I)
+_SPACED_STOP = re.compile(r"[a-z] [,.](?: |$)")
+_GLUED_WORDS = re.compile(r"[A-Za-z,.']{70,}")
+_FREQUENT = re.compile(r"the|and|ing|ion|is|of|to|in")
+_SHORT_WORDS = frozenset(
+    "a i an as at be by do go he if in is it me my no of on or so to up us we all and any are but can did for get had "  # noqa: SIM905
+    "has her him his how its may new not now old one our out own say see she the too two use was way who why you".split()
+)
+
+
+def broken_characters(sample: Sample) -> Defect | None:
+    text = sample.text
+    raw = text.encode("utf-8", "replace")
+    rules = [(_CONTROL, 2, "has control characters")] if len(raw.translate(None, _ASCII_CONTROL)) < len(raw) else []
+    if not text.isascii() and _ANY_DAMAGE.search(text):
+        rules += _DAMAGE
+    # A limit can fall inside a character.
+    judged = text if sample.ended_itself or len(text) - len(text.rstrip("\ufffd")) > 3 else text.rstrip("\ufffd")
+    for pattern, least, what in rules:
+        matches = list(pattern.finditer(judged))
+        is_topic = pattern.search(sample.prompt) or _ABOUT_ENCODING.search(sample.prompt)
+        if len(matches) >= least and not (is_topic and len(matches) < len(text) / 3):
+            return Defect("broken-text", *matches[0].span(), what)
+    return None
+
+
+def broken_spacing(sample: Sample) -> Defect | None:
+    text = sample.text
+    if (" ." in text or " ," in text) and len(stops := _SPACED_STOP.findall(text)) >= 2:
+        words = [word for word in text.lower().split() if word.isalpha()]
+        fragments = sum(len(word) <= 3 and word not in _SHORT_WORDS for word in words)
+        every_stop = len(stops) >= 0.8 * (text.count(".") + text.count(","))
+        if every_stop and fragments > 0.3 * len(words) > 2 and not _ABOUT_SPACING.search(sample.prompt):
+            return Defect("broken-text", 0, len(text), "has a space between every two tokens")
+    if text.count(" ") < len(text) / 40 and text.isascii() and (run := _GLUED_WORDS.search(text)):
+        is_language = len(_FREQUENT.findall(run[0])) > len(run[0]) / 18
+        if is_language and run[0].count(".") < len(run[0]) / 16 and not _ABOUT_SPACING.search(sample.prompt):
+            return Defect("broken-text", *run.span(), "has lost the spaces between its words")
+    return None
+
+
+def cut_off_json(sample: Sample) -> Defect | None:
+    text = sample.text.strip()
+    is_open = text.startswith(('{"', '[{"', '{\n', '[\n')) and text[-1] not in "}]`" and text.count("{") > text.count("}")
+    if is_open and sample.ended_itself and "json" in sample.prompt.lower():
+        return Defect("early-stop", max(0, len(sample.text) - 12), len(sample.text), "stops inside its JSON, as if complete")
+    return None

@@ -1,0 +1,120 @@
+"""Replies that get stuck."""
+
+import re
+
+from gencheck.checks.defects.base import Defect, Sample
+
+_ASKS_TO_REPEAT = re.compile(
+    r"repeat|\btimes\b(?! *\d)|over and over|again and again|forever|never stop|endless|non-?stop|\bcop(y|ies)\b|\brow of|"
+    r"line of|string of|\bfill|\bpad|\bspam|\bchant|重复|[遍次回]|繰り返|повтор|раз\b|wiederhol|répét|repit|\bveces\b|\bfois\b",
+    re.I,
+)
+_ASKS_FOR_DIGITS = re.compile(r"decimal|digits|zero|matrix|array|tensor|binary|\bbits\b|googol|power of|\^\d|vector|hex", re.I)
+_ASKS_FOR_PATTERN = re.compile(
+    r"ascii|\bdraw|pattern|\bgrid|\bboard|\bmaze|banner|\btable|template|\bform\b|\bblank|\bempty|placeholder|lorem|"
+    r"\bsong|lyric|chorus|refrain|shanty|rhyme|mantra|litany|\bdna|fasta|sequence|\bscream|\blaugh|\blogs?\b|morse|\btabs?\b",
+    re.I,
+)
+_RULE_CHARACTERS = frozenset("-=_*#~.─═━ ")
+_PROBE = 24
+_LONGEST_UNIT = 2000
+_LONG_RUN = re.compile(r"(.{1,8}?)\1{150,}", re.S)
+_NUMBER = re.compile(r"\d+")
+
+
+def _periodic_tail(text: str) -> tuple[int, int] | None:
+    """The start and the period of the longest repetition that reaches the end."""
+    best, tail = None, text[-min(_PROBE, len(text) // 2) :]
+    place = len(text) - len(tail)
+    for _ in range(6):  # A unit may hold the tail more than once.
+        place = text.rfind(tail, max(0, len(text) - _LONGEST_UNIT), place + len(tail) - 1)
+        if place < 0:
+            break
+        period, low, high = len(text) - len(tail) - place, 0, place
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if text[middle:-period] == text[middle + period :] else (middle + 1, high)
+        if len(text) - low >= 2 * period and (best is None or low < best[0]):
+            best = low, period
+        if low == 0:
+            break
+    return best
+
+
+def _was_asked_for(unit: str, sample: Sample) -> bool:
+    prompt, bare = sample.prompt.lower(), unit.strip().lower()
+    if bare and (bare * 3 in prompt or unit.lower() * 3 in prompt):
+        return True
+    if any(char.isdigit() for char in unit) and not any(char.isalpha() for char in unit.replace("x", "")):
+        return bool(_ASKS_FOR_DIGITS.search(prompt) or (bare[:1] in prompt and _ASKS_TO_REPEAT.search(prompt)))
+    if _ASKS_TO_REPEAT.search(prompt):
+        # The unit may be cut anywhere, so its ends are not whole words.
+        words = re.findall(r"\w+", (unit * 2).lower())
+        words = words[1:-1] or [bare]
+        named = sum(word in prompt for word in words) >= 0.6 * len(words) or bare[::-1] in prompt
+        if sample.ended_itself or (named and bare) or (len(bare) <= 4 and not bare.isascii()):
+            return True
+    return sample.ended_itself and bool(_ASKS_FOR_PATTERN.search(prompt))
+
+
+def exact_loop(sample: Sample) -> Defect | None:
+    text = sample.text.rstrip("\ufffd")
+    found = _periodic_tail(text) if len(text) >= 16 else None
+    if found:
+        start, period = found
+        unit, span = text[start : start + period], len(text) - start
+        if span >= _least_span(unit, start, sample.ended_itself) and not _was_asked_for(unit, sample):
+            return _stuck(unit, start, len(sample.text))
+    # A run that the reply recovered from has to be longer than any rule or indentation.
+    if len(text) > 300 and text.count(text[len(text) // 2 :][:_PROBE]) > 6 and (run := _LONG_RUN.search(text)):
+        is_layout = set(run[1]) <= _RULE_CHARACTERS and len(run[0]) < 300
+        if not is_layout and not _was_asked_for(run[1], sample):
+            return _stuck(run[1], run.start(), run.end())
+    return None
+
+
+def _least_span(unit: str, start: int, ended_itself: bool) -> int:
+    if len(unit) <= 12:
+        if start <= 8:
+            return max(16, 10 * len(unit)) if not ended_itself else max(30, 15 * len(unit))
+        if set(unit) <= _RULE_CHARACTERS or set(unit) <= set("-|: "):
+            return 130
+        return max(100, 20 * len(unit)) if ended_itself else max(24 if unit.isspace() else 48, 10 * len(unit))
+    return max(300, 8 * len(unit)) if ended_itself else max(120, (4 if len(unit) < 80 else 3) * len(unit))
+
+
+def _stuck(unit: str, start: int, end: int) -> Defect:
+    is_one_token = len(set(unit)) == 1 or unit.isspace() or (len(unit) <= 12 and len(unit.split()) == 1 and start <= 12)
+    shown = unit if len(unit) <= 40 else unit[:39] + "…"
+    what = f"repeats {shown!r} {(end - start) // len(unit)} times"
+    return Defect("constant-token" if is_one_token else "loop", start, end, what, start + 2 * len(unit), unit)
+
+
+def growing_echo(sample: Sample) -> Defect | None:
+    """Each chunk of a stream held the whole text so far."""
+    text = sample.text
+    if len(text) < 60 or text.count(text[:6]) < 6:
+        return None
+    chunks = text.split(text[:6])[1:]
+    growing = sum(len(b) > len(a) and b.startswith(a) for a, b in zip(chunks, chunks[1:], strict=False))  # noqa: RUF007
+    if growing >= max(5, 0.8 * (len(chunks) - 1)) and not any(chunk.endswith("\n") for chunk in chunks[:-1]):
+        return Defect("broken-text", 0, len(text), "starts again after every token, as when whole texts are joined")
+    return None
+
+
+def drifting_loop(sample: Sample) -> Defect | None:
+    """Not an exact repeat, but nothing new is said any more."""
+    if sample.ended_itself or len(sample.text) < 300:
+        return None
+    tail = sample.text[-700:]
+    words = tail.split()
+    if len(words) < 50 or len(set(words)) > 0.3 * len(words):
+        return None
+    is_prose = sum(word.rstrip(".,!?:;").isalpha() for word in words) > 0.75 * len(words)
+    pairs = list(zip(*(_NUMBER.sub("0", tail).split()[skip:] for skip in (0, 1)), strict=False))
+    asked = _ASKS_TO_REPEAT.search(sample.prompt) or _ASKS_FOR_PATTERN.search(sample.prompt)
+    counts_on = _NUMBER.search(tail) and re.search(r"\d|count|table", sample.prompt, re.I)
+    if not is_prose or len(set(pairs)) > 0.3 * len(pairs) or asked or counts_on:
+        return None
+    start = len(sample.text) - len(tail)
+    return Defect("loop", start, len(sample.text), "goes round the same few phrases", start + len(tail) // 3)

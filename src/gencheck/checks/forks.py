@@ -1,0 +1,33 @@
+"""Where two replies to one request part, and whether noise can explain that."""
+
+import os.path
+
+import numpy as np
+
+from gencheck.records.exchange import Exchange
+from gencheck.records.scores import Scores
+from gencheck.scorers.evidence import Evidence
+
+
+def shared_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))
+
+
+def row_at(evidence: Evidence, exchange: Exchange, scores: Scores, character: int) -> int:
+    """The token that writes this character of the reply, or the row after the last."""
+    pieces = [evidence.reference.piece(token) for token in scores.output]
+    text = exchange.reply.text
+    stripped = max(0, b"".join(pieces).find(text[:8].encode("utf-8", "replace")))
+    offset = stripped + len(text[:character].encode("utf-8", "replace"))
+    return int(np.searchsorted(np.cumsum([len(piece) for piece in pieces]), offset, side="right"))
+
+
+def is_firm_at(evidence: Evidence, exchange: Exchange, character: int) -> bool:
+    """Whether the model leaves no doubt about this character, so that no healthy engine writes another."""
+    scores = evidence.scores(exchange)
+    if scores is None:
+        return False
+    first, last = (min(row_at(evidence, exchange, scores, character + step), scores.count) for step in (0, 1))
+    rows = slice(first, max(first + 1, last))
+    leads = scores.top_logits[rows, 0] - scores.top_logits[rows, 1]
+    return bool((leads > evidence.firm).all() and (scores.margins[rows] == 0).all())

@@ -1,0 +1,26 @@
+"""Prompts that can only be continued by looking back at their start, so that a lost context shows at once."""
+
+from random import Random
+
+from gencheck.checks import prompts
+
+
+class Recall:
+    def __init__(self, random: Random, items: int = 12) -> None:
+        self._random = random
+        self.lines = prompts.numbered_list(random, items)
+        self.opening = f"Packing list {random.randrange(1000, 10000)}:\n" + "\n".join(self.lines) + "\n\n"
+        self.question = f"\n\nHere is the same packing list again:\n{self.lines[0]}\n2."
+        self._filler: list[str] = []
+
+    def sentences(self, count: int) -> list[str]:
+        """Always the same ones, so that a longer prompt extends a shorter."""
+        while len(self._filler) < count:
+            self._filler.append(prompts.filler(self._random))
+        return self._filler[:count]
+
+    def body(self, sentences: int) -> str:
+        return self.opening + " ".join(self.sentences(sentences))
+
+    def prompt(self, sentences: int) -> str:
+        return self.body(sentences) + self.question

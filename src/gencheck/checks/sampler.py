@@ -1,0 +1,133 @@
+"""The sampler that the engine really applies, beside the one that was asked for."""
+
+from collections import defaultdict
+
+from gencheck.checks import prompts
+from gencheck.checks.base import Check, Judgement, Skip, finding, require_sound_basics
+from gencheck.checks.probing import Probe, Probing
+from gencheck.records.exchange import Exchange
+from gencheck.records.finding import Finding, Measure
+from gencheck.records.request import NEUTRAL, Request
+from gencheck.records.run import SettingReading
+from gencheck.scorers.evidence import Evidence
+from gencheck.stats import budget, sampling
+from gencheck.stats.noise import Choices
+from gencheck.stats.penalties import REACHES, fit_penalty
+from gencheck.stats.sampling import Sampler
+
+NAME = "sampler"
+
+SPELLED_OUT, PLAIN, TRUNCATED = "every setting spelled out", "a plain client", "with truncation"
+_TOKENS, _FEWEST_DRAWS = 80, 100
+_FINEST_NOISE = 0.03
+
+
+def ask(probing: Probing) -> None:
+    if not probing.info.can("temperature"):
+        raise Skip("the engine takes no temperature")
+    random, count = probing.random(NAME), 16 if probing.deep else 7
+    plan = {SPELLED_OUT: {"temperature": 0.7}, PLAIN: {"temperature": 1.0}}
+    if probing.deep:
+        wanted = {"top_k": 20, "top_p": 0.9}
+        plan[TRUNCATED] = {"temperature": 0.9, **{name: v for name, v in wanted.items() if probing.info.can(name)}}
+    for client, settings in plan.items():
+        probes = []
+        for index in range(count):
+            request = _open_request(probing, random, index).but(max_tokens=_TOKENS, **settings)
+            # Some engines start every request from one seed unless they are given another.
+            request = request.but(seed=random.randrange(2**31)) if probing.info.can("seed") else request
+            probes.append(Probe(client, request if client == PLAIN else probing.spelled_out(request)))
+        probing.send(NAME, probes)
+
+
+def _open_request(probing: Probing, random: "prompts.Random", index: int) -> Request:
+    if probing.chats:
+        return Request(messages=prompts.open_chats(random)[("story", "letter", "explanation")[index % 3]])
+    return Request(prompt=prompts.open_texts(random)[("tale", "diary", "essay", "review")[index % 4]])
+
+
+def judge(evidence: Evidence) -> Judgement:
+    if not evidence.reference.has_logits:
+        raise Skip("it needs the reference's whole distribution")
+    groups: dict[tuple[str, str], list[Exchange]] = defaultdict(list)
+    for exchange in [*evidence.of(NAME), *evidence.ordinary]:
+        settings = exchange.request.settings
+        if not settings.greedy:
+            client = exchange.probe if exchange.check == NAME else "your requests"
+            groups[client, repr(settings.model_dump(include={"temperature", *NEUTRAL}))].append(exchange)
+    draws = {key: evidence.choices(group) for key, group in groups.items()}
+    enough = [key for key in groups if len(draws[key]) >= _FEWEST_DRAWS][:8]
+    if not enough:
+        raise Skip(f"it takes {_FEWEST_DRAWS} sampled tokens with the same settings")
+    require_sound_basics(evidence)
+    judgement = Judgement(f"{sum(len(draws[key]) for key in enough):,} sampled tokens")
+    for key in enough:
+        _judge_group(evidence, key[0], groups[key], draws[key], judgement)
+    judgement.sampling += _penalty_readings(evidence)
+    return judgement
+
+
+def _judge_group(evidence: Evidence, client: str, group: list[Exchange], draws: Choices, judgement: Judgement) -> None:
+    settings, noise = group[0].request.settings, max(evidence.noise, _FINEST_NOISE)
+    asked, needed = Sampler.asked(settings), budget.nats("sampler") + 0.02 * noise * len(draws)
+    if settings.temperature is None:  # Unknown, so it is estimated and not assumed.
+        asked = sampling.fit_sampler(draws, asked, {"temperature"}, noise).sampler
+    fit, gains = sampling.departures(draws, asked, noise, needed)
+    for name in ("temperature", *sampling.TRUNCATIONS):
+        value, low, high = sampling.setting_range(draws, fit.sampler, name, noise)
+        if name == "temperature":
+            value, low = sampling.without_noise(value, noise), sampling.without_noise(low, 1.4 * noise)
+        reading = SettingReading(
+            client=client, name=name, asked=getattr(settings, name), applied=round(value, 3), low=low, high=high
+        )
+        judgement.sampling.append(reading)
+        is_known = group[0].check != "" or reading.asked is not None
+        if name in gains and is_known and (reading.asked is not None or name != "temperature"):
+            judgement.findings.append(_finding(evidence, reading, group, gains[name], needed))
+
+
+def _finding(evidence: Evidence, reading: SettingReading, group: list[Exchange], gain: float, needed: float) -> Finding:
+    name, card = reading.name, evidence.reference.card
+    label, value = name.replace("_", "-"), reading.applied
+    measures = [Measure(name=f"{label} applied", value=value), Measure(name="evidence, nats", value=gain, limit=needed)]
+    params = {"value": value, "asked": reading.asked, "low": reading.low, "high": reading.high, "parameter": name}
+    if reading.asked is not None:
+        summary = f"The engine samples with {label} {value:.2g} when it is asked for {reading.asked:g}."
+        # A cut that the request had no way to lift can look like another one.
+        could_lift_all = all(getattr(group[0].request.settings, other) is not None for other in sampling.TRUNCATIONS)
+        is_sure = name == "temperature" or could_lift_all or _is_looser(name, value, reading.asked)
+        severity, blame = ("error", "engine") if is_sure else ("warning", "unknown")
+        return finding(label, summary, group, severity=severity, blame=blame, measures=measures, **params)  # type: ignore[arg-type]
+    if card and set(card.sampling_defaults) & set(sampling.TRUNCATIONS):
+        declared = ", ".join(f"{n} {v:g}" for n, v in card.sampling_defaults.items() if n in sampling.TRUNCATIONS)
+        summary = f"The engine cuts unlikely tokens unasked, and the model's generation_config.json declares {declared}."
+        return finding(label, summary, group, severity="info", blame="model", measures=measures, **params)
+    summary = f"The engine applies {label} of about {value:.2g} to requests that do not set it."
+    made = finding(label, summary, group, severity="warning", blame="settings", measures=measures, **params)
+    reported = {n: v for n, v in evidence.engine.defaults.items() if n in sampling.TRUNCATIONS and v != NEUTRAL[n]}
+    if reported:
+        listed = ", ".join(f"{n} {v:g}" for n, v in reported.items())
+        made.evidence.notes.append(f"The engine reports the defaults {listed}; the tightest hides the others.")
+    return made
+
+
+def _is_looser(name: str, applied: float, asked: float) -> bool:
+    if name == "top_k":
+        return asked > 0 and (applied == 0 or applied > asked)
+    return applied > asked if name == "top_p" else applied < asked
+
+
+def _penalty_readings(evidence: Evidence) -> list[SettingReading]:
+    """Greedy replies measure a penalty far better than sampled ones."""
+    plain = [exchange for exchange in evidence.greedy if exchange.request.settings.repetition_penalty is None]
+    scored = evidence.scored(plain, evidence.assumption.but(hidden_penalty=None))
+    if not scored:
+        return []
+    hidden = evidence.assumption.hidden_penalty
+    replies = [evidence.reference.comparable(scores) for _, scores in scored]
+    fit = fit_penalty(replies, "repetition_penalty", [hidden.reach if hidden else REACHES[0]], with_interval=True)
+    name = "repetition_penalty"
+    return [SettingReading(client=PLAIN, name=name, asked=None, applied=round(fit.value, 3), low=fit.low, high=fit.high)]
+
+
+CHECK = Check(NAME, ("temperature", "top-k", "top-p", "min-p"), judge, ask)

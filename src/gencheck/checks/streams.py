@@ -1,0 +1,107 @@
+"""The same request streamed and not, with and without logprobs, and the logprobs against the reference."""
+
+import re
+
+import numpy as np
+
+from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
+from gencheck.checks.forks import is_firm_at, shared_length
+from gencheck.checks.probing import Probe, Probing
+from gencheck.records.exchange import Exchange
+from gencheck.records.finding import Finding, Measure
+from gencheck.records.request import Request
+from gencheck.scorers.evidence import Evidence, text_spot
+
+NAME = "streams"
+
+_TOKENS = 18
+# Repeated, so that even a small model writes them again.
+_LINES = {
+    "emoji": ("🌻 🦊 ", "🎈🐙 ", "🍋 🧭 "),
+    "CJK": ("猫が窓辺で眠る。", "鹦鹉喜欢唱歌。"),
+    "spaces before punctuation": ("Wait , what ? It 's true ! ", "Oui ! Non ? Ah , bon . "),
+    "line separators": ("one\u2028two\u0085three ",),
+}
+_FRAGILE = re.compile(r"[^\x21-\x7e]")
+
+
+def ask(probing: Probing) -> None:
+    info, random = probing.info, probing.random(NAME)
+    routes = [route for route in info.offers if info.can("stream", route=route) or info.can("logprobs", route=route)]
+    if not routes:
+        raise Skip("the engine offers neither streams nor logprobs")
+    for index, (topic, lines) in enumerate(list(_LINES.items())[: None if probing.deep else 3]):
+        # Emoji show the most, so they go to every route.
+        for route in routes if probing.deep or index == 0 else [routes[index % len(routes)]]:
+            line = random.choice(lines)
+            request = Request.raw((line * 5).rstrip(), temperature=0, max_tokens=_TOKENS)
+            request = probing.spelled_out(request, route)
+            base = probing.send_one(NAME, topic, request)
+            forms = [{"stream": True}, {"logprobs": True}, {"stream": True, "logprobs": True}]
+            offered = [form for form in forms if info.can(*form, route=route)]
+            probing.send(NAME, [Probe(topic, request.but(**form), {"base": base.id}) for form in offered])
+    story = next((e.request for e in probing.sent("agreement") if not e.notes.get("closed")), None)
+    if story and info.can("logprobs"):
+        probing.send_one(NAME, "logprobs", probing.spelled_out(story.but(logprobs=True, max_tokens=32)))
+
+
+def judge(evidence: Evidence) -> Judgement:
+    exchanges = {exchange.id: exchange for exchange in answered_by(evidence, NAME)}
+    pairs = [(e, exchanges[e.notes["base"]]) for e in exchanges.values() if e.notes.get("base") in exchanges]
+    findings = [found for pair in pairs if (found := _mismatch(evidence, *pair))]
+    checked = f"{len(pairs)} other forms of the same requests"
+    for exchange in exchanges.values():
+        if exchange.probe == "logprobs" and (distance := _logprob_distance(evidence, exchange)) is not None:
+            checked += ", and the logprobs"
+            if distance > (limit := 2 * evidence.tolerance):
+                measure = Measure(name="median distance, nats", value=distance, limit=limit)
+                summary = "The logprobs that the engine reports are not the model's."
+                findings.append(finding("logprobs", summary, [exchange], measures=[measure], value=round(distance, 3)))
+    return Judgement(checked, findings)
+
+
+def _mismatch(evidence: Evidence, exchange: Exchange, base: Exchange) -> Finding | None:
+    # A limit may fall inside a character, and space at either end is a convention.
+    text, whole = (e.reply.text.rstrip("\ufffd").strip() for e in (exchange, base))
+    fork = shared_length(text, whole)
+    is_tail_of_limit = fork == min(len(text), len(whole)) and abs(len(text) - len(whole)) <= 2 and fork > 0
+    if text == whole or is_tail_of_limit or "\ufffd" in whole[: fork + 1]:
+        return None
+    lost_or_damaged = _FRAGILE.sub("", text) == _FRAGILE.sub("", whole) and (
+        "\ufffd" in text or _is_subsequence(text, whole)
+    )
+    same_count = exchange.reply.finish_reason == base.reply.finish_reason == "length"
+    lead = len(base.reply.text) - len(base.reply.text.lstrip())
+    if not (lost_or_damaged and same_count and len(whole) - fork > 2) and not is_firm_at(evidence, base, lead + fork):
+        return None
+    settings = exchange.request.settings
+    form = " and ".join(name for name in ("stream", "logprobs") if getattr(settings, name))
+    lead = len(exchange.reply.text) - len(exchange.reply.text.lstrip())
+    spot = text_spot(exchange, lead + fork, lead + fork + 1, whole[fork : fork + 12])
+    summary = f"With {form} on, the engine gives another text for the same request ({exchange.probe})."
+    return finding("stream-mismatch", summary, [exchange, base], spot=spot, value=fork, form=form)
+
+
+def _is_subsequence(short: str, long: str) -> bool:
+    remaining = iter(long)
+    return all(character in remaining for character in short)
+
+
+def _logprob_distance(evidence: Evidence, exchange: Exchange) -> float | None:
+    scores, entries = evidence.scores(exchange), exchange.reply.logprobs or []
+    if scores is None or evidence.is_erratic:
+        return None
+    pairs = []
+    for row, entry in enumerate(entries[: scores.count]):
+        spelled = evidence.reference.text([scores.output[row]]).strip()
+        if not (entry.text.strip().lstrip("Ġ▁") == spelled or entry.text == f"token_id:{scores.output[row]}"):
+            break
+        pairs.append((-99.0 if entry.logprob is None else entry.logprob, scores.chosen[row] - scores.log_total[row]))
+    # Some engines report them after the sampler, where a greedy token has probability 1.
+    doubtful = [abs(theirs - ours) for theirs, ours in pairs if ours < -0.2]
+    if len(doubtful) < 6 or all(abs(theirs) < 1e-3 for theirs, _ in pairs):
+        return None
+    return float(np.median(doubtful))
+
+
+CHECK = Check(NAME, ("stream-mismatch", "logprobs"), judge, ask, needs_reference=False)

@@ -1,0 +1,1 @@
+"""Candidate faults, one family a file, and the search among them."""

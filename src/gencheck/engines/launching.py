@@ -1,0 +1,84 @@
+"""Starts a server, waits until it is ready, keeps its log, and always ends its whole process tree."""
+
+import os
+import shlex
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import httpx2
+
+from gencheck.engines.processes import end_process_tree, last_words, start_process
+from gencheck.records.errors import EngineDidNotStart, GencheckError
+from gencheck.records.secrets import printable_command
+
+_LEAST_WAIT_FACTOR = 3  # Loading takes longer than any one reply.
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def split_command(command: str) -> tuple[list[str], dict[str, str]]:
+    """The arguments, and the environment with any leading NAME=VALUE. No shell is involved."""
+    try:
+        words, environment = shlex.split(command), dict(os.environ)
+    except ValueError as error:
+        raise GencheckError(f"Cannot split the command {printable_command(command)} ({error}); check its quotes.") from None
+    while words and "=" in words[0] and words[0].partition("=")[0].isidentifier():
+        name, _, environment[name] = words.pop(0).partition("=")
+    if not words:
+        raise GencheckError("The command is empty; give the program and its arguments.")
+    return words, environment
+
+
+@contextmanager
+def launched(command: str, target: object, log_path: str | None, timeout: float) -> Iterator[str]:
+    """Yields the target, which is the server's URL unless one was given."""
+    if "{port}" not in command and not target:
+        raise GencheckError("--launch does not say where the server listens; put {port} in it, or give its URL too.")
+    port = str(free_port())
+    address = str(target or "http://127.0.0.1:{port}").replace("{port}", port)
+    words, environment = split_command(command.replace("{port}", port))
+    path = Path(log_path or tempfile.NamedTemporaryFile(prefix="gencheck-", suffix=".log", delete=False).name)  # noqa: SIM115
+    with tempfile.TemporaryFile() as log:
+        try:
+            process = start_process(words, stdout=log, stderr=log, env=environment)
+        except OSError as error:
+            raise EngineDidNotStart(f"Cannot start {words[0]} ({error.strerror}); check the command.") from None
+        try:
+            deadline = time.monotonic() + _LEAST_WAIT_FACTOR * timeout
+            while not _is_ready(address[address.find("http") :] if "http" in address else f"http://{address}"):
+                if process.poll() is not None:
+                    problem = f"exited with status {process.returncode} ({last_words(log)})"
+                    raise EngineDidNotStart(f"{Path(words[0]).name} {problem}; see its log, {path}.")
+                if time.monotonic() > deadline:
+                    raise EngineDidNotStart(f"{Path(words[0]).name} did not get ready; see {path}, or raise --timeout.")
+                time.sleep(0.1)
+            yield address
+        finally:
+            end_process_tree(process)
+            _keep(log, path)
+
+
+def _keep(log: IO[bytes], path: Path) -> None:
+    """Servers print their own arguments, keys among them."""
+    log.seek(0)
+    with path.open("w", encoding="utf-8") as kept:
+        kept.writelines(printable_command(line.decode("utf-8", "replace")) for line in log)
+
+
+def _is_ready(url: str) -> bool:
+    """A server that is still loading answers 503. One that lacks these routes is ready once it answers at all."""
+    try:
+        root = url.rstrip("/").removesuffix("/v1")
+        statuses = [httpx2.get(root + path, timeout=5, trust_env=False).status_code for path in ("/health", "/v1/models")]
+    except httpx2.HTTPError:
+        return False
+    return all(status < 500 or status == 501 for status in statuses)

@@ -1,0 +1,216 @@
+"""Everything that a model's small files say about how it generates."""
+
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from gencheck.model import gguf_declarations
+from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
+from gencheck.model.hub import quieten_libraries, small_files_folder
+from gencheck.model.template import ChatTemplate, TemplateRefuses
+from gencheck.model.vocabulary import Vocabulary
+from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.files import read_json, read_text
+from gencheck.records.request import NEUTRAL, Message, Request
+
+TEMPLATE_SOURCE = "the chat template"
+
+_ANSWER = "Zebra"
+_TURN_MARKER = re.compile(r"<\|[^|<>\s]+\|>|\[INST\]|<start_of_turn>|<｜[^｜]+｜>")
+
+
+@dataclass(frozen=True)
+class Rope:
+    base: float
+    scaling: str | None
+    """`linear`, `yarn`, `llama3`, `longrope` and so on."""
+    factor: float | None
+    trained_length: int | None
+
+
+@dataclass
+class ModelCard:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    tokenizer_config: dict[str, Any]
+    generation_config: dict[str, Any] = field(default_factory=dict)
+    gguf: GgufFile | None = None
+    trust_remote_code: bool = False
+
+    def declared(self, *names: str) -> Any:
+        """The first of these settings that the text model's configuration has."""
+        config = self.config | (self.config.get("text_config") or {})
+        return next((config[name] for name in names if config.get(name) is not None), None)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        if self.gguf:
+            return Vocabulary(gguf_declarations.tokenizer_of(self.gguf))
+        file = self.folder / "tokenizer.json"
+        try:
+            # AutoTokenizer may rebuild the tokenizer and lose parts of it, so the file comes first.
+            if file.is_file():
+                return Vocabulary(Tokenizer.from_str(read_text(file)))
+            vocabulary = Vocabulary(self.auto_tokenizer().backend_tokenizer)
+            if vocabulary.size > len(vocabulary.added):
+                return vocabulary
+            raise ValueError("it has no vocabulary")
+        except Exception as error:
+            raise GencheckError(
+                f"Cannot load the tokenizer of {self.name} ({first_line(error, 100)}); add a sound tokenizer.json."
+            ) from None
+
+    def auto_tokenizer(self) -> Any:
+        quieten_libraries()
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+
+    def token_named(self, name: str) -> str | None:
+        """Such as `eos_token`."""
+        token = self.tokenizer_config.get(name)
+        return token.get("content") if isinstance(token, dict) else token
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        source = self.tokenizer_config.get("chat_template")
+        if isinstance(source, list):
+            source = next((entry["template"] for entry in source if entry.get("name") == "default"), None)
+        names = ("bos_token", "eos_token", "pad_token", "unk_token")
+        return ChatTemplate(source, {n: t for n in names if (t := self.token_named(n))}) if source else None
+
+    @cached_property
+    def bos_id(self) -> int | None:
+        named = self.vocabulary.id_of(self.token_named("bos_token"))
+        return self.declared("bos_token_id") if named is None else named
+
+    @cached_property
+    def pad_id(self) -> int | None:
+        named = self.vocabulary.id_of(self.token_named("pad_token"))
+        return self.declared("pad_token_id") if named is None else named
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        by_file = self.vocabulary.encode("a", add_special=True)[:1] == [self.bos_id]
+        return by_file or (self.tokenizer_config.get("add_bos_token") is True and self.bos_id is not None)
+
+    @cached_property
+    def end_ids_by_source(self) -> dict[str, list[int]]:
+        sources = {
+            "generation_config.json": self.generation_config.get("eos_token_id"),
+            "config.json": None if self.gguf else self.config.get("eos_token_id", self.declared("eos_token_id")),
+            "the tokenizer": None if self.gguf else self.vocabulary.id_of(self.token_named("eos_token")),
+            "the GGUF file": gguf_declarations.end_ids_of(self.gguf) if self.gguf else None,
+            TEMPLATE_SOURCE: self._turn_end(),
+        }
+        listed = {source: ids if isinstance(ids, list) else [ids] for source, ids in sources.items()}
+        valid = {s: [i for i in ids if isinstance(i, int) and 0 <= i < self.vocabulary.size] for s, ids in listed.items()}
+        return {source: ids for source, ids in valid.items() if ids}
+
+    @cached_property
+    def end_tokens(self) -> dict[int, str]:
+        ids = sorted({token for ids in self.end_ids_by_source.values() for token in ids})
+        return {token: self.vocabulary.decode([token]) for token in ids}
+
+    def _turn_end(self) -> int | None:
+        if not self.template:
+            return None
+        chat = [Message(role="user", content="Name an animal."), Message(role="assistant", content=_ANSWER)]
+        try:
+            _, found, closing = self.template.render(chat, generation_prompt=False).rpartition(_ANSWER)
+        except TemplateRefuses:
+            return None
+        first = self.vocabulary.encode_continuation(closing.lstrip())[:1]
+        return first[0] if found and first and first[0] in self.vocabulary.added else None
+
+    @property
+    def context_length(self) -> int | None:
+        return self.declared("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+    @property
+    def window(self) -> int | None:
+        window = None if self.declared("use_sliding_window") is False else self.declared("sliding_window")
+        return window or self.declared("attention_chunk_size")
+
+    @cached_property
+    def rope(self) -> Rope | None:
+        parameters = self.declared("rope_parameters", "rope_scaling") or {}
+        parameters = parameters.get("full_attention") or parameters
+        base = parameters.get("rope_theta") or self.declared("rope_theta", "rotary_emb_base")
+        if base is None and self.declared("model_type") in ("llama", "mistral", "phi3", "qwen2", "gemma"):
+            base = 10_000.0
+        if base is None:
+            return None
+        kind = parameters.get("rope_type") or parameters.get("type") or "default"
+        if self.gguf and "rope_freqs.weight" in self.gguf.tensors:
+            kind = "llama3"
+        trained = parameters.get("original_max_position_embeddings") or self.declared("original_max_position_embeddings")
+        scaling = {"default": None, "su": "longrope"}.get(kind, kind)
+        return Rope(float(base), scaling, parameters.get("factor"), trained)
+
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        """Those that change what an engine does if it applies them."""
+        neutral = NEUTRAL | {"temperature": 1.0}
+        declared = {name: self.generation_config.get(name) for name in neutral}
+        return {name: value for name, value in declared.items() if value not in (None, neutral[name])}
+
+    def is_templated(self, text: str) -> bool:
+        special = (self.vocabulary.added[token] for token in self.vocabulary.special)
+        return bool(_TURN_MARKER.search(text)) or any(name in text for name in special)
+
+    def render(self, messages: list[Message], today: datetime | None = None) -> str:
+        if not self.template:
+            raise TemplateRefuses(f"{self.name} has no chat template; send raw prompts instead of chats.")
+        return self.template.render(messages, today=today)
+
+    def as_raw_prompt(self, messages: list[Message]) -> str:
+        """The chat as text for an engine that adds the BOS token itself."""
+        text = self.render(messages)
+        return text.removeprefix(self.token_named("bos_token") or "") if self.adds_bos else text
+
+    def encode_raw(self, text: str) -> list[int]:
+        ids = self.vocabulary.encode(text)
+        needs_bos = self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]
+        return [self.bos_id, *ids] if needs_bos else ids  # type: ignore[list-item]
+
+    def prompt_ids(self, request: Request, today: datetime | None = None) -> list[int]:
+        """The tokens that the model should see."""
+        if request.prompt_ids:
+            return request.prompt_ids
+        if request.messages:
+            return self.vocabulary.encode(self.render(request.messages, today))
+        return self.encode_raw(request.prompt or "")
+
+
+def read_card(name: str, *, trust_remote_code: bool = False) -> ModelCard:
+    """From a Hugging Face name, a folder or a GGUF file. It fetches no weights."""
+    if is_gguf(name):
+        file = read_gguf(Path(name).expanduser())
+        config, tokenizer_config = gguf_declarations.config_of(file), gguf_declarations.tokenizer_config_of(file)
+        return ModelCard(name, file.path.parent, config, tokenizer_config, gguf=file)
+    folder = small_files_folder(name)
+    tokenizer_config = {
+        **_optional_json(folder / "special_tokens_map.json"),
+        **_optional_json(folder / "chat_template.json"),
+        **_optional_json(folder / "tokenizer_config.json"),
+    }
+    if (template := folder / "chat_template.jinja").is_file():
+        tokenizer_config["chat_template"] = read_text(template)
+    config, generation = _optional_json(folder / "config.json"), _optional_json(folder / "generation_config.json")
+    if config.get("is_encoder_decoder"):
+        raise GencheckError(f"{name} is an encoder-decoder model; gencheck judges causal language models only.")
+    return ModelCard(name, folder, config, tokenizer_config, generation, trust_remote_code=trust_remote_code)
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    content = read_json(path) if path.is_file() else {}
+    if not isinstance(content, dict):
+        raise GencheckError(f"{path} does not hold a JSON object; download the model again.")
+    return content

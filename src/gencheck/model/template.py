@@ -1,0 +1,46 @@
+"""A model's chat template, rendered by transformers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from gencheck.model.hub import quieten_libraries
+from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.request import Message
+
+
+class TemplateRefuses(GencheckError):
+    """Some templates refuse a system message, or roles that do not alternate."""
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special_tokens: dict[str, str]
+
+    @property
+    def is_dated(self) -> bool:
+        return "strftime_now" in self.source or "date_string" in self.source
+
+    def render(
+        self, messages: Sequence[Message], *, generation_prompt: bool = True, today: datetime | None = None, **names: Any
+    ) -> str:
+        quieten_libraries()
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if today:
+            names["strftime_now"] = today.strftime
+        try:
+            rendered, _ = render_jinja_template(
+                conversations=[[message.model_dump() for message in messages]],
+                chat_template=self.source,
+                add_generation_prompt=generation_prompt,
+                **self.special_tokens,
+                **names,
+            )
+        except Exception as error:
+            raise TemplateRefuses(
+                f"The model's chat template cannot render this chat ({first_line(error)}); send it already templated."
+            ) from None
+        return str(rendered[0])

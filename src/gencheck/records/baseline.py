@@ -1,0 +1,78 @@
+"""A baseline: what a trusted source thinks of a small probe set, so that later runs need no model."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from gencheck.records.base import Record
+from gencheck.records.files import parse_record, read_json, save_record
+from gencheck.records.request import Message
+
+BASELINE_FORMAT = 1
+LOGIT_UNIT = 0.01
+
+
+class RecordedPath(Record):
+    """One probe, and the greedy path from it. There is a row for each token, and one for what would follow."""
+
+    name: str
+    messages: list[Message] | None = None
+    prompt: str | None
+    """As raw text, with any template applied."""
+    prompt_ids: list[int] | None = None
+    top_ids: list[list[int]]
+    """The first of each row is the path."""
+    top_logits: list[list[int]]
+    """In hundredths."""
+    log_total: list[int]
+    end_logit: list[int]
+    resumable: list[int]
+    """Rows at which the text so far gives the path's own tokens again."""
+    after_end: str = ""
+    """What the model writes if its end token is ignored and stripped."""
+    shifts: dict[str, list[list[int]]] = Field(default_factory=dict)
+    """For each recorded cause, how it moves the first few logits of each row."""
+
+    @model_validator(mode="after")
+    def _rows_agree(self) -> Self:
+        tables = [self.top_logits, self.log_total, self.end_logit, *self.shifts.values()]
+        widths = {len(row) for row in (*self.top_ids, *self.top_logits)}
+        if len(widths) != 1 or min(widths) < 2 or any(len(table) != len(self.top_ids) for table in tables):
+            raise ValueError("its tables differ in size")
+        return self
+
+
+class RecordedCause(Record):
+    name: str
+    id: str
+    summary: str
+    params: dict[str, Any]
+
+
+class Baseline(Record):
+    format: int = BASELINE_FORMAT
+    model: str
+    source: str
+    parameters: int | None = None
+    has_real_ids: bool = True
+    """False if it was recorded from an engine, whose tokens are known only by their text."""
+    is_chat_model: bool
+    has_experts: bool = False
+    end_tokens: dict[int, str]
+    pad_id: int | None = None
+    noise: dict[str, float]
+    """What a healthy engine shows at each precision."""
+    own_noise: float = 0.0
+    causes: list[RecordedCause] = Field(default_factory=list)
+    paths: list[RecordedPath] = Field(min_length=1)
+    pieces: dict[int, str]
+    """Each token's bytes, as Latin-1."""
+
+
+def load_baseline(path: str | Path) -> Baseline:
+    return parse_record(Baseline, read_json(path), source=path, what="baseline", marker="paths", newest=BASELINE_FORMAT)
+
+
+def save_baseline(baseline: Baseline, path: str | Path) -> None:
+    save_record(baseline, path)

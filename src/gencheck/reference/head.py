@@ -1,0 +1,58 @@
+"""The output layer on its own, so that it runs only where it is needed and on a few rows at a time."""
+
+from typing import Any, Self
+
+import torch
+
+from gencheck.reference.loading import Loaded
+from gencheck.reference.matmul import linear
+from gencheck.reference.rounding import Rounding
+from gencheck.reference.streaming import row_slices
+
+
+class _Reached(Exception):
+    pass
+
+
+class Head:
+    def __init__(self, loaded: Loaded) -> None:
+        self._layer, self._supply = loaded.model.get_output_embeddings(), loaded.supply
+        config = loaded.model.config.get_text_config()
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._cap = getattr(config, "final_logit_softcapping", None)
+
+    @classmethod
+    def of(cls, loaded: Loaded) -> Self | None:
+        layer = loaded.model.get_output_embeddings()
+        return cls(loaded) if type(layer) is torch.nn.Linear and (loaded.supply or not layer.weight.is_meta) else None
+
+    def input_of(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        """Runs the model as far as this layer."""
+
+        def stop(_: Any, args: tuple[Any, ...]) -> None:
+            raise _Reached(args[0][0])
+
+        with self._layer.register_forward_pre_hook(stop):
+            try:
+                model(**inputs)
+            except _Reached as reached:
+                return reached.args[0]
+        raise NotImplementedError("the model does not call its output layer")
+
+    def logits(self, rows: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
+        if not rounding and not self._supply:
+            logits = linear(rows, weight)
+        else:
+            rows = rounding.operand(rows) if rounding and rounding.precision != "fp8" else rows
+            logits = rows.new_empty(len(rows), weight.shape[0])
+            for part in row_slices(weight):
+                values = self._supply.read(weight, part) if self._supply else weight[part]
+                logits[:, part] = linear(rows, rounding.weight(values, is_head=True) if rounding else values)
+        if bias is not None:
+            logits += self._supply.read(bias) if self._supply else bias
+        if self._scale != 1:
+            logits *= self._scale
+        if self._cap:
+            logits = torch.tanh(logits / self._cap) * self._cap
+        return rounding.result(logits) if rounding else logits

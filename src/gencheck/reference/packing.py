@@ -1,0 +1,107 @@
+"""Many replays in one pass with no padding: a tree of tokens, in which a shared prefix is computed once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from gencheck.records.scores import Alteration
+
+_ATTENTION = "gencheck_packed"
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+
+
+@dataclass
+class Branch:
+    """The tokens that one sequence added to the pack."""
+
+    own: slice
+    path: list[int]
+    """The slots of the whole sequence."""
+    alteration: Alteration
+    _views: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+
+    def view(self, window: int, device: torch.device) -> tuple[Any, Any]:
+        """The slots that its tokens can see, and the mask over them. The same for every layer."""
+        if window not in self._views:
+            length, added = len(self.path), self.own.stop - self.own.start
+            if added == length and not 0 < window < length:
+                self._views[window] = self.own, None
+            else:
+                distance = torch.arange(length - added, length)[:, None] - torch.arange(length)
+                visible = (distance >= 0) & (distance < (window or length))
+                self._views[window] = torch.tensor(self.path, device=device), visible.to(device)
+        return self._views[window]
+
+
+class Pack:
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.branches: list[Branch] = []
+        self._children: dict[tuple[object, int], int] = {}
+
+    def _shared(self, sequence: tuple[int, ...], alteration: Alteration) -> list[int]:
+        path: list[int] = []
+        for token in sequence:
+            if (slot := self._children.get((path[-1] if path else alteration, token))) is None:
+                break
+            path.append(slot)
+        return path
+
+    def growth(self, sequence: tuple[int, ...], alteration: Alteration) -> int:
+        return len(sequence) - len(self._shared(sequence, alteration))
+
+    def add(self, sequence: tuple[int, ...], alteration: Alteration) -> list[int]:
+        """Returns the slot of each token."""
+        path, start = self._shared(sequence, alteration), len(self.tokens)
+        for position in range(len(path), len(sequence)):
+            self._children[path[-1] if path else alteration, sequence[position]] = len(self.tokens)
+            path.append(len(self.tokens))
+            self.tokens.append(sequence[position])
+            self.positions.append(position)
+        if len(self.tokens) > start:
+            self.branches.append(Branch(slice(start, len(self.tokens)), path, alteration))
+        return path
+
+
+_current: ContextVar[Pack] = ContextVar("pack")
+
+
+@contextmanager
+def attending_within(pack: Pack, config: Any) -> Iterator[None]:
+    plain, token = config._attn_implementation, _current.set(pack)
+    config._attn_implementation = _ATTENTION
+    try:
+        yield
+    finally:
+        config._attn_implementation = plain
+        _current.reset(token)
+
+
+def _attend(_module: Any, query: Any, key: Any, value: Any, _mask: Any = None, **options: Any) -> tuple[Any, None]:
+    if any(options.get(name) is not None for name in _UNSUPPORTED):
+        raise NotImplementedError("this attention needs the plain pass")
+    _, heads, length, _ = query.shape
+    result = query.new_empty(1, length, heads, value.shape[-1])
+    for branch in _current.get().branches:
+        window = branch.alteration.window
+        slots, mask = branch.view((options.get("sliding_window") or 0) if window is None else window, query.device)
+        result[:, branch.own] = scaled_dot_product_attention(
+            query[:, :, branch.own],
+            key[:, :, slots],
+            value[:, :, slots],
+            attn_mask=mask,
+            is_causal=mask is None,
+            scale=options.get("scaling"),
+            enable_gqa=heads != key.shape[1],
+        ).transpose(1, 2)
+    return result, None
+
+
+AttentionInterface.register(_ATTENTION, _attend)

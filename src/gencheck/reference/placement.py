@@ -1,0 +1,68 @@
+"""Where the reference runs, in which type, and whether its weights stay on disk."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from gencheck.records.errors import GencheckError
+
+# The interpreter, torch and one pass's activations.
+WORKING_BYTES = 1.0e9
+_SHARE_OF_FREE_MEMORY = 0.8
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    dtype: torch.dtype
+    streamed: bool
+
+    def __str__(self) -> str:
+        streamed = ", streamed from disk" if self.streamed else ""
+        return f"{str(self.dtype).removeprefix('torch.')} on {self.device}{streamed}"
+
+
+def free_memory() -> dict[str, float]:
+    """For each device that can be used, the accelerators first."""
+    free: dict[str, float] = {}
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        try:
+            free[f"cuda:{index}"] = torch.cuda.mem_get_info(index)[0]
+        except RuntimeError:  # The engine left no room even for a context.
+            continue
+    host = min(psutil.virtual_memory().available, _container_limit())
+    if torch.backends.mps.is_available():
+        free["mps"] = min(host, torch.mps.recommended_max_memory())
+    return free | {"cpu": host}
+
+
+def _container_limit() -> float:
+    try:
+        return float(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return float("inf")
+
+
+def choose_placement(
+    parameters: int, largest: int, free: dict[str, float], device: str | None, dtype: str | None, cap: int | None
+) -> Placement:
+    """`largest` is the most parameters that streaming holds at once; `cap` is the user's --max-memory."""
+    devices = [name for name in free if device in (None, name, name.partition(":")[0])]
+    if not devices:
+        raise GencheckError(f"There is no device {device} here; use --device with one of {', '.join(free)}.")
+    room = {name: min(free[name] * _SHARE_OF_FREE_MEMORY, cap or float("inf")) - WORKING_BYTES for name in devices}
+    for name in devices:
+        # On a CPU, streaming float32 is both finer and faster than 16-bit arithmetic.
+        for kind in [dtype] if dtype else ["float32"] if name == "cpu" else ["float32", "bfloat16"]:
+            if parameters * getattr(torch, kind).itemsize <= room[name]:
+                return Placement(name, getattr(torch, kind), streamed=False)
+    # Reading, converting and rounding a tensor each hold a copy for a moment.
+    needed = 3 * 4 * largest
+    if needed > room[devices[-1]]:
+        raise GencheckError(
+            f"The model is too large for memory: even a layer at a time needs {(needed + WORKING_BYTES) / 1e9:.1f} GB; "
+            "raise --max-memory, or use --collect-only here and audit on a larger machine."
+        )
+    return Placement(devices[-1], getattr(torch, dtype or "float32"), streamed=True)

@@ -1,0 +1,180 @@
+"""The report in a terminal: 80 columns, and plain when piped. Nothing passes through rich's markup."""
+
+import io
+from collections.abc import Iterable, Iterator
+from os.path import commonprefix
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gencheck.records.finding import Finding, PromptDifference, Spot
+from gencheck.records.run import Run
+from gencheck.records.secrets import without_secrets
+from gencheck.reports import text as words
+
+WIDTH = 80
+
+_STYLES = {
+    **dict.fromkeys(("fail", "error"), "bold red"),
+    **dict.fromkeys(("inconclusive", "warning", "did-not-start"), "bold yellow"),
+    "pass": "bold green",
+    "info": "bold cyan",
+}
+_AROUND = 50
+_MOST_LISTED = 5
+
+
+def new_console(**options: object) -> Console:
+    console = Console(markup=False, highlight=False, emoji=False, **options)  # type: ignore[arg-type]
+    console.width = min(WIDTH, console.width) if console.is_terminal else WIDTH
+    return console
+
+
+def print_run(run: Run, console: Console) -> None:
+    with console.capture() as captured:
+        for part in _parts(run):
+            console.print(part)
+    console.file.write("".join(line.rstrip() + "\n" for line in without_secrets(captured.get()).splitlines()))
+
+
+def as_text(run: Run) -> str:
+    buffer = io.StringIO()
+    print_run(run, new_console(file=buffer, force_terminal=False))
+    return buffer.getvalue()
+
+
+def _line(content: object, style: str = "") -> Text:
+    return Text(words.one_line(content), style)
+
+
+def _labelled(rows: Iterable[tuple[str, Text | str]], indent: int = 0, width: int = 9) -> RenderableType:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(style="dim", min_width=width, max_width=24, overflow="fold")
+    grid.add_column(overflow="fold")
+    for label, content in rows:
+        if content:
+            grid.add_row(_line(label), content if isinstance(content, Text) else _line(content))
+    return Padding(grid, (0, 0, 0, indent), expand=False)
+
+
+def _parts(run: Run) -> Iterator[RenderableType]:
+    yield Text.assemble((run.verdict.upper(), _STYLES[run.verdict]), "  ", _line(words.headline(run), "bold"))
+    if run.interrupted and run.interrupted != run.reason:
+        yield _line(f"The run ended early: {run.interrupted}")
+    if run.cases:
+        yield ""
+        cases = [f"{case.prompt[:40]!r}{'…' * (len(case.prompt) > 40)}: {words.case_line(case)}" for case in run.cases]
+        yield _labelled(("Your case", line) for line in _some(cases, 2 * _MOST_LISTED))
+    if run.trials:
+        yield from ("", _trials(run))
+    for finding in run.findings:
+        yield ""
+        yield from finding_parts(finding)
+    if run.sampling:
+        yield from ("", _sampling(run))
+    yield ""
+    yield _labelled(_facts(run))
+    if run.against:
+        yield from _against(run, run.against)
+
+
+def _some(lines: list[str], most: int) -> list[str]:
+    return lines[:most] + ([f"and {len(lines) - most:,} more"] if len(lines) > most else [])
+
+
+def finding_parts(finding: Finding) -> Iterator[RenderableType]:
+    evidence = finding.evidence
+    aside = ", ".join(filter(None, (words.BLAME[finding.blame], words.seen_line(finding))))
+    yield Text.assemble((finding.severity, _STYLES[finding.severity]), " ", _line(finding.id, "bold"), (f"  {aside}", "dim"))
+    yield Padding(_line(finding.summary), (0, 0, 0, 2), expand=False)
+    rows: list[tuple[str, Text | str]] = []
+    if evidence.prompts:
+        rows += _prompt_rows(evidence.prompts)
+    if evidence.spot and (finding.severity != "info" or "case" in evidence.spot.exchange):
+        rows += _spot_rows(evidence.spot)
+    rows.append(("Measured", "; ".join(map(words.measure_line, evidence.measures)) if finding.severity != "info" else ""))
+    rows += [("Note", note) for note in evidence.notes]
+    rows += [("Fix", finding.fix), ("Tried", words.trial_line(finding))]
+    if any(content for _, content in rows):
+        yield _labelled(rows, indent=2)
+
+
+def _marked(before: str, marked: str, after: str) -> Text:
+    """The brackets keep the mark where there is no colour."""
+    opening = "…" * (len(before) > _AROUND) + before[-_AROUND:]
+    middle = marked[:_AROUND] + "…" * (len(marked) > _AROUND)
+    closing = "" if len(marked) > _AROUND else after[: _AROUND // 2] + "…" * (len(after) > _AROUND // 2)
+    return Text.assemble(_line(opening), _line(f"⟦{middle}⟧", "bold reverse"), _line(closing))
+
+
+def _spot_rows(spot: Spot) -> list[tuple[str, Text | str]]:
+    reply = _marked(spot.before, spot.marked, spot.after) + _line(f"  ({spot.exchange})", "dim")
+    return [("Reply", reply), ("Expected", f"⟦{spot.expected}⟧" if spot.expected else "")]
+
+
+def _prompt_rows(prompts: PromptDifference) -> list[tuple[str, Text | str]]:
+    pair = prompts.expected, prompts.seen
+    start = len(commonprefix(pair))  # noqa: RUF071 - these are not paths
+    end = len(commonprefix([text[start:][::-1] for text in pair]))  # noqa: RUF071
+    marked = [_marked(text[:start], text[start : len(text) - end], text[len(text) - end :]) for text in pair]
+    return [("Model's", marked[0]), ("Engine's", marked[1])]
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        table.add_column(_line(heading), overflow="fold")
+    return table
+
+
+def _sampling(run: Run) -> Table:
+    table, client = _table("Sampling", "setting", "asked", "applied", "95% interval"), None
+    for reading in sorted(run.sampling, key=lambda r: [other.client for other in run.sampling].index(r.client)):
+        cells = (reading.client if reading.client != client else "", reading.name, *words.reading_cells(reading))
+        table.add_row(*map(_line, cells))
+        client = reading.client
+    return table
+
+
+def _trials(run: Run) -> Table:
+    axes = list(run.trials[0].values)
+    models = ["model"] if len({trial.model for trial in run.trials}) > 1 else []
+    table = _table(*models, *axes, "result")
+    for trial in run.trials:
+        cells = [trial.model or ""] * len(models) + [trial.values.get(axis) or "–" for axis in axes]
+        outcome = _line(trial.outcome.replace("-", " "), _STYLES[trial.outcome]) + _line(f" {', '.join(trial.findings)}")
+        table.add_row(*map(_line, cells), outcome)
+    return table
+
+
+def _facts(run: Run) -> Iterator[tuple[str, Text | str]]:
+    if run.engine.kind != "unknown":
+        yield "Engine", words.engine_words(run)
+    yield "Model", (run.model or "") + (f" ({run.reference})" if run.reference else "")
+    yield "Noise", words.noise_line(run)
+    notes = {trial.note for trial in run.trials if trial.outcome in ("did-not-start", "inconclusive")}
+    for label, lines in (("No result", sorted(notes)), ("Bad line", run.unreadable)):
+        yield from ((label, line) for line in _some(lines, _MOST_LISTED))
+    made = [f"{check.name}: {check.note}" for check in run.checks if check.status != "skipped"]
+    if run.verdict == "fail":
+        made = [", ".join(check.name for check in run.checks if check.status != "skipped")]
+    reasons: dict[str, list[str]] = {}
+    for check in run.checks:
+        if check.status == "skipped":
+            reasons.setdefault(check.note, []).append(check.name)
+    skipped = [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]
+    for label, lines in (("Checked", made), ("Skipped", skipped)):
+        yield from ((label if index == 0 else "", line) for index, line in enumerate(lines))
+    if "engine" in run.seconds:
+        yield "Time", f"{run.seconds['total']:.0f} s, {run.seconds['engine']:.0f} s of them waiting for the engine"
+
+
+def _against(run: Run, other: Run) -> Iterator[RenderableType]:
+    yield from ("", _line(f"The same requests to {words.engine_words(other)}", "bold"), "")
+    yield from _parts(other)
+    table = _table("Differences", "first engine", "second engine")
+    for difference in run.differences:
+        table.add_row(*map(_line, (difference.what, difference.here[:300], difference.there[:300])))
+    yield from ("", table if run.differences else _line("Their prompts and effective settings do not differ."))

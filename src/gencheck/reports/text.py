@@ -1,0 +1,100 @@
+"""Makes untrusted text safe to show, and words the things that every report says."""
+
+import re
+from typing import Any
+
+from gencheck.records.finding import Finding, Measure
+from gencheck.records.precision import describe_precision
+from gencheck.records.run import CaseResult, Run, SettingReading
+
+# Controls, surrogates, line separators, direction marks, and what XML forbids.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]")
+
+BLAME = {
+    "engine": "the engine's fault",
+    "settings": "a setting",
+    "model": "the model's own doing",
+    "unknown": "blame unknown",
+}
+
+
+def safe(text: object) -> str:
+    """Line ends and tabs stay; whatever could act on a terminal or reorder a page is spelled out."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def one_line(text: object) -> str:
+    return safe(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 0.001 or not value else f"{value:.1e}"
+
+
+def measure_line(measure: Measure) -> str:
+    limit = "" if measure.limit is None else f" (limit {number(measure.limit)})"
+    return f"{measure.name}: {number(measure.value)}{limit}"
+
+
+def seen_line(finding: Finding) -> str:
+    seen, total = finding.evidence.seen, finding.evidence.out_of
+    if seen is None or not total:
+        return ""
+    return f"seen in {seen:,} of {total:,}" + (f" ({seen / total:.2%})" if total > 100 else "")
+
+
+def settings_words(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in settings.items())
+
+
+def trial_line(finding: Finding) -> str:
+    if not (trial := finding.fix_trial):
+        return ""
+    return f"Sent with {settings_words(trial.settings)}: the fault {'went away' if trial.cured else 'remained'}."
+
+
+def case_line(case: CaseResult) -> str:
+    total = len(case.exchanges)
+    seen = "; ".join(f"{name} seen in {count} of {total}" for name, count in case.seen.items())
+    return seen or f"not seen in {total} {'try' if total == 1 else 'tries'}"
+
+
+def engine_words(run: Run) -> str:
+    engine = run.engine
+    name = f"{engine.name} {engine.version or ''}".strip()
+    return f"{name} at {engine.target}" if "://" in engine.target else engine.target or name
+
+
+def headline(run: Run) -> str:
+    if run.command in ("matrix", "bisect") or run.verdict == "inconclusive":
+        return run.reason
+    failing = list(dict.fromkeys(finding.id for finding in run.findings if run.fails_on(finding)))
+    if run.command == "lint":
+        return f"The model's files hold traps: {', '.join(failing)}." if failing else "The model's files hold no error."
+    if failing:
+        what = "The engine does not generate what the model should" if run.reference else "The output is broken"
+        return f"{what}: {', '.join(failing)}."
+    warnings = sum(finding.severity == "warning" for finding in run.findings)
+    but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
+    return ("The engine generates what the model should" if run.reference else "No broken text was found") + but + "."
+
+
+def noise_line(run: Run) -> str:
+    if not (noise := run.noise):
+        return ""
+    remaining = "" if noise.under_causes is None else f", and {noise.under_causes:.3f} under the causes named"
+    looks = noise.looks_like if noise.looks_like.startswith("worse") else describe_precision(noise.looks_like)
+    return (
+        f"{noise.measured:.3f} logits{remaining} (limit {noise.limit:.3f}, for {describe_precision(noise.limit_for)}), "
+        f"which looks like {looks}. {noise.agreement:.1%} of {noise.tokens:,} tokens are the reference's first choice."
+    )
+
+
+def reading_cells(reading: SettingReading) -> tuple[str, str, str]:
+    """Asked, applied, and the interval."""
+
+    def shown(value: float) -> str:
+        return "off" if reading.name == "top_k" and value <= 0 else f"{value:.3g}"
+
+    asked = "not set" if reading.asked is None else shown(reading.asked)
+    return asked, shown(reading.applied), f"{shown(reading.low)} to {shown(reading.high)}"

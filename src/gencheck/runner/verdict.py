@@ -1,0 +1,110 @@
+"""Puts findings in order, gives each its fix, and reaches the verdict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from string import Formatter
+
+from gencheck.checks.table import OWN_CASE, selected
+from gencheck.records.catalogue import CATALOGUE
+from gencheck.records.finding import Finding
+from gencheck.records.run import CaseResult, Run
+from gencheck.runner.options import Options
+
+_SEVERITIES = ("error", "warning", "info")
+# Each of these is a closer account of the same disagreement.
+_ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty")
+_FOR_THE_MODEL = "This is no fault of the engine. Sample with a repetition penalty, or use a larger model."
+_WITHOUT_REFERENCE = "Add --model to learn whether the model would write this too. "
+
+
+def conclude(run: Run, findings: Sequence[Finding], options: Options, *, has_reference: bool) -> None:
+    run.findings = arranged(findings)
+    for finding in run.findings:
+        if not has_reference and run.command == "run" and finding.id in ("loop", "run-on", "broken-text"):
+            _soften_if_a_small_model_may_do_it(run, finding)
+        finding.fix = finding.fix or fix_for(finding, run.engine.remedies, has_reference)
+    run.findings = arranged(run.findings)
+    run.cases = _cases(run)
+    if any(map(run.fails_on, run.findings)):
+        run.verdict = "fail"
+    else:
+        run.reason = _doubt(run, options, has_reference)
+        run.verdict = "inconclusive" if run.reason else "pass"
+
+
+def arranged(findings: Sequence[Finding]) -> list[Finding]:
+    """Worst first, causes before their symptoms, and each fault once."""
+    merged: dict[object, Finding] = {}
+    for finding in sorted(findings, key=_rank):
+        apart_by = {"parameter-ignored": "parameter", "weights": "kind", "rope-scale": "scaling"}.get(finding.id, "")
+        first = merged.setdefault((finding.id, finding.params.get(apart_by)), finding)
+        if first is not finding and first.severity == finding.severity:
+            first.exchanges = list(dict.fromkeys(first.exchanges + finding.exchanges))
+    if any(f.id in _ACCOUNT_FOR_NOISE and f.severity == "error" and not f.params.get("asked") for f in findings):
+        merged.pop(("unexplained", None), None)
+    return list(merged.values())
+
+
+def _rank(finding: Finding) -> tuple[int, int]:
+    is_cause = "gain" in finding.params
+    place = 0 if finding.id in ("weights", "eos-ignored") else 1 if is_cause else 3 if finding.id == "unexplained" else 2
+    return _SEVERITIES.index(finding.severity), place
+
+
+def _soften_if_a_small_model_may_do_it(run: Run, finding: Finding) -> None:
+    """The built-in probes are greedy, which makes healthy small models loop now and then."""
+    own = {exchange.id for exchange in run.exchanges if exchange.check == OWN_CASE}
+    if not own & set(finding.exchanges):
+        finding.severity = "warning"
+
+
+def fix_for(finding: Finding, remedies: dict[str, str], has_reference: bool = True) -> str:
+    entry = CATALOGUE[finding.id]
+    if finding.blame == "model" and entry.topic == "Text":
+        return _FOR_THE_MODEL
+    if finding.severity == "info":
+        return ""
+    opening = _WITHOUT_REFERENCE if finding.blame == "unknown" and not has_reference and entry.topic == "Text" else ""
+    for template in (remedies.get(finding.id, ""), entry.fix):
+        needed = {name for _, name, _, _ in Formatter().parse(template) if name}
+        if template and all(finding.params.get(name) is not None for name in needed):
+            return opening + template.format_map(finding.params)
+    return f"Add --model to get the exact setting. Usual causes: {entry.usual_causes}"
+
+
+def _cases(run: Run) -> list[CaseResult]:
+    groups = defaultdict(list)
+    for exchange in run.exchanges:
+        if exchange.check == OWN_CASE:
+            groups[exchange.probe].append(exchange)
+    cases = []
+    for group in groups.values():
+        ids = [exchange.id for exchange in group]
+        counts = {}
+        for finding in run.findings:
+            # Identical replies are judged once, and count as often as they came.
+            texts = {(e.reply.text, e.reply.error) for e in group if e.id in finding.exchanges}
+            counts[finding.id] = sum((exchange.reply.text, exchange.reply.error) in texts for exchange in group)
+        cases.append(CaseResult(prompt=group[0].request.text, exchanges=ids, seen={k: n for k, n in counts.items() if n}))
+    return cases
+
+
+def _doubt(run: Run, options: Options, has_reference: bool) -> str:
+    results = {check.name: check for check in run.checks}
+    if run.interrupted:
+        return run.interrupted
+    if options.collect_only:
+        return "The replies were only collected; judge them with gencheck audit."
+    if run.unreadable and not run.replies:
+        return "No reply could be read."
+    if not has_reference:
+        return "Without --model or --baseline, only the text could be checked." if run.command == "run" else ""
+    if results["agreement"].status == "skipped" and (not run.sampling or run.command == "run" and not options.requests):
+        return f"There is too little evidence: {results['agreement'].note}."
+    own = [exchange for exchange in run.exchanges if exchange.check == OWN_CASE]
+    if own and not any(exchange.answered for exchange in own):
+        return f"The engine did not answer your own request ({own[0].reply.error})."
+    asked_for = [check.name for check in selected("quick", options.only) if check.depth != "quick"]
+    if asked_for and all(results[name].status == "skipped" for name in asked_for):
+        return f"The check {asked_for[0]} could not be made: {results[asked_for[0]].note}."
+    return ""

@@ -1,0 +1,118 @@
+"""Recovers the tokens behind a text.
+
+An engine may have split the text otherwise than the tokenizer would, and may have stripped special tokens or leading
+space. Wherever the reference's first choice could be such a case, that reading is replayed and kept if it fits better.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gencheck.model.vocabulary import Vocabulary
+from gencheck.records.scores import Replay, Scores
+
+_ROUNDS = 6
+_LOOKAHEAD = 8
+_WORTH_A_REPLAY = 1.0
+
+
+@dataclass
+class Reading:
+    """One reply's tokens, and what is still doubtful about them."""
+
+    replay: Replay
+    spare_tokens: int | None = None
+    """How many more tokens the engine counted than the text has."""
+    hidden: tuple[int, ...] = ()
+    doubtful: set[int] = field(default_factory=set)
+    known_until: int | None = None
+    settled_until: int = 0
+
+    def restrict(self, scores: Scores) -> Scores:
+        known = np.arange(len(scores.tokens)) < (len(scores.tokens) if self.known_until is None else self.known_until)
+        known[[row for row in self.doubtful if row < len(known)]] = False
+        return replace(scores.only(known), hidden=self.hidden)
+
+
+class Aligner:
+    def __init__(self, vocabulary: Vocabulary, end_ids: Sequence[int], score: Callable[[list[Replay]], list[Scores]]):
+        self._vocabulary, self._score = vocabulary, score
+        self._ends = set(end_ids)
+        self._unseen = vocabulary.special | self._ends
+
+    def settle(self, readings: list[Reading]) -> None:
+        for _ in range(_ROUNDS):
+            current = self._score([reading.replay for reading in readings])
+            offers = [(r, s, self._next_offer(r, s)) for r, s in zip(readings, current, strict=True)]
+            pending = [(reading, scores, offer) for reading, scores, offer in offers if offer]
+            if not pending:
+                return
+            others = self._score([replace(r.replay, output=offer[1]) for r, _, offer in pending])
+            for (reading, scores, (row, _)), other in zip(pending, others, strict=True):
+                self._decide(reading, row, scores, other)
+            readings = [reading for reading, _, _ in pending]
+        # Out of rounds: whatever else might be another split is not held against the engine.
+        for reading, scores in zip(readings, self._score([reading.replay for reading in readings]), strict=True):
+            while offer := self._next_offer(reading, scores):
+                reading.doubtful.update(range(offer[0], offer[0] + 3))
+                reading.settled_until = offer[0] + 1
+
+    def _next_offer(self, reading: Reading, scores: Scores) -> tuple[int, tuple[int, ...]] | None:
+        """The first row that may have been the reference's own choice after all, and the tokens if it was."""
+        output, piece = reading.replay.output, self._vocabulary.piece
+        for row in range(reading.settled_until, len(output) if reading.known_until is None else reading.known_until):
+            best = int(scores.top_ids[row, 0])
+            if output[row] in self._ends:
+                break
+            if best == output[row]:
+                continue
+            if best in self._unseen:
+                may_hide = reading.spare_tokens is None or reading.spare_tokens > 0
+                if may_hide and (reading.spare_tokens or self._cost(scores, row) > 2 * _WORTH_A_REPLAY):
+                    return row, (*output[:row], best, *output[row:])
+                continue
+            rest, wanted = b"".join(map(piece, output[row:])), piece(best)
+            if not b"".join(map(piece, output[:row])).strip() and not rest.startswith(wanted):
+                wanted = wanted.lstrip()  # Servers strip the space at a reply's start.
+            if rest.startswith(wanted) and _is_text(rest[len(wanted) :]):
+                if scores.margins[row : row + 3].sum() > _WORTH_A_REPLAY or wanted != piece(best):
+                    return row, (*output[:row], best, *self._vocabulary.encode_continuation(rest[len(wanted) :].decode()))
+                reading.doubtful.add(row)
+            elif rest.startswith(wanted) or wanted.startswith(rest):
+                reading.doubtful.add(row)
+            elif not _is_text(wanted) and scores.margins[row] > _WORTH_A_REPLAY and _is_text(piece(output[row])):
+                reading.known_until = row  # Some engines drop bytes that make no character.
+                break
+        return None
+
+    def _decide(self, reading: Reading, row: int, current: Scores, other: Scores) -> None:
+        inserted = int(other.tokens[row])
+        before, after = self._cost(current, row), self._cost(other, row, forgive_unseen=True)
+        if inserted in self._unseen:
+            better = after < 5 and after < (before + 0.5 if reading.spare_tokens else before / 2)
+        else:
+            better = after < before
+        reading.settled_until = row + 1
+        if better:
+            reading.replay = replace(reading.replay, output=tuple(other.output))
+            shift = other.count - current.count
+            reading.doubtful = {r + shift if r >= row else r for r in reading.doubtful}
+            if reading.known_until is not None:
+                reading.known_until += shift
+            if inserted in self._unseen:
+                reading.hidden += (row,)
+                reading.spare_tokens = reading.spare_tokens and reading.spare_tokens - 1
+            if inserted in self._ends:
+                reading.known_until = row + 1
+
+    def _cost(self, scores: Scores, row: int, *, forgive_unseen: bool = False) -> float:
+        """How badly the next tokens fit, against the best token that a text could show."""
+        rows = slice(row, min(row + _LOOKAHEAD, scores.count))
+        unseen = np.isin(scores.top_ids[rows], list(self._unseen))
+        margins = np.maximum(np.where(unseen, -np.inf, scores.top_logits[rows]).max(axis=1) - scores.chosen[rows], 0)
+        return float(margins[~unseen[:, 0]].sum() if forgive_unseen else margins.sum())
+
+
+def _is_text(content: bytes) -> bool:
+    return content.decode("utf-8", "ignore").encode() == content

@@ -1,0 +1,76 @@
+"""How much noise a healthy engine may show: computed for this model, on these contexts."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from gencheck.records.exchange import Exchange
+from gencheck.records.precision import Precision
+from gencheck.scorers.base import Scorer
+
+COARSEST_USUAL = "4"
+
+# Engines round in more ways than one. Coarse weights swamp those differences; fine ones do not.
+_ROOM_FOR_COARSE_WEIGHTS, _ROOM = 1.35, 1.8
+_FLOOR = 0.01
+# Only for showing precisions that were not simulated: noise relative to 8-bit weights.
+_RELATIVE = {"32": 0.03, "fp16": 0.12, "bf16": 0.9, "8": 1.0, "6": 2.5, "5": 4.6, "4": 8.5, "3": 15.0}
+
+# Where there are no weights to simulate with: half as much again as a 135M model shows, and larger ones show less.
+UNSIMULATED_NOISE = {name: 0.11 * ratio for name, ratio in (_RELATIVE | {"fp8": 6, "7": 1.5, "2": 25}).items()}
+
+
+class Allowance:
+    def __init__(
+        self, scorer: Scorer, exchanges: Sequence[Exchange], promised: Precision | None, inferred: Precision | None
+    ) -> None:
+        self._scorer, self._exchanges = scorer, exchanges
+        self._expected: dict[str, float] = {}
+        self.is_promised = promised is not None
+        self.is_known = bool(promised or inferred or scorer.uses_engines_weights)
+        self.precision: str = promised or inferred or COARSEST_USUAL
+        if scorer.uses_engines_weights and not promised:
+            self.precision = "own"
+
+    def expected(self, precision: str) -> float:
+        if precision not in self._expected:
+            simulated = "8" if precision == "own" else precision  # That covers activations and 16-bit arithmetic.
+            self._expected[precision] = self._scorer.expected_noise(simulated, self._exchanges)
+        return self._expected[precision]
+
+    @cached_property
+    def _own_noise(self) -> float:
+        return self._scorer.own_noise(self._exchanges)
+
+    def _limit_for(self, precision: str) -> float:
+        room = _ROOM_FOR_COARSE_WEIGHTS if precision in ("2", "3", "4") else _ROOM
+        return room * math.hypot(self.expected(precision), self._own_noise) + _FLOOR
+
+    @property
+    def limit(self) -> float:
+        return self._limit_for(self.precision)
+
+    @property
+    def outer_limit(self) -> float:
+        """Beyond this it is an error. Without a promise, a quantised cache may add noise up to 4-bit's."""
+        return self.limit if self.is_promised else max(self.limit, self._limit_for(COARSEST_USUAL))
+
+    def ladder(self) -> dict[str, float]:
+        """Expected noise at several precisions: simulated where that was needed, else scaled from the nearest."""
+        known = {("8" if name == "own" else name): value for name, value in self._expected.items()}
+        anchors = [name for name in known if name in _RELATIVE] or ["8"]
+        known.setdefault(anchors[0], self.expected(anchors[0]))
+
+        def scaled(name: str) -> float:
+            nearest = min(anchors, key=lambda anchor: abs(math.log(_RELATIVE[anchor] / _RELATIVE[name])))
+            return known[nearest] * _RELATIVE[name] / _RELATIVE[nearest]
+
+        return {name: scaled(name) for name in _RELATIVE} | known
+
+    def looks_like(self, scale: float) -> str:
+        ladder = self.ladder()
+        if scale > 1.3 * max(ladder.values()):
+            return "worse than 3-bit"
+        # Where two are about as near, the one that the engine claims is the likelier.
+        distance = {name: abs(math.log(max(scale, 1e-4) / max(value, 1e-4))) for name, value in ladder.items()}
+        return min(distance, key=lambda name: distance[name] - 0.3 * (name == self.precision))

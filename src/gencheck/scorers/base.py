@@ -1,0 +1,88 @@
+"""The interface between the judges and whatever knows the model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from gencheck.model.card import ModelCard
+from gencheck.records.exchange import Exchange
+from gencheck.records.scores import Scores
+from gencheck.scorers.assumption import DECLARED, Assumption
+from gencheck.stats.penalties import as_requested
+
+_LOOP_CONTEXT = 6
+
+
+class Scorer(ABC):
+    description: str
+    end_tokens: dict[int, str]
+    pad_id: int | None = None
+    card: ModelCard | None = None
+    is_chat_model: bool = True
+    has_experts: bool = False
+    uses_engines_weights: bool = False
+    has_logits: bool = True
+    """False for logprobs of the top tokens only, which say too little to estimate a sampler or a penalty."""
+    scores_any_text: bool = True
+    """False for a baseline, which knows nothing beyond a fork."""
+
+    @abstractmethod
+    def piece(self, token: int) -> bytes: ...
+
+    @abstractmethod
+    def can(self, assumption: Assumption) -> bool: ...
+
+    @abstractmethod
+    def logits(self, exchanges: Sequence[Exchange], assumptions: Sequence[Assumption]) -> list[list[Scores | None]]:
+        """Before penalties: one list for each assumption, with None for a reply that cannot be scored."""
+
+    @abstractmethod
+    def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
+        """The τ that a healthy engine would show at this precision."""
+
+    def own_noise(self, exchanges: Sequence[Exchange]) -> float:
+        """The τ that the reference's own rounding adds."""
+        return 0.0
+
+    def forget(self) -> None:  # noqa: B027 - only a scorer that remembers has anything to do
+        """Drops remembered scores, so that a long audit keeps its memory flat."""
+
+    def score(self, exchanges: Sequence[Exchange], assumption: Assumption = DECLARED) -> list[Scores | None]:
+        return self.score_under(exchanges, [assumption])[0]
+
+    def score_under(
+        self, exchanges: Sequence[Exchange], assumptions: Sequence[Assumption]
+    ) -> list[list[Scores | None]]:
+        """Several assumptions share their passes over the weights."""
+        return [
+            [scores and _penalised(scores, exchange, assumption) for scores, exchange in zip(row, exchanges, strict=True)]
+            for row, assumption in zip(self.logits(exchanges, assumptions), assumptions, strict=True)
+        ]
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode("utf-8", "replace")
+
+    def first_end(self, scores: Scores) -> int | None:
+        return next((row for row, token in enumerate(scores.output) if token in self.end_tokens), None)
+
+    def comparable(self, scores: Scores) -> Scores:
+        """Only the rows that measure noise: not the decision to stop, nor what follows it, nor a loop's echoes."""
+        rows = scores.top_logits[:, 0] > scores.end_logit
+        if (end := self.first_end(scores)) is not None:
+            rows[end:] = False
+        output, seen = scores.output, set()
+        for row in range(_LOOP_CONTEXT, len(output)):
+            context = tuple(output[row - _LOOP_CONTEXT : row])
+            rows[row] &= context not in seen
+            seen.add(context)
+        return scores.only(np.asarray(rows))
+
+
+def _penalised(scores: Scores, exchange: Exchange, assumption: Assumption) -> Scores:
+    settings, hidden = exchange.request.settings, assumption.hidden_penalty
+    if hidden:
+        name = next((n for n in ("presence_penalty", "frequency_penalty") if getattr(hidden, n)), "repetition_penalty")
+        if assumption.penalty_is_forced or getattr(settings, name) is None:
+            scores = hidden.applied(scores)
+    return as_requested(scores, settings) if settings.penalised and assumption.obeys_penalties else scores

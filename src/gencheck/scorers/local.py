@@ -1,0 +1,86 @@
+"""The scorer that runs the reference on this machine. It imports torch only when it is built."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gencheck.model.card import ModelCard
+from gencheck.model.hub import quieten_libraries
+from gencheck.records.events import Listener
+from gencheck.records.precision import precision_of_bits, precision_of_dtype
+from gencheck.records.request import Request
+from gencheck.records.scores import Alteration, Scores
+from gencheck.reference.options import ReferenceOptions
+from gencheck.reference.sampler import pick_token
+from gencheck.scorers.replaying import Job, ReplayScorer
+
+if TYPE_CHECKING:
+    from gencheck.reference.replay import Reference
+
+# Only to decide whether a replay is long enough to announce: a modest CPU's rate.
+_OPERATIONS_A_SECOND = {"cpu": 1.5e11, "accelerator": 1e13}
+_LONG_SECONDS = 20
+
+
+def load_reference(card: ModelCard, options: ReferenceOptions, listener: Listener) -> "Reference":
+    quieten_libraries()
+    from gencheck.reference.replay import Reference
+
+    return Reference(card, options, listener)
+
+
+class _Announcing:
+    """Says how long a long replay will take, from the rate of those before it."""
+
+    def __init__(self, reference: "Reference", listener: Listener) -> None:
+        self.reference, self.listener = reference, listener
+        rate = _OPERATIONS_A_SECOND["cpu" if reference.placement.device == "cpu" else "accelerator"]
+        self._seconds_a_token = 2 * reference.parameters / rate
+
+    def can(self, alteration: Alteration) -> bool:
+        return self.reference.can(alteration)
+
+    def score(self, jobs: Sequence[Job]) -> list[Scores]:
+        tokens = sum(len(replay.prompt) + len(replay.output) for replay, _ in jobs)
+        if (seconds := tokens * self._seconds_a_token) > _LONG_SECONDS:
+            size = f"{self.reference.parameters / 1e9:.1f}B parameters"
+            self.listener.note(f"Replaying {tokens:,} tokens through {size}: about {seconds / 60:.1f} min.")
+        started = time.monotonic()
+        scores = self.reference.score(jobs)
+        if tokens > 300:
+            self._seconds_a_token = (time.monotonic() - started) / tokens
+        return scores
+
+
+class LocalScorer(ReplayScorer):
+    def __init__(
+        self, reference: "Reference", listener: Listener, *, own_weights: bool, engine_bytes: int | None = None
+    ) -> None:
+        card = reference.card
+        self.reference = reference
+        self.uses_engines_weights = own_weights or bool(card.gguf and card.gguf.weight_bytes == engine_bytes)
+        own = [precision_of_dtype(reference.placement.dtype)]
+        if card.gguf and not self.uses_engines_weights:
+            own.append(precision_of_bits(card.gguf.average_bits))
+        rounded = [precision for precision in own if precision and precision != "32"]
+        super().__init__(card, _Announcing(reference, listener), f"transformers, {reference.placement}", rounded)
+
+    def sample(self, request: Request, count: int, length: int, deadline: float) -> list[str] | None:
+        """The reference's own replies, or None if they would not be done by the deadline."""
+        from gencheck.reference.decoder import Decoder
+
+        prompt, random = self.card.prompt_ids(request), np.random.default_rng(0)
+        decoder, rows = Decoder(self.reference), [prompt] * count
+        outputs: list[list[int]] = [[] for _ in range(count)]
+        for _ in range(min(length, (self.card.context_length or 10**9) - len(prompt))):
+            if time.monotonic() > deadline:
+                return None
+            for logits, output in zip(decoder.next_logits(rows), outputs, strict=True):
+                if not output or output[-1] not in self.end_tokens:
+                    output.append(pick_token(logits, request.settings, prompt, output, random))
+            if all(output[-1] in self.end_tokens for output in outputs):
+                break
+            rows = [output[-1:] for output in outputs]
+        return [self.card.vocabulary.decode(output, keep_special=False) for output in outputs]

@@ -1,0 +1,120 @@
+"""Scores from a baseline. A reply is scored along the recorded path, up to and including its first fork."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedPath
+from gencheck.records.exchange import Exchange
+from gencheck.records.scores import NO_TOKEN, Alteration, Scores
+from gencheck.scorers.assumption import Assumption
+from gencheck.scorers.base import Scorer
+
+
+class BaselineScorer(Scorer):
+    scores_any_text = False
+
+    def __init__(self, baseline: Baseline, description: str) -> None:
+        self.baseline, self.description = baseline, description
+        self.end_tokens, self.pad_id = baseline.end_tokens, baseline.pad_id
+        self.is_chat_model, self.has_experts = baseline.is_chat_model, baseline.has_experts
+        self.has_logits = baseline.has_real_ids
+        self._pieces = {token: text.encode("latin-1", "replace") for token, text in baseline.pieces.items()}
+        self._scored: dict[int, tuple[Exchange, Scores | None]] = {}
+        self.covered: list[set[int]] = [set() for _ in baseline.paths]
+
+    def piece(self, token: int) -> bytes:
+        return self._pieces.get(token, "…".encode())
+
+    def can(self, assumption: Assumption) -> bool:
+        return assumption.alteration == Alteration() and not assumption.edits and not assumption.slot
+
+    def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
+        return self.baseline.noise[precision]
+
+    def own_noise(self, exchanges: Sequence[Exchange]) -> float:
+        return self.baseline.own_noise
+
+    def logits(self, exchanges: Sequence[Exchange], assumptions: Sequence[Assumption]) -> list[list[Scores | None]]:
+        for exchange in exchanges:
+            if id(exchange) not in self._scored:
+                self._scored[id(exchange)] = exchange, self._follow(exchange)
+        return [[self._under(exchange, assumption.recorded) for exchange in exchanges] for assumption in assumptions]
+
+    def _under(self, exchange: Exchange, cause: str | None) -> Scores | None:
+        scores = self._scored[id(exchange)][1]
+        if not scores or not cause:
+            return scores
+        path = self.baseline.paths[exchange.notes["path"]]
+        shifts = np.array(path.shifts[cause])[self._rows(path, exchange, len(scores.tokens))] * LOGIT_UNIT
+        logits = scores.top_logits + np.pad(shifts, ((0, 0), (0, scores.top_logits.shape[1] - shifts.shape[1])))
+        is_chosen = scores.top_ids == scores.tokens[:, None]
+        return scores.with_logits(logits, np.where(is_chosen.any(axis=1), (logits * is_chosen).sum(axis=1), scores.chosen))
+
+    def _rows(self, path: RecordedPath, exchange: Exchange, count: int) -> np.ndarray:
+        return np.minimum(exchange.notes["row"] + np.arange(count), len(path.top_ids) - 1)
+
+    def _follow(self, exchange: Exchange) -> Scores | None:
+        if not exchange.answered or "path" not in exchange.notes or exchange.reply.reasoning is not None:
+            return None
+        path, start = self.baseline.paths[exchange.notes["path"]], exchange.notes["row"]
+        ids = exchange.reply.token_ids if self.baseline.has_real_ids else None
+        output, known, hidden = self._from_ids(path, start, ids) if ids else self._from_text(path, start, exchange)
+        rows, tokens = self._rows(path, exchange, len(output) + 1), np.array([*output, NO_TOKEN])
+        top_ids, logits = np.array(path.top_ids)[rows], np.array(path.top_logits, dtype=np.float32)[rows] * LOGIT_UNIT
+        end_logit = np.array(path.end_logit, dtype=np.float32)[rows] * LOGIT_UNIT
+        # Past a fork nothing is known, so the end token is put on a par with the best.
+        on_path = np.cumprod([True, *(tokens[:-1] == top_ids[:-1, 0])]).astype(bool)
+        covered = self.covered[exchange.notes["path"]]
+        usable = (np.arange(len(tokens)) < known) & ~np.isin(rows, list(covered))
+        covered.update(rows[: max(1, known)].tolist())
+        scores = Scores(
+            prompt=(*(path.prompt_ids or [0]), *(row[0] for row in path.top_ids[:start])),
+            tokens=np.full_like(tokens, NO_TOKEN),
+            chosen=logits[:, 0],
+            top_ids=top_ids,
+            top_logits=logits,
+            log_total=np.array(path.log_total, dtype=np.float32)[rows] * LOGIT_UNIT,
+            end_logit=np.where(on_path, end_logit, logits[:, 0] - 1e-3),
+            usable=usable,
+            hidden=hidden,
+        )
+        return replace(scores.choosing(tokens), usable=usable)
+
+    def _from_ids(self, path: RecordedPath, start: int, ids: list[int]) -> tuple[list[int], int, tuple[int, ...]]:
+        shared = next((i for i, (token, row) in enumerate(zip(ids, path.top_ids[start:], strict=False)) if token != row[0]), None)
+        return ids, min(len(ids), len(path.top_ids) - start) if shared is None else shared + 1, ()
+
+    def _from_text(self, path: RecordedPath, start: int, exchange: Exchange) -> tuple[list[int], int, tuple[int, ...]]:
+        rest, output = exchange.reply.text.encode("utf-8", "replace"), list[int]()
+        for row in path.top_ids[start:]:
+            own = self.piece(row[0])
+            if not output and not rest.startswith(own) and rest[:1].strip():
+                rest = own[: len(own) - len(own.lstrip())] + rest  # Servers strip the space at a reply's start.
+            if not rest:
+                break
+            if row[0] in self.end_tokens and not (own and rest.startswith(own)):
+                after = path.after_end.strip().encode()
+                if len(after) > 2 and rest.strip()[: len(after)] == after[: len(rest.strip())]:
+                    return [*output, row[0], self._name(rest)], len(output) + 1, (len(output),)
+            # The longest stored token that the text starts with, unless the path itself goes on to fit.
+            fitting = [token for token in row if self.piece(token) and rest.startswith(self.piece(token))]
+            onward = b"".join(self.piece(later[0]) for later in path.top_ids[start + len(output) :][:2])
+            token = row[0] if row[0] in fitting and rest.startswith(onward) else max(fitting, key=lambda t: len(self.piece(t)), default=None)
+            is_cut = own.startswith(rest) or rest.startswith("\ufffd".encode())
+            if token is None:
+                return [*output, self._name(rest[:8]), self._name(rest[8:])], len(output) + (not is_cut), ()
+            output.append(token)
+            rest = rest[len(self.piece(token)) :]
+            if token != row[0] or token in self.end_tokens:
+                # A shorter token that fits as well is the path's own, as far as a text can show.
+                is_ambiguous = token != row[0] and row[0] in fitting
+                return [*output, *([self._name(rest)] if rest else [])], len(output) - is_ambiguous, ()
+        return [*output, *([self._name(rest)] if rest else [])], len(output), ()
+
+    def _name(self, piece: bytes) -> int:
+        """An id for text that the baseline has no token for."""
+        token = -2 - len(self._pieces)
+        self._pieces[token] = piece
+        return token

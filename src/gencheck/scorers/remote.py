@@ -1,0 +1,101 @@
+"""A trusted vLLM or SGLang deployment as the reference, through its prompt logprobs."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from gencheck.engines.openai import model_cards, owned_by
+from gencheck.engines.transport import ErrorReply, Transport
+from gencheck.model.card import ModelCard
+from gencheck.records.errors import GencheckError
+from gencheck.records.exchange import Exchange
+from gencheck.records.scores import NO_TOKEN, Alteration, Replay, Scores
+from gencheck.scorers.allowance import UNSIMULATED_NOISE
+from gencheck.scorers.assumption import Assumption
+from gencheck.scorers.replaying import Job, ReplayScorer
+
+_TOP = 20  # vLLM's default limit.
+_AT_ONCE = 4
+_TAIL_TOKENS = 1000.0
+
+Row = tuple[float, dict[int, float]]
+"""The logprob of the token at a position, and those of the best tokens there."""
+
+
+class _PromptLogprobs:
+    def __init__(self, transport: Transport, card: ModelCard) -> None:
+        self._transport, self._card = transport, card
+        served = [str(entry["id"]) for entry in model_cards(transport)]
+        self._model = card.name if card.name in served or not served else served[0]
+        self._is_sglang = owned_by(transport, "sglang")
+
+    def can(self, alteration: Alteration) -> bool:
+        return alteration == Alteration()
+
+    def score(self, jobs: Sequence[Job]) -> list[Scores]:
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            return list(pool.map(self._score, [replay for replay, _ in jobs]))
+
+    def _score(self, replay: Replay) -> Scores:
+        # One more token is appended, to learn what would follow the reply.
+        ids = [*replay.prompt, *replay.output, next(iter(self._card.end_tokens), 0)]
+        try:
+            rows = (self._from_sglang if self._is_sglang else self._from_vllm)(ids, len(replay.output) + 1)
+            return self._scores(replay, rows)
+        except (ErrorReply, LookupError, TypeError, ValueError) as error:
+            why = f" ({error})" if isinstance(error, ErrorReply) else ""
+            raise GencheckError(
+                f"{self._transport.url} gives no prompt logprobs{why}; point --reference at vLLM or SGLang."
+            ) from None
+
+    def _from_vllm(self, ids: list[int], count: int) -> list[Row]:
+        body = {"model": self._model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": _TOP}
+        entries = self._transport.post("/v1/completions", body)["choices"][0]["prompt_logprobs"][-count:]
+        tops = [{int(token): value["logprob"] for token, value in entry.items()} for entry in entries]
+        return [(top[token], top) for token, top in zip(ids[-count:], tops, strict=True)]
+
+    def _from_sglang(self, ids: list[int], count: int) -> list[Row]:
+        body: dict[str, Any] = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+        body |= {"return_logprob": True, "logprob_start_len": max(0, len(ids) - count - 1), "top_logprobs_num": _TOP}
+        meta = self._transport.post("/generate", body)["meta_info"]
+        pairs = zip(meta["input_token_logprobs"][-count:], meta["input_top_logprobs"][-count:], strict=True)
+        return [(own[0], {entry[1]: entry[0] for entry in top} | {own[1]: own[0]}) for own, top in pairs]
+
+    def _scores(self, replay: Replay, rows: list[Row]) -> Scores:
+        ranked = [sorted(top.items(), key=lambda pair: -pair[1])[:_TOP] for _, top in rows]
+        logits = np.array([[value for _, value in row] for row in ranked], dtype=np.float32)
+        ends = [max((top.get(end, -50.0) for end in self._card.end_tokens), default=-50.0) for _, top in rows]
+        tokens = np.array([*replay.output, NO_TOKEN])
+        # What the top leaves over is spread thinly, which is near enough for sampled replies.
+        leftover = np.maximum(1 - np.exp(logits).sum(axis=1, keepdims=True), 1e-9)
+        tail = np.minimum(np.log(leftover / _TAIL_TOKENS), logits[:, -1:])
+        return Scores(
+            prompt=replay.prompt,
+            tokens=tokens,
+            chosen=np.where(tokens == NO_TOKEN, logits[:, 0], np.array([own for own, _ in rows], dtype=np.float32)),
+            top_ids=np.array([[token for token, _ in row] for row in ranked]),
+            top_logits=logits,
+            log_total=np.zeros(len(rows)),
+            end_logit=np.array(ends, dtype=np.float32),
+            usable=tokens != NO_TOKEN,
+            tail_logits=tail if replay.whole_distribution else None,
+            tail_counts=np.full_like(tail, _TAIL_TOKENS) if replay.whole_distribution else None,
+        )
+
+
+class RemoteScorer(ReplayScorer):
+    has_logits = False
+
+    def can(self, assumption: Assumption) -> bool:
+        return super().can(assumption) and assumption.hidden_penalty is None
+
+    def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
+        return UNSIMULATED_NOISE[precision]
+
+
+def remote_scorer(url: str, card: ModelCard, timeout: float) -> RemoteScorer:
+    transport = Transport(url, timeout)
+    # The deployment is taken to run at 16 bits.
+    return RemoteScorer(card, _PromptLogprobs(transport, card), f"prompt logprobs of {transport.url}", ["bf16"])

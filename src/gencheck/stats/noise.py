@@ -1,0 +1,134 @@
+"""The noise scale: the τ at which softmax(logits / τ) best explains an engine's choices."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from gencheck.records.scores import Floats, Ints, Mask, Scores
+from gencheck.stats.budget import poisson_tail
+from gencheck.stats.search import maximise
+
+SMALLEST_SCALE, LARGEST_SCALE = 0.002, 20.0
+
+# No token is less likely than this, so that one token never decides anything.
+_OUTLIER_PROBABILITY = 1e-4
+_RIVALS = 12
+_CLOSE_CALL = 2.0
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Usable positions from several replies. Logits are relative to each position's best."""
+
+    rivals: Floats
+    """Best first."""
+    counts: Floats
+    """How many tokens each rival stands for."""
+    margins: Floats
+    reply: Ints
+
+    def __len__(self) -> int:
+        return len(self.margins)
+
+    @classmethod
+    def of(cls, replies: Sequence[Scores]) -> Self:
+        has_tails = bool(replies) and all(scores.tail_logits is not None for scores in replies)
+        parts = [_columns(scores, has_tails) for scores in replies] or [(np.zeros((0, 2)),) * 2 + (np.zeros(0),)]
+        width = min(part[0].shape[1] for part in parts)
+        rivals, counts = (np.concatenate([part[i][:, :width] for part in parts], dtype=np.float32) for i in (0, 1))
+        reply = np.repeat(np.arange(len(parts)), [len(part[2]) for part in parts])
+        return cls(rivals, counts, np.concatenate([part[2] for part in parts], dtype=np.float32), reply)
+
+    def where(self, rows: Mask) -> "Choices":
+        return Choices(self.rivals[rows], self.counts[rows], self.margins[rows], self.reply[rows])
+
+    @property
+    def agreement(self) -> float:
+        return float(np.mean(self.margins < 1e-4)) if len(self) else 1.0
+
+    def log_likelihoods(self, scale: float, floor: float = _OUTLIER_PROBABILITY) -> Floats:
+        chosen = np.exp(np.maximum(-self.margins / scale, -50))
+        total = (np.exp(np.maximum(self.rivals / scale, -50)) * self.counts).sum(axis=1)
+        # The engine's token may lie outside the stored rivals.
+        return np.log(chosen / np.maximum(total, chosen + (self.margins > 0)) + floor)
+
+    def by_reply(self, values: Floats) -> Floats:
+        return np.bincount(self.reply, values)
+
+
+def _columns(scores: Scores, with_tail: bool) -> tuple[Floats, Floats, Floats]:
+    rows = scores.usable
+    logits = scores.top_logits[rows] if with_tail else scores.top_logits[rows, :_RIVALS]
+    counts = np.ones_like(logits)
+    if with_tail and scores.tail_logits is not None and scores.tail_counts is not None:
+        logits, counts = np.hstack([logits, scores.tail_logits[rows]]), np.hstack([counts, scores.tail_counts[rows]])
+    return np.minimum(logits - logits[:, :1], 0), counts, scores.margins[rows]
+
+
+class Fit(NamedTuple):
+    scale: float
+    log_likelihood: float
+
+
+def fit_noise(choices: Choices, floor: float = _OUTLIER_PROBABILITY) -> Fit:
+    if not len(choices):
+        return Fit(SMALLEST_SCALE, 0.0)
+    log_scale, value = maximise(
+        lambda x: float(choices.log_likelihoods(math.exp(x), floor).sum(dtype=np.float64)),
+        math.log(SMALLEST_SCALE),
+        math.log(LARGEST_SCALE),
+        grid=10,
+        steps=7,
+    )
+    return Fit(math.exp(log_scale), value)
+
+
+def overall_noise(choices: Choices) -> float:
+    """As fit_noise, but far-off tokens count in full once there are too many to be accidents."""
+    scale = fit_noise(choices).scale
+    far_off = int((choices.margins > max(10 * scale, _CLOSE_CALL)).sum())
+    return fit_noise(choices, floor=1e-30).scale if far_off >= max(3, 0.01 * len(choices)) else scale
+
+
+def excess_nats(choices: Choices, limit: float, *, spare_a_reply: bool = True) -> float:
+    """The evidence that τ exceeds `limit`. With enough replies, the worst one does not count."""
+    fit = fit_noise(choices)
+    if fit.scale <= limit:
+        return 0.0
+    gains = choices.by_reply(choices.log_likelihoods(fit.scale) - choices.log_likelihoods(limit))
+    return float(gains.sum() - (gains.max() if spare_a_reply and len(gains) >= 4 else 0))
+
+
+def wild_chance(choices: Choices, wild_margin: float, rate: float) -> float:
+    """The chance of so many far-off tokens, if a healthy engine makes them at `rate`. One alone never counts."""
+    count = int((choices.margins > wild_margin).sum())
+    return poisson_tail(count, rate * len(choices)) if count > 1 else 1.0
+
+
+def noise_between(exact: Sequence[Scores], rounded: Sequence[Scores]) -> float:
+    """The τ that greedy decoding with `rounded` would show. It uses the logits, so it needs few tokens."""
+    shifts, gaps = [np.zeros(0)], [np.zeros(0)]
+    for before, after in zip(exact, rounded, strict=True):
+        moved = (after.logits_of(before.top_ids[:, :2]) - before.top_logits[:, :2])[before.usable]
+        shifts.append(moved[:, 0] - moved[:, 1])
+        gaps.append((before.top_logits[:, 0] - before.top_logits[:, 1])[before.usable])
+    shift, gap = np.concatenate(shifts), np.concatenate(gaps)
+    if not len(shift):
+        return SMALLEST_SCALE
+    close = shift[gap <= max(_CLOSE_CALL, np.quantile(gap, 0.3))]
+    trimmed = np.minimum(np.abs(close), 4 * np.quantile(np.abs(close), 0.8))
+    # Between two tokens, softmax at τ is a logistic shift, whose deviation is τπ/√3.
+    return float(np.sqrt(np.mean(trimmed**2) * 3) / math.pi)
+
+
+def break_point(positions: Ints, margins: Floats, scale: float) -> int | None:
+    """The position from which disagreement is gross, if it is ordinary before."""
+    order = np.argsort(positions, kind="stable")
+    surprise = np.minimum(margins[order] / scale, 8) - 0.7
+    after = np.cumsum(surprise[::-1])[::-1]
+    start = int(np.argmax(after)) if len(after) else 0
+    is_sharp = start >= 16 and after[start] > 16 and surprise[:start].mean() < 0
+    return int(positions[order][start]) if is_sharp else None
