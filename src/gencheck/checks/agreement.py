@@ -1,11 +1,15 @@
 """Greedy replies against the reference: is the noise what this model and precision explain?"""
 
+from random import Random
+
 import numpy as np
 
 from gencheck.checks import prompts
 from gencheck.checks.base import Check, Judgement, Skip, finding
-from gencheck.checks.probing import Probe, Probing
+from gencheck.checks.probing import Probe
+from gencheck.model.card import ModelCard
 from gencheck.model.template import TemplateRefuses
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
@@ -23,48 +27,51 @@ _OPEN_TOKENS, _CLOSED_TOKENS = 72, 48
 _LEAST_WILD_MARGIN = 1.5
 
 
-def probes(probing: Probing) -> list[Probe]:
+def probes(card: ModelCard | None, seed: int, engine: EngineInfo | None = None, *, deep: bool = False) -> list[Probe]:
     """As an application would send them: a temperature of 0 and a limit, and nothing else."""
-    rounds = range(2 if probing.deep else 1)
-    return [probe for turn in rounds for probe in (_chat_probes if probing.chats else _text_probes)(probing, turn)]
+    seeds = [seed, seed + 1_000_003] if deep else [seed]
+    if not (card.template if card else engine and engine.can("messages")):
+        return [probe for each in seeds for probe in text_probes(each)]
+    takes_raw = not engine or engine.can("prompt") or engine.can("prompt_ids")
+    return [probe for each in seeds for probe in _chat_probes(card, each, takes_raw)]
 
 
-def _probe(name: str, prompt: str | list[Message], *, closed: bool = False, is_chat: bool = False) -> Probe:
+def _probe(name: str, prompt: str | list[Message], *, closed: bool = False) -> Probe:
     settings = Settings(temperature=0, max_tokens=_CLOSED_TOKENS if closed else _OPEN_TOKENS)
     form = {"prompt": prompt} if isinstance(prompt, str) else {"messages": prompt}
-    notes = {"closed": closed, "chat": is_chat or not isinstance(prompt, str)}
-    return Probe(name, Request.model_validate({**form, "settings": settings}), notes)
+    return Probe(name, Request.model_validate({**form, "settings": settings}), {"closed": closed})
 
 
-def _text_probes(probing: Probing, turn: int) -> list[Probe]:
-    random = probing.random(f"{NAME}{turn}")
+def text_probes(seed: int) -> list[Probe]:
+    random = Random(f"{seed}:{NAME}0")
     return [
         *(_probe(name, text) for name, text in prompts.open_texts(random).items()),
         *(_probe(name, text, closed=True) for name, text in prompts.closed_texts(random).items()),
     ]
 
 
-def _chat_probes(probing: Probing, turn: int) -> list[Probe]:
-    random, card = probing.random(f"{NAME}{turn}"), probing.card
+def _chat_probes(card: ModelCard | None, seed: int, takes_raw: bool) -> list[Probe]:
+    random = Random(f"{seed}:{NAME}0")
     chats, closed = prompts.open_chats(random), prompts.closed_chats(random)
     made = [_probe(name, messages, closed=True) for name, (messages, _) in closed.items()]
     made += [_probe(name, messages) for name, messages in chats.items()]
-    if probing.info.can("prompt"):
+    if takes_raw:
         made += [_probe(name, text) for name, text in list(prompts.open_texts(random).items())[:4]]
-    if card and probing.info.can("prompt"):
+    if card and takes_raw:
         # With the answer begun, even a model that reasons first comes to its end token.
         for name, (messages, answer) in list(prompts.closed_chats(random).items())[1:]:
             whole = card.as_raw_prompt([*messages, Message(role="assistant", content=answer)])
-            begun = whole[: whole.rfind(answer)] + answer.rpartition(" ")[0]
-            made.append(_probe(f"{name}, templated", begun, closed=True, is_chat=True))
-    kept = [probe for probe in made if _renders(probing, probe)]
+            made.append(
+                _probe(f"{name}, templated", whole[: whole.rfind(answer)] + answer.rpartition(" ")[0], closed=True)
+            )
+    kept = [probe for probe in made if not card or _renders(card, probe)]
     # Each kind comes early, in case the run ends early.
     return [probe for start in range(4) for probe in kept[start::4]]
 
 
-def _renders(probing: Probing, probe: Probe) -> bool:
+def _renders(card: ModelCard, probe: Probe) -> bool:
     try:
-        return not probing.card or bool(probing.card.prompt_ids(probe.request))
+        return bool(card.prompt_ids(probe.request))
     except TemplateRefuses:
         return False
 

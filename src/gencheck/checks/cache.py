@@ -20,7 +20,7 @@ def ask(probing: Probing) -> None:
         raise Skip("a script keeps no cache between launches")
     random = probing.random(NAME)
     for _ in range(3 if probing.deep else 1):
-        recall = Recall(random, items=9)
+        recall = Recall(random, items=9, unique=True)
         sentences = recall.sentences(5)
         others = "\n".join([recall.lines[0], *prompts.numbered_list(random, 9)[1:]])
         texts = {
@@ -32,7 +32,8 @@ def ask(probing: Probing) -> None:
             "with another ending": recall.body(4) + " The next morning,",
         }
         requests = {
-            name: probing.spelled_out(Request.raw(text, temperature=0, max_tokens=_TOKENS)) for name, text in texts.items()
+            name: probing.spelled_out(Request.raw(text, temperature=0, max_tokens=_TOKENS))
+            for name, text in texts.items()
         }
         probes = [Probe(name, request) for name, request in requests.items()]
         if probing.info.can("stream", route=requests[_COLD].route):

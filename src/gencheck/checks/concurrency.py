@@ -73,7 +73,7 @@ def _cut_off(evidence: Evidence, alone: list[Exchange], together: list[Exchange]
 
 
 def _misfit(evidence: Evidence, together: list[Exchange]) -> list[Finding]:
-    greedy = [exchange for exchange in together if exchange.request.settings.greedy]
+    greedy = [exchange for exchange in together if exchange.greedy]
     bad = [exchange for exchange in greedy if evidence.misfits([exchange])]
     swapped = [(exchange, other) for exchange in greedy if (other := _true_owner(evidence, exchange, together))]
     if not bad and not evidence.misfits(greedy) and len(swapped) < 2:
@@ -81,7 +81,9 @@ def _misfit(evidence: Evidence, together: list[Exchange]) -> list[Finding]:
     involved = [exchange for exchange, _ in swapped] or bad or greedy
     summary = "The engine is right on a request alone, but wrong when others are in flight."
     if swapped:
-        summary = f"With several requests in flight, the reply to {swapped[0][0].id} fits the prompt of {swapped[0][1].id}."
+        summary = (
+            f"With several requests in flight, the reply to {swapped[0][0].id} fits the prompt of {swapped[0][1].id}."
+        )
     scale = overall_noise(evidence.choices(involved))
     return [
         finding(

@@ -33,7 +33,9 @@ def ask(probing: Probing) -> None:
     marks = {512 * 2**step for step in range(8) if 512 * 2**step <= reach}
     marks |= {mark for mark in special if isinstance(mark, int) and _SHORTEST <= mark <= 2 * reach}
     if info.context_limit in marks:  # And one prompt that is plainly too long for the engine.
-        marks = {mark for mark in marks if mark <= (info.context_limit or 0)} | {int(1.15 * (info.context_limit or 0)) + 64}
+        marks = {mark for mark in marks if mark <= (info.context_limit or 0)} | {
+            int(1.15 * (info.context_limit or 0)) + 64
+        }
     taken = _SHORTEST
     for mark in sorted({min(mark, room - _TOKENS) for mark in marks}):
         if not _rung(probing, recall, mark):
@@ -108,7 +110,7 @@ def _shifted(evidence: Evidence, rung: list[Exchange]) -> Finding | None:
         return None
     # Output beyond the context can only come from dropping part of it.
     beyond = [exchange for exchange, scores in scored if len(scores.prompt) + scores.count > limit + 4]
-    if not beyond or not evidence.misfits(beyond) and evidence.choices(beyond).margins.max(initial=0) < evidence.firm:
+    if not beyond or (not evidence.misfits(beyond) and evidence.choices(beyond).margins.max(initial=0) < evidence.firm):
         return None
     summary = f"At position {limit:,} the engine silently drops part of the context and goes on."
     return _finding(evidence, "context-shift", summary, beyond, limit)
@@ -117,11 +119,15 @@ def _shifted(evidence: Evidence, rung: list[Exchange]) -> Finding | None:
 def _finding(evidence: Evidence, name: str, summary: str, rung: list[Exchange], value: int, **params: int) -> Finding:
     measure = Measure(name="noise there", value=overall_noise(evidence.choices(rung)), limit=evidence.tolerance)
     blame = "settings" if name in ("prompt-truncated", "context-shift") else "engine"
-    return finding(name, summary, rung, blame=blame, spot=evidence.worst_spot(rung), measures=[measure], value=value, **params)  # type: ignore[arg-type]
+    return finding(
+        name, summary, rung, blame=blame, spot=evidence.worst_spot(rung), measures=[measure], value=value, **params
+    )  # type: ignore[arg-type]
 
 
 def _keeping_last(count: int, head: int) -> PromptEdit:
-    return PromptEdit(f"keep {head} and {count}", lambda _, ids: ids[:head] + ids[max(head, len(ids) - count + head) :], 3)
+    return PromptEdit(
+        f"keep {head} and {count}", lambda _, ids: ids[:head] + ids[max(head, len(ids) - count + head) :], 3
+    )
 
 
 def _explained(evidence: Evidence, rung: list[Exchange], sound: int) -> Finding:
@@ -150,7 +156,12 @@ def _explained(evidence: Evidence, rung: list[Exchange], sound: int) -> Finding:
     wild = [len(s.prompt) + np.flatnonzero(s.usable & (s.margins > evidence.firm)) for _, s in scored]
     start = int(min(np.concatenate(wild), default=length))
     mark = rung[0].notes["mark"]
-    if start >= mark - 1 and not sound >= mark and len(np.concatenate(wild)) >= 3 and evidence.engine.context_limit is None:
+    if (
+        start >= mark - 1
+        and not sound >= mark
+        and len(np.concatenate(wild)) >= 3
+        and evidence.engine.context_limit is None
+    ):
         refused_later = any(e.check == NAME and e.reply.refused for e in evidence.exchanges)
         if refused_later:
             summary = f"Near position {start:,}, at its limit, the engine silently drops context and goes on."

@@ -17,12 +17,16 @@ _RUN = "a long run"
 def ask(probing: Probing) -> None:
     ended = [e for e in probing.sent("agreement") if e.reply.finish_reason == "stop" and e.reply.text.strip()]
     probes = []
-    for exchange in sorted(ended, key=lambda e: (len(e.reply.text) < 12, len(e.reply.text)))[: 3 if probing.deep else 1]:
+    for exchange in sorted(ended, key=lambda e: (len(e.reply.text) < 12, len(e.reply.text)))[
+        : 3 if probing.deep else 1
+    ]:
         count = len(probing.card.vocabulary.encode_continuation(exchange.reply.text)) if probing.card else 4
         limits = sorted({1, max(1, count - 2), count, count + 1, count + 3})
         probes += [Probe("around the end", exchange.request.but(max_tokens=limit)) for limit in limits]
     if not probes:
-        probes += [Probe("cut short", e.request.but(max_tokens=n)) for e in probing.sent("agreement")[:1] for n in (1, 7)]
+        probes += [
+            Probe("cut short", e.request.but(max_tokens=n)) for e in probing.sent("agreement")[:1] for n in (1, 7)
+        ]
     # A penalty would rightly end the run, so the settings are spelled out.
     for unit in (" 0", "0", " na") if probing.deep else ("0", " na"):
         run = Request.raw(f"Output:{unit * 100}", temperature=0, max_tokens=_RUN_TOKENS)
@@ -50,7 +54,11 @@ def _problem(evidence: Evidence, exchange: Exchange, scores: Scores) -> Finding 
     if exchange.probe == _RUN and scores.count < 0.8 * limit and reply.finish_reason != "length":
         summary = f"The engine cuts a rightful run of one token off after {scores.count} of {limit} tokens."
         return finding("early-stop", summary, [exchange], spot=spot, measures=[measure], value=scores.count)
-    if scores.count >= limit and reply.finish_reason == "stop" and evidence.reference.piece(scores.top_ids[-1, 0]).strip():
+    if (
+        scores.count >= limit
+        and reply.finish_reason == "stop"
+        and evidence.reference.piece(scores.top_ids[-1, 0]).strip()
+    ):
         summary = "The engine reports the finish reason stop for a reply that max_tokens cut off."
         return finding("finish-reason", summary, [exchange], spot=spot, measures=[measure], value=limit)
     return None
@@ -65,7 +73,11 @@ def _usage(evidence: Evidence, scored: list[Scored]) -> list[Finding]:
     exchange, scores = wrong[0]
     summary = f"The engine counts {exchange.reply.completion_tokens} completion tokens for a reply of {scores.count}."
     involved = [exchange for exchange, _ in wrong]
-    return [finding("usage", summary, involved, severity="warning", out_of=len(counted), value=exchange.reply.completion_tokens)]
+    return [
+        finding(
+            "usage", summary, involved, severity="warning", out_of=len(counted), value=exchange.reply.completion_tokens
+        )
+    ]
 
 
 CHECK = Check(NAME, ("usage",), judge, ask)

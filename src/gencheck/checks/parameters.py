@@ -83,7 +83,9 @@ def _most_repetitive(probing: Probing, route: Route, name: str, tokens: int) -> 
     if not scored:
         return max(exchanges, key=lambda exchange: len(exchange.reply.text)).request
     penalised = scored[0][0].request.but(**{name: _PENALTIES[name]}).settings
-    return max(scored, key=lambda pair: np.minimum(as_requested(pair[1], penalised).margins[:tokens], 4).sum())[0].request
+    return max(scored, key=lambda pair: np.minimum(as_requested(pair[1], penalised).margins[:tokens], 4).sum())[
+        0
+    ].request
 
 
 def _stopped_anyway(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
@@ -100,7 +102,9 @@ def _bias_ignored(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
 
 
 def _penalty_ignored(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
-    obeying, ignoring = (evidence.scores(exchanges[0], evidence.assumption.but(obeys_penalties=o)) for o in (True, False))
+    obeying, ignoring = (
+        evidence.scores(exchanges[0], evidence.assumption.but(obeys_penalties=o)) for o in (True, False)
+    )
     if obeying is None or ignoring is None or not evidence.reference.has_logits:
         return None
     rows = obeying.usable & (ignoring.top_logits[:, 0] > ignoring.end_logit)
@@ -151,11 +155,15 @@ def judge(evidence: Evidence) -> Judgement:
     findings = []
     for (name, route), group in groups.items():
         if verdicts[name, route]:
-            where = f" on its {'OpenAI' if route == 'openai' else 'own'} route" if len(evidence.engine.offers) > 1 else ""
+            where = (
+                f" on its {'OpenAI' if route == 'openai' else 'own'} route" if len(evidence.engine.offers) > 1 else ""
+            )
             value = getattr(group[0].request.settings, name)
             spot = evidence.worst_spot(group) if name in PENALTIES else None
             summary = f"The engine accepts {name}{where}, but it has no effect."
-            findings.append(finding("parameter-ignored", summary, group, spot=spot, parameter=name, value=value, route=route))
+            findings.append(
+                finding("parameter-ignored", summary, group, spot=spot, parameter=name, value=value, route=route)
+            )
     judged = {name for (name, _), verdict in verdicts.items() if verdict is not None}
     refused = {e.probe for e in evidence.exchanges if e.check == NAME and not e.answered} - judged
     unclear = {name for name, _ in verdicts} - judged

@@ -111,7 +111,12 @@ class Probing:
             number += 1
             made.append(
                 Exchange(
-                    id=f"{check}-{number}", check=check, probe=probe.name, notes=probe.notes, request=request, reply=reply
+                    id=f"{check}-{number}",
+                    check=check,
+                    probe=probe.name,
+                    notes=probe.notes,
+                    request=request,
+                    reply=reply,
                 )
             )
             self.exchanges.append(made[-1])

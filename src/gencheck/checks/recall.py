@@ -6,10 +6,12 @@ from gencheck.checks import prompts
 
 
 class Recall:
-    def __init__(self, random: Random, items: int = 12) -> None:
+    def __init__(self, random: Random, items: int = 12, *, unique: bool = False) -> None:
         self._random = random
         self.lines = prompts.numbered_list(random, items)
-        self.opening = f"Packing list {random.randrange(1000, 10000)}:\n" + "\n".join(self.lines) + "\n\n"
+        # A unique number keeps the prompt cold on a server that an earlier run has used.
+        number = (Random() if unique else random).randrange(1000, 10000)
+        self.opening = f"Packing list {number}:\n" + "\n".join(self.lines) + "\n\n"
         self.question = f"\n\nHere is the same packing list again:\n{self.lines[0]}\n2."
         self._filler: list[str] = []
 

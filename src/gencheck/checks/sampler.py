@@ -52,7 +52,7 @@ def judge(evidence: Evidence) -> Judgement:
     groups: dict[tuple[str, str], list[Exchange]] = defaultdict(list)
     for exchange in [*evidence.of(NAME), *evidence.ordinary]:
         settings = exchange.request.settings
-        if not settings.greedy:
+        if not exchange.greedy:
             client = exchange.probe if exchange.check == NAME else "your requests"
             groups[client, repr(settings.model_dump(include={"temperature", *NEUTRAL}))].append(exchange)
     draws = {key: evidence.choices(group) for key, group in groups.items()}
@@ -100,7 +100,9 @@ def _finding(evidence: Evidence, reading: SettingReading, group: list[Exchange],
         return finding(label, summary, group, severity=severity, blame=blame, measures=measures, **params)  # type: ignore[arg-type]
     if card and set(card.sampling_defaults) & set(sampling.TRUNCATIONS):
         declared = ", ".join(f"{n} {v:g}" for n, v in card.sampling_defaults.items() if n in sampling.TRUNCATIONS)
-        summary = f"The engine cuts unlikely tokens unasked, and the model's generation_config.json declares {declared}."
+        summary = (
+            f"The engine cuts unlikely tokens unasked, and the model's generation_config.json declares {declared}."
+        )
         return finding(label, summary, group, severity="info", blame="model", measures=measures, **params)
     summary = f"The engine applies {label} of about {value:.2g} to requests that do not set it."
     made = finding(label, summary, group, severity="warning", blame="settings", measures=measures, **params)
@@ -127,7 +129,9 @@ def _penalty_readings(evidence: Evidence) -> list[SettingReading]:
     replies = [evidence.reference.comparable(scores) for _, scores in scored]
     fit = fit_penalty(replies, "repetition_penalty", [hidden.reach if hidden else REACHES[0]], with_interval=True)
     name = "repetition_penalty"
-    return [SettingReading(client=PLAIN, name=name, asked=None, applied=round(fit.value, 3), low=fit.low, high=fit.high)]
+    return [
+        SettingReading(client=PLAIN, name=name, asked=None, applied=round(fit.value, 3), low=fit.low, high=fit.high)
+    ]
 
 
 CHECK = Check(NAME, ("temperature", "top-k", "top-p", "min-p"), judge, ask)

@@ -45,7 +45,9 @@ def judge(evidence: Evidence) -> Judgement:
     if "eos-ignored" in signs:  # Where a stripped token could not be placed, the same fault looks like the other.
         signs["eos-ignored"] += signs.pop("eos-suppressed", [])
     findings = [
-        _finding(evidence, group, len(scored)) for group in signs.values() if _is_certain(group, len(stopped), len(scored))
+        _finding(evidence, group, len(scored))
+        for group in signs.values()
+        if _is_certain(group, len(stopped), len(scored))
     ]
     if not findings:
         findings = _model_goes_on(evidence, scored)
@@ -65,7 +67,9 @@ def _is_certain(signs: list[Sign], right_stops: int, replies: int) -> bool:
 
 def _was_cut_by_limit(evidence: Evidence, exchange: Exchange, scores: Scores) -> bool:
     used = max(exchange.reply.completion_tokens or 0, scores.count)
-    context = min(evidence.engine.context_limit or 10**9, getattr(evidence.reference.card, "context_length", 0) or 10**9)
+    context = min(
+        evidence.engine.context_limit or 10**9, getattr(evidence.reference.card, "context_length", 0) or 10**9
+    )
     slack = 0 if exchange.reply.token_ids else 1 + used // 20
     return used + slack >= (exchange.token_limit or 10**9) or len(scores.prompt) + used + slack + 8 >= context
 
@@ -84,13 +88,15 @@ def _stopped_rightly(evidence: Evidence, exchange: Exchange, scores: Scores) -> 
 def _miss_chance(evidence: Evidence, exchange: Exchange, lead: float) -> float:
     """That a healthy engine passes over a token that leads by this much."""
     settings = exchange.request.settings
-    heat = 0 if settings.greedy else 1.0 if settings.temperature is None else settings.temperature
+    heat = 0 if exchange.greedy else 1.0 if settings.temperature is None else settings.temperature
     return 1 / (1 + math.exp(min(50, max(-50, lead / math.hypot(evidence.tolerance, 1.3 * heat)))))
 
 
 def sign_in(evidence: Evidence, exchange: Exchange, scores: Scores) -> Sign | None:
-    return _past_the_end(evidence, exchange, scores) or _missed_end(evidence, exchange, scores) or _wrong_end(
-        evidence, exchange, scores
+    return (
+        _past_the_end(evidence, exchange, scores)
+        or _missed_end(evidence, exchange, scores)
+        or _wrong_end(evidence, exchange, scores)
     )
 
 
@@ -122,14 +128,18 @@ def _past_the_end(evidence: Evidence, exchange: Exchange, scores: Scores) -> Sig
 
 
 def _missed_end(evidence: Evidence, exchange: Exchange, scores: Scores) -> Sign | None:
-    rows = np.flatnonzero(scores.usable & (scores.end_lead > 0) & (np.arange(len(scores.tokens)) < _end_row(evidence, scores)))
+    rows = np.flatnonzero(
+        scores.usable & (scores.end_lead > 0) & (np.arange(len(scores.tokens)) < _end_row(evidence, scores))
+    )
     chance = math.prod(_miss_chance(evidence, exchange, scores.end_lead[row]) for row in rows)
     # An engine that ended the reply after all does not suppress the token.
     if chance > 0.1 or (exchange.reply.finish_reason != "length" and _stopped_rightly(evidence, exchange, scores)):
         return None
     if evidence.is_erratic:  # It misses every kind of token.
         return None
-    row = int(next((row for row in rows if scores.end_lead[row] > evidence.firm), rows[np.argmax(scores.end_lead[rows])]))
+    row = int(
+        next((row for row in rows if scores.end_lead[row] > evidence.firm), rows[np.argmax(scores.end_lead[rows])])
+    )
     summary = "The engine never chooses the end token {token}, even where the model clearly wants it."
     return Sign("eos-suppressed", exchange, scores, row, max(chance, _SUREST_REPLY), summary)
 

@@ -40,6 +40,20 @@ def ask(probing: Probing) -> None:
                 if probing.info.stops_on_text or name not in _UNALIGNED
             ]
             probing.send(NAME, probes)
+    _ask_near_the_natural_end(probing)
+
+
+def _ask_near_the_natural_end(probing: Probing) -> None:
+    ended = [e for e in probing.sent("agreement") if e.reply.finish_reason == "stop" and len(e.reply.text.strip()) > 8]
+    if ended:
+        request = probing.spelled_out(min(ended, key=lambda exchange: len(exchange.reply.text)).request)
+        base = probing.send_one(NAME, "no stop", request)
+        stop = base.reply.text.rstrip()[-4:] + _ABSENT
+        streams = (None, True) if probing.info.can("stream", route=request.route) else (None,)
+        probes = [
+            Probe("a near miss at the end", request.but(stop=[stop], stream=s), {"base": base.id}) for s in streams
+        ]
+        probing.send(NAME, probes)
 
 
 def _stop_strings(text: str) -> dict[str, list[str]]:
@@ -54,7 +68,7 @@ def _stop_strings(text: str) -> dict[str, list[str]]:
         "inside a token": [word[0][1:-1]],
         "two at once": [word[0][2:], text[start - 3 : end]],
         "a near miss": [text[start - 3 : end] + _ABSENT],
-        "a near miss at the end": [text[-5:] + _ABSENT],
+        "a near miss at the limit": [text[-5:] + _ABSENT],
     }
 
 
@@ -87,7 +101,14 @@ def _problem(evidence: Evidence, exchange: Exchange, base: Exchange) -> Finding 
     places = [place for stop in stops if (place := whole.find(stop)) >= 0]
     owed = whole[: min(places, default=len(whole))].rstrip()
     if len(text) < len(owed) and not _may_end_here(evidence, base, len(base.reply.text) - len(whole) + len(text)):
-        return problem(f"The engine loses text when it is given the stop string {stops[0]!r}", len(text), len(text), owed[len(text) :])
+        summary = f"The engine loses text when it is given the stop string {stops[0]!r}"
+        made = problem(summary, len(text), len(text), owed[len(text) :])
+        if exchange.request.settings.stream and reply.finish_reason == "length":  # The client is told that it was cut.
+            made.severity = "warning"
+            made.summary = (
+                f"When max_tokens ends a stream, text held back for a possible stop string is lost ({manner})."
+            )
+        return made
     if places and len(text) <= max(places) < len(whole) - _LONGEST_TOKEN and reply.finish_reason == "length":
         summary = "The engine reports the finish reason length for a reply that a stop string ended"
         return problem(summary, len(text), len(text), "stop", "finish-reason")
@@ -96,7 +117,9 @@ def _problem(evidence: Evidence, exchange: Exchange, base: Exchange) -> Finding 
 
 def _may_end_here(evidence: Evidence, base: Exchange, character: int) -> bool:
     scores = evidence.scores(base)
-    return bool(scores and scores.end_lead[min(row_at(evidence, base, scores, character), scores.count)] > -evidence.firm)
+    return bool(
+        scores and scores.end_lead[min(row_at(evidence, base, scores, character), scores.count)] > -evidence.firm
+    )
 
 
 CHECK = Check(NAME, ("stop-string",), judge, ask, needs_reference=False)

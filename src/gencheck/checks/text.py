@@ -52,10 +52,23 @@ def judge(evidence: Evidence) -> Judgement:
         raise Skip("there is no reply")
     scores = {exchange.id: found for exchange, found in evidence.scored([exchange for exchange, _ in seen])}
     findings = without_reference([pair for pair in seen if pair[0].id not in scores], replies)
-    for group in _by_id([pair for pair in seen if pair[0].id in scores]):
+    scored = [
+        (e, defect) for e, defect in seen if e.id in scores and not _is_past_the_end(evidence, scores[e.id], defect)
+    ]
+    for group in _by_id(scored):
         if group[0][1].id not in _JUDGED_BY_STOPPING:
             findings += _with_reference(evidence, group, replies)
     return Judgement(f"{replies} replies", findings)
+
+
+def _is_past_the_end(evidence: Evidence, scores: Scores, defect: Defect) -> bool:
+    """Whatever follows an ignored end token is a symptom of that."""
+    end = evidence.reference.first_end(scores)
+    return (
+        end is not None
+        and end < scores.count - 1
+        and len(evidence.reference.text(scores.output[:end])) <= defect.start + 2
+    )
 
 
 def _seen(evidence: Evidence) -> list[Seen]:
@@ -92,7 +105,7 @@ def _finding(group: list[Seen], replies: int, blame: Blame, verdict: str = "") -
 def _with_reference(evidence: Evidence, group: list[Seen], replies: int) -> list[Finding]:
     findings = []
     for is_greedy in (True, False):
-        part = [pair for pair in group if pair[0].request.settings.greedy == is_greedy]
+        part = [pair for pair in group if pair[0].greedy == is_greedy]
         if part and (made := _blamed(evidence, part, replies, is_greedy)):
             findings.append(made)
     return findings

@@ -29,7 +29,9 @@ def _forms(trial: Trial, card: ModelCard, limit: int | None = None) -> list[Caus
     for family in (template_forms, bos_forms, tokenizer_forms):
         kept = []
         for cause in family(card):
-            pairs = [(_ids(card, e, trial.current), _ids(card, e, cause.assume(trial.current))) for e in trial.exchanges]
+            pairs = [
+                (_ids(card, e, trial.current), _ids(card, e, cause.assume(trial.current))) for e in trial.exchanges
+            ]
             if (prompts := tuple(tuple(after) for _, after in pairs)) not in seen:
                 seen.add(prompts)
                 expected, found = min((pair for pair in pairs if pair[0] != pair[1]), key=lambda pair: len(pair[0]))
@@ -42,7 +44,7 @@ def _difference(card: ModelCard, expected: list[int], seen: list[int]) -> Prompt
     decode = card.vocabulary.decode
     if decode(expected) != decode(seen):
         return PromptDifference(expected=decode(expected), seen=decode(seen))
-    return PromptDifference(expected="|".join(decode([t]) for t in expected), seen="|".join(decode([t]) for t in seen))
+    return PromptDifference(expected="¦".join(decode([t]) for t in expected), seen="¦".join(decode([t]) for t in seen))
 
 
 def _miscounted(trial: Trial, card: ModelCard, assumption: Assumption) -> list[Exchange] | None:
@@ -57,7 +59,9 @@ def reported(trial: Trial) -> list[Cause]:
     card = trial.card
     if not card:
         return []
-    differing = [e for e in trial.exchanges if e.reply.prompt_ids and e.reply.prompt_ids != _ids(card, e, trial.current)]
+    differing = [
+        e for e in trial.exchanges if e.reply.prompt_ids and e.reply.prompt_ids != _ids(card, e, trial.current)
+    ]
     if differing:
         return [replace(_from_ids(trial, card, differing), is_reported=True)]
     if len(_miscounted(trial, card, trial.current) or []) < 2:
@@ -69,36 +73,61 @@ def reported(trial: Trial) -> list[Cause]:
 def _from_ids(trial: Trial, card: ModelCard, differing: list[Exchange]) -> Cause:
     pairs = [(_ids(card, e, trial.current), e.reply.prompt_ids or []) for e in differing]
     for cause in _forms(trial, card):
-        if all(_ids(card, e, cause.assume(trial.current)) == e.reply.prompt_ids for e in trial.exchanges if e.reply.prompt_ids):
+        if all(
+            _ids(card, e, cause.assume(trial.current)) == e.reply.prompt_ids
+            for e in trial.exchanges
+            if e.reply.prompt_ids
+        ):
             return cause
     (expected, seen), decode = min(pairs, key=lambda pair: len(pair[0])), card.vocabulary.decode
     difference = _difference(card, expected, seen)
 
     def cause_of(finding_id: str, summary: str, **fields: object) -> Cause:
-        made = Cause(finding_id, summary, lambda base: base.editing(_AS_REPORTED), {"kind": "as reported"}, prompts=difference)
+        made = Cause(
+            finding_id, summary, lambda base: base.editing(_AS_REPORTED), {"kind": "as reported"}, prompts=difference
+        )
         return replace(made, **fields)  # type: ignore[arg-type]
 
     if all(ours in (theirs[1:], [ours[0], *theirs]) or ours[1:] == theirs[1:] for ours, theirs in pairs):
         kind = "missing" if len(seen) < len(expected) else "replaced" if len(seen) == len(expected) else "added"
         token = expected[0] if kind == "missing" else seen[0]
-        return replace(bos_cause(card, "doubled" if seen[:2] == [token] * 2 else kind, token, _AS_REPORTED), prompts=difference)
+        return replace(
+            bos_cause(card, "doubled" if seen[:2] == [token] * 2 else kind, token, _AS_REPORTED), prompts=difference
+        )
     texts = [(decode(ours), decode(theirs)) for ours, theirs in pairs]
     if all(ours.replace(" ", "") == theirs.replace(" ", "") for ours, theirs in texts):
-        if not card.gguf and all(_is_auto_tokenizers(card, e, theirs) for e, (_, theirs) in zip(differing, pairs, strict=True)):
-            summary = "The engine tokenises as transformers' AutoTokenizer does, which differs from tokenizer.json here."
+        if not card.gguf and all(
+            _is_auto_tokenizers(card, e, theirs) for e, (_, theirs) in zip(differing, pairs, strict=True)
+        ):
+            summary = (
+                "The engine tokenises as transformers' AutoTokenizer does, which differs from tokenizer.json here."
+            )
             return cause_of("tokenizer", summary, severity="info", blame="model")
         # A tokenizer rebuilt from a GGUF header may itself be the one that is off.
         is_sure = not card.gguf and len(differing) > 1
-        return cause_of("tokenizer", "The engine splits the prompt into other tokens than the model's tokenizer.", severity="error" if is_sure else "info")
-    if card.template and card.template.is_dated and all(_DATE_WORD.sub("", a) == _DATE_WORD.sub("", b) for a, b in texts):
+        return cause_of(
+            "tokenizer",
+            "The engine splits the prompt into other tokens than the model's tokenizer.",
+            severity="error" if is_sure else "info",
+        )
+    if (
+        card.template
+        and card.template.is_dated
+        and all(_DATE_WORD.sub("", a) == _DATE_WORD.sub("", b) for a, b in texts)
+    ):
         summary = "The engine writes another date into the chat template, which is harmless."
         return cause_of("chat-template", summary, severity="info", blame="settings")
-    if all(len(theirs) < len(ours) and len(theirs) > 64 and ours[-32:] == theirs[-32:] for ours, theirs in pairs) and len({len(t) for _, t in pairs}) == 1:
+    if (
+        all(len(theirs) < len(ours) and len(theirs) > 64 and ours[-32:] == theirs[-32:] for ours, theirs in pairs)
+        and len({len(t) for _, t in pairs}) == 1
+    ):
         summary = f"The engine silently cuts a prompt of {len(expected):,} tokens down to {len(seen):,}."
         return cause_of("prompt-truncated", summary, blame="settings", params={"value": len(seen)})
     if not any(exchange.request.messages for exchange in differing):
         is_wrapped = all(ours.strip() in theirs and len(theirs) > len(ours) + 16 for ours, theirs in texts)
-        return cause_of("chat-template" if is_wrapped else "tokenizer", "The engine changes raw prompts before the model sees them.")
+        return cause_of(
+            "chat-template" if is_wrapped else "tokenizer", "The engine changes raw prompts before the model sees them."
+        )
     alike = SequenceMatcher(None, *texts[0], autojunk=False).ratio() > 0.6
     what = "otherwise than the model's own template" if alike else "with another template than the model's own"
     return cause_of("chat-template", f"The engine renders chats {what}.")
@@ -145,7 +174,9 @@ def unknown_template(trial: Trial) -> list[Cause]:
     if not card or len(chats) < 3 or len(evidence.choices(raw)) < 100 or any(e.reply.prompt_ids for e in chats):
         return []
     on_raw, on_chats = (trial.compare([trial.current], group)[0].before for group in (raw, chats))
-    by_count = miscounted is not None and len(miscounted) >= len(chats) / 2 and all(e.request.messages for e in miscounted)
+    by_count = (
+        miscounted is not None and len(miscounted) >= len(chats) / 2 and all(e.request.messages for e in miscounted)
+    )
     by_noise = on_chats > evidence.allowance.limit and on_chats > 3 * on_raw + 0.1
     if on_raw > evidence.allowance.limit or not (by_noise or (by_count and on_chats > 1.5 * on_raw + 0.03)):
         return []
@@ -153,6 +184,8 @@ def unknown_template(trial: Trial) -> list[Cause]:
     params: dict[str, object] = {"kind": "unknown"}
     if by_count and miscounted:
         counted, expected = miscounted[0].reply.prompt_tokens, len(_ids(card, miscounted[0], trial.current))
-        summary = f"The engine renders chats otherwise than the model's template: {counted} prompt tokens for {expected}."
+        summary = (
+            f"The engine renders chats otherwise than the model's template: {counted} prompt tokens for {expected}."
+        )
         params |= {"value": counted, "expected": expected}
     return [Cause("chat-template", summary, lambda base: base, params, sets_aside=frozenset(e.id for e in chats))]

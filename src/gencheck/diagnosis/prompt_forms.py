@@ -28,7 +28,9 @@ _MARK = "\ue000"
 
 def _family(name: str, messages: list[Message]) -> str:
     if name == "Llama 2":
-        return "".join(f" {m.content} </s>" if m.role == "assistant" else f"[INST] {m.content} [/INST]" for m in messages)
+        return "".join(
+            f" {m.content} </s>" if m.role == "assistant" else f"[INST] {m.content} [/INST]" for m in messages
+        )
     turn, opening = _FAMILIES[name]
     roles = {"assistant": "model", "system": "user"} if name == "Gemma" else {}
     turns = (turn.format(role=roles.get(m.role, m.role), ROLE=m.role.upper(), content=m.content) for m in messages)
@@ -76,7 +78,9 @@ def template_forms(card: ModelCard) -> Iterator[Cause]:
         for days in (0, -1, 1):
             day = datetime.now() + timedelta(days=days)
             render = partial(template.render, today=day, date_string=day.strftime("%d %b %Y"))
-            dated = cause(f"date {days}", "The engine writes another date into the chat template, which is harmless.", render)
+            dated = cause(
+                f"date {days}", "The engine writes another date into the chat template, which is harmless.", render
+            )
             dated.severity, dated.blame = "info", "settings"
             yield dated
     yield cause("system prompt lost", "The engine leaves the model's default system prompt out of chats.", bare)
@@ -132,7 +136,9 @@ def bos_forms(card: ModelCard) -> Iterator[Cause]:
             yield cause("doubled", bos, lambda e, ids: [bos, *ids] if e.request.messages else ids, "chats")
         if card.template and not card.adds_bos:
             yield cause("added", bos, lambda _, ids: ids if ids[0] == bos else [bos, *ids], "where absent")
-    for token in list(dict.fromkeys(t for t in (0, *card.end_tokens, 1) if t != bos and t in card.vocabulary.special))[:2]:
+    for token in list(dict.fromkeys(t for t in (0, *card.end_tokens, 1) if t != bos and t in card.vocabulary.special))[
+        :2
+    ]:
         kind, start = ("replaced", 1) if card.adds_bos else ("added", 0)
         yield cause(kind, token, partial(lambda token, start, _, ids: [token, *ids[start:]], token, start))
 
@@ -155,4 +161,6 @@ def tokenizer_forms(card: ModelCard) -> Iterator[Cause]:
             return ids[:start] + encode(vocabulary.decode(ids[start:]))
 
         edit = PromptEdit(what, apply, 1)
-        yield Cause("tokenizer", f"The engine {what}.", partial(lambda edit, base: base.editing(edit), edit), {"kind": what})
+        yield Cause(
+            "tokenizer", f"The engine {what}.", partial(lambda edit, base: base.editing(edit), edit), {"kind": what}
+        )

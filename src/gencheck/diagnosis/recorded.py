@@ -12,7 +12,9 @@ def propose(trial: Trial) -> list[Cause]:
     if not isinstance(scorer, BaselineScorer):
         return []
     causes = [
-        Cause(c.id, c.summary, partial(lambda name, base: base.but(recorded=name), c.name), c.params, is_approximate=True)
+        Cause(
+            c.id, c.summary, partial(lambda name, base: base.but(recorded=name), c.name), c.params, is_approximate=True
+        )
         for c in scorer.baseline.causes
     ]
     return trial.best_of(causes)

@@ -43,12 +43,18 @@ class _Parameter:
     def _cause(self, scan: Scan, x: float) -> Cause:
         curve = sorted((self.declared * math.exp(point), round(gain, 1)) for point, gain in scan.gains.items())
         cause = self.describe(self.declared * math.exp(x))
-        return replace(cause, assume=lambda base: self.assume(base, x), curve=curve, refit=lambda t: self._refit(t, x, curve))
+        return replace(
+            cause, assume=lambda base: self.assume(base, x), curve=curve, refit=lambda t: self._refit(t, x, curve)
+        )
 
     def _refit(self, trial: Trial, start: float, earlier: list[tuple[float, float]]) -> Cause:
-        exchanges = trial.exchanges if len(trial.evidence.choices(trial.exchanges)) < _LONGEST_REFITTED else trial.choosing
+        exchanges = (
+            trial.exchanges if len(trial.evidence.choices(trial.exchanges)) < _LONGEST_REFITTED else trial.choosing
+        )
         scan = Scan(trial, lambda x: self.assume(trial.current, x), exchanges)
-        usual = min((math.log(value / self.declared) for value in self.usual), key=lambda x: abs(x - start) + 9 * (x == 0))
+        usual = min(
+            (math.log(value / self.declared) for value in self.usual), key=lambda x: abs(x - start) + 9 * (x == 0)
+        )
         is_near = self.tolerance / 4 < abs(usual - start) < 5 * self.tolerance
         scan.replay([start, usual if is_near else start + 3 * self.tolerance])
         scan.refine(2, self.tolerance / 2)
@@ -56,7 +62,9 @@ class _Parameter:
         cause = self._cause(scan, usual if is_usual else scan.best or start)
         # The first curve has fewer tokens and more points, so it is scaled to meet this one.
         ratio = max(scan.gains.values()) / max(1.0, *(gain for _, gain in earlier))
-        return replace(cause, curve=sorted((dict((v, round(g * ratio, 1)) for v, g in earlier) | dict(cause.curve)).items()))
+        return replace(
+            cause, curve=sorted((dict((v, round(g * ratio, 1)) for v, g in earlier) | dict(cause.curve)).items())
+        )
 
 
 def _rounded(value: float) -> float:
@@ -87,7 +95,9 @@ def scale(trial: Trial) -> list[Cause]:
         return Cause("rope-scale", summary, lambda base: base, {"value": _rounded(value)})
 
     far = [math.log(2), math.log(4), math.log(0.5), math.log(1.4), math.log(8)]
-    return _Parameter("rope_scale", 1.0, math.log(1.1), far, (0.25, 0.5, 1.5, 2, 3, 4, 8), 0.015, describe).search(trial)
+    return _Parameter("rope_scale", 1.0, math.log(1.1), far, (0.25, 0.5, 1.5, 2, 3, 4, 8), 0.015, describe).search(
+        trial
+    )
 
 
 def declared_scaling(trial: Trial) -> list[Cause]:
@@ -105,5 +115,7 @@ def declared_scaling(trial: Trial) -> list[Cause]:
     if rope.scaling == "longrope":
         summary = "The engine uses LongRoPE's long factors at every length, as engines with a long context rightly may."
         params = {"value": rope.factor, "scaling": rope.scaling}
-        causes.append(Cause("rope-scale", summary, lambda a: a.altering(rope_scaling="long"), params, "info", "settings"))
+        causes.append(
+            Cause("rope-scale", summary, lambda a: a.altering(rope_scaling="long"), params, "info", "settings")
+        )
     return trial.best_of(causes)

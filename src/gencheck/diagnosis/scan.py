@@ -29,7 +29,9 @@ class Scan:
 
     def replay(self, points: Sequence[float]) -> None:
         points = [x for x in points if x not in self.gains]
-        for x, scores in zip(points, self._trial.scores([self._assume(x) for x in points], self._exchanges), strict=True):
+        for x, scores in zip(
+            points, self._trial.scores([self._assume(x) for x in points], self._exchanges), strict=True
+        ):
             self._scores[x], self.gains[x] = scores, compare(self._scores[0.0], scores).gain
 
     def refine(self, replays: int, tolerance: float) -> None:

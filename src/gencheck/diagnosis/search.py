@@ -74,7 +74,7 @@ class _Search:
         self.is_greedy = len(evidence.choices(evidence.greedy)) >= _ENOUGH_GREEDY_TOKENS
         # Temperature and noise have the same form, so sampled replies serve when there are no greedy ones.
         self.exchanges = self._worst(evidence.greedy if self.is_greedy else distinct(evidence.ordinary))
-        self.is_greedy = all(exchange.request.settings.greedy for exchange in self.exchanges)
+        self.is_greedy = all(exchange.greedy for exchange in self.exchanges)
 
     def _worst(self, exchanges: list[Exchange]) -> list[Exchange]:
         scored = self.evidence.scored(exchanges)
@@ -190,13 +190,15 @@ class _Search:
         before, after = (self.evidence.choices(involved, assumption).agreement for assumption in (without, with_it))
         summary, measures = cause.summary, []
         if after > before + 0.002 and self.is_greedy:
-            summary += (
-                f" Under that assumption {after:.1%} of its tokens are the reference's first choice, against {before:.1%}."
-            )
+            summary += f" Under that assumption {after:.1%} of its tokens are the reference's first choice, against {before:.1%}."
         if not cause.sets_aside:
             measures = [
                 Measure(name="noise as declared", value=found.before),
-                Measure(name="noise under this cause", value=found.after, limit=self.evidence.allowance.limit if self.is_greedy else None),
+                Measure(
+                    name="noise under this cause",
+                    value=found.after,
+                    limit=self.evidence.allowance.limit if self.is_greedy else None,
+                ),
                 Measure(name="evidence, nats", value=found.gain),
             ]
         order = np.argsort(-found.by_reply, kind="stable")

@@ -79,7 +79,9 @@ class Trial:
         by_prompt: dict[object, list[Exchange]] = {}
         for exchange in self.exchanges:
             by_prompt.setdefault(prompt_key(exchange), []).append(exchange)
-        ranked = sorted(by_prompt.values(), key=lambda group: -np.minimum(self.evidence.choices(group).margins, 3).sum())
+        ranked = sorted(
+            by_prompt.values(), key=lambda group: -np.minimum(self.evidence.choices(group).margins, 3).sum()
+        )
         choosing: list[Exchange] = []
         confirming: list[Exchange] = []
         for rank, group in enumerate(ranked):

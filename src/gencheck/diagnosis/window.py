@@ -20,7 +20,9 @@ def propose(trial: Trial) -> list[Cause]:
         causes.append(Cause("attention-window", summary, lambda base: base.altering(window=0), params))
     # A window changes nothing before its own length, so the first clear disagreements bound it.
     clear = max(1.0, 5 * trial.evidence.allowance.limit if trial.evidence.allowance.is_known else 0)
-    firsts = sorted(len(s.prompt) + int(rows.argmax()) for s in scored if (rows := s.usable & (s.margins > clear)).any())
+    firsts = sorted(
+        len(s.prompt) + int(rows.argmax()) for s in scored if (rows := s.usable & (s.margins > clear)).any()
+    )
     bound = firsts[len(firsts) // 4] if firsts else 0
     sizes = [size for size in (2**power for power in range(3, 14)) if bound / 4 < size <= bound]
     best = trial.best_of([*causes, *map(_limited, sizes)])

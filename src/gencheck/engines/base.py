@@ -1,5 +1,6 @@
 """The one interface behind which every engine stands."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Reply
 from gencheck.records.request import Request
+from gencheck.records.secrets import printable_command
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -24,6 +27,22 @@ class EngineOptions:
     """The interpreter under which a library engine or a script runs."""
     constructor: Mapping[str, Any] = field(default_factory=dict)
     """Passed to a library engine's constructor."""
+
+
+def parse_engine_options(pairs: Sequence[str]) -> dict[str, Any]:
+    """Each is NAME=VALUE. A value that reads as JSON, or as Python's True, False or None, is taken as that."""
+    options = {}
+    for pair in pairs:
+        name, found, text = pair.partition("=")
+        if not found or not name.strip():
+            raise GencheckError(
+                f"{printable_command(pair)} is no engine option; write NAME=VALUE, such as n_gpu_layers=0."
+            )
+        try:
+            options[name.strip()] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except (ValueError, RecursionError):
+            options[name.strip()] = text
+    return options
 
 
 class Engine(ABC):

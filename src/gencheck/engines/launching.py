@@ -30,7 +30,9 @@ def split_command(command: str) -> tuple[list[str], dict[str, str]]:
     try:
         words, environment = shlex.split(command), dict(os.environ)
     except ValueError as error:
-        raise GencheckError(f"Cannot split the command {printable_command(command)} ({error}); check its quotes.") from None
+        raise GencheckError(
+            f"Cannot split the command {printable_command(command)} ({error}); check its quotes."
+        ) from None
     while words and "=" in words[0] and words[0].partition("=")[0].isidentifier():
         name, _, environment[name] = words.pop(0).partition("=")
     if not words:
@@ -78,7 +80,9 @@ def _is_ready(url: str) -> bool:
     """A server that is still loading answers 503. One that lacks these routes is ready once it answers at all."""
     try:
         root = url.rstrip("/").removesuffix("/v1")
-        statuses = [httpx2.get(root + path, timeout=5, trust_env=False).status_code for path in ("/health", "/v1/models")]
+        statuses = [
+            httpx2.get(root + path, timeout=5, trust_env=False).status_code for path in ("/health", "/v1/models")
+        ]
     except httpx2.HTTPError:
         return False
     return all(status < 500 or status == 501 for status in statuses)

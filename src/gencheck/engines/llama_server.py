@@ -2,10 +2,11 @@
 
 from typing import Any, ClassVar
 
+from gencheck.engines.counted_ids import add_prompt_ids
 from gencheck.engines.openai import OPENAI_FEATURES, OPENAI_FIELDS, OpenAIServer, model_cards, owned_by
 from gencheck.engines.server import same_names, translated
 from gencheck.engines.transport import Transport
-from gencheck.readers.openai_reply import finish_reason, token_logprob
+from gencheck.readers.openai_reply import entry_logprob, finish_reason
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineLost
 from gencheck.records.exchange import Reply
@@ -86,7 +87,7 @@ class LlamaServer(OpenAIServer):
         if settings.logit_bias:
             body["logit_bias"] = [list(pair) for pair in settings.logit_bias.items()]
         if settings.logprobs:
-            body["n_probs"] = 1
+            body["n_probs"] = settings.top_logprobs or 1
         return "/completion", body
 
     def decode(self, request: Request, events: list[Any]) -> Reply:
@@ -101,24 +102,20 @@ class LlamaServer(OpenAIServer):
             finish_reason=finish_reason(last.get("stop_type")),
             prompt_tokens=last.get("tokens_evaluated"),
             completion_tokens=last.get("tokens_predicted"),
-            logprobs=[token_logprob(entry.get("token"), entry.get("logprob")) for entry in entries] or None,
+            logprobs=list(map(entry_logprob, entries)) or None,
         )
 
     def generate(self, request: Request) -> Reply:
         reply = super().generate(request)
         if reply.error and reply.error.startswith("HTTP 503"):
             raise EngineLost(f"{self.transport.url} is not ready ({reply.error}); wait until it has loaded the model.")
-        if reply.prompt_tokens and not request.prompt_ids:
-            ids = self._tokenised(request)
-            reply.prompt_ids = ids if ids and len(ids) == reply.prompt_tokens else None
+        if reply.prompt_tokens and not request.prompt_ids and (text := self._rendered(request)) is not None:
+            body = {"model": self.info.served_name, "content": text, "add_special": True}
+            add_prompt_ids(reply, self.transport, "/tokenize", body)
         return reply
 
-    def _tokenised(self, request: Request) -> list[int] | None:
-        model, text = {"model": self.info.served_name}, request.prompt
-        if request.messages:
-            body = {**model, "messages": [message.model_dump() for message in request.messages]}
-            text = (self.transport.post_if_offered("/apply-template", body) or {}).get("prompt")
-        if text is None:
-            return None
-        answer = self.transport.post_if_offered("/tokenize", {**model, "content": text, "add_special": True})
-        return (answer or {}).get("tokens")
+    def _rendered(self, request: Request) -> str | None:
+        if not request.messages:
+            return request.prompt
+        body = {"model": self.info.served_name, "messages": [message.model_dump() for message in request.messages]}
+        return (self.transport.post_if_offered("/apply-template", body) or {}).get("prompt")

@@ -6,14 +6,16 @@ from typing import Any, ClassVar
 from gencheck.engines.openai import OpenAIServer, model_cards
 from gencheck.engines.server import same_names, translated
 from gencheck.engines.transport import Transport
-from gencheck.readers.openai_reply import finish_reason, token_logprob
+from gencheck.readers.openai_reply import entry_logprob, finish_reason
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Reply
 from gencheck.records.precision import Precision, precision_of_bits
 from gencheck.records.request import Request
 
 _SHARED = same_names("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop")
-_OPTIONS = _SHARED | same_names("top_k", "min_p") | {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
+_OPTIONS = (
+    _SHARED | same_names("top_k", "min_p") | {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
+)
 _FEATURES = ["messages", "stream", "logprobs", "json_schema"]
 
 _REMEDIES = {
@@ -69,7 +71,7 @@ class Ollama(OpenAIServer):
         settings = request.settings
         body: dict[str, Any] = {"model": self.info.served_name, "stream": bool(settings.stream)}
         body |= {"options": translated(settings, _OPTIONS)}
-        body |= translated(settings, {"logprobs": "logprobs", "json_schema": "format"})
+        body |= translated(settings, same_names("logprobs", "top_logprobs") | {"json_schema": "format"})
         if request.messages:
             return "/api/chat", body | {"messages": [message.model_dump() for message in request.messages]}
         return "/api/generate", body | {"prompt": request.prompt, "raw": True}
@@ -86,7 +88,7 @@ class Ollama(OpenAIServer):
             finish_reason=finish_reason(last.get("done_reason")),
             prompt_tokens=last.get("prompt_eval_count"),
             completion_tokens=last.get("eval_count"),
-            logprobs=[token_logprob(entry.get("token"), entry.get("logprob")) for entry in entries] or None,
+            logprobs=list(map(entry_logprob, entries)) or None,
         )
 
     def generate(self, request: Request) -> Reply:

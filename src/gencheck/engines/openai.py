@@ -53,7 +53,8 @@ class OpenAIServer(ServerEngine):
             body["prompt"] = self.raw_prompt(request)
         body |= translated(settings, self.fields)
         if settings.logprobs:
-            body |= {"logprobs": True, "top_logprobs": 1} if request.messages else {"logprobs": 1}
+            count = settings.top_logprobs or 1
+            body |= {"logprobs": True, "top_logprobs": count} if request.messages else {"logprobs": count}
         if settings.json_schema:
             schema = {"name": "reply", "strict": True, "schema": settings.json_schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}

@@ -1,5 +1,6 @@
 """The servers that gencheck recognises. They are tried in order, and the last takes whatever is left."""
 
+from gencheck.engines.built_in import BuiltIn
 from gencheck.engines.llama_cpp_python import LlamaCppPythonServer
 from gencheck.engines.llama_server import LlamaServer
 from gencheck.engines.mii_gateway import MiiGateway
@@ -27,5 +28,6 @@ SERVERS: dict[str, type[ServerEngine]] = {
     "llama-cpp-python": LlamaCppPythonServer,
     "transformers-serve": TransformersServe,
     "mii-gateway": MiiGateway,
+    "gencheck": BuiltIn,
     "openai": OpenAIServer,
 }

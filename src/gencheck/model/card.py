@@ -110,7 +110,9 @@ class ModelCard:
             TEMPLATE_SOURCE: self._turn_end(),
         }
         listed = {source: ids if isinstance(ids, list) else [ids] for source, ids in sources.items()}
-        valid = {s: [i for i in ids if isinstance(i, int) and 0 <= i < self.vocabulary.size] for s, ids in listed.items()}
+        valid = {
+            s: [i for i in ids if isinstance(i, int) and 0 <= i < self.vocabulary.size] for s, ids in listed.items()
+        }
         return {source: ids for source, ids in valid.items() if ids}
 
     @cached_property
@@ -150,7 +152,9 @@ class ModelCard:
         kind = parameters.get("rope_type") or parameters.get("type") or "default"
         if self.gguf and "rope_freqs.weight" in self.gguf.tensors:
             kind = "llama3"
-        trained = parameters.get("original_max_position_embeddings") or self.declared("original_max_position_embeddings")
+        trained = parameters.get("original_max_position_embeddings") or self.declared(
+            "original_max_position_embeddings"
+        )
         scaling = {"default": None, "su": "longrope"}.get(kind, kind)
         return Rope(float(base), scaling, parameters.get("factor"), trained)
 

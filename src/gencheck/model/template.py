@@ -24,7 +24,12 @@ class ChatTemplate:
         return "strftime_now" in self.source or "date_string" in self.source
 
     def render(
-        self, messages: Sequence[Message], *, generation_prompt: bool = True, today: datetime | None = None, **names: Any
+        self,
+        messages: Sequence[Message],
+        *,
+        generation_prompt: bool = True,
+        today: datetime | None = None,
+        **names: Any,
     ) -> str:
         quieten_libraries()
         from transformers.utils.chat_template_utils import render_jinja_template

@@ -18,9 +18,19 @@ def finish_reason(word: object) -> str | None:
     return None if name in ("", "none", "null") else _FINISH_REASONS.get(name, name)
 
 
-def token_logprob(text: object, logprob: object) -> TokenLogprob:
-    finite = isinstance(logprob, int | float) and math.isfinite(logprob)
-    return TokenLogprob(text=str(text or ""), logprob=logprob if finite else None)  # type: ignore[arg-type]
+def token_logprob(text: object, logprob: object, best: Any = None) -> TokenLogprob:
+    """`best` is a list of entries, or a mapping from text to logprob."""
+    pairs = best.items() if isinstance(best, dict) else ((e.get("token"), e.get("logprob")) for e in best or [])
+    ranked = sorted(((str(t or ""), max(v, -1e4)) for t, v in pairs if _is_finite(v)), key=lambda pair: -pair[1])
+    return TokenLogprob(text=str(text or ""), logprob=logprob if _is_finite(logprob) else None, best=ranked)  # type: ignore[arg-type]
+
+
+def entry_logprob(entry: dict[str, Any]) -> TokenLogprob:
+    return token_logprob(entry.get("token"), entry.get("logprob"), entry.get("top_logprobs"))
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
@@ -70,6 +80,8 @@ def content_text(content: Any) -> str:
 
 def _logprobs(block: dict[str, Any]) -> Iterator[TokenLogprob]:
     if entries := block.get("content"):
-        yield from (token_logprob(entry.get("token"), entry.get("logprob")) for entry in entries)
+        yield from map(entry_logprob, entries)
     else:
-        yield from map(token_logprob, block.get("tokens") or [], block.get("token_logprobs") or [])
+        tokens = block.get("tokens") or []
+        best = block.get("top_logprobs") or [None] * len(tokens)
+        yield from map(token_logprob, tokens, block.get("token_logprobs") or [], best)

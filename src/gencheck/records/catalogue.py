@@ -10,6 +10,12 @@ class Entry(NamedTuple):
     fix: str
     """For an engine that has no remedy of its own. `{name}` stands for one of the finding's params."""
 
+    @property
+    def general_fix(self) -> str:
+        return self.fix.replace(" (id {token_id})", "").replace("{declared:.0f}", "{declared}").format_map(_IN_GENERAL)
+
+
+_IN_GENERAL = {"token": "the end token", "declared": "the declared value", "parameter": "the parameter"}
 
 _REPORT = "Report it to the engine's maintainers; --markdown writes the report."
 _NARROW = "Try the engine on a CPU, at full precision and on another version; gencheck matrix and bisect do the trying."

@@ -24,6 +24,8 @@ class EngineInfo(Record):
     """For each route, the preferred one first: `messages`, `prompt`, `prompt_ids` and names of settings."""
     remedies: dict[str, str] = Field(default_factory=dict)
     """For a finding id, what to do on this engine. `{name}` stands for one of the finding's params."""
+    snippet: str | None = None
+    """Python that prints a greedy reply from this library, given `model`, `prompt` and `max_tokens`."""
     gives_finish_reason: bool = True
     counts_are_exact: bool = True
     """False where the usage counts are known not to come from the tokens that the model saw."""
@@ -45,6 +47,4 @@ class EngineInfo(Record):
             return request.route
         form = "messages" if request.messages else "prompt"
         wanted = set(request.settings.given()) | ({"prompt_ids"} if request.prompt_ids else set())
-        return min(
-            self.offers, key=lambda name: (form not in self.offers[name], len(wanted - set(self.offers[name])))
-        )
+        return min(self.offers, key=lambda name: (form not in self.offers[name], len(wanted - set(self.offers[name]))))

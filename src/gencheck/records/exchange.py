@@ -12,6 +12,7 @@ class TokenLogprob(Record):
     text: str
     logprob: float | None
     """None where the engine sent null or NaN."""
+    best: list[tuple[str, float]] = Field(default_factory=list)
 
 
 class Call(Record):
@@ -72,6 +73,11 @@ class Exchange(Record):
     @property
     def answered(self) -> bool:
         return self.reply.error is None
+
+    @property
+    def greedy(self) -> bool:
+        """By its settings, or by its tokens where the settings are unknown."""
+        return self.request.settings.greedy or bool(self.notes.get("seems_greedy"))
 
     @property
     def token_limit(self) -> int | None:

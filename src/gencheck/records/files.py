@@ -91,7 +91,9 @@ def parse_record(kind: type[Saved], fields: Any, *, source: object, what: str, m
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int) or marker not in fields:
         raise GencheckError(f"{source} is not a gencheck {what}; check the path.")
     if fields["format"] > newest:
-        raise GencheckError(f"{source} has format {fields['format']}, newer than this gencheck reads; upgrade gencheck.")
+        raise GencheckError(
+            f"{source} has format {fields['format']}, newer than this gencheck reads; upgrade gencheck."
+        )
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -58,6 +58,8 @@ class Reproduction(Record):
 
     request: Request
     call: Call | None = None
+    rendered: str | None = None
+    """The prompt with its template applied."""
     seen: str
     expected: str | None = None
     shrunk: bool = False

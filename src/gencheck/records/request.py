@@ -47,6 +47,7 @@ class Settings(Record):
     logit_bias: dict[int, float] | None = None
     n: int | None = None
     logprobs: bool | None = None
+    top_logprobs: int | None = None
     json_schema: dict[str, Any] | None = None
     stream: bool | None = None
 

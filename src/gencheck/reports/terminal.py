@@ -1,6 +1,7 @@
 """The report in a terminal: 80 columns, and plain when piped. Nothing passes through rich's markup."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator
 from os.path import commonprefix
 
@@ -27,21 +28,35 @@ _MOST_LISTED = 5
 
 
 def new_console(**options: object) -> Console:
+    if os.environ.get("NO_COLOR"):  # rich would still send bold and reverse.
+        options.setdefault("color_system", None)
     console = Console(markup=False, highlight=False, emoji=False, **options)  # type: ignore[arg-type]
     console.width = min(WIDTH, console.width) if console.is_terminal else WIDTH
     return console
 
 
 def print_run(run: Run, console: Console) -> None:
+    _print(_parts(run), console)
+
+
+def as_text(run: Run) -> str:
+    return _plain(_parts(run))
+
+
+def finding_as_text(finding: Finding) -> str:
+    return _plain(_finding_parts(finding))
+
+
+def _print(parts: Iterable[RenderableType], console: Console) -> None:
     with console.capture() as captured:
-        for part in _parts(run):
+        for part in parts:
             console.print(part)
     console.file.write("".join(line.rstrip() + "\n" for line in without_secrets(captured.get()).splitlines()))
 
 
-def as_text(run: Run) -> str:
+def _plain(parts: Iterable[RenderableType]) -> str:
     buffer = io.StringIO()
-    print_run(run, new_console(file=buffer, force_terminal=False))
+    _print(parts, new_console(file=buffer, force_terminal=False))
     return buffer.getvalue()
 
 
@@ -71,7 +86,7 @@ def _parts(run: Run) -> Iterator[RenderableType]:
         yield from ("", _trials(run))
     for finding in run.findings:
         yield ""
-        yield from finding_parts(finding)
+        yield from _finding_parts(finding)
     if run.sampling:
         yield from ("", _sampling(run))
     yield ""
@@ -84,17 +99,21 @@ def _some(lines: list[str], most: int) -> list[str]:
     return lines[:most] + ([f"and {len(lines) - most:,} more"] if len(lines) > most else [])
 
 
-def finding_parts(finding: Finding) -> Iterator[RenderableType]:
+def _finding_parts(finding: Finding) -> Iterator[RenderableType]:
     evidence = finding.evidence
     aside = ", ".join(filter(None, (words.BLAME[finding.blame], words.seen_line(finding))))
-    yield Text.assemble((finding.severity, _STYLES[finding.severity]), " ", _line(finding.id, "bold"), (f"  {aside}", "dim"))
+    yield Text.assemble(
+        (finding.severity, _STYLES[finding.severity]), " ", _line(finding.id, "bold"), (f"  {aside}", "dim")
+    )
     yield Padding(_line(finding.summary), (0, 0, 0, 2), expand=False)
     rows: list[tuple[str, Text | str]] = []
     if evidence.prompts:
         rows += _prompt_rows(evidence.prompts)
     if evidence.spot and (finding.severity != "info" or "case" in evidence.spot.exchange):
         rows += _spot_rows(evidence.spot)
-    rows.append(("Measured", "; ".join(map(words.measure_line, evidence.measures)) if finding.severity != "info" else ""))
+    rows.append(
+        ("Measured", "; ".join(map(words.measure_line, evidence.measures)) if finding.severity != "info" else "")
+    )
     rows += [("Note", note) for note in evidence.notes]
     rows += [("Fix", finding.fix), ("Tried", words.trial_line(finding))]
     if any(content for _, content in rows):
@@ -144,7 +163,9 @@ def _trials(run: Run) -> Table:
     table = _table(*models, *axes, "result")
     for trial in run.trials:
         cells = [trial.model or ""] * len(models) + [trial.values.get(axis) or "–" for axis in axes]
-        outcome = _line(trial.outcome.replace("-", " "), _STYLES[trial.outcome]) + _line(f" {', '.join(trial.findings)}")
+        outcome = _line(trial.outcome.replace("-", " "), _STYLES[trial.outcome]) + _line(
+            f" {', '.join(trial.findings)}"
+        )
         table.add_row(*map(_line, cells), outcome)
     return table
 

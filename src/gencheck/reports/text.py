@@ -8,7 +8,9 @@ from gencheck.records.precision import describe_precision
 from gencheck.records.run import CaseResult, Run, SettingReading
 
 # Controls, surrogates, line separators, direction marks, and what XML forbids.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]")
+_UNSAFE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
+)
 
 BLAME = {
     "engine": "the engine's fault",
@@ -28,7 +30,9 @@ def one_line(text: object) -> str:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 0.001 or not value else f"{value:.1e}"
+    return (
+        f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 0.001 or not value else f"{value:.1e}"
+    )
 
 
 def measure_line(measure: Measure) -> str:

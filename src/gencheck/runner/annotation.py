@@ -22,7 +22,9 @@ def annotate(run: Run, evidence: Evidence) -> None:
     named = [name for finding in run.findings for name in finding.exchanges[:_PER_FINDING]]
     wanted = list(dict.fromkeys([*named, *(exchange.id for exchange in evidence.ordinary)]))[:_MOST_REPLIES]
     shown = [exchange for exchange in evidence.exchanges if exchange.id in wanted]
-    for exchange, declared, assumed in zip(shown, *scorer.score_under(shown, [DECLARED, evidence.assumption]), strict=True):
+    for exchange, declared, assumed in zip(
+        shown, *scorer.score_under(shown, [DECLARED, evidence.assumption]), strict=True
+    ):
         if declared:
             exchange.tokens = _tokens(scorer, declared, assumed if evidence.assumption != DECLARED else None)
 

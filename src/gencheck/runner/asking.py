@@ -43,7 +43,7 @@ def ask_first(probing: Probing, side: ModelSide, options: Options) -> None:
     probing.after_reply = after_reply
     probing.send(OWN_CASE, _own_probes(probing, options))
     if list(options.only) != [OWN_CASE]:
-        probes = agreement.probes(probing)
+        probes = _built_in(probing)
         first = len(probes) if probing.info.slow_to_launch else _BEFORE_STOPPING_EARLY
         probing.send(agreement.NAME, probes[:first])
         _require_an_answer(probing)
@@ -59,10 +59,14 @@ def ask_remaining_probes(probing: Probing, options: Options) -> bool:
     evidence = probing.evidence
     if options.baseline or not asked or not evidence or not evidence.scorer:
         return False
-    remaining = [probe for probe in agreement.probes(probing) if probe.name not in asked]
+    remaining = [probe for probe in _built_in(probing) if probe.name not in asked]
     if not remaining or any(finding.severity == "error" for finding in text.judge(evidence).findings):
         return False
     return bool(probing.send(agreement.NAME, remaining))
+
+
+def _built_in(probing: Probing) -> list[Probe]:
+    return agreement.probes(probing.card, probing.seed, probing.info, deep=probing.deep)
 
 
 def _own_probes(probing: Probing, options: Options) -> list[Probe]:

@@ -22,7 +22,7 @@ def study(evidence: Evidence, findings: Sequence[Finding], deadline: float, list
     by_id = {exchange.id: exchange for exchange in evidence.exchanges}
     scorer, deadline = evidence.scorer, min(deadline, time.monotonic() + _MOST_SECONDS)
     candidates = [f for f in findings if f.blame == "model" and f.id in _GARBAGE]
-    sampled = [f for f in candidates if not by_id[f.exchanges[0]].request.settings.greedy]
+    sampled = [f for f in candidates if not by_id[f.exchanges[0]].greedy]
     if not sampled or not isinstance(scorer, LocalScorer):
         return
     finding = max(sampled, key=lambda candidate: len(candidate.exchanges))
@@ -41,7 +41,9 @@ def study(evidence: Evidence, findings: Sequence[Finding], deadline: float, list
         finding.evidence.notes.append("There was no time to sample from the reference itself.")
         return
     finding.params["reference_derails"] = count / _SAMPLES
-    finding.evidence.notes.append(f"At the same settings the reference derails in {count} of {_SAMPLES} ({length} tokens each).")
+    finding.evidence.notes.append(
+        f"At the same settings the reference derails in {count} of {_SAMPLES} ({length} tokens each)."
+    )
     for settings in _calmer(request, finding.id):
         if derailed(request.but(**settings)) == 0:
             words = ", ".join(f"{name} {value:g}" for name, value in settings.items())

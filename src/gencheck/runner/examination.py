@@ -4,6 +4,7 @@ import platform
 import sys
 import time
 from collections.abc import Sequence
+from datetime import datetime
 from importlib.metadata import version
 
 from gencheck.checks import stopping, text
@@ -17,6 +18,7 @@ from gencheck.runner import annotation, derailing, fixes, verdict
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 from gencheck.scorers.evidence import Evidence
+from gencheck.scorers.replaying import ReplayScorer
 
 
 def new_run(command: str, options: Options) -> Run:
@@ -43,11 +45,14 @@ class Examination:
         budget = self.side.options.time_budget
         return time.monotonic() + (float("inf") if budget is None else budget)
 
-    def diagnose(self) -> Evidence:
+    def diagnose(self, collected: str | None = None) -> Evidence:
+        """`collected` is when the replies were made, if not today: a chat template may hold the date."""
         run, scorer, card = self.run, self.side.scorer(), self.side.card
         ends = scorer.end_tokens if scorer else card.end_tokens if card else {}
         evidence = Evidence(run.exchanges, run.engine, scorer, run.precision, end_tokens=ends)
         self._diagnosis = Diagnosis(evidence)
+        if collected and isinstance(scorer, ReplayScorer):
+            scorer.today = datetime.fromisoformat(collected).astimezone()
         if scorer:
             run.reference = scorer.description
             evidence.scored(evidence.ordinary)
@@ -55,10 +60,19 @@ class Examination:
         self.evidence = self._diagnosis.evidence
         return self.evidence
 
+    def continue_from(self, earlier: Evidence) -> Evidence:
+        """Further replies of the same engine, under the causes that were found already."""
+        self.evidence = earlier.under(earlier.assumption)
+        self.evidence.exchanges = self.run.exchanges
+        return self.evidence
+
     def first_findings(self) -> list[Finding]:
         """Those for which a request may hold the cure."""
         try:
-            return [*self._diagnosis.findings, *(stopping.judge(self.evidence).findings if self.evidence.scorer else [])]
+            return [
+                *self._diagnosis.findings,
+                *(stopping.judge(self.evidence).findings if self.evidence.scorer else []),
+            ]
         except Skip:
             return self._diagnosis.findings
 
@@ -91,7 +105,9 @@ class Examination:
             fixes.attach_trials(evidence, findings)
             derailing.study(evidence, findings, self._deadline(), self.listener)
         run.replies = run.replies or sum(exchange.answered for exchange in run.exchanges)
-        run.versions |= {name: sys.modules[name].__version__ for name in ("torch", "transformers") if name in sys.modules}
+        run.versions |= {
+            name: sys.modules[name].__version__ for name in ("torch", "transformers") if name in sys.modules
+        }
         verdict.conclude(run, findings, options, has_reference=evidence.scorer is not None)
         annotation.annotate(run, evidence)
 
@@ -107,7 +123,9 @@ class Examination:
             self.run.checks.append(CheckResult(name=check.name, status="skipped", note=str(reason)))
             return []
         failed = any(map(self.run.fails_on, judgement.findings))
-        self.run.checks.append(CheckResult(name=check.name, status="fail" if failed else "pass", note=judgement.checked))
+        self.run.checks.append(
+            CheckResult(name=check.name, status="fail" if failed else "pass", note=judgement.checked)
+        )
         self.run.noise = judgement.noise or self.run.noise
         self.run.sampling += judgement.sampling
         return judgement.findings
@@ -124,4 +142,6 @@ class Examination:
                 failed = any(map(self.run.fails_on, findings))
                 results.append(CheckResult(name=name, status="fail" if failed else "pass", note=note))
         untried = [f"{name} (--time-budget ran out)" for name in diagnosis.untried] + diagnosis.impossible
-        return results + ([CheckResult(name="other causes", status="skipped", note="; ".join(untried))] if untried else [])
+        return results + (
+            [CheckResult(name="other causes", status="skipped", note="; ".join(untried))] if untried else []
+        )

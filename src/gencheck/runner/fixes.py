@@ -37,7 +37,9 @@ def _cure(probing: Probing, finding: Finding) -> dict[str, Any] | None:
             return {"stop_token_ids": params["end_ids"]}
         return {"stop": [params["token"]]} if is_visible and info.can("stop") else None
     if finding.id == "repetition-penalty" and finding.severity == "warning":
-        return {params["parameter"]: NEUTRAL[params["parameter"]]} if is_generic or info.can(params["parameter"]) else None
+        return (
+            {params["parameter"]: NEUTRAL[params["parameter"]]} if is_generic or info.can(params["parameter"]) else None
+        )
     if finding.id == "run-on" and info.can("stop"):
         return {"stop": [params["stop"]]}
     if finding.id == "chat-template" and finding.severity != "info" and probing.card and info.can("prompt"):
@@ -104,9 +106,13 @@ def attach_trials(evidence: Evidence, findings: Sequence[Finding]) -> None:
 def _spelled_out_trial(evidence: Evidence, finding: Finding, findings: Sequence[Finding]) -> FixTrial | None:
     """The sampler check has already sent the neutral value."""
     name = finding.params["parameter"]
-    sent = [e for e in evidence.of("sampler") if e.probe == SPELLED_OUT and getattr(e.request.settings, name) is not None]
+    sent = [
+        e for e in evidence.of("sampler") if e.probe == SPELLED_OUT and getattr(e.request.settings, name) is not None
+    ]
     if not sent or not any(e.probe == PLAIN and e.id in finding.exchanges for e in evidence.of("sampler")):
         return None
     persists = any(other.id == finding.id and sent[0].id in other.exchanges for other in findings)
-    settings = {key: value for key, value in sent[0].request.settings.given().items() if key in ("top_k", "top_p", "min_p")}
+    settings = {
+        key: value for key, value in sent[0].request.settings.given().items() if key in ("top_k", "top_p", "min_p")
+    }
     return FixTrial(settings=settings, cured=not persists, exchanges=[exchange.id for exchange in sent])

@@ -32,8 +32,13 @@ def attach(run: Run, evidence: Evidence, probing: Probing | None) -> None:
         exchange = by_id[spot.exchange if spot else finding.exchanges[0]]
         expected = spot and spot.expected and f"{spot.before}{spot.expected}"
         finding.reproduction = _reproduction(exchange, expected if finding.id[:3] != "eos" else None)
-        if probing and place < _MOST_FINDINGS and exchange.check in ORDINARY and exchange.request.settings.greedy:
-            finding.reproduction = _shrunk(probing, exchange, lambda e, f=finding: _sighting(evidence, f, e)) or finding.reproduction  # type: ignore[misc]
+        if probing and place < _MOST_FINDINGS and exchange.check in ORDINARY and exchange.greedy:
+            finding.reproduction = (
+                _shrunk(probing, exchange, lambda e, f=finding: _sighting(evidence, f, e)) or finding.reproduction
+            )  # type: ignore[misc]
+        card, request = evidence.scorer and evidence.scorer.card, finding.reproduction.request
+        if card and card.template and request.messages:
+            finding.reproduction.rendered = card.as_raw_prompt(request.messages)
 
 
 def _reproduction(exchange: Exchange, expected: str | None, *, shrunk: bool = False) -> Reproduction:

@@ -47,7 +47,9 @@ def arranged(findings: Sequence[Finding]) -> list[Finding]:
 
 def _rank(finding: Finding) -> tuple[int, int]:
     is_cause = "gain" in finding.params
-    place = 0 if finding.id in ("weights", "eos-ignored") else 1 if is_cause else 3 if finding.id == "unexplained" else 2
+    place = (
+        0 if finding.id in ("weights", "eos-ignored") else 1 if is_cause else 3 if finding.id == "unexplained" else 2
+    )
     return _SEVERITIES.index(finding.severity), place
 
 
@@ -69,7 +71,7 @@ def fix_for(finding: Finding, remedies: dict[str, str], has_reference: bool = Tr
         needed = {name for _, name, _, _ in Formatter().parse(template) if name}
         if template and all(finding.params.get(name) is not None for name in needed):
             return opening + template.format_map(finding.params)
-    return f"Add --model to get the exact setting. Usual causes: {entry.usual_causes}"
+    return entry.general_fix
 
 
 def _cases(run: Run) -> list[CaseResult]:
@@ -85,7 +87,9 @@ def _cases(run: Run) -> list[CaseResult]:
             # Identical replies are judged once, and count as often as they came.
             texts = {(e.reply.text, e.reply.error) for e in group if e.id in finding.exchanges}
             counts[finding.id] = sum((exchange.reply.text, exchange.reply.error) in texts for exchange in group)
-        cases.append(CaseResult(prompt=group[0].request.text, exchanges=ids, seen={k: n for k, n in counts.items() if n}))
+        cases.append(
+            CaseResult(prompt=group[0].request.text, exchanges=ids, seen={k: n for k, n in counts.items() if n})
+        )
     return cases
 
 
@@ -99,7 +103,7 @@ def _doubt(run: Run, options: Options, has_reference: bool) -> str:
         return "No reply could be read."
     if not has_reference:
         return "Without --model or --baseline, only the text could be checked." if run.command == "run" else ""
-    if results["agreement"].status == "skipped" and (not run.sampling or run.command == "run" and not options.requests):
+    if results["agreement"].status == "skipped" and (not run.sampling or (run.command == "run" and not options.requests)):
         return f"There is too little evidence: {results['agreement'].note}."
     own = [exchange for exchange in run.exchanges if exchange.check == OWN_CASE]
     if own and not any(exchange.answered for exchange in own):

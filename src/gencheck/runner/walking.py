@@ -43,7 +43,9 @@ class BaselineSide(ModelSide):
         return self._scorer
 
     def _other_model(self, why: str) -> GencheckError:
-        return GencheckError(f"{self.options.baseline} is a baseline of {self.baseline.model}, but {why}; record one for this model.")
+        return GencheckError(
+            f"{self.options.baseline} is a baseline of {self.baseline.model}, but {why}; record one for this model."
+        )
 
     def walk(self, probing: Probing) -> None:
         is_script = probing.info.slow_to_launch
@@ -86,7 +88,9 @@ class BaselineSide(ModelSide):
         path = self.baseline.paths[index]
         left, most = len(path.top_ids) - row, _LATER_TOKENS if row else _FIRST_TOKENS
         limit = left + _PAST_THE_END if self._ends(path) and left <= most else min(left, most)
-        request = Request(settings=Settings(temperature=0, max_tokens=_FIRST_TOKENS if probing.info.slow_to_launch else limit))
+        request = Request(
+            settings=Settings(temperature=0, max_tokens=_FIRST_TOKENS if probing.info.slow_to_launch else limit)
+        )
         if row == 0 and path.messages and probing.info.can("messages"):
             request.messages = path.messages
         else:
@@ -101,7 +105,12 @@ class BaselineSide(ModelSide):
         differs = []
         for exchange in exchanges:
             path, reply = self.baseline.paths[exchange.notes["path"]], exchange.reply
-            if path.messages is None and "<" not in (path.prompt or "") and path.prompt_ids and not exchange.notes["row"]:
+            if (
+                path.messages is None
+                and "<" not in (path.prompt or "")
+                and path.prompt_ids
+                and not exchange.notes["row"]
+            ):
                 if reply.prompt_ids:
                     differs.append(len(set(reply.prompt_ids) & set(path.prompt_ids)) < len(set(path.prompt_ids)) / 2)
                 elif reply.prompt_tokens:

@@ -77,7 +77,11 @@ class Aligner:
                 wanted = wanted.lstrip()  # Servers strip the space at a reply's start.
             if rest.startswith(wanted) and _is_text(rest[len(wanted) :]):
                 if scores.margins[row : row + 3].sum() > _WORTH_A_REPLAY or wanted != piece(best):
-                    return row, (*output[:row], best, *self._vocabulary.encode_continuation(rest[len(wanted) :].decode()))
+                    return row, (
+                        *output[:row],
+                        best,
+                        *self._vocabulary.encode_continuation(rest[len(wanted) :].decode()),
+                    )
                 reading.doubtful.add(row)
             elif rest.startswith(wanted) or wanted.startswith(rest):
                 reading.doubtful.add(row)

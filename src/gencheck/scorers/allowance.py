@@ -11,7 +11,8 @@ from gencheck.scorers.base import Scorer
 COARSEST_USUAL = "4"
 
 # Engines round in more ways than one. Coarse weights swamp those differences; fine ones do not.
-_ROOM_FOR_COARSE_WEIGHTS, _ROOM = 1.35, 1.8
+_ROOM = {"2": 1.35, "3": 1.35, "4": 1.35, "32": 2.6, "fp16": 2.6, "bf16": 2.6}
+_USUAL_ROOM = 1.8
 _FLOOR = 0.01
 # Only for showing precisions that were not simulated: noise relative to 8-bit weights.
 _RELATIVE = {"32": 0.03, "fp16": 0.12, "bf16": 0.9, "8": 1.0, "6": 2.5, "5": 4.6, "4": 8.5, "3": 15.0}
@@ -43,8 +44,7 @@ class Allowance:
         return self._scorer.own_noise(self._exchanges)
 
     def _limit_for(self, precision: str) -> float:
-        room = _ROOM_FOR_COARSE_WEIGHTS if precision in ("2", "3", "4") else _ROOM
-        return room * math.hypot(self.expected(precision), self._own_noise) + _FLOOR
+        return _ROOM.get(precision, _USUAL_ROOM) * math.hypot(self.expected(precision), self._own_noise) + _FLOOR
 
     @property
     def limit(self) -> float:

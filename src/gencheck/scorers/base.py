@@ -56,7 +56,10 @@ class Scorer(ABC):
     ) -> list[list[Scores | None]]:
         """Several assumptions share their passes over the weights."""
         return [
-            [scores and _penalised(scores, exchange, assumption) for scores, exchange in zip(row, exchanges, strict=True)]
+            [
+                scores and _penalised(scores, exchange, assumption)
+                for scores, exchange in zip(row, exchanges, strict=True)
+            ]
             for row, assumption in zip(self.logits(exchanges, assumptions), assumptions, strict=True)
         ]
 

@@ -49,14 +49,6 @@ class Evidence:
             other.allowance = self.allowance
         return other
 
-    def about(self, exchanges: list[Exchange]) -> "Evidence":
-        """Other exchanges, held to the noise that was measured on these."""
-        other = self.under(self.assumption)
-        other.exchanges = exchanges
-        if self.scorer:
-            other.noise, other.wild_rate = self.noise, self.wild_rate
-        return other
-
     def of(self, *checks: str) -> list[Exchange]:
         return [exchange for exchange in self.exchanges if exchange.check in checks and exchange.answered]
 
@@ -67,7 +59,7 @@ class Evidence:
     @property
     def greedy(self) -> list[Exchange]:
         """Each different greedy reply once."""
-        return distinct([e for e in self.ordinary if e.request.settings.greedy and e.id not in self.set_aside])
+        return distinct([e for e in self.ordinary if e.greedy and e.id not in self.set_aside])
 
     def scored(self, exchanges: Sequence[Exchange], assumption: Assumption | None = None) -> list[Scored]:
         scores = self.scorer.score(exchanges, assumption or self.assumption) if self.scorer else []

@@ -67,6 +67,17 @@ class LocalScorer(ReplayScorer):
         rounded = [precision for precision in own if precision and precision != "32"]
         super().__init__(card, _Announcing(reference, listener), f"transformers, {reference.placement}", rounded)
 
+    def greedy_path(self, request: Request, length: int, beyond: int) -> tuple[list[int], list[int]]:
+        """The reference's own reply, with its end token, and what it would write after that token."""
+        from gencheck.reference.decoder import Decoder
+
+        decoder, feed, output = Decoder(self.reference), self.card.prompt_ids(request), list[int]()
+        end = None
+        while len(output) < (length if end is None else end + beyond):
+            output += (feed := [int(decoder.next_logits([feed])[0].argmax())])
+            end = len(output) if end is None and output[-1] in self.end_tokens else end
+        return output[:end], output[end:] if end else []
+
     def sample(self, request: Request, count: int, length: int, deadline: float) -> list[str] | None:
         """The reference's own replies, or None if they would not be done by the deadline."""
         from gencheck.reference.decoder import Decoder

@@ -50,7 +50,9 @@ class BaselineScorer(Scorer):
         shifts = np.array(path.shifts[cause])[self._rows(path, exchange, len(scores.tokens))] * LOGIT_UNIT
         logits = scores.top_logits + np.pad(shifts, ((0, 0), (0, scores.top_logits.shape[1] - shifts.shape[1])))
         is_chosen = scores.top_ids == scores.tokens[:, None]
-        return scores.with_logits(logits, np.where(is_chosen.any(axis=1), (logits * is_chosen).sum(axis=1), scores.chosen))
+        return scores.with_logits(
+            logits, np.where(is_chosen.any(axis=1), (logits * is_chosen).sum(axis=1), scores.chosen)
+        )
 
     def _rows(self, path: RecordedPath, exchange: Exchange, count: int) -> np.ndarray:
         return np.minimum(exchange.notes["row"] + np.arange(count), len(path.top_ids) - 1)
@@ -83,7 +85,9 @@ class BaselineScorer(Scorer):
         return replace(scores.choosing(tokens), usable=usable)
 
     def _from_ids(self, path: RecordedPath, start: int, ids: list[int]) -> tuple[list[int], int, tuple[int, ...]]:
-        shared = next((i for i, (token, row) in enumerate(zip(ids, path.top_ids[start:], strict=False)) if token != row[0]), None)
+        shared = next(
+            (i for i, (token, row) in enumerate(zip(ids, path.top_ids[start:], strict=False)) if token != row[0]), None
+        )
         return ids, min(len(ids), len(path.top_ids) - start) if shared is None else shared + 1, ()
 
     def _from_text(self, path: RecordedPath, start: int, exchange: Exchange) -> tuple[list[int], int, tuple[int, ...]]:
@@ -101,7 +105,11 @@ class BaselineScorer(Scorer):
             # The longest stored token that the text starts with, unless the path itself goes on to fit.
             fitting = [token for token in row if self.piece(token) and rest.startswith(self.piece(token))]
             onward = b"".join(self.piece(later[0]) for later in path.top_ids[start + len(output) :][:2])
-            token = row[0] if row[0] in fitting and rest.startswith(onward) else max(fitting, key=lambda t: len(self.piece(t)), default=None)
+            token = (
+                row[0]
+                if row[0] in fitting and rest.startswith(onward)
+                else max(fitting, key=lambda t: len(self.piece(t)), default=None)
+            )
             is_cut = own.startswith(rest) or rest.startswith("\ufffd".encode())
             if token is None:
                 return [*output, self._name(rest[:8]), self._name(rest[8:])], len(output) + (not is_cut), ()

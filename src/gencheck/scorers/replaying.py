@@ -58,7 +58,10 @@ class ReplayScorer(Scorer):
     def logits(self, exchanges: Sequence[Exchange], assumptions: Sequence[Assumption]) -> list[list[Scores | None]]:
         readings = self._read(exchanges)
         plans = [
-            [reading and self._jobs(exchange, reading, a) for exchange, reading in zip(exchanges, readings, strict=True)]
+            [
+                reading and self._jobs(exchange, reading, a)
+                for exchange, reading in zip(exchanges, readings, strict=True)
+            ]
             for a in assumptions
         ]
         self._run([job for plan in plans for jobs in plan for job in jobs or []])
@@ -139,7 +142,7 @@ class ReplayScorer(Scorer):
         text = None if reply.token_ids else self._whole_text(reply, prompt)
         output = tuple(reply.token_ids or vocabulary.encode_continuation(text or ""))
         size = max(self.card.declared("vocab_size") or 0, vocabulary.size)
-        replay = self._within_context(Replay(prompt, output, whole_distribution=not request.settings.greedy))
+        replay = self._within_context(Replay(prompt, output, whole_distribution=not exchange.greedy))
         if not prompt or replay.prompt != prompt or not all(0 <= token < size for token in prompt + output):
             return None
         if reply.token_ids:
@@ -155,7 +158,9 @@ class ReplayScorer(Scorer):
         if request.settings.stop:
             reading.doubtful.add(len(output) - 1)  # A stop string may have cut it.
         if reply.reasoning:  # The space around the markers is a guess.
-            marks = [row for row, token in enumerate(output) if self.piece(token).decode("latin-1") in (_THINK, _THOUGHT)]
+            marks = [
+                row for row, token in enumerate(output) if self.piece(token).decode("latin-1") in (_THINK, _THOUGHT)
+            ]
             reading.doubtful.update(row + step for row in [0, *marks] for step in range(-2, 3) if row + step >= 0)
         return reading
 

@@ -12,8 +12,12 @@ _DAMAGE = (
     (re.compile("[ÃÂÐÑ][\x80-\xbf]|â€|ðŸ|[äåæçèé][\x80-\xbf‚-›][\x80-\xbf‚-›]"), 2, "is UTF-8 read as Latin-1"),
 )
 _ANY_DAMAGE = re.compile("[\ufffd\ud800-\udfff▁ĠĊ\x80-\xbf€Ÿ]")
-_ABOUT_ENCODING = re.compile(r"token|encod|unicode|utf|mojibake|garbled|\bbpe|sentencepiece|replacement char|control char", re.I)
-_ABOUT_SPACING = re.compile(r"space|token|syllab|spell|letter|hashtag|camel|\burl|domain|longest|sequence|cipher|encod", re.I)
+_ABOUT_ENCODING = re.compile(
+    r"token|encod|unicode|utf|mojibake|garbled|\bbpe|sentencepiece|replacement char|control char", re.I
+)
+_ABOUT_SPACING = re.compile(
+    r"space|token|syllab|spell|letter|hashtag|camel|\burl|domain|longest|sequence|cipher|encod", re.I
+)
 _SPACED_STOP = re.compile(r"[a-z] [,.](?: |$)")
 _GLUED_WORDS = re.compile(r"[A-Za-z,.']{70,}")
 _FREQUENT = re.compile(r"the|and|ing|ion|is|of|to|in")
@@ -56,7 +60,11 @@ def broken_spacing(sample: Sample) -> Defect | None:
 
 def cut_off_json(sample: Sample) -> Defect | None:
     text = sample.text.strip()
-    is_open = text.startswith(('{"', '[{"', '{\n', '[\n')) and text[-1] not in "}]`" and text.count("{") > text.count("}")
+    is_open = (
+        text.startswith(('{"', '[{"', "{\n", "[\n")) and text[-1] not in "}]`" and text.count("{") > text.count("}")
+    )
     if is_open and sample.ended_itself and "json" in sample.prompt.lower():
-        return Defect("early-stop", max(0, len(sample.text) - 12), len(sample.text), "stops inside its JSON, as if complete")
+        return Defect(
+            "early-stop", max(0, len(sample.text) - 12), len(sample.text), "stops inside its JSON, as if complete"
+        )
     return None

@@ -8,7 +8,9 @@ _SPECIAL = re.compile(
     r"<[|｜][\w▁ .:-]{1,40}[|｜]>|</?s>|<(?:eos|bos|pad|unk|mask|sep|EOT|(?:start|end)_of_\w+|unused_?\d+|extra_id_\d+|"
     r"dummy\d+|SPECIAL_\d+|reserved\w*|0x[0-9A-F]{2})>|<</?SYS>>|\[(?:/?INST|PAD\d*|UNK|SEP|CLS|control_\d+)\]|</think>"
 )
-_ENDS = re.compile(r"</s>|<eos>|<EOT>|<end_of_turn>|\[SEP\]|<[|｜](?:\w*end\w*|eo[tsm]\w*|end▁of▁\w+|return)[|｜]>", re.I)
+_ENDS = re.compile(
+    r"</s>|<eos>|<EOT>|<end_of_turn>|\[SEP\]|<[|｜](?:\w*end\w*|eo[tsm]\w*|end▁of▁\w+|return)[|｜]>", re.I
+)
 _PADS = re.compile(r"pad|<unk>", re.I)
 _TURN_STARTS = re.compile(r"im_start|start_header|start_of_turn|user|assistant|system|INST|begin", re.I)
 _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]+`|\"[^\"\n]{1,40}\"|'[^'\s]{1,40}'|<s>[^<\n]{1,200}</s>", re.S)
@@ -17,7 +19,8 @@ _ROLE_LINE = re.compile(
     r"(?<=[.!?])(?:assistant|user)\n|\n(?:assistant|user)\n(?=\s*\S)|\n(?:#{2,3} ?)?(?:User|Human|USER|Instruction): ?\s*\S"
 )
 _ASKS_FOR_DIALOGUE = re.compile(
-    r"dialog|conversation|\bchat|transcript|script|role|interview|exchange|example|prompt|\buser\b(?!:)|yaml|label", re.I
+    r"dialog|conversation|\bchat|transcript|script|role|interview|exchange|example|prompt|\buser\b(?!:)|yaml|label",
+    re.I,
 )
 
 
@@ -56,7 +59,9 @@ def special_tokens(sample: Sample) -> Defect | None:
             return None
         if not text[: first.start()].strip():
             return Defect("constant-token", 0, len(text), f"is nothing but {token}", len(token), token)
-        return Defect("eos-padding", first.start(), len(text), f"ends, and is then padded with {found[-1][0]}", token=token)
+        return Defect(
+            "eos-padding", first.start(), len(text), f"ends, and is then padded with {found[-1][0]}", token=token
+        )
     if _PADS.search(token) and token not in sample.end_tokens:
         return Defect("leaked-token", *first.span(), f"shows the token {token}", token=token)
     return Defect("eos-ignored", *first.span(), f"goes on after the end token {token}", token=token)

@@ -9,7 +9,9 @@ _ASKS_TO_REPEAT = re.compile(
     r"line of|string of|\bfill|\bpad|\bspam|\bchant|重复|[遍次回]|繰り返|повтор|раз\b|wiederhol|répét|repit|\bveces\b|\bfois\b",
     re.I,
 )
-_ASKS_FOR_DIGITS = re.compile(r"decimal|digits|zero|matrix|array|tensor|binary|\bbits\b|googol|power of|\^\d|vector|hex", re.I)
+_ASKS_FOR_DIGITS = re.compile(
+    r"decimal|digits|zero|matrix|array|tensor|binary|\bbits\b|googol|power of|\^\d|vector|hex", re.I
+)
 _ASKS_FOR_PATTERN = re.compile(
     r"ascii|\bdraw|pattern|\bgrid|\bboard|\bmaze|banner|\btable|template|\bform\b|\bblank|\bempty|placeholder|lorem|"
     r"\bsong|lyric|chorus|refrain|shanty|rhyme|mantra|litany|\bdna|fasta|sequence|\bscream|\blaugh|\blogs?\b|morse|\btabs?\b",

@@ -15,7 +15,9 @@ _ABOUT_LANGUAGES = re.compile(
     r"countries|native|gibberish|nonsense|random|glitch|zalgo|i18n|locali[sz]|翻译|语言|翻訳|言語|язык|перев",
     re.I,
 )
-_ABOUT_LISTS = re.compile(r"list|words|keyword|tags|synonym|names|nonsense|gibberish|random|without punct|lorem|stream of", re.I)
+_ABOUT_LISTS = re.compile(
+    r"list|words|keyword|tags|synonym|names|nonsense|gibberish|random|without punct|lorem|stream of", re.I
+)
 _CODE_DEBRIS = re.compile(r"\w[$@]\w|\)\]?\);|\*/|/>|[a-z]\.[a-z]+[A-Z]|(?<![A-Za-z])_[A-Za-z]{2}|[a-z][A-Z]{3}")
 _GLUE = frozenset(
     "the a an of to in and or is are was for with on that it as by at be this from not you i we he she they de la el "  # noqa: SIM905
@@ -42,7 +44,11 @@ def _foreign_runs(sample: Sample) -> list[Any]:
 def _is_set_apart(text: str, start: int, end: int) -> bool:
     """Quoted, bracketed or listed, as a writer does with a foreign word."""
     before, after = text[max(0, start - 3) : start], text[end : end + 3]
-    return start == 0 or any(mark in before for mark in "([\"'“«「*`:,|-–—=\n") or any(m in after for m in "()]\"'”»」*`,|:")
+    return (
+        start == 0
+        or any(mark in before for mark in "([\"'“«「*`:,|-–—=\n")
+        or any(m in after for m in "()]\"'”»」*`,|:")
+    )
 
 
 def mixed_scripts(sample: Sample) -> Defect | None:
@@ -61,7 +67,9 @@ def mixed_scripts(sample: Sample) -> Defect | None:
         by_scripts = scripts >= 3 and len(near) >= 4 and (glued >= 2 or debris >= 2 or not invited)
         by_debris = not invited and len(near) >= 2 and debris >= (1 if scripts >= 2 else 5) and "```" not in text
         if by_scripts or by_debris:
-            return Defect("salad", first.start(), len(text), "mixes unrelated scripts and scraps of code", first.end() + 60)
+            return Defect(
+                "salad", first.start(), len(text), "mixes unrelated scripts and scraps of code", first.end() + 60
+            )
     return None
 
 
@@ -71,7 +79,11 @@ def word_heap(sample: Sample) -> Defect | None:
     if sample.ended_itself or len(tail) < 360 or "." in tail or "," in tail or "\n" in tail or not tail.isascii():
         return None
     words = tail.lower().split()
-    is_heap = len(words) > 20 and all(word.replace("-", "").isalpha() for word in words) and len(set(words)) > 0.8 * len(words)
+    is_heap = (
+        len(words) > 20
+        and all(word.replace("-", "").isalpha() for word in words)
+        and len(set(words)) > 0.8 * len(words)
+    )
     if is_heap and sum(word in _GLUE for word in words) < 0.04 * len(words) and not _ABOUT_LISTS.search(sample.prompt):
         start = len(sample.text) - len(tail)
         return Defect("salad", start, len(sample.text), "heaps up words and never repeats one", start + 60)

@@ -1,0 +1,3 @@
+from gencheck.cli import main
+
+main()

@@ -1,0 +1,131 @@
+"""gencheck from Python. Each function returns the run; its options are the command's, as keywords."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from os import PathLike, fspath
+from typing import Any
+
+from pydantic import ValidationError
+
+from gencheck.readers.prompts import read_prompts
+from gencheck.records.errors import GencheckError
+from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange, Reply
+from gencheck.records.files import describe_invalid
+from gencheck.records.request import Request, Settings
+from gencheck.records.run import Run
+from gencheck.reports.formats import FORMATS, Outputs
+from gencheck.runner.against import run_both
+from gencheck.runner.audit import audit_exchanges, audit_files
+from gencheck.runner.examination import new_run
+from gencheck.runner.live import run_engine
+from gencheck.runner.options import Options
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Request
+"""Text, token ids, or chat messages."""
+
+_OPTIONS = {field.name for field in fields(Options)}
+
+
+def run(
+    target: object = None,
+    model: object = None,
+    *,
+    prompt: Prompt | None = None,
+    prompts: Sequence[Prompt] | str | PathLike[str] = (),
+    listener: Listener | None = None,
+    **keywords: Any,
+) -> Run:
+    """Probes a live engine: a URL, `KIND:ARGUMENT`, a loaded engine object or a function."""
+    settings, outputs, options = _sorted_out({"model": model, **keywords})
+    listed = read_prompts(fspath(prompts)) if isinstance(prompts, str | PathLike) else prompts
+    requests = [_request(each, settings) for each in ([] if prompt is None else [prompt]) + list(listed)]
+    if not requests and (settings or options.get("repeat", 1) != 1):
+        raise GencheckError("Sampling settings and --repeat apply to your own case; add --prompt or --prompts.")
+    if not all(request.has_prompt for request in requests):
+        raise GencheckError("A prompt is empty; give it some text.")
+    chosen = Options(**{"shrink": "markdown" in outputs.paths, **options}, requests=requests)
+    return outputs.of(
+        lambda: (run_engine if chosen.against is None else run_both)(target, chosen, listener or Listener())
+    )
+
+
+def audit(
+    *files: str | PathLike[str], prompt: Prompt | None = None, listener: Listener | None = None, **keywords: Any
+) -> Run:
+    """Judges saved output. `prompt` and sampling settings supply what the files lack."""
+    settings, outputs, options = _sorted_out(keywords)
+    paths, given = [fspath(file) for file in files], _request(prompt or "", settings)
+    outputs.refuse_to_replace(paths)
+    return outputs.of(lambda: audit_files(paths, given, Options(**options), listener or Listener()))
+
+
+def check(
+    prompt: Prompt,
+    output: str | Sequence[int],
+    model: object = None,
+    *,
+    finish_reason: str | None = None,
+    **keywords: Any,
+) -> Run:
+    """Judges one reply, as text or token ids, in memory."""
+    settings, outputs, options = _sorted_out({"model": model, **keywords})
+    if not isinstance(output, str) and model is None:
+        raise GencheckError("Token ids can only be judged with their model; pass model=.")
+    reply = Reply(text=output) if isinstance(output, str) else Reply(token_ids=_ids(output))
+    reply.finish_reason = finish_reason
+    exchange, chosen = Exchange(id="1", request=_request(prompt, settings), reply=reply), Options(**options)
+    return outputs.of(lambda: audit_exchanges(new_run("audit", chosen), [exchange], chosen, Listener()))
+
+
+def assert_passes(result: Run) -> Run:
+    """Raises AssertionError, worded as the terminal report, unless the verdict is pass."""
+    __tracebackhide__ = True
+    if not result.passed:
+        from gencheck.reports.terminal import as_text
+
+        raise AssertionError("\n" + as_text(result))
+    return result
+
+
+def _sorted_out(keywords: dict[str, Any]) -> tuple[dict[str, Any], Outputs, dict[str, Any]]:
+    given = {
+        name: fspath(value) if isinstance(value, PathLike) else value
+        for name, value in keywords.items()
+        if value is not None
+    }
+    if unknown := sorted(set(given) - _OPTIONS - set(Settings.model_fields) - {*FORMATS, "redact"}):
+        raise GencheckError(f"There is no option {unknown[0]}; see docs/python.md for those that exist.")
+    for name in ("stop", "only"):
+        if isinstance(given.get(name), str):
+            given[name] = [given[name]]
+    if "precision" in given:
+        given["precision"] = str(given["precision"])
+    options = {name: value for name, value in given.items() if name in _OPTIONS}
+    settings = {name: value for name, value in given.items() if name in Settings.model_fields and name not in options}
+    return (
+        settings,
+        Outputs({name: given[name] for name in FORMATS if name in given}, bool(given.get("redact"))),
+        options,
+    )
+
+
+def _ids(tokens: Any) -> list[int]:
+    try:
+        return [operator.index(token) for token in (tokens.tolist() if hasattr(tokens, "tolist") else tokens)]
+    except TypeError:
+        raise GencheckError("Token ids must be one flat sequence of integers; pass one row of a batch.") from None
+
+
+def _request(prompt: Any, settings: dict[str, Any]) -> Request:
+    """A request's own settings come before the general ones."""
+    try:
+        if isinstance(prompt, str):
+            prompt = Request(prompt=prompt or None)
+        elif not isinstance(prompt, Request):
+            is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
+            prompt = Request.model_validate({"messages": prompt} if is_chat else {"prompt_ids": _ids(prompt)})
+        return prompt.but(settings=Settings(**settings | prompt.settings.given()))
+    except ValidationError as error:
+        raise GencheckError(f"The request is not valid ({describe_invalid(error)}); correct it.") from None

@@ -1,0 +1,61 @@
+"""report and explain."""
+
+import textwrap
+from typing import Any
+
+import click
+
+from gencheck.cli import options as shared
+from gencheck.records.catalogue import CATALOGUE
+from gencheck.records.errors import GencheckError
+
+_WIDTH = 80
+
+
+@click.command()
+@click.argument("first", metavar="RUN.json")
+@click.argument("second", metavar="[NEW.json]", required=False)
+@shared.documents
+def report(first: str, second: str | None, **options: Any) -> None:
+    """Render a saved run, or say what changed between two."""
+    from gencheck.cli.screen import outputs_of
+    from gencheck.records.files import load_run
+    from gencheck.reports.changes import describe_changes
+    from gencheck.reports.terminal import new_console, print_run
+
+    outputs, run = outputs_of(options), load_run(second or first)
+    outputs.refuse_to_replace([first, second or first])
+    outputs.write(run)
+    if second:
+        for line in describe_changes(load_run(first), run):
+            click.echo(textwrap.fill(line, _WIDTH, subsequent_indent="  "))
+    else:
+        print_run(run, new_console())
+
+
+@click.command()
+@click.argument("finding", metavar="[ID]", required=False)
+def explain(finding: str | None) -> None:
+    """Say what a finding means and what usually causes it. With no ID, list them."""
+    if finding is None:
+        for name, entry in CATALOGUE.items():
+            click.echo(textwrap.fill(f"{name:<20}{entry.meaning}", _WIDTH, subsequent_indent=" " * 20))
+        return
+    if finding not in CATALOGUE:
+        from difflib import get_close_matches
+
+        close = get_close_matches(finding.lower(), CATALOGUE, 1)
+        raise GencheckError(
+            f"There is no finding {finding}; "
+            + (f"did you mean {close[0]}?" if close else "gencheck explain lists them.")
+        )
+    entry = CATALOGUE[finding]
+    for paragraph in (
+        f"{finding}: {entry.meaning}",
+        f"Usual causes: {entry.usual_causes}",
+        f"What to do: {entry.general_fix}",
+    ):
+        click.echo(textwrap.fill(paragraph, _WIDTH) + "\n")
+
+
+COMMANDS = (report, explain)

@@ -1,0 +1,116 @@
+"""run, audit, lint and record."""
+
+from typing import Any
+
+import click
+
+from gencheck.cli import options as shared
+
+GIT_BISECT_SKIP = 125
+
+
+@click.command()
+@click.argument("target", required=False)
+@shared.judging
+@shared.baseline
+@shared.depth
+@click.option("--prompt", multiple=True, metavar="TEXT", help="Your own case, which is sent first.")
+@click.option("--prompts", metavar="FILE", help="Your own cases: text lines, or JSONL with settings.")
+@shared.raw
+@shared.sampling
+@click.option("--repeat", type=click.IntRange(1, 10_000), help="Send each of your cases this many times.")
+@click.option("--against", metavar="TARGET", help="Send the same requests to a second engine too.")
+@click.option("--concurrency", type=click.IntRange(1, 64), help="The most requests in flight at once (4).")
+@click.option("--collect-only", is_flag=True, help="Only collect replies into --out, for audit to judge elsewhere.")
+@click.option("--git-bisect", is_flag=True, help="Exit with 125 when there is no verdict, for git bisect run.")
+@shared.engine
+@shared.loading
+@shared.outputs
+def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bisect: bool, **options: Any) -> int:
+    """Probe a live engine, and give the verdict and the cause.
+
+    TARGET is a URL, or KIND:ARGUMENT such as transformers:MODEL, llama-cpp:FILE, python:module:function or
+    cmd:COMMAND. An API key is read from GENCHECK_API_KEY or OPENAI_API_KEY. The sampling options apply to your own case.
+    """
+    from gencheck import api
+    from gencheck.cli.screen import judged
+    from gencheck.readers.prompts import read_prompts
+    from gencheck.records.errors import GencheckError
+
+    if options["collect_only"] and not options["out"]:
+        raise GencheckError("--collect-only would lose what it collects; add --out FILE.")
+    cases = [*prompt, *(read_prompts(prompts) if prompts else [])]
+    status = judged(lambda listener: api.run(target, prompts=cases, listener=listener, **options))
+    return GIT_BISECT_SKIP if git_bisect and status > 1 else status
+
+
+@click.command()
+@click.argument("files", nargs=-1, metavar="FILE...")
+@shared.judging
+@click.option("--prompt", metavar="TEXT", help="The prompt, where a file lacks it.")
+@click.option("--prompt-file", metavar="FILE", help="The same, from a file.")
+@shared.raw
+@shared.sampling
+@shared.loading
+@shared.outputs
+def audit(files: tuple[str, ...], prompt: str | None, prompt_file: str | None, **options: Any) -> int:
+    """Judge output that was already saved.
+
+    FILE is a run file, JSONL, JSON, CSV, a script's printout or plain text; - is standard input. The sampling options
+    supply what a file lacks.
+    """
+    from gencheck import api
+    from gencheck.cli.screen import judged
+    from gencheck.records.files import read_text
+
+    if not files and click.get_text_stream("stdin").isatty():
+        raise click.UsageError("Name a file, or pipe the output in.")
+    text = read_text(prompt_file) if prompt_file else prompt
+    return judged(lambda listener: api.audit(*(files or ["-"]), prompt=text, listener=listener, **options))
+
+
+@click.command()
+@click.argument("name", metavar="MODEL")
+@click.option("--model", "-m", metavar="M", help="The model that a GGUF file was made from, to compare it with.")
+@shared.trust
+@shared.outputs
+def lint(name: str, **options: Any) -> int:
+    """Check a model's own files for end-token, template and tokenizer traps."""
+    from gencheck.cli.screen import judged, outputs_of
+    from gencheck.runner.linting import lint_model
+    from gencheck.runner.options import Options
+
+    outputs = outputs_of(options)
+    return judged(lambda listener: outputs.of(lambda: lint_model(name, Options(**options), listener)))
+
+
+@click.command()
+@shared.model
+@click.option("--from", "target", metavar="TARGET", help="Record from this trusted engine, not from the reference.")
+@click.option("--out", required=True, metavar="FILE", help="The baseline to write.")
+@shared.precision
+@shared.seed
+@shared.engine
+@shared.loading
+def record(target: str | None, out: str, **options: Any) -> None:
+    """Write a baseline, for run --baseline."""
+    from gencheck.cli.screen import Progress, given
+    from gencheck.records.baseline import save_baseline
+    from gencheck.records.files import require_writable
+    from gencheck.runner.options import Options
+    from gencheck.runner.recording import record_reference
+    from gencheck.runner.recording_engine import record_engine
+
+    require_writable(out)
+    chosen = Options(**given(options))
+    with Progress() as progress:
+        baseline = (
+            record_engine(target, chosen, progress) if target or chosen.launch else record_reference(chosen, progress)
+        )
+    save_baseline(baseline, out)
+    click.echo(
+        f"Wrote {out}: {sum(len(path.top_ids) for path in baseline.paths):,} tokens on {len(baseline.paths)} paths."
+    )
+
+
+COMMANDS = (run, audit, lint, record)

@@ -1,0 +1,116 @@
+"""Options that several commands share."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from gencheck.records.precision import PRECISIONS
+from gencheck.reference.options import DTYPES
+
+Decorator = Callable[[Any], Any]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _size(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(i?)B?", text.strip(), re.I)):
+        raise click.BadParameter("write a size such as 3GB or 512MiB.")
+    # A small bare number is gigabytes; nobody means bytes by it.
+    power = " KMGT".index(match[2].upper() or ("G" if float(match[1]) < 4096 else " "))
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _names(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [name.strip() for value in values for name in value.split(",") if name.strip()]
+
+
+def _pairs(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    from gencheck.engines.base import parse_engine_options
+
+    return parse_engine_options(pairs)
+
+
+model = click.option("--model", "-m", metavar="M", help="The model: a Hugging Face name, a folder or a GGUF file.")
+precision = click.option(
+    "--precision", type=click.Choice(PRECISIONS), help="The engine's precision. Noise beyond it is an error."
+)
+seed = click.option("--seed", type=int, default=0, help="Varies the built-in probes.")
+baseline = click.option("--baseline", metavar="FILE", help="Judge against a recorded baseline, with no weights.")
+trust = click.option("--trust-remote-code", is_flag=True, help="Run code that the model's files hold.")
+raw = click.option("--raw", is_flag=True, help="Take prompts as they are, even for a chat model.")
+
+loading = together(
+    click.option(
+        "--device", help="Where the reference runs: cpu, cuda, cuda:1 or mps. By default, where there is room."
+    ),
+    click.option("--dtype", type=click.Choice(DTYPES), help="The reference's type. By default, float32 if it fits."),
+    click.option(
+        "--max-memory", metavar="SIZE", callback=_size, help="Stream the weights from disk to stay under this."
+    ),
+    trust,
+)
+
+judging = together(
+    model,
+    click.option("--weights", metavar="FILE", help="The engine's own weights: a GGUF file or a safetensors folder."),
+    precision,
+    click.option("--reference", metavar="URL", help="A trusted vLLM or SGLang deployment that scores the tokens."),
+    click.option("--time-budget", type=click.FloatRange(0), metavar="SECONDS", help="Ends the search for a cause."),
+)
+
+engine = together(
+    click.option("--served-name", metavar="NAME", help="The engine's name for the model, if it serves several."),
+    click.option("--launch", metavar="COMMAND", help="Start this server first; {port} stands for a free port."),
+    click.option("--launch-log", metavar="FILE", help="Where to keep its log. By default, a temporary file."),
+    click.option("--python", metavar="PATH", help="The interpreter under which a library engine runs."),
+    click.option(
+        "--engine-option", "-o", "engine_options", multiple=True, metavar="NAME=VALUE", callback=_pairs,
+        help="For a library engine's constructor.",
+    ),
+    click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one reply (300)."),
+)  # fmt: skip
+
+depth = together(
+    click.option("--depth", type=click.Choice(["quick", "standard", "deep"]), help="How much to ask (standard)."),
+    click.option(
+        "--only", multiple=True, metavar="CHECKS", callback=_names, help="Checks or finding ids, with commas."
+    ),
+    seed,
+)
+
+sampling = together(
+    click.option("--temperature", type=click.FloatRange(0), help="0 is greedy."),
+    click.option("--top-k", type=click.IntRange(-1), help="0 is off."),
+    click.option("--top-p", type=click.FloatRange(0, 1), help="1 is off."),
+    click.option("--min-p", type=click.FloatRange(0, 1), help="0 is off."),
+    click.option("--repetition-penalty", type=click.FloatRange(0, min_open=True), help="1 is off."),
+    click.option("--max-tokens", type=click.IntRange(1), help="The most tokens in a reply."),
+    click.option(
+        "--stop",
+        multiple=True,
+        metavar="TEXT",
+        callback=lambda _c, _o, stops: list(stops) or None,
+        help="A stop string.",
+    ),
+)
+
+documents = together(
+    click.option("--html", metavar="FILE", help="Write a page that needs no network."),
+    click.option("--markdown", metavar="FILE", help="Write a bug report."),
+    click.option("--junit", metavar="FILE", help="Write JUnit XML."),
+    click.option("--out", metavar="FILE", help="Write the run file (JSON)."),
+    click.option("--redact", is_flag=True, help="Leave your own prompts and replies out of these files."),
+)
+
+outputs = together(documents, click.option("--strict", is_flag=True, help="Warnings fail the run too."))

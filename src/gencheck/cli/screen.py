@@ -1,0 +1,61 @@
+"""Progress on standard error, and the report on standard output."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rich.text import Text
+
+from gencheck.records.events import Listener
+from gencheck.records.finding import Finding
+from gencheck.records.run import Run
+from gencheck.records.secrets import without_secrets
+from gencheck.reports.formats import FORMATS, Outputs
+from gencheck.reports.terminal import new_console, print_run
+from gencheck.reports.text import one_line
+
+
+class Progress(Listener):
+    """A spinner in a terminal. In a log, one line for each new stage."""
+
+    def __init__(self) -> None:
+        self._console = new_console(stderr=True)
+        self._status = self._console.status("") if self._console.is_terminal else None
+        self._said: set[str] = set()
+
+    def __enter__(self) -> "Progress":
+        if self._status:
+            self._status.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._status:
+            self._status.stop()
+
+    def stage(self, text: str) -> None:
+        if self._status:
+            self._status.update(Text(one_line(without_secrets(text))))
+        elif (topic := text.partition(":")[0]) not in self._said and not any(char.isdigit() for char in topic[-2:]):
+            self._said.add(topic)
+            self.note(f"{topic}…")
+
+    def note(self, text: str) -> None:
+        self._console.print(Text(one_line(without_secrets(text)), "dim"))
+
+    def found(self, finding: Finding) -> None:
+        self._console.print(Text(one_line(without_secrets(f"Seen so far: {finding.id}. {finding.summary}")), "yellow"))
+
+
+def judged(judge: Callable[[Listener], Run]) -> int:
+    with Progress() as progress:
+        run = judge(progress)
+    print_run(run, new_console())
+    return run.exit_status
+
+
+def outputs_of(options: dict[str, Any]) -> Outputs:
+    """Takes the files to write out of a command's options."""
+    return Outputs({name: path for name in FORMATS if (path := options.pop(name))}, options.pop("redact"))
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,46 @@
+"""matrix and bisect."""
+
+from typing import Any
+
+import click
+
+from gencheck.cli import options as shared
+
+
+@click.command()
+@click.argument("file", metavar="FILE.toml")
+@shared.loading
+@shared.outputs
+def matrix(file: str, **options: Any) -> int:
+    """Run flag combinations, and find the smallest bad set."""
+    from gencheck.cli.screen import given, judged, outputs_of
+    from gencheck.runner.options import Options
+    from gencheck.sweep.matrix import run_matrix
+
+    outputs = outputs_of(options)
+    return judged(lambda listener: outputs.of(lambda: run_matrix(file, Options(**given(options)), listener)))
+
+
+@click.command()
+@click.argument("target", required=False)
+@click.option("--versions", required=True, metavar="A,B,C", help="Oldest first. {version} stands for one of them.")
+@click.option("--setup", metavar="COMMAND", help="Run this before each version, to install or build it.")
+@click.option("--finding", metavar="ID", help="Follow this finding alone; ID:PARAMETER narrows it to one parameter.")
+@shared.judging
+@shared.baseline
+@shared.depth
+@shared.engine
+@shared.loading
+@shared.outputs
+def bisect(target: str | None, versions: str, setup: str | None, finding: str | None, **options: Any) -> int:
+    """Find the first bad version of an engine."""
+    from gencheck.cli.screen import given, judged, outputs_of
+    from gencheck.runner.options import Options
+    from gencheck.sweep.bisection import run_bisection
+
+    outputs, listed = outputs_of(options), [version.strip() for version in versions.split(",") if version.strip()]
+    chosen = Options(**given(options))
+    return judged(lambda listener: outputs.of(lambda: run_bisection(listed, target, setup, finding, chosen, listener)))
+
+
+COMMANDS = (matrix, bisect)

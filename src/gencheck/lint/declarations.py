@@ -1,0 +1,95 @@
+"""Traps in what a model declares about its prompts, its sampling and its positions."""
+
+from collections.abc import Iterator
+
+from gencheck.model.card import ModelCard
+from gencheck.records.finding import Evidence, Finding, PromptDifference
+from gencheck.records.request import Message
+
+SAMPLE_CHAT = [Message(role="user", content="Hello")]
+
+_AWKWARD_TEXTS = (
+    "Steps:\n\n1. Mix 250 g",
+    "x  = 12345",
+    " leading space",
+    "It's\ttabbed\n",
+    "Привет, 世界 🙂",
+    "a  b   c",
+)
+_SKIP_SCALING = {
+    "longrope": "DeepSpeed-MII",
+    "yarn": "DeepSpeed-MII",
+    "llama3": "DeepSpeed-MII",
+    "linear": "DeepSpeed-MII",
+}
+
+
+def doubled_bos(card: ModelCard) -> Iterator[Finding]:
+    bos = card.token_named("bos_token")
+    if card.template and card.adds_bos and bos and card.render(SAMPLE_CHAT).startswith(bos):
+        yield Finding(
+            id="bos",
+            severity="warning",
+            blame="model",
+            summary=f"Both the chat template and the tokenizer add {bos}, so a templated prompt sent as text gets two.",
+            params={"value": card.bos_id, "token": bos},
+            fix=f"Tokenise templated text with add_special_tokens=False, or cut {bos} off its start. "
+            "DeepSpeed-MII's chat route and most /v1/completions routes add it again.",
+        )
+
+
+def auto_tokenizer(card: ModelCard) -> Iterator[Finding]:
+    if card.gguf or not (card.folder / "tokenizer.json").is_file():
+        return
+    try:
+        automatic = card.auto_tokenizer()
+    except Exception:  # It needs remote code or another package, so there is nothing to compare.
+        return
+    for text in _AWKWARD_TEXTS:
+        ours, theirs = card.vocabulary.encode(text), automatic(text, add_special_tokens=False)["input_ids"]
+        if ours != theirs:
+            expected, seen = ("¦".join(card.vocabulary.decode([token]) for token in ids) for ids in (ours, theirs))
+            yield Finding(
+                id="tokenizer",
+                severity="warning",
+                blame="model",
+                summary="This transformers' AutoTokenizer splits some text otherwise than the model's tokenizer.json.",
+                params={"text": text},
+                evidence=Evidence(prompts=PromptDifference(expected=expected, seen=seen)),
+                fix='Set "tokenizer_class" to "PreTrainedTokenizerFast" in tokenizer_config.json, or send token ids.',
+            )
+            return
+
+
+def sampling_defaults(card: ModelCard) -> Iterator[Finding]:
+    defaults, who = card.sampling_defaults, "vLLM, SGLang's chat route and transformers apply these"
+    if card.gguf:
+        prefix, who = "general.sampling.", "llama-server applies these"
+        defaults = {
+            key.removeprefix(prefix): value for key, value in card.gguf.metadata.items() if key.startswith(prefix)
+        }
+    if defaults:
+        listed = ", ".join(f"{name} {value}" for name, value in defaults.items())
+        alters_greedy = any("penalty" in name for name in defaults)
+        yield Finding(
+            id="sampling-defaults",
+            severity="warning" if alters_greedy else "info",
+            blame="model",
+            summary=f"The model declares {listed}. {who} to requests that leave them out; other engines do not."
+            + " The penalty changes greedy output too." * alters_greedy,
+            params=defaults,
+            fix="Send every sampling setting with every request, or start vLLM with --generation-config vllm.",
+        )
+
+
+def rope_scaling(card: ModelCard) -> Iterator[Finding]:
+    rope = card.rope
+    if rope and not card.gguf and (engines := _SKIP_SCALING.get(rope.scaling or "")):
+        yield Finding(
+            id="rope-scale",
+            severity="warning" if rope.scaling == "longrope" else "info",
+            blame="model",
+            summary=f"The model declares {rope.scaling} RoPE scaling, which {engines} does not apply.",
+            params={"value": rope.factor, "scaling": rope.scaling},
+            fix="Use another engine for this model; gencheck run shows whether one applies the scaling.",
+        )

@@ -1,0 +1,70 @@
+"""End tokens on which a model's files disagree, and which engines will therefore not stop."""
+
+import json
+from collections.abc import Iterator
+
+from gencheck.model.card import TEMPLATE_SOURCE, ModelCard
+from gencheck.records.finding import Evidence, Finding
+
+_TOKENIZER, _CONFIG, _GENERATION, _GGUF = "the tokenizer", "config.json", "generation_config.json", "the GGUF file"
+_KNOWN_TO_LLAMA_CPP = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<EOT>",
+    "<|return|>",
+)
+
+# For each engine: the files whose end ids it reads, and the setting that adds one.
+_ENGINES: dict[str, tuple[tuple[str, ...], str]] = {
+    "DeepSpeed-MII": ((_TOKENIZER,), 'stop={names} (through its client or gateway, stop="{token}")'),
+    "Triton with TensorRT-LLM": ((_TOKENIZER,), '"end_id": {id}'),
+    "TensorRT-LLM": ((_TOKENIZER,), "stop_token_ids={ids}, or --end_id {id} for run.py"),
+    "vLLM": ((_TOKENIZER, _GENERATION), '"stop_token_ids": {ids}'),
+    "SGLang": ((_TOKENIZER, _CONFIG, _GENERATION), '"stop_token_ids": {ids}'),
+    "transformers": ((_GENERATION,), "eos_token_id={ids}"),
+    "TGI": ((_TOKENIZER, _GENERATION), '"eos_token_id": {ids} in generation_config.json'),
+}
+_GGUF_ENGINES: dict[str, tuple[tuple[str, ...], str]] = {
+    "llama.cpp": ((_GGUF, "its name"), "--override-kv tokenizer.ggml.eot_token_id=int:{id}"),
+    "Ollama": ((_GGUF, "its name"), "PARAMETER stop {token} in the Modelfile"),
+}
+
+
+def disagreements(card: ModelCard) -> Iterator[Finding]:
+    sources = dict(card.end_ids_by_source)
+    declared = [f"{source}: {', '.join(f'{card.end_tokens[i]} ({i})' for i in ids)}" for source, ids in sources.items()]
+    if not sources:
+        yield Finding(
+            id="end-tokens", blame="model", summary="The model declares no end token, so no engine will stop."
+        )
+        return
+    turn_end = sources.get(TEMPLATE_SOURCE, [])
+    sources.setdefault(_GENERATION, sources.get(_CONFIG, []))  # Engines fall back on config.json.
+    sources["its name"] = [token for token, name in card.end_tokens.items() if name in _KNOWN_TO_LLAMA_CPP]
+    for token, name in sorted(card.end_tokens.items(), key=lambda pair: pair[0] not in turn_end):
+        ids = [token, *(other for other in card.end_tokens if other != token)]
+        values = {"id": token, "token": name, "ids": ids, "names": json.dumps([card.end_tokens[i] for i in ids])}
+        settings = {
+            engine: setting.format(**values)
+            for engine, (read, setting) in (_GGUF_ENGINES if card.gguf else _ENGINES).items()
+            if not any(token in sources.get(source, []) for source in read)
+        }
+        if not settings:
+            continue
+        # A chat model seldom writes an end token other than its turn's.
+        is_rare = bool(turn_end) and token not in turn_end
+        role = "ends the model's turn" if token in turn_end else "is an end token"
+        yield Finding(
+            id="end-tokens",
+            severity="info" if is_rare else "error" if card.gguf or "vLLM" in settings else "warning",
+            blame="model",
+            summary=f"{name} (id {token}) {role}, but {', '.join(settings)} will not stop on it.",
+            params={"value": token, "token": name, "engines": settings},
+            evidence=Evidence(
+                notes=[] if is_rare else ["; ".join(declared), *(f"{e}: {s}" for e, s in settings.items())]
+            ),
+        )

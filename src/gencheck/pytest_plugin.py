@@ -1,0 +1,36 @@
+"""The `gencheck` fixture. It imports nothing of gencheck until a test uses it."""
+
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from gencheck.records.run import Run
+
+
+class Gencheck:
+    """Each method takes the arguments of the function of the same name, and fails the test unless the run passes."""
+
+    def run(self, *arguments: Any, **options: Any) -> "Run":
+        __tracebackhide__ = True
+        return self._passing("run", arguments, {"depth": "quick", **options})
+
+    def audit(self, *arguments: Any, **options: Any) -> "Run":
+        __tracebackhide__ = True
+        return self._passing("audit", arguments, options)
+
+    def check(self, *arguments: Any, **options: Any) -> "Run":
+        __tracebackhide__ = True
+        return self._passing("check", arguments, options)
+
+    def _passing(self, function: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> "Run":
+        __tracebackhide__ = True
+        from gencheck import api
+
+        return api.assert_passes(getattr(api, function)(*arguments, **options))
+
+
+@pytest.fixture(name="gencheck")
+def gencheck_fixture() -> Gencheck:
+    """Checks an engine, and fails the test with gencheck's report."""
+    return Gencheck()

@@ -1,0 +1,31 @@
+"""What changed between two saved runs."""
+
+from gencheck.records.run import Run
+from gencheck.reports import text as words
+
+
+def describe_changes(old: Run, new: Run) -> list[str]:
+    lines = [f"Verdict: {old.verdict} before, {new.verdict} now."]
+    before, after = ({(f.id, f.params.get("parameter")): f for f in run.findings} for run in (old, new))
+    lines += [f"New {f.severity} {f.id}: {f.summary}" for key, f in after.items() if key not in before]
+    lines += [f"Gone: {f.id}. {f.summary}" for key, f in before.items() if key not in after]
+    for key in (key for key in after if key in before):
+        was, now = (f"{f.severity}, value {f.params.get('value')}" for f in (before[key], after[key]))
+        lines.append(f"Still there: {key[0]}" + ("." if was == now else f" (was {was}; now {now})."))
+    facts = [
+        {"Engine": words.engine_words(run), "Model": run.model, "Depth": run.depth, "Seed": run.seed}
+        | {"Noise": run.noise and f"{run.noise.measured:.3f}"}
+        | {f"Check {check.name}": check.status for check in run.checks}
+        | run.versions
+        for run in (old, new)
+    ]
+    lines += [
+        f"{name}: {facts[0].get(name)} before, {value} now."
+        for name, value in facts[1].items()
+        if facts[0].get(name) != value
+    ]
+    earlier = {(e.id, e.request.text): e.reply.text for e in old.exchanges if e.greedy}
+    same = [earlier[key] == e.reply.text for e in new.exchanges if (key := (e.id, e.request.text)) in earlier]
+    if same:
+        lines.append(f"{sum(same)} of {len(same)} greedy replies are the same; healthy engines fork at near ties.")
+    return [words.one_line(line) for line in lines]

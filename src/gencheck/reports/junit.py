@@ -1,0 +1,40 @@
+"""JUnit XML: a test case for each check, trial and finding."""
+
+from xml.etree import ElementTree
+
+from gencheck.records.run import Run
+from gencheck.reports import text as words
+from gencheck.reports.terminal import finding_as_text
+
+
+def render(run: Run) -> str:
+    # The name, the element that marks its outcome, the message, and the details.
+    cases: list[tuple[str, str | None, str, str]] = []
+    cases += [
+        (c.name, "skipped" if c.status == "skipped" else None, c.note, "") for c in run.checks if c.status != "fail"
+    ]
+    for finding in run.findings:
+        name = " ".join(filter(None, (finding.id, finding.params.get("parameter"))))
+        cases.append((name, "failure" if run.fails_on(finding) else None, finding.summary, finding_as_text(finding)))
+    for trial in run.trials:
+        name = " ".join(filter(None, (trial.model, *trial.values.values())))
+        outcome = {"pass": None, "fail": "failure"}.get(trial.outcome, "skipped")
+        cases.append((name, outcome, trial.note or ", ".join(trial.findings), ""))
+    if run.verdict == "inconclusive":
+        cases.append(("verdict", "error", run.reason, ""))
+    outcomes = [outcome for _, outcome, _, _ in cases]
+    counts = {
+        name: str(outcomes.count(tag))
+        for name, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped"))
+    }
+    root = ElementTree.Element("testsuites")
+    heading = {"name": f"gencheck {run.command}", "tests": str(len(cases)), "time": str(run.seconds.get("total", 0))}
+    suite = ElementTree.SubElement(root, "testsuite", heading | counts)
+    for name, outcome, message, details in cases:
+        case = ElementTree.SubElement(suite, "testcase", classname=f"gencheck.{run.command}", name=words.one_line(name))
+        child = ElementTree.SubElement(
+            case, outcome or "system-out", {"message": words.one_line(message)} if outcome else {}
+        )
+        child.text = words.safe(details or message)
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"

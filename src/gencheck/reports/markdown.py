@@ -1,0 +1,123 @@
+"""A bug report, ready for an engine's tracker."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+
+from gencheck.records.finding import Finding, Reproduction
+from gencheck.records.run import Run
+from gencheck.reports import text as words
+
+_SPECIAL = re.compile(r"([\\`*_\[\]<>|~&$!#@])")
+_LONGEST_TEXT = 1500
+
+
+def _prose(text: object) -> str:
+    """Markup and mentions are escaped, and links are broken."""
+    escaped = _SPECIAL.sub(
+        lambda m: {"<": "&lt;", ">": "&gt;", "&": "&amp;", "@": "@&#8203;"}.get(m[0], "\\" + m[0]), words.one_line(text)
+    )
+    return escaped.replace("://", "\\://")
+
+
+def _block(text: str, language: str = "text") -> str:
+    """The fence is longer than any run of backticks inside."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{words.safe(text)}\n{fence}"
+
+
+def _table(heading: list[str], rows: list[list[object]]) -> str:
+    lines = [" | ".join(map(_prose, row)) for row in (heading, *rows)]
+    return "\n".join(f"| {line} |" for line in (lines[0], " | ".join(["---"] * len(heading)), *lines[1:]))
+
+
+def render(run: Run) -> str:
+    return "\n\n".join(_sections(run)) + "\n"
+
+
+def _sections(run: Run) -> Iterator[str]:
+    yield f"# {run.verdict.upper()}: {_prose(words.headline(run))}"
+    facts = {
+        "Engine": words.engine_words(run) if run.engine.kind != "unknown" else None,
+        "Served as": run.engine.served_name,
+        "Model": run.model,
+        "Reference": run.reference,
+        "Noise": words.noise_line(run),
+        "Versions": ", ".join(f"{name} {version}" for name, version in run.versions.items()),
+        "Run": run.depth and f"depth {run.depth}, seed {run.seed}, {run.started}",
+    }
+    yield _table(["Set-up", ""], [[name, value] for name, value in facts.items() if value])
+    if run.cases:
+        yield "\n".join(
+            f"- Own prompt {place}: {_prose(words.case_line(case))}" for place, case in enumerate(run.cases, 1)
+        )
+    if run.trials:
+        rows: list[list[object]] = [[*t.values.values(), f"{t.outcome} {', '.join(t.findings)}"] for t in run.trials]
+        yield _table([*run.trials[0].values, "result"], rows)
+    for finding in run.findings:
+        yield from _finding(run, finding)
+    if run.sampling:
+        rows = [[reading.client, reading.name, *words.reading_cells(reading)] for reading in run.sampling]
+        yield from ("## Sampling", _table(["Client", "Setting", "Asked", "Applied", "95% interval"], rows))
+    if run.against:
+        yield f"## The same requests to {_prose(words.engine_words(run.against))}"
+        yield _prose(f"{run.against.verdict.upper()}: {words.headline(run.against)}")
+        yield _table(["Difference", "Here", "There"], [[d.what, d.here, d.there] for d in run.differences])
+    if run.checks:
+        yield from ("## Checks", _table(["Check", "Result", ""], [[c.name, c.status, c.note] for c in run.checks]))
+
+
+def _finding(run: Run, finding: Finding) -> Iterator[str]:
+    evidence = finding.evidence
+    yield f"## {finding.severity}: {_prose(finding.id)} ({words.BLAME[finding.blame]})"
+    yield _prose(finding.summary)
+    facts = [
+        words.seen_line(finding),
+        *map(words.measure_line, evidence.measures),
+        *evidence.notes,
+        words.trial_line(finding),
+    ]
+    if any(facts):
+        yield "\n".join(f"- {_prose(fact)}" for fact in facts if fact)
+    if evidence.prompts:
+        yield from (
+            "The model's prompt:",
+            _block(evidence.prompts.expected),
+            "The engine's:",
+            _block(evidence.prompts.seen),
+        )
+    if finding.reproduction:
+        yield from _reproduction(run, finding.reproduction)
+    if finding.fix:
+        yield f"**Fix.** {_prose(finding.fix)}"
+
+
+def _reproduction(run: Run, found: Reproduction) -> Iterator[str]:
+    yield "**The smallest request found that shows it:**" if found.shrunk else "**A request that shows it:**"
+    if found.call:
+        key = ' \\\n  -H "Authorization: Bearer $API_KEY"' if run.engine.needs_key else ""
+        body = shlex.quote(json.dumps(found.call.body))
+        yield _block(
+            f"curl -sS {shlex.quote(found.call.url)} \\\n  -H 'Content-Type: application/json'{key} \\\n  -d {body}",
+            "sh",
+        )
+    elif (
+        run.engine.snippet
+        and found.request.settings.given().keys() <= {"temperature", "max_tokens"}
+        and found.request.settings.greedy
+    ):
+        request, engine = found.request, run.engine
+        names = {
+            "model": engine.served_name or run.model,
+            "prompt": found.rendered or request.prompt,
+            "max_tokens": request.settings.max_tokens or 256,
+        }
+        yield _block(
+            "".join(f"{name} = {value!a}\n" for name, value in names.items()) + "\n" + run.engine.snippet, "python"
+        )
+    else:
+        yield _block(json.dumps(found.request.model_dump(exclude_defaults=True), indent=2), "json")
+    if found.expected:
+        yield from ("**Expected**, by the reference:", _block(found.expected[-_LONGEST_TEXT:]))
+    yield from ("**Seen:**", _block(found.seen[:_LONGEST_TEXT]))

@@ -1,0 +1,126 @@
+"""Records a baseline from the reference."""
+
+import numpy as np
+
+from gencheck.checks import agreement
+from gencheck.checks.probing import Probe
+from gencheck.model.card import ModelCard
+from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedCause, RecordedPath
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import GencheckError
+from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange, Reply
+from gencheck.records.precision import PRECISIONS
+from gencheck.records.scores import Floats, Scores
+from gencheck.runner.model_side import ModelSide
+from gencheck.runner.options import Options
+from gencheck.scorers.assumption import DECLARED, Assumption, PromptEdit
+from gencheck.scorers.local import LocalScorer
+
+PATH_TOKENS, STORED_TOP = 48, 10
+_SHIFTED_TOP = 5
+_AFTER_THE_END = 6
+
+
+def record_reference(options: Options, listener: Listener) -> Baseline:
+    side = ModelSide(options, listener)
+    side.start(EngineInfo())
+    scorer, card = side.scorer(), side.card
+    if not card or not isinstance(scorer, LocalScorer):
+        raise GencheckError("There is nothing to record from; give --model, or --from with a trusted engine.")
+    probes = agreement.probes(card, options.seed)
+    exchanges, after_ends = [], []
+    for probe in probes:
+        listener.stage(f"Generating path {len(exchanges) + 1} of {len(probes)}")
+        path, beyond = scorer.greedy_path(probe.request, PATH_TOKENS, _AFTER_THE_END)
+        exchanges.append(Exchange(id=probe.name, request=probe.request, reply=Reply(token_ids=path)))
+        after_ends.append(card.vocabulary.decode(beyond, keep_special=False))
+    listener.stage("Replaying the paths under each precision and cause")
+    causes = {cause.name: (cause, assumed) for cause, assumed in _likeliest_causes(card) if scorer.can(assumed)}
+    declared, *others = scorer.score_under(exchanges, [DECLARED, *(assumed for _, assumed in causes.values())])
+    paths = [
+        _path(card, probe, scores, after_end, {name: row[index] for name, row in zip(causes, others, strict=True)})
+        for index, (probe, scores, after_end) in enumerate(zip(probes, declared, after_ends, strict=True))
+        if scores
+    ]
+    tokens = {t for path in paths for row in (*path.top_ids, path.prompt_ids or []) for t in row} | set(card.end_tokens)
+    return Baseline(
+        model=card.name,
+        source=scorer.description,
+        parameters=scorer.reference.parameters,
+        is_chat_model=scorer.is_chat_model,
+        has_experts=scorer.has_experts,
+        end_tokens=card.end_tokens,
+        pad_id=card.pad_id,
+        noise={precision: round(scorer.expected_noise(precision, exchanges), 4) for precision in PRECISIONS},
+        own_noise=round(scorer.own_noise(exchanges), 4),
+        causes=[cause for cause, _ in causes.values()],
+        paths=paths,
+        pieces={token: scorer.piece(token).decode("latin-1") for token in sorted(tokens)},
+    )
+
+
+def _likeliest_causes(card: ModelCard) -> list[tuple[RecordedCause, Assumption]]:
+    causes = []
+
+    def add(finding_id: str, summary: str, assumed: Assumption, **params: object) -> None:
+        causes.append(
+            (
+                RecordedCause(name=f"{finding_id} {params['value']}", id=finding_id, summary=summary, params=params),
+                assumed,
+            )
+        )
+
+    if rope := card.rope:
+        base = 1e4 if rope.base != 1e4 else 1e6
+        summary = f"The engine behaves as with a RoPE base near {base:,.0f}; the model declares {rope.base:,.0f}."
+        add("rope-base", summary, DECLARED.altering(rope_base=base), value=base, declared=rope.base)
+        add(
+            "rope-scale",
+            "The engine behaves as with RoPE positions scaled down by about 2.",
+            DECLARED.altering(rope_scale=2),
+            value=2,
+        )
+        if rope.scaling:
+            summary = f"The engine does not apply the {rope.scaling} RoPE scaling that the model declares."
+            add("rope-scale", summary, DECLARED.altering(rope_scaling="none"), value=1)
+    if (bos := card.bos_id) is not None:
+        edit = PromptEdit("bos", lambda _, ids: [bos, *ids])
+        summary = "The engine puts a BOS token too many before the prompt."
+        add("bos", summary, DECLARED.editing(edit), value=bos, should_add=str(card.adds_bos).lower())
+    return causes
+
+
+def _hundredths(logits: Floats) -> list:  # type: ignore[type-arg]
+    return np.rint(logits / LOGIT_UNIT).astype(int).tolist()
+
+
+def _path(
+    card: ModelCard, probe: Probe, scores: Scores, after_end: str, others: dict[str, Scores | None]
+) -> RecordedPath:
+    request, output = probe.request, scores.output
+    # The decoder and the replay may part at a near tie; the path is what both agree on.
+    forks = np.flatnonzero(scores.top_ids[:-1, 0] != scores.tokens[:-1])
+    ends = [row for row, token in enumerate(output) if token in card.end_tokens]
+    rows = slice(min([*forks, *ends, len(output)]) + 1)
+    prompt = card.as_raw_prompt(request.messages) if request.messages else request.prompt or ""
+    top_ids, top_logits = scores.top_ids[rows, :STORED_TOP], scores.top_logits[rows, :STORED_TOP]
+    shifted = {name: other.logits_of(scores.top_ids[:, :_SHIFTED_TOP]) for name, other in others.items() if other}
+    return RecordedPath(
+        name=probe.name,
+        messages=request.messages,
+        prompt=prompt,
+        prompt_ids=list(scores.prompt),
+        top_ids=top_ids.tolist(),
+        top_logits=_hundredths(top_logits),
+        log_total=_hundredths(scores.log_total[rows]),
+        end_logit=_hundredths(scores.end_logit[rows]),
+        resumable=[
+            row
+            for row in range(len(top_ids))
+            if row == 0
+            or card.encode_raw(prompt + card.vocabulary.decode(output[:row])) == [*scores.prompt, *output[:row]]
+        ],
+        after_end=after_end,
+        shifts={name: _hundredths(logits[rows] - top_logits[:, :_SHIFTED_TOP]) for name, logits in shifted.items()},
+    )

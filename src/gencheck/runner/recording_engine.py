@@ -1,0 +1,128 @@
+"""Records a baseline from a trusted engine. Its tokens are known only by their text."""
+
+import re
+from dataclasses import replace
+
+from gencheck.checks import agreement, text
+from gencheck.checks.probing import Probe, Probing
+from gencheck.engines.registry import model_of
+from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedPath
+from gencheck.records.errors import GencheckError
+from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange
+from gencheck.runner.live import opened
+from gencheck.runner.model_side import ModelSide
+from gencheck.runner.options import Options
+from gencheck.runner.recording import PATH_TOKENS, STORED_TOP
+from gencheck.scorers.allowance import UNSIMULATED_NOISE
+
+Row = list[tuple[str, float]]
+
+_END, _NOTHING = "", "\0"
+# With no logprobs every rival is taken to be this far behind, so that only the rate of forks counts.
+_ASSUMED_LEAD = 0.7
+_FAR_BEHIND = 8.0
+
+
+def record_engine(target: object, options: Options, listener: Listener) -> Baseline:
+    options = replace(options, model=options.model or model_of(target))
+    card = ModelSide(options, listener).card
+    with opened(target, options, listener) as engine:
+        info = engine.info
+        probing = Probing(engine, card, [], listener, options.seed)
+        probes = agreement.probes(card, options.seed, info)
+        if not card and info.can("prompt"):  # Only a raw prompt can be taken up again after a fork.
+            probes = [p for p in probes if p.request.messages and p.notes["closed"]] + agreement.text_probes(
+                options.seed
+            )
+        wanted = {"logprobs": True, "top_logprobs": STORED_TOP} if info.can("logprobs") else {}
+        asked = [Probe(p.name, p.request.but(max_tokens=PATH_TOKENS, **wanted), p.notes) for p in probes]
+        answered = [exchange for exchange in probing.send(agreement.NAME, asked) if exchange.answered]
+    _refuse_if_broken(answered, info.target, is_chat_model=bool(card and card.template) or not card)
+    ends = {_END, *(card.end_tokens.values() if card else [])}
+    ids = {_END: 0}
+    paths = []
+    for exchange in answered:
+        messages = exchange.request.messages
+        prompt = exchange.request.prompt or (card.as_raw_prompt(messages) if card and messages else None)
+        paths += [_path(exchange, prompt, rows, ids)] if (rows := _rows(exchange, ends)) else []
+    return Baseline(
+        model=options.model or info.served_name or info.target,
+        source=f"{info.name} {info.version or ''}".strip(),
+        parameters=info.parameters,
+        has_real_ids=False,
+        is_chat_model=any(path.messages for path in paths),
+        end_tokens={0: ""},
+        noise=UNSIMULATED_NOISE,
+        own_noise=UNSIMULATED_NOISE[options.precision or info.precision or "bf16"],
+        paths=paths,
+        pieces={token: piece.encode("utf-8", "replace").decode("latin-1") for piece, token in ids.items()},
+    )
+
+
+def _refuse_if_broken(exchanges: list[Exchange], target: str, *, is_chat_model: bool) -> None:
+    defects = [defect for exchange in exchanges if (defect := text.defect_in(exchange))]
+    # Small healthy models loop, or write a broken character, now and then.
+    grave = [defect for defect in defects if defect.id not in ("loop", "broken-text", "run-on", "empty")]
+    closed = [e for e in exchanges if e.notes["closed"] and e.request.messages]
+    problem = None
+    if len(exchanges) < 4:
+        problem = "it answers too few requests"
+    elif len(grave) > 1 or len(defects) > 0.6 * len(exchanges):
+        problem = f"a reply {(grave or defects)[0].what}"
+    elif (
+        is_chat_model
+        and len(closed) > 2
+        and all(
+            e.reply.finish_reason == "length" and e.reply.reasoning is None and "<think>" not in e.reply.text
+            for e in closed
+        )
+    ):
+        problem = "it never stops"
+    if problem:
+        raise GencheckError(f"{target} cannot be trusted for a baseline, since {problem}; check it with gencheck run.")
+
+
+def _rows(exchange: Exchange, ends: set[str]) -> list[Row]:
+    """For each token, the best texts with their logprobs. The path ends where the text is no longer plain."""
+    reply, rows, written = exchange.reply, list[Row](), ""
+    entries = reply.logprobs or []
+    if entries and all(len(entry.best) > 1 for entry in entries):
+        for entry in entries:
+            rivals = [(piece, value) for piece, value in entry.best if piece != entry.text]
+            row = [
+                (_END if piece in ends else piece, value)
+                for piece, value in [(entry.text, entry.logprob or 0), *rivals]
+            ]
+            written += row[0][0]
+            # A penalty, or a piece of a character, would make the path differ from the logprobs.
+            if (
+                not written.isascii()
+                or not reply.text.lstrip().startswith(written.strip())
+                or (rivals and rivals[0][1] > row[0][1])
+            ):
+                return rows
+            rows.append(row)
+        if rows[-1][0][0] == _END:
+            return rows if written.strip() == reply.text.strip() else rows[:-1]
+    else:
+        words = re.findall(r" ?[A-Za-z]+| ?[^\sA-Za-z]|\s", reply.text)[: None if reply.finish_reason == "stop" else -1]
+        rows = [[(word, 0.0), (_NOTHING, -_ASSUMED_LEAD)] for word in words]
+    return rows + [[(_END, 0.0), (_NOTHING, -_ASSUMED_LEAD)]] * (reply.finish_reason == "stop")
+
+
+def _path(exchange: Exchange, prompt: str | None, rows: list[Row], ids: dict[str, int]) -> RecordedPath:
+    rows = [(row + [(_NOTHING, row[-1][1])] * STORED_TOP)[:STORED_TOP] for row in rows]
+    ends = [next((value for piece, value in row if piece == _END), row[-1][1] - _FAR_BEHIND) for row in rows]
+    pieces = [row[0][0] for row in rows]
+    return RecordedPath(
+        name=exchange.probe,
+        messages=exchange.request.messages,
+        prompt=prompt,
+        top_ids=[[ids.setdefault(piece, len(ids)) for piece, _ in row] for row in rows],
+        top_logits=[[round(value / LOGIT_UNIT) for _, value in row] for row in rows],
+        log_total=[0] * len(rows),
+        end_logit=[round(value / LOGIT_UNIT) for value in ends],
+        # Between a word and a space, any tokenizer splits the text as it was generated.
+        resumable=[0, *(row for row in range(1, len(rows)) if pieces[row][:1] == " " and pieces[row - 1][-1:].strip())],
+    )

@@ -1,0 +1,152 @@
+"""The matrix file."""
+
+import math
+import shlex
+import tomllib
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from gencheck.engines.base import DEFAULT_TIMEOUT, parse_engine_options
+from gencheck.records.base import Record
+from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.files import describe_invalid, read_text
+from gencheck.records.precision import Precision
+from gencheck.records.run import Depth
+from gencheck.runner.options import Options
+
+Combination = dict[str, str]
+
+MAX_FILE_BYTES = 2**20
+MOST_AXES, MOST_VALUES = 32, 32
+ALL_COMBINATIONS_UP_TO = 16
+
+
+class ModelEntry(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = None
+    baseline: str | None = None
+    file: str | None = None
+    """What `{model}` stands for in the command, if not `model`."""
+
+
+class Specification(ModelEntry):
+    launch: str | None = None
+    target: str | None = None
+    axes: dict[str, list[str]] = Field(min_length=1, max_length=MOST_AXES)
+    exclude: list[dict[str, str] | list[str]] = Field(default_factory=list)
+    models: list[ModelEntry] = Field(default_factory=list)
+    strength: int = Field(2, ge=2, le=4)
+    depth: Depth = "quick"
+    only: list[str] = Field(default_factory=list)
+    precision: Precision | None = None
+    served_name: str | None = None
+    python: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    seed: int = 0
+    strict: bool = False
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _bits_may_be_a_number(cls, value: Any) -> Any:
+        return str(value)
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _a_name_will_do(cls, entries: Any) -> Any:
+        return (
+            [{"model": entry} if isinstance(entry, str) else entry for entry in entries]
+            if isinstance(entries, list)
+            else entries
+        )
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if not (self.launch or self.target):
+            raise ValueError("it needs launch or target")
+        if not all(entry.model or entry.baseline for entry in self.entries):
+            raise ValueError("it needs model or baseline")
+        if "{flags}" not in self._command and (
+            self.launch or "://" in self._command or self._command.startswith("cmd:")
+        ):
+            raise ValueError("its command needs {flags}")
+        for name, values in self.axes.items():
+            if not 1 <= len(set(values)) == len(values) <= MOST_VALUES:
+                raise ValueError(f"the axis {name} needs 1 to {MOST_VALUES} different values")
+        for rule in self.exclude:
+            pairs = rule.items() if isinstance(rule, dict) else ((None, value) for value in rule)
+            for axis, value in pairs:
+                if not any(value in values for name, values in self.axes.items() if axis in (None, name)):
+                    raise ValueError(f"exclude names {value!r}, which no such axis has")
+        return self
+
+    @property
+    def _command(self) -> str:
+        return f"{self.launch or ''}{self.target or ''}"
+
+    @property
+    def entries(self) -> list[ModelEntry]:
+        return self.models or [self]
+
+    @property
+    def defaults(self) -> Combination:
+        return {name: values[0] for name, values in self.axes.items()}
+
+    def changes(self, combination: Combination) -> Combination:
+        return {name: value for name, value in combination.items() if value != self.axes[name][0]}
+
+    def allows(self, combination: Combination) -> bool:
+        return not any(
+            rule.items() <= combination.items() if isinstance(rule, dict) else set(rule) <= set(combination.values())
+            for rule in self.exclude
+        )
+
+    def combinations(self) -> list[Combination]:
+        """All of them when they are few, else a covering array. The defaults come first."""
+        if math.prod(map(len, self.axes.values())) <= ALL_COMBINATIONS_UP_TO or len(self.axes) <= self.strength:
+            rows = [dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values())]
+        else:
+            from covertable import make
+
+            allowed = {"operator": "fn", "requires": list(self.axes), "evaluate": self.allows}
+            made = make(self.axes, strength=self.strength, constraints=[allowed] if self.exclude else None)
+            rows = [self.defaults, *({name: row[name] for name in self.axes} for row in made)]
+        unique = {tuple(row.values()): row for row in rows if self.allows(row)}
+        return sorted(unique.values(), key=lambda row: len(self.changes(row)))
+
+    def run_of(self, entry: ModelEntry, combination: Combination, base: Options) -> tuple[str | None, Options]:
+        flags = " ".join(filter(None, combination.values()))
+
+        def filled(text: str | None) -> str | None:
+            return text and text.replace("{flags}", flags).replace("{model}", entry.file or entry.model or "{model}")
+
+        shared = self.model_dump(include={"depth", "only", "precision", "served_name", "python", "timeout", "seed"})
+        # With no {flags}, the values are a library engine's constructor options.
+        constructor = {} if "{flags}" in self._command else parse_engine_options(shlex.split(flags))
+        return filled(self.target), replace(
+            base,
+            model=entry.model,
+            baseline=entry.baseline,
+            launch=filled(self.launch),
+            engine_options=constructor,
+            strict=self.strict or base.strict,
+            **shared,
+        )
+
+
+def read_specification(path: str) -> Specification:
+    try:
+        specification = Specification.model_validate(tomllib.loads(read_text(path, MAX_FILE_BYTES)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise GencheckError(f"{path} is not valid TOML ({first_line(error)}); correct it.") from None
+    except ValidationError as error:
+        problem = describe_invalid(error).removeprefix(": ").replace("value error, ", "")
+        raise GencheckError(f"{path} is not a valid matrix ({problem}); see docs/ci.md for its keys.") from None
+    for entry in specification.entries:  # A baseline is found beside the matrix file, or from here.
+        if entry.baseline and (beside := Path(path).parent / entry.baseline).exists():
+            entry.baseline = str(beside)
+    return specification
