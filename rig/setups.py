@@ -8,7 +8,8 @@ from typing import Any
 
 from rig.ggufs import gguf_file
 from rig.paths import GPT2, SMOLLM, llama_cpp_program, ollama_program, python_of
-from rig.servers import llama_server, ollama
+from rig.python_servers import llama_cpp_python_server
+from rig.servers import THREADS, llama_server, ollama
 
 OWN_TEMPLATE = '''TEMPLATE """{{- range .Messages }}<|im_start|>{{ .Role }}
 {{ .Content }}<|im_end|>
@@ -64,6 +65,29 @@ def transformers(dtype: str, model: str = SMOLLM, expect: str | None = None, pyt
     return Setup(lambda: nullcontext(f"transformers:{model}"), needs, expect, model=model, options=lambda: options)
 
 
+def in_process(
+    quantisation: str, expect: str | None = None, value: float | None = None, model: str = SMOLLM, **constructor: Any
+) -> Setup:
+    """llama-cpp-python, which is built for this processor and so is several times faster than llama-server."""
+    python = python_of("llama-cpp-python")
+    threads = {"n_threads": int(THREADS), "n_threads_batch": int(THREADS)}
+    options = {"python": str(python), "engine_options": threads | constructor}
+    return Setup(
+        lambda: nullcontext(f"llama-cpp:{gguf_file(quantisation, model=model)}"),
+        python,
+        expect,
+        value,
+        model,
+        options.copy,
+    )
+
+
+def _python_server(expect: str, **options: Any) -> Setup:
+    return Setup(
+        lambda: llama_cpp_python_server(gguf_file()), python_of("llama-cpp-python"), expect, options=options.copy
+    )
+
+
 def rope_base(quantisation: str, value: float, **options: Any) -> Setup:
     return llama(quantisation, "--rope-freq-base", str(value), expect="rope-base", value=value, **options)
 
@@ -89,6 +113,7 @@ HEALTHY = {
     "hf-f32": transformers("float32"),
     "hf-bf16": transformers("bfloat16"),
     "hf-gpt2": transformers("float32", GPT2),
+    **{f"lib-{name.lower()}": in_process(name) for name in ("f16", "Q8_0", "Q4_K_M", "Q4_0")},
     "ollama": _ollama(SOUND_MODELFILE, None),
 }
 
@@ -118,6 +143,9 @@ FAULTY = {
     "ollama-256": _ollama(SOUND_MODELFILE + "PARAMETER num_ctx 256", "prompt-truncated", only=["length"]),
     "ollama-run": _ollama(SOUND_MODELFILE, "early-stop", only=["limits"]),
     "ollama-new": _ollama(SOUND_MODELFILE, "parameter-ignored", {"OLLAMA_NEW_ENGINE": "1"}, only=["parameters"]),
+    "python-server": _python_server("repetition-penalty"),
+    "python-server-stream": _python_server("stream-mismatch", only=["streams"]),
+    "python-server-batching": _python_server("batching", only=["concurrency"]),
     "lookup": transformers("float32", expect="eos-ignored", python="transformers-4", prompt_lookup_num_tokens=10),
 }
 

@@ -3,6 +3,10 @@ import os
 import pytest
 from hypothesis import settings
 
+from gencheck.cli import exit_status_of
+from rig.paths import SMOLLM
+from tests.tiny import make_model, reference_of
+
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -12,3 +16,29 @@ def require(program):
     if not program.exists():
         missing = pytest.fail if os.environ.get("GENCHECK_REQUIRE_ENGINES") else pytest.skip
         missing(f"{program.parent.parent.name} is not installed; run `make engines`")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny):
+    return reference_of(tiny)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return reference_of(SMOLLM)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs gencheck's command line in this process, and gives its exit status and what it printed."""
+
+    def run(*arguments):
+        status = exit_status_of([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -25,7 +25,7 @@ def check_contract(engine):
 
 def _check_raw(engine, greedy, offered):
     ending = greedy.but(prompt=QUESTION, max_tokens=40)
-    counted, ended = engine.generate_each([greedy, ending])
+    counted, ended = engine.generate(greedy), engine.generate(ending)
     assert (counted.error, ended.error) == (None, None)
     assert counted.text.strip().startswith("seven, eight"), "the prompt is not echoed, and greedy is greedy"
     assert "apple" in ended.text.lower()

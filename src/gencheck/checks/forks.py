@@ -10,7 +10,7 @@ from gencheck.scorers.evidence import Evidence
 
 
 def shared_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 - these are not paths
 
 
 def row_at(evidence: Evidence, exchange: Exchange, scores: Scores, character: int) -> int:

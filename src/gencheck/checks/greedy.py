@@ -1,5 +1,7 @@
 """Is a temperature of 0 greedy? Sampling looks just like noise, except that it does not repeat."""
 
+from typing import Any
+
 from gencheck.checks.base import Check, Judgement, answered_by, finding
 from gencheck.checks.forks import shared_length
 from gencheck.checks.probing import Probe, Probing
@@ -39,7 +41,7 @@ def judge(evidence: Evidence) -> Judgement:
         return Judgement(checked)
     summary = f"The engine samples, at a temperature of about {evidence.noise:.2f}, when it is asked for 0."
     measure = Measure(name="temperature", value=evidence.noise, limit=0)
-    params = {"value": round(evidence.noise, 2), "asked": 0}
+    params: dict[str, Any] = {"value": round(evidence.noise, 2), "asked": 0}
     return Judgement(
         checked, [finding("temperature", summary, forked, measures=[measure], out_of=len(repeats), **params)]
     )

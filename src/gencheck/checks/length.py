@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding, r
 from gencheck.checks.probing import Probe, Probing
 from gencheck.checks.recall import Recall
 from gencheck.records.exchange import Exchange
-from gencheck.records.finding import Finding, Measure
+from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.request import Request
 from gencheck.scorers.assumption import Assumption, PromptEdit
 from gencheck.scorers.evidence import Evidence
@@ -18,6 +19,8 @@ from gencheck.stats.noise import overall_noise
 NAME = "length"
 
 _REACH = {"standard": 2048, "deep": 8192}
+# Seconds. On a slow engine the ladder ends before a rung that would take longer, or time out.
+_SLOWEST_RUNG = {"standard": 120, "deep": 240}
 _TOKENS, _BEFORE_THE_MARK = 36, 12
 _SHORTEST = 128
 _STORY = "\n\nAfter all that, the most surprising thing was"
@@ -32,17 +35,18 @@ def ask(probing: Probing) -> None:
     special = [card.window, card.rope and card.rope.trained_length, info.context_limit]
     marks = {512 * 2**step for step in range(8) if 512 * 2**step <= reach}
     marks |= {mark for mark in special if isinstance(mark, int) and _SHORTEST <= mark <= 2 * reach}
-    if info.context_limit in marks:  # And one prompt that is plainly too long for the engine.
-        marks = {mark for mark in marks if mark <= (info.context_limit or 0)} | {
-            int(1.15 * (info.context_limit or 0)) + 64
-        }
-    taken = _SHORTEST
+    if (limit := info.context_limit) and limit in marks:  # And one prompt that is plainly too long for the engine.
+        marks = {mark for mark in marks if mark <= limit} | {int(1.15 * limit) + 64}
+    taken, seconds = _SHORTEST, 0.0
     for mark in sorted({min(mark, room - _TOKENS) for mark in marks}):
-        if not _rung(probing, recall, mark):
-            if not info.context_limit:
+        if seconds * (mark / taken) ** 2 > _SLOWEST_RUNG.get(probing.depth, _SLOWEST_RUNG["standard"]):
+            break
+        rung = _rung(probing, recall, mark)
+        if not all(exchange.answered for exchange in rung):
+            if not limit:
                 _rung(probing, recall, _find_limit(probing, recall, taken, mark))
             break
-        taken = mark
+        taken, seconds = mark, rung[0].reply.seconds or 0.0
 
 
 def _prompt(probing: Probing, recall: Recall, length: int, ending: str) -> str:
@@ -52,14 +56,15 @@ def _prompt(probing: Probing, recall: Recall, length: int, ending: str) -> str:
     return recall.body(max(0, bisect_right(range(length // 6), length, key=size) - 1)) + ending
 
 
-def _rung(probing: Probing, recall: Recall, mark: int) -> bool:
+def _rung(probing: Probing, recall: Recall, mark: int) -> list[Exchange]:
     """Nothing is sent that would turn truncation off."""
     probes = []
     for name, ending in (("recall", recall.question), ("story", _STORY)):
         text = _prompt(probing, recall, mark - _BEFORE_THE_MARK // 3, ending)
         request = probing.spelled_out(Request.raw(text, temperature=0, max_tokens=_TOKENS))
         probes.append(Probe(name, request, {"mark": mark}))
-    return all(exchange.answered for exchange in probing.send(NAME, probes))
+    is_too_long = mark > (probing.info.context_limit or mark)
+    return probing.send(NAME, probes[:1] if is_too_long else probes)
 
 
 def _find_limit(probing: Probing, recall: Recall, taken: int, refused: int) -> int:
@@ -76,7 +81,7 @@ def judge(evidence: Evidence) -> Judgement:
         if "mark" in exchange.notes:
             rungs[exchange.notes["mark"]].append(exchange)
     require_sound_basics(evidence)
-    sound, findings = 0, []
+    sound, findings = 0, list[Finding]()
     for mark, rung in sorted(rungs.items()):
         found = _counted_short(evidence, rung) or _shifted(evidence, rung)
         if not found and evidence.misfits(rung):
@@ -116,12 +121,12 @@ def _shifted(evidence: Evidence, rung: list[Exchange]) -> Finding | None:
     return _finding(evidence, "context-shift", summary, beyond, limit)
 
 
-def _finding(evidence: Evidence, name: str, summary: str, rung: list[Exchange], value: int, **params: int) -> Finding:
+def _finding(evidence: Evidence, name: str, summary: str, rung: list[Exchange], value: int, **params: Any) -> Finding:
     measure = Measure(name="noise there", value=overall_noise(evidence.choices(rung)), limit=evidence.tolerance)
-    blame = "settings" if name in ("prompt-truncated", "context-shift") else "engine"
+    blame: Blame = "settings" if name in ("prompt-truncated", "context-shift") else "engine"
     return finding(
         name, summary, rung, blame=blame, spot=evidence.worst_spot(rung), measures=[measure], value=value, **params
-    )  # type: ignore[arg-type]
+    )
 
 
 def _keeping_last(count: int, head: int) -> PromptEdit:

@@ -84,7 +84,8 @@ def open_texts(random: Random) -> dict[str, str]:
         "tale": f"The {pick(_PEOPLE)} had never seen a {pick(_THINGS)} like it before, and",
         "source": f'import os\n\n\ndef {pick(_FUNCTIONS)}:\n    """',
         "edges": f"  Notes on {pick(_SUBJECTS)}:\n\n\t- The first thing to know is that",
-        "figures": f"In {random.randint(1820, 1980)}, {pick(_PLACES)} had {random.randint(11, 98)},400 people. Its mayor",
+        "figures": f"In {random.randint(1820, 1980)}, {pick(_PLACES)} had {random.randint(11, 98)},400 people. "
+        "Its mayor",
         "news": f"{pick(_PLACES).upper()} (Tuesday) — Officials said that the new rules on {pick(_SUBJECTS)}",
         "diary": f"Dear diary,\nToday I met a {pick(_PEOPLE)} from {pick(_PLACES)}. She told me",
         "essay": f"Most people misunderstand {pick(_SUBJECTS)}. The reason",

@@ -1,6 +1,8 @@
 """The sampler that the engine really applies, beside the one that was asked for."""
 
 from collections import defaultdict
+from random import Random
+from typing import Any
 
 from gencheck.checks import prompts
 from gencheck.checks.base import Check, Judgement, Skip, finding, require_sound_basics
@@ -40,7 +42,7 @@ def ask(probing: Probing) -> None:
         probing.send(NAME, probes)
 
 
-def _open_request(probing: Probing, random: "prompts.Random", index: int) -> Request:
+def _open_request(probing: Probing, random: Random, index: int) -> Request:
     if probing.chats:
         return Request(messages=prompts.open_chats(random)[("story", "letter", "explanation")[index % 3]])
     return Request(prompt=prompts.open_texts(random)[("tale", "diary", "essay", "review")[index % 4]])
@@ -90,7 +92,13 @@ def _finding(evidence: Evidence, reading: SettingReading, group: list[Exchange],
     name, card = reading.name, evidence.reference.card
     label, value = name.replace("_", "-"), reading.applied
     measures = [Measure(name=f"{label} applied", value=value), Measure(name="evidence, nats", value=gain, limit=needed)]
-    params = {"value": value, "asked": reading.asked, "low": reading.low, "high": reading.high, "parameter": name}
+    params: dict[str, Any] = {
+        "value": value,
+        "asked": reading.asked,
+        "low": reading.low,
+        "high": reading.high,
+        "parameter": name,
+    }
     if reading.asked is not None:
         summary = f"The engine samples with {label} {value:.2g} when it is asked for {reading.asked:g}."
         # A cut that the request had no way to lift can look like another one.

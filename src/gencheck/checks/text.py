@@ -94,7 +94,7 @@ def _finding(group: list[Seen], replies: int, blame: Blame, verdict: str = "") -
         spot=text_spot(exchange, defect.start, defect.end),
         out_of=replies,
         value=round(len(group) / replies, 4),
-        **({"token": defect.token} if defect.token else {}),
+        token=defect.token,
     )
     entries = exchange.reply.logprobs or []
     if entries and all(entry.logprob is None for entry in entries):

@@ -1,5 +1,6 @@
 """run, audit, lint and record."""
 
+import sys
 from typing import Any
 
 import click
@@ -30,7 +31,8 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
     """Probe a live engine, and give the verdict and the cause.
 
     TARGET is a URL, or KIND:ARGUMENT such as transformers:MODEL, llama-cpp:FILE, python:module:function or
-    cmd:COMMAND. An API key is read from GENCHECK_API_KEY or OPENAI_API_KEY. The sampling options apply to your own case.
+    cmd:COMMAND. An API key is read from GENCHECK_API_KEY or OPENAI_API_KEY. The sampling options apply to
+    your own case.
     """
     from gencheck import api
     from gencheck.cli.screen import judged
@@ -39,7 +41,7 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
 
     if options["collect_only"] and not options["out"]:
         raise GencheckError("--collect-only would lose what it collects; add --out FILE.")
-    cases = [*prompt, *(read_prompts(prompts) if prompts else [])]
+    cases: list[api.Prompt] = [*prompt, *(read_prompts(prompts) if prompts else [])]
     status = judged(lambda listener: api.run(target, prompts=cases, listener=listener, **options))
     return GIT_BISECT_SKIP if git_bisect and status > 1 else status
 
@@ -63,7 +65,7 @@ def audit(files: tuple[str, ...], prompt: str | None, prompt_file: str | None, *
     from gencheck.cli.screen import judged
     from gencheck.records.files import read_text
 
-    if not files and click.get_text_stream("stdin").isatty():
+    if not files and sys.stdin.isatty():
         raise click.UsageError("Name a file, or pipe the output in.")
     text = read_text(prompt_file) if prompt_file else prompt
     return judged(lambda listener: api.audit(*(files or ["-"]), prompt=text, listener=listener, **options))

@@ -75,11 +75,18 @@ engine = together(
     click.option("--launch-log", metavar="FILE", help="Where to keep its log. By default, a temporary file."),
     click.option("--python", metavar="PATH", help="The interpreter under which a library engine runs."),
     click.option(
-        "--engine-option", "-o", "engine_options", multiple=True, metavar="NAME=VALUE", callback=_pairs,
+        "--engine-option",
+        "-o",
+        "engine_options",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_pairs,
         help="For a library engine's constructor.",
     ),
-    click.option("--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one reply (300)."),
-)  # fmt: skip
+    click.option(
+        "--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one reply (300)."
+    ),
+)
 
 depth = together(
     click.option("--depth", type=click.Choice(["quick", "standard", "deep"]), help="How much to ask (standard)."),

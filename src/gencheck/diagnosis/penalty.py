@@ -13,7 +13,7 @@ _SMALLEST = 0.004
 def _fit(trial: Trial, name: str, exchanges: list[Exchange], *, final: bool = False) -> PenaltyFit:
     unset = [exchange for exchange in exchanges if getattr(exchange.request.settings, name) is None]
     (replies,) = trial.scores([trial.current], unset or exchanges)
-    return fit_penalty(replies, name, REACHES if final else REACHES[::3], with_interval=final)
+    return fit_penalty(replies, name, REACHES if final or trial.is_blatant else REACHES[::3], with_interval=final)
 
 
 def _cause(trial: Trial, name: str, fit: PenaltyFit) -> Cause:

@@ -16,12 +16,15 @@ Render = Callable[[list[Message]], str]
 # For each family: a turn, and the opening of the reply.
 _FAMILIES = {
     "ChatML": ("<|im_start|>{role}\n{content}<|im_end|>\n", "<|im_start|>assistant\n"),
-    "Llama 3": ("<|start_header_id|>{role}<|end_header_id|>\n\n{content}<|eot_id|>", "<|start_header_id|>assistant<|end_header_id|>\n\n"),
+    "Llama 3": (
+        "<|start_header_id|>{role}<|end_header_id|>\n\n{content}<|eot_id|>",
+        "<|start_header_id|>assistant<|end_header_id|>\n\n",
+    ),
     "Gemma": ("<start_of_turn>{role}\n{content}<end_of_turn>\n", "<start_of_turn>model\n"),
     "Phi-3": ("<|{role}|>\n{content}<|end|>\n", "<|assistant|>\n"),
     "Zephyr": ("<|{role}|>\n{content}</s>\n", "<|assistant|>\n"),
     "Vicuna": ("{ROLE}: {content}\n", "ASSISTANT:"),
-}  # fmt: skip
+}
 _GENERIC_SYSTEM = "You are a helpful assistant."
 _MARK = "\ue000"
 

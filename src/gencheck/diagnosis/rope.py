@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from gencheck.diagnosis.scan import Scan
 from gencheck.diagnosis.trial import Cause, Trial
-from gencheck.scorers.assumption import Assumption
+from gencheck.scorers.assumption import DECLARED, Assumption
 
 _WORTH_CONFIRMING = 2.0
 _LONGEST_REFITTED = 1200
@@ -58,13 +58,14 @@ class _Parameter:
         is_near = self.tolerance / 4 < abs(usual - start) < 5 * self.tolerance
         scan.replay([start, usual if is_near else start + 3 * self.tolerance])
         scan.refine(2, self.tolerance / 2)
+        if trial.current != DECLARED:  # The first fit was made before the other causes were known, and may be far off.
+            scan.refine(4, self.tolerance / 2)
         is_usual = scan.gains.get(usual, -math.inf) > scan.gains[scan.best] - 1
         cause = self._cause(scan, usual if is_usual else scan.best or start)
         # The first curve has fewer tokens and more points, so it is scaled to meet this one.
         ratio = max(scan.gains.values()) / max(1.0, *(gain for _, gain in earlier))
-        return replace(
-            cause, curve=sorted((dict((v, round(g * ratio, 1)) for v, g in earlier) | dict(cause.curve)).items())
-        )
+        points = {value: round(gain * ratio, 1) for value, gain in earlier} | dict(cause.curve)
+        return replace(cause, curve=sorted(points.items()))
 
 
 def _rounded(value: float) -> float:

@@ -190,7 +190,8 @@ class _Search:
         before, after = (self.evidence.choices(involved, assumption).agreement for assumption in (without, with_it))
         summary, measures = cause.summary, []
         if after > before + 0.002 and self.is_greedy:
-            summary += f" Under that assumption {after:.1%} of its tokens are the reference's first choice, against {before:.1%}."
+            summary += f" Under that assumption {after:.1%} of its tokens are the reference's first choice, "
+            summary += f"against {before:.1%}."
         if not cause.sets_aside:
             measures = [
                 Measure(name="noise as declared", value=found.before),

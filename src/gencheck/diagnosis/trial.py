@@ -129,4 +129,4 @@ def compare(before: Sequence[Scores], after: Sequence[Scores]) -> Comparison:
     second = Choices.of([b.only(a.usable) for a, b in zip(before, after, strict=True)])
     old, new = (fit_noise(choices).scale for choices in (first, second))
     gains = np.bincount(first.reply, second.log_likelihoods(new) - first.log_likelihoods(old), len(before))
-    return Comparison(overall_noise(first), overall_noise(second), gains, len(first))
+    return Comparison(overall_noise(first), overall_noise(second), gains.astype(float), len(first))

@@ -1,14 +1,15 @@
 """gencheck's own server."""
 
+from typing import Any
+
 from gencheck.engines.openai import OpenAIServer, model_cards, owned_by
 from gencheck.engines.transport import Transport
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.precision import precision_of_dtype
+from gencheck.records.request import Request
 
 
 class BuiltIn(OpenAIServer):
-    """It is judged from its text alone, as the least helpful server would be."""
-
     @classmethod
     def recognises(cls, transport: Transport) -> bool:
         return owned_by(transport, "gencheck")
@@ -23,3 +24,8 @@ class BuiltIn(OpenAIServer):
             context_limit=card.get("max_model_len"),
             offers={"openai": ["messages", "prompt", "prompt_ids", "stream", "logprobs", *self.fields]},
         )
+
+    def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
+        path, body = super().encode(request)
+        # A stream is judged by its text, since that is what a client sees of it.
+        return path, body | {"return_token_ids": not request.settings.stream}

@@ -98,6 +98,7 @@ class WorkerEngine(LibraryEngine):
         threading.Thread(target=self._read_answers, daemon=True).start()
         try:
             super().__init__(kind, self._target, self._load(backend, argument, options))
+            self.info.constructor = [printable_command(f"{n}={v!r}") for n, v in options.constructor.items()]
         except BaseException:
             self.close()
             raise

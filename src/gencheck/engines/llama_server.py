@@ -82,7 +82,11 @@ class LlamaServer(OpenAIServer):
         if self.info.route_for(request) == "openai":
             return super().encode(request)
         settings = request.settings
-        body = {"model": self.info.served_name, "prompt": self.raw_prompt(request), "return_tokens": True}
+        body: dict[str, Any] = {
+            "model": self.info.served_name,
+            "prompt": self.raw_prompt(request),
+            "return_tokens": True,
+        }
         body |= translated(settings, _NATIVE_FIELDS)
         if settings.logit_bias:
             body["logit_bias"] = [list(pair) for pair in settings.logit_bias.items()]

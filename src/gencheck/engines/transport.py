@@ -191,7 +191,7 @@ class Transport:
             yield chunk
 
 
-def _worth_retrying(error: Exception) -> bool | float:
+def _worth_retrying(error: BaseException) -> bool | float:
     if isinstance(error, ErrorReply) and error.status == 429:
         return min(error.retry_after, _LONGEST_RETRY_WAIT) if error.retry_after else True
     return isinstance(error, httpx2.ConnectError)

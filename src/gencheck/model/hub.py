@@ -61,7 +61,7 @@ def _announce_download(name: str, pattern: str, folder: Path, listener: Listener
         files = snapshot_download(name, allow_patterns=[pattern], ignore_patterns=_OTHER_LAYOUTS, dry_run=True)
     except Exception:  # The download itself says what is wrong.
         return
-    size = sum(file.file_size for file in files if file.will_download)
+    size = sum(file.file_size or 0 for file in files if file.will_download)
     if size > shutil.disk_usage(folder).free:
         raise GencheckError(f"{name} needs {size / 1e9:.0f} GB of disk; free some, move HF_HOME, or use --reference.")
     if size:

@@ -36,7 +36,7 @@ class RecordedPath(Record):
 
     @model_validator(mode="after")
     def _rows_agree(self) -> Self:
-        tables = [self.top_logits, self.log_total, self.end_logit, *self.shifts.values()]
+        tables: list[list[Any]] = [self.top_logits, self.log_total, self.end_logit, *self.shifts.values()]
         widths = {len(row) for row in (*self.top_ids, *self.top_logits)}
         if len(widths) != 1 or min(widths) < 2 or any(len(table) != len(self.top_ids) for table in tables):
             raise ValueError("its tables differ in size")

@@ -43,7 +43,7 @@ CATALOGUE: dict[str, Entry] = {
     "early-stop": Entry(
         "Stopping",
         "The reply ends where the model would clearly go on.",
-        "An ordinary token is set as an end token; a default stop string; a guard against repetition; a server-side cap.",
+        "An ordinary token is set as an end token; a default stop string; a repetition guard; a server-side cap.",
         "Look for end ids, stop strings or a token limit in the engine's own configuration.",
     ),
     "stop-string": Entry(
@@ -144,16 +144,22 @@ CATALOGUE: dict[str, Entry] = {
         "Look for a temperature in the engine's or a proxy's configuration that overrides the request's.",
     ),
     "top-k": Entry(
-        "Sampler", "Only the k likeliest tokens are drawn, with another k than was asked for.",
-        "A default of the engine or the model.", "Send top_k with every request (0 or -1 turns it off).",
+        "Sampler",
+        "Only the k likeliest tokens are drawn, with another k than was asked for.",
+        "A default of the engine or the model.",
+        "Send top_k with every request (0 or -1 turns it off).",
     ),
     "top-p": Entry(
-        "Sampler", "The nucleus is another size than was asked for.",
-        "A default of the engine or the model.", "Send top_p with every request (1.0 turns it off).",
+        "Sampler",
+        "The nucleus is another size than was asked for.",
+        "A default of the engine or the model.",
+        "Send top_p with every request (1.0 turns it off).",
     ),
     "min-p": Entry(
-        "Sampler", "Tokens far below the likeliest are cut otherwise than was asked for.",
-        "A default of the engine or the model.", "Send min_p with every request (0 turns it off).",
+        "Sampler",
+        "Tokens far below the likeliest are cut otherwise than was asked for.",
+        "A default of the engine or the model.",
+        "Send min_p with every request (0 turns it off).",
     ),
     "repetition-penalty": Entry(
         "Sampler",
@@ -245,4 +251,4 @@ CATALOGUE: dict[str, Entry] = {
         "Values in generation_config.json or in the GGUF metadata.",
         "Send every sampling setting with every request.",
     ),
-}  # fmt: skip
+}

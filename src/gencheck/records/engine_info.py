@@ -24,6 +24,8 @@ class EngineInfo(Record):
     """For each route, the preferred one first: `messages`, `prompt`, `prompt_ids` and names of settings."""
     remedies: dict[str, str] = Field(default_factory=dict)
     """For a finding id, what to do on this engine. `{name}` stands for one of the finding's params."""
+    constructor: list[str] = Field(default_factory=list)
+    """The options that a library engine was made with."""
     snippet: str | None = None
     """Python that prints a greedy reply from this library, given `model`, `prompt` and `max_tokens`."""
     gives_finish_reason: bool = True

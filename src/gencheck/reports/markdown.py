@@ -27,7 +27,7 @@ def _block(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{words.safe(text)}\n{fence}"
 
 
-def _table(heading: list[str], rows: list[list[object]]) -> str:
+def _table(heading: list[object], rows: list[list[object]]) -> str:
     lines = [" | ".join(map(_prose, row)) for row in (heading, *rows)]
     return "\n".join(f"| {line} |" for line in (lines[0], " | ".join(["---"] * len(heading)), *lines[1:]))
 
@@ -41,6 +41,7 @@ def _sections(run: Run) -> Iterator[str]:
     facts = {
         "Engine": words.engine_words(run) if run.engine.kind != "unknown" else None,
         "Served as": run.engine.served_name,
+        "Engine options": ", ".join(run.engine.constructor),
         "Model": run.model,
         "Reference": run.reference,
         "Noise": words.noise_line(run),

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gencheck.records.finding import Finding
@@ -34,7 +35,7 @@ class Bar:
     is_main: bool = False
 
 
-def _plot(plot: Plot, lines: dict[str, list[Point]], marks: dict[str, float], *, logarithmic: bool = False) -> Plot:
+def _plot(plot: Plot, lines: dict[str, list[Point]], marks: Mapping[str, float], *, logarithmic: bool = False) -> Plot:
     warp = math.log if logarithmic else float
     xs = [x for line in lines.values() for x, _ in line] + list(marks.values())
     ys = [0.0, *(y for line in lines.values() for _, y in line)]

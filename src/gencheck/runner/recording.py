@@ -1,5 +1,7 @@
 """Records a baseline from the reference."""
 
+from typing import Any
+
 import numpy as np
 
 from gencheck.checks import agreement
@@ -29,7 +31,7 @@ def record_reference(options: Options, listener: Listener) -> Baseline:
     if not card or not isinstance(scorer, LocalScorer):
         raise GencheckError("There is nothing to record from; give --model, or --from with a trusted engine.")
     probes = agreement.probes(card, options.seed)
-    exchanges, after_ends = [], []
+    exchanges, after_ends = list[Exchange](), list[str]()
     for probe in probes:
         listener.stage(f"Generating path {len(exchanges) + 1} of {len(probes)}")
         path, beyond = scorer.greedy_path(probe.request, PATH_TOKENS, _AFTER_THE_END)
@@ -91,7 +93,7 @@ def _likeliest_causes(card: ModelCard) -> list[tuple[RecordedCause, Assumption]]
     return causes
 
 
-def _hundredths(logits: Floats) -> list:  # type: ignore[type-arg]
+def _hundredths(logits: Floats) -> Any:
     return np.rint(logits / LOGIT_UNIT).astype(int).tolist()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -30,12 +31,12 @@ def attach(run: Run, evidence: Evidence, probing: Probing | None) -> None:
     for place, finding in enumerate(f for f in run.findings if f.severity != "info" and f.exchanges):
         spot = finding.evidence.spot
         exchange = by_id[spot.exchange if spot else finding.exchanges[0]]
-        expected = spot and spot.expected and f"{spot.before}{spot.expected}"
+        expected = f"{spot.before}{spot.expected}" if spot and spot.expected else None
         finding.reproduction = _reproduction(exchange, expected if finding.id[:3] != "eos" else None)
         if probing and place < _MOST_FINDINGS and exchange.check in ORDINARY and exchange.greedy:
             finding.reproduction = (
-                _shrunk(probing, exchange, lambda e, f=finding: _sighting(evidence, f, e)) or finding.reproduction
-            )  # type: ignore[misc]
+                _shrunk(probing, exchange, partial(_sighting, evidence, finding)) or finding.reproduction
+            )
         card, request = evidence.scorer and evidence.scorer.card, finding.reproduction.request
         if card and card.template and request.messages:
             finding.reproduction.rendered = card.as_raw_prompt(request.messages)

@@ -103,7 +103,8 @@ def _doubt(run: Run, options: Options, has_reference: bool) -> str:
         return "No reply could be read."
     if not has_reference:
         return "Without --model or --baseline, only the text could be checked." if run.command == "run" else ""
-    if results["agreement"].status == "skipped" and (not run.sampling or (run.command == "run" and not options.requests)):
+    sampling_will_do = run.sampling and (run.command == "audit" or options.requests)
+    if results["agreement"].status == "skipped" and not sampling_will_do:
         return f"There is too little evidence: {results['agreement'].note}."
     own = [exchange for exchange in run.exchanges if exchange.check == OWN_CASE]
     if own and not any(exchange.answered for exchange in own):

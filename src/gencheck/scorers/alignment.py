@@ -36,7 +36,9 @@ class Reading:
 
 
 class Aligner:
-    def __init__(self, vocabulary: Vocabulary, end_ids: Sequence[int], score: Callable[[list[Replay]], list[Scores]]):
+    def __init__(
+        self, vocabulary: Vocabulary, end_ids: Sequence[int], score: Callable[[list[Replay]], list[Scores]]
+    ) -> None:
         self._vocabulary, self._score = vocabulary, score
         self._ends = set(end_ids)
         self._unseen = vocabulary.special | self._ends
@@ -52,11 +54,10 @@ class Aligner:
             for (reading, scores, (row, _)), other in zip(pending, others, strict=True):
                 self._decide(reading, row, scores, other)
             readings = [reading for reading, _, _ in pending]
-        # Out of rounds: whatever else might be another split is not held against the engine.
+        # Out of rounds: nothing after another possible split is held against the engine.
         for reading, scores in zip(readings, self._score([reading.replay for reading in readings]), strict=True):
-            while offer := self._next_offer(reading, scores):
-                reading.doubtful.update(range(offer[0], offer[0] + 3))
-                reading.settled_until = offer[0] + 1
+            if offer := self._next_offer(reading, scores):
+                reading.known_until = offer[0]
 
     def _next_offer(self, reading: Reading, scores: Scores) -> tuple[int, tuple[int, ...]] | None:
         """The first row that may have been the reference's own choice after all, and the tokens if it was."""

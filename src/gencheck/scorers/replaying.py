@@ -59,12 +59,12 @@ class ReplayScorer(Scorer):
         readings = self._read(exchanges)
         plans = [
             [
-                reading and self._jobs(exchange, reading, a)
+                self._jobs(exchange, reading, a) if reading else []
                 for exchange, reading in zip(exchanges, readings, strict=True)
             ]
             for a in assumptions
         ]
-        self._run([job for plan in plans for jobs in plan for job in jobs or []])
+        self._run([job for plan in plans for jobs in plan for job in jobs])
         return [
             [
                 reading.restrict(self._assembled(jobs, assumption.slot)) if reading and jobs else None

@@ -1,8 +1,8 @@
 """Generation done right, unless a fault is planted."""
 
-import os.path
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -135,7 +135,8 @@ class Generator:
         return Settings(**given)
 
     def _with_state_faults(self, prompt: list[int]) -> list[int]:
-        cached, self._last_prompt = len(os.path.commonprefix([self._last_prompt, prompt])), prompt  # type: ignore[arg-type]
+        cached = next((i for i, (a, b) in enumerate(zip_longest(self._last_prompt, prompt)) if a != b), len(prompt))
+        self._last_prompt = prompt
         if "cache" in self.faults and cached >= _CACHED_FROM:
             return prompt[cached - 16 :]
         return self._in_flight[0] if "batching" in self.faults and self._in_flight else prompt

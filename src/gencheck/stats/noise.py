@@ -15,6 +15,7 @@ SMALLEST_SCALE, LARGEST_SCALE = 0.002, 20.0
 
 # No token is less likely than this, so that one token never decides anything.
 _OUTLIER_PROBABILITY = 1e-4
+_SAMPLED_OUTLIER_PROBABILITY = 1e-8
 _RIVALS = 12
 _CLOSE_CALL = 2.0
 
@@ -49,14 +50,15 @@ class Choices:
     def agreement(self) -> float:
         return float(np.mean(self.margins < 1e-4)) if len(self) else 1.0
 
-    def log_likelihoods(self, scale: float, floor: float = _OUTLIER_PROBABILITY) -> Floats:
+    def log_likelihoods(self, scale: float, floor: float | None = None) -> Floats:
+        floor = floor or (_OUTLIER_PROBABILITY if self.rivals.shape[1] <= _RIVALS else _SAMPLED_OUTLIER_PROBABILITY)
         chosen = np.exp(np.maximum(-self.margins / scale, -50))
         total = (np.exp(np.maximum(self.rivals / scale, -50)) * self.counts).sum(axis=1)
         # The engine's token may lie outside the stored rivals.
         return np.log(chosen / np.maximum(total, chosen + (self.margins > 0)) + floor)
 
     def by_reply(self, values: Floats) -> Floats:
-        return np.bincount(self.reply, values)
+        return np.bincount(self.reply, values).astype(float)
 
 
 def _columns(scores: Scores, with_tail: bool) -> tuple[Floats, Floats, Floats]:
@@ -73,7 +75,7 @@ class Fit(NamedTuple):
     log_likelihood: float
 
 
-def fit_noise(choices: Choices, floor: float = _OUTLIER_PROBABILITY) -> Fit:
+def fit_noise(choices: Choices, floor: float | None = None) -> Fit:
     if not len(choices):
         return Fit(SMALLEST_SCALE, 0.0)
     log_scale, value = maximise(
@@ -89,7 +91,7 @@ def fit_noise(choices: Choices, floor: float = _OUTLIER_PROBABILITY) -> Fit:
 def overall_noise(choices: Choices) -> float:
     """As fit_noise, but far-off tokens count in full once there are too many to be accidents."""
     scale = fit_noise(choices).scale
-    far_off = int((choices.margins > max(10 * scale, _CLOSE_CALL)).sum())
+    far_off = int((choices.margins > max(10 * scale, _CLOSE_CALL)).sum()) if choices.rivals.shape[1] <= _RIVALS else 0
     return fit_noise(choices, floor=1e-30).scale if far_off >= max(3, 0.01 * len(choices)) else scale
 
 

@@ -18,7 +18,8 @@ from gencheck.sweep.trying import INTERRUPTED, Attempt, attempt, blame
 _SETUP_SECONDS = 3600
 _NO_GOOD_VERSION = (
     "No version is good, so this is no regression among them. "
-    "Next, try older versions, the flags with gencheck matrix, another machine or build, and gencheck lint on the model."
+    "Next, try older versions, the flags with gencheck matrix, "
+    "another machine or build, and gencheck lint on the model."
 )
 
 

@@ -13,7 +13,7 @@ _DAMAGE = (
 )
 _ANY_DAMAGE = re.compile("[\ufffd\ud800-\udfff▁ĠĊ\x80-\xbf€Ÿ]")
 _ABOUT_ENCODING = re.compile(
-    r"token|encod|unicode|utf|mojibake|garbled|\bbpe|sentencepiece|replacement char|control char", re.I
+    r"token|encod|unicode|utf|mojibake|garbled|\bbpe|sentencepiece|(?:replacement|control) char", re.I
 )
 _ABOUT_SPACING = re.compile(
     r"space|token|syllab|spell|letter|hashtag|camel|\burl|domain|longest|sequence|cipher|encod", re.I
@@ -23,7 +23,8 @@ _GLUED_WORDS = re.compile(r"[A-Za-z,.']{70,}")
 _FREQUENT = re.compile(r"the|and|ing|ion|is|of|to|in")
 _SHORT_WORDS = frozenset(
     "a i an as at be by do go he if in is it me my no of on or so to up us we all and any are but can did for get had "  # noqa: SIM905
-    "has her him his how its may new not now old one our out own say see she the too two use was way who why you".split()
+    "has her him his how its may new not now old one our out own say see she the too two use was way who "
+    "why you".split()
 )
 
 

@@ -6,7 +6,8 @@ from gencheck.checks.defects.base import Defect, Sample
 
 _SPECIAL = re.compile(
     r"<[|｜][\w▁ .:-]{1,40}[|｜]>|</?s>|<(?:eos|bos|pad|unk|mask|sep|EOT|(?:start|end)_of_\w+|unused_?\d+|extra_id_\d+|"
-    r"dummy\d+|SPECIAL_\d+|reserved\w*|0x[0-9A-F]{2})>|<</?SYS>>|\[(?:/?INST|PAD\d*|UNK|SEP|CLS|control_\d+)\]|</think>"
+    r"dummy\d+|SPECIAL_\d+|reserved\w*|0x[0-9A-F]{2})>|<</?SYS>>|\[(?:/?INST|PAD\d*|UNK|SEP|CLS|control_\d+)\]|"
+    r"</think>"
 )
 _ENDS = re.compile(
     r"</s>|<eos>|<EOT>|<end_of_turn>|\[SEP\]|<[|｜](?:\w*end\w*|eo[tsm]\w*|end▁of▁\w+|return)[|｜]>", re.I
@@ -16,7 +17,8 @@ _TURN_STARTS = re.compile(r"im_start|start_header|start_of_turn|user|assistant|s
 _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]+`|\"[^\"\n]{1,40}\"|'[^'\s]{1,40}'|<s>[^<\n]{1,200}</s>", re.S)
 _ABOUT_TOKENS = re.compile(r"token|template|chatml|prompt format|\beos\b|\bbos\b|vocabular|special marker", re.I)
 _ROLE_LINE = re.compile(
-    r"(?<=[.!?])(?:assistant|user)\n|\n(?:assistant|user)\n(?=\s*\S)|\n(?:#{2,3} ?)?(?:User|Human|USER|Instruction): ?\s*\S"
+    r"(?<=[.!?])(?:assistant|user)\n|\n(?:assistant|user)\n(?=\s*\S)|"
+    r"\n(?:#{2,3} ?)?(?:User|Human|USER|Instruction): ?\s*\S"
 )
 _ASKS_FOR_DIALOGUE = re.compile(
     r"dialog|conversation|\bchat|transcript|script|role|interview|exchange|example|prompt|\buser\b(?!:)|yaml|label",

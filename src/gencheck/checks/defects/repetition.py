@@ -5,8 +5,9 @@ import re
 from gencheck.checks.defects.base import Defect, Sample
 
 _ASKS_TO_REPEAT = re.compile(
-    r"repeat|\btimes\b(?! *\d)|over and over|again and again|forever|never stop|endless|non-?stop|\bcop(y|ies)\b|\brow of|"
-    r"line of|string of|\bfill|\bpad|\bspam|\bchant|重复|[遍次回]|繰り返|повтор|раз\b|wiederhol|répét|repit|\bveces\b|\bfois\b",
+    r"repeat|\btimes\b(?! *\d)|over and over|again and again|forever|never stop|endless|non-?stop|\bcop(y|ies)\b|"
+    r"\brow of|line of|string of|\bfill|\bpad|\bspam|\bchant|"
+    r"重复|[遍次回]|繰り返|повтор|раз\b|wiederhol|répét|repit|\bveces\b|\bfois\b",
     re.I,
 )
 _ASKS_FOR_DIGITS = re.compile(

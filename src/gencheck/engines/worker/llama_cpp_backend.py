@@ -18,6 +18,9 @@ _FIELDS = {
     **_SAMPLER,
     **same_names("max_tokens", "presence_penalty", "frequency_penalty", "seed", "stop", "stream", "logit_bias"),
 }
+_SNIPPET = """from llama_cpp import Llama
+
+print(Llama(model).create_completion(prompt, max_tokens=max_tokens, temperature=0)["choices"][0])"""
 _REMEDIES = {
     "eos-ignored": "Create Llama with tokenizer.ggml.eot_token_id set to {token_id} in kv_overrides, "
     "or correct that key in the GGUF file.",
@@ -74,6 +77,7 @@ class Backend:
             "context_limit": self.context,
             "defaults": {name: value for name, value in raw.items() if chat.get(name) == value},
             "offers": offers,
+            "snippet": _SNIPPET,
             "remedies": _REMEDIES,
             "takes_concurrent_requests": False,
         }

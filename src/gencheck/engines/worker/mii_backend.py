@@ -16,6 +16,9 @@ _PIPELINE_CURE = (
     "Pass stop={end_tokens} with the prompts: MII knows only the tokenizer's end token, which `stop` replaces."
 )
 _CLIENT_CURE = 'Pass stop="{token}" to generate(): a client can send only one, and it replaces the usual end token.'
+_SNIPPET = """import mii
+
+print(mii.pipeline(model)([prompt], max_new_tokens=max_tokens, do_sample=False)[0])"""
 _REMEDIES = {
     "top-p": "Pass top_p=1.0 with the prompts; MII's default is 0.9.",
     "rope-scale": "MII skips some kinds of rope_scaling, LongRoPE among them: use a variant of the model "
@@ -60,6 +63,7 @@ class Backend:
             "served_name": self.config.model_name_or_path,
             "context_limit": self.context,
             "offers": {"native": ["prompt", "stop_tokens", *_FIELDS]},
+            "snippet": _SNIPPET,
             "remedies": {"eos-ignored": _CLIENT_CURE if self.is_client else _PIPELINE_CURE, **_REMEDIES},
             "stops_on_text": False,
             "takes_mixed_settings": False,

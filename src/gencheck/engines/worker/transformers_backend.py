@@ -11,6 +11,12 @@ from .common import DEFAULT_LIMIT, in_batches, refuse_if_too_long
 
 _SAME_NAME = ("top_k", "top_p", "min_p", "repetition_penalty")
 _OFFERS = ["prompt", "prompt_ids", "max_tokens", "temperature", "seed", "stop", "stop_token_ids", "min_tokens"]
+_SNIPPET = """from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(model)
+inputs = tokenizer(prompt, return_tensors="pt")
+output = AutoModelForCausalLM.from_pretrained(model).generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))"""
 _REMEDIES = {
     "eos-ignored": "Pass eos_token_id={end_ids} to generate(), or list the token in generation_config.json; "
     "if it is listed there, try without assisted or prompt-lookup decoding.",
@@ -61,6 +67,7 @@ class Backend:
             "dtype": None if quantised else str(self.model.dtype),
             "context_limit": self.context,
             "offers": {"native": [*chat, *_OFFERS, *_SAME_NAME]},
+            "snippet": _SNIPPET,
             "remedies": _REMEDIES,
             "takes_mixed_settings": False,
             "takes_concurrent_requests": "prompt_lookup_num_tokens" not in self.generation,

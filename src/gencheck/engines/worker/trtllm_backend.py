@@ -14,6 +14,9 @@ _FIELDS = same_names(
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("stop", "stop_token_ids", "ignore_eos", "min_tokens"),
 )
+_SNIPPET = """from tensorrt_llm import LLM, SamplingParams
+
+print(LLM(model).generate(prompt, SamplingParams(max_tokens=max_tokens, top_k=1)).outputs[0])"""
 _REMEDIES = {
     "eos-ignored": "Pass stop_token_ids={end_ids} to SamplingParams, or end_id={token_id}, which takes one id only.",
     "temperature": "Pass top_k=0 and top_p=1.0 to SamplingParams: with neither, a built engine is greedy "
@@ -53,6 +56,7 @@ class Backend:
             "served_name": str(self._argument("model") or "") or None,
             "context_limit": self.context,
             "offers": {"native": ["prompt", "prompt_ids", *self.fields]},
+            "snippet": _SNIPPET,
             "remedies": _REMEDIES,
             "stops_on_text": False,
         }

@@ -14,6 +14,9 @@ _FIELDS = same_names(
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("stop", "stop_token_ids", "ignore_eos", "min_tokens"),
 )
+_SNIPPET = """from vllm import LLM, SamplingParams
+
+print(LLM(model).generate(prompt, SamplingParams(max_tokens=max_tokens, temperature=0))[0].outputs[0])"""
 _REMEDIES = {
     "eos-ignored": "Pass stop_token_ids={end_ids} to SamplingParams, or list them as eos_token_id in "
     "generation_config.json.",
@@ -56,6 +59,7 @@ class Backend:
             "dtype": None if self.config.quantization else str(self.config.dtype),
             "context_limit": self.config.max_model_len,
             "offers": {"native": [*(["messages"] if chats else []), "prompt", "prompt_ids", *self.fields]},
+            "snippet": _SNIPPET,
             "remedies": _REMEDIES,
         }
 

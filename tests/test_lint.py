@@ -1,0 +1,63 @@
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import gencheck
+from gencheck.model.gguf_file import read_gguf
+from gencheck.records.errors import GencheckError
+from rig.ggufs import gguf_file
+from rig.paths import SMOLLM, model_folder
+
+
+@pytest.fixture
+def lint(command, tmp_path):
+    def run(*arguments):
+        _, out, _ = command("lint", *arguments, "--out", tmp_path / "run.json")
+        return gencheck.load_run(tmp_path / "run.json"), " ".join(out.split())
+
+    return run
+
+
+def small_files(folder, **changes):
+    """SmolLM2's files without its weights, with changes to the JSON files that the keywords name."""
+    for file in model_folder(SMOLLM).glob("*.json"):
+        shutil.copyfile(file, folder / file.name)
+    for name, fields in changes.items():
+        path = folder / f"{name}.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    return folder
+
+
+def test_a_turn_that_ends_with_another_token_than_eos(lint, tmp_path):
+    run, out = lint(small_files(tmp_path, tokenizer_config={"eos_token": "<|endoftext|>"}))
+    found = run.finding("end-tokens")
+    assert found.params["token"] == "<|im_end|>"
+    assert "vLLM" not in found.params["engines"]
+    assert 'DeepSpeed-MII: stop=["<|im_end|>", "<|endoftext|>"]' in out
+
+
+def test_declared_traps(lint, tmp_path):
+    changes = {
+        "tokenizer_config": {"add_bos_token": True},
+        "generation_config": {"repetition_penalty": 1.05},
+        "config": {"rope_scaling": {"type": "longrope"}},
+    }
+    run, _ = lint(small_files(tmp_path, **changes))
+    assert {finding.id for finding in run.findings} >= {"bos", "sampling-defaults", "rope-scale"}
+
+
+def test_a_gguf_file_against_its_source(lint):
+    assert lint(gguf_file("f16"), "--model", SMOLLM)[0].findings == []
+    run, _ = lint(gguf_file("f16", "no-stop"), "--model", SMOLLM)
+    assert {finding.id for finding in run.findings} == {"end-tokens", "tokenizer", "chat-template"}
+
+
+@given(st.binary(max_size=200))
+def test_a_damaged_header_is_read_or_refused(tmp_path_factory, rest):
+    path = tmp_path_factory.getbasetemp() / "damaged.gguf"
+    path.write_bytes(b"GGUF\x03\0\0\0" + (1).to_bytes(8, "little") * 2 + rest)
+    with pytest.raises(GencheckError, match="download it again"):
+        read_gguf(path)

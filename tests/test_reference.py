@@ -1,0 +1,121 @@
+"""The fast replay against the plain forward pass, and the decoder against transformers' own."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from gencheck.model.card import read_card
+from gencheck.records.errors import GencheckError
+from gencheck.records.events import Listener
+from gencheck.records.request import Request
+from gencheck.records.scores import Alteration, Replay
+from gencheck.reference.comparison import damaged_tensors
+from gencheck.reference.placement import choose_placement
+from gencheck.server.generator import Generator
+from rig.ggufs import gguf_file
+from rig.paths import GPT2, SMOLLM
+from tests.tiny import make_model, reference_of
+
+SHARED = (5, 1200, 1300, 1400)
+REPLAYS = [
+    Replay((*SHARED, 77), tuple(range(2000, 2030))),
+    Replay(SHARED, tuple(range(2500, 2511)), whole_distribution=True),
+    Replay((9,), ()),
+]
+ARCHITECTURES = {
+    "llama": ({}, True),
+    "mistral": ({"sliding_window": 12}, True),
+    "qwen3": ({}, True),
+    "granite": ({"logits_scaling": 4.0}, True),
+    "mixtral": ({"num_local_experts": 4}, True),
+    "gemma2": ({"sliding_window": 12, "query_pre_attn_scalar": 16}, False),
+    "bloom": ({"n_layer": 2, "n_head": 2}, False),
+}
+
+
+def assert_like_the_plain_pass(reference, model, alteration=Alteration()):  # noqa: B008
+    for replay, scores in zip(REPLAYS, reference.score([(replay, alteration) for replay in REPLAYS]), strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([replay.prompt + replay.output])).logits[0, len(replay.prompt) - 1 :]
+        np.testing.assert_allclose(scores.top_logits, logits.topk(scores.top_logits.shape[1]).values, atol=2e-3)
+        np.testing.assert_allclose(scores.log_total, logits.logsumexp(1), atol=2e-3)
+        np.testing.assert_allclose(scores.chosen[:-1], logits[range(len(replay.output)), replay.output], atol=2e-3)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_replay_equals_the_plain_pass(tmp_path, architecture):
+    changes, packs = ARCHITECTURES[architecture]
+    reference = reference_of(make_model(tmp_path, architecture, **changes))
+    assert reference.can_pack == packs
+    assert_like_the_plain_pass(reference, AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("name", [SMOLLM, GPT2])
+def test_streamed_weights_give_the_same_scores(name):
+    reference = reference_of(name, max_memory=1_300_000_000)
+    assert reference.placement.streamed
+    assert all(parameter.is_meta for parameter in reference.model.parameters())
+    assert_like_the_plain_pass(reference, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+
+
+def test_alterations_share_a_pass_and_equal_an_altered_model(tiny_reference, tmp_path):
+    other = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, rope={"rope_theta": 500.0}))
+    assert_like_the_plain_pass(tiny_reference, other, Alteration(rope_base=500))
+    jobs = [(REPLAYS[0], change) for change in (Alteration(), Alteration(rope_scale=3), Alteration(window=4))]
+    for job, together in zip(jobs, tiny_reference.score(jobs), strict=True):
+        np.testing.assert_allclose(together.chosen, tiny_reference.score([job])[0].chosen, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", [SMOLLM, GPT2])
+def test_a_gguf_file_on_its_own_is_the_same_model(name):
+    file, source = reference_of(gguf_file("f16", model=name), max_memory=1_300_000_000), reference_of(name)
+    text = "Steps:\n\n1. Mix 250 g, 世界"
+    assert file.card.vocabulary.encode(text) == source.card.vocabulary.encode(text)
+    assert file.card.end_tokens == source.card.end_tokens
+    ours, theirs = (reference.score([(REPLAYS[0], Alteration())])[0] for reference in (file, source))
+    np.testing.assert_allclose(ours.margins, theirs.margins, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("damage", "kind", "tensor"),
+    [
+        ("unpermuted", "not permuted", "blk.0.attn_q.weight"),
+        ("swapped", "swapped", "blk.9.ffn_up.weight"),
+        ("zeroed", "zeroed", "blk.7.ffn_down.weight"),
+        ("nan", "NaN", "blk.1.attn_norm.weight"),
+    ],
+)
+def test_damaged_tensors_are_named(damage, kind, tensor):
+    found = damaged_tensors(read_card(SMOLLM), str(gguf_file("f16", damage)), Listener())
+    assert {each.kind for each in found} == {kind}
+    assert tensor in [each.tensor for each in found]
+
+
+def test_greedy_output_equals_transformers(smollm):
+    request = Request.chat("Repeat this sentence: The old ferry leaves at dawn.", temperature=0, max_tokens=30)
+    generator = Generator(smollm)
+    prompt = generator.prompt_ids(request)
+    steps = list(generator.steps(prompt, request.settings))
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=30)[0, len(prompt) :].tolist()
+    assert [step.token for step in steps] == expected
+    assert steps[-1].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("free", "expected"),
+    [
+        ({"cuda:0": 80e9, "cpu": 16e9}, "float32 on cuda:0"),
+        ({"cuda:0": 24e9, "cpu": 16e9}, "bfloat16 on cuda:0"),
+        ({"cuda:0": 2e9, "cpu": 64e9}, "float32 on cpu"),
+        ({"cuda:0": 2e9, "cpu": 8e9}, "float32 on cpu, streamed from disk"),
+    ],
+)
+def test_a_7b_model_goes_where_there_is_room(free, expected):
+    assert str(choose_placement(7 * 10**9, 60 * 10**6, free, None, None, None)) == expected
+
+
+def test_a_model_too_large_even_to_stream_is_refused():
+    with pytest.raises(GencheckError, match="too large for memory"):
+        choose_placement(10**12, 10**10, {"cpu": 16e9}, None, None, None)
