@@ -126,6 +126,7 @@ FAULTY = {
     "swapped": llama("Q8_0", damage="swapped", expect="unexplained", precision="8"),
     "zeroed": llama("Q8_0", damage="zeroed", expect="unexplained", precision="8"),
     "swapped-weights": llama("Q8_0", damage="swapped", expect="weights", own_weights=True),
+    "base-10k": rope_base("Q8_0", 10_000),
     "f16-base-70k": rope_base("f16", 70_000),
     "f16-base-10k": rope_base("f16", 10_000),
     "f16-bos": llama("f16", *_ADD_BOS, expect="bos"),

@@ -111,7 +111,8 @@ def fit_sampler(draws: Choices, asked: Sampler, free: Collection[str], noise: fl
                 break
             fit = with_best_temperature(sampler)
         fits.append(fit)
-    return max(fits, key=lambda fit: fit.log_likelihood)
+    # With temperature first, an edge seems to pin the temperature down, so that order has to earn its place.
+    return max(fits, key=lambda fit: fit.log_likelihood - 2 * fit.sampler.temperature_first)
 
 
 def departures(draws: Choices, asked: Sampler, noise: float, needed: float) -> tuple[SamplerFit, dict[str, float]]:

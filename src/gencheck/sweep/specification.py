@@ -22,7 +22,7 @@ Combination = dict[str, str]
 
 MAX_FILE_BYTES = 2**20
 MOST_AXES, MOST_VALUES = 32, 32
-ALL_COMBINATIONS_UP_TO = 16
+ALL_COMBINATIONS_UP_TO = 12
 
 
 class ModelEntry(Record):

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+# The release that the tests are run with. Where it is not to be had, the package's own range applies.
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint engines test-engines bench docs
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	-$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/gencheck demo --html gencheck-demo.html
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -q
+
+engines:
+	rig/install-programs.sh llama.cpp-9222 llama.cpp-8646 ollama-0.24.0
+	rig/install-servers.sh
+	rig/install-libraries.sh
+
+test-engines: $(INSTALLED) engines
+	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks
+
+docs: $(INSTALLED)
+	$(BIN)/python -m rig.generated_docs

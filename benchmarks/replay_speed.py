@@ -1,0 +1,69 @@
+"""The replay beside batched generation, a padded replay, and the weight multiplications alone."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import gencheck
+from benchmarks.jobs import chats, generate_batch
+from benchmarks.measuring import Figure, fastest
+from gencheck.model.card import read_card
+from gencheck.records.events import Listener
+from gencheck.records.scores import Alteration, Replay
+from gencheck.reference.matmul import linear
+from gencheck.reference.options import ReferenceOptions
+from gencheck.reference.replay import Reference
+from rig.paths import SMOLLM
+from rig.save_runs import FOLDER
+
+
+def replay() -> Iterator[Figure]:
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    started = time.perf_counter()
+    pairs = generate_batch(model, chats(16), 64)
+    generating = time.perf_counter() - started
+    total, generated = sum(len(p) + len(o) for p, o in pairs), sum(len(output) for _, output in pairs)
+    padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + o) for p, o in pairs], batch_first=True)
+    reference = Reference(read_card(SMOLLM), ReferenceOptions(device="cpu"), Listener())
+    jobs = [(Replay(tuple(prompt), tuple(output)), Alteration()) for prompt, output in pairs]
+    weights = [layer.weight for layer in model.model.modules() if isinstance(layer, torch.nn.Linear)]
+    inputs = {width: torch.randn(total, width) for width in {weight.shape[1] for weight in weights}}
+
+    def multiply(product: object) -> None:
+        for weight in weights:
+            product(inputs[weight.shape[1]], weight)
+        for rows in inputs[model.config.hidden_size][:generated].split(256):
+            product(rows, model.lm_head.weight)
+
+    with torch.inference_mode():
+        plain = fastest(lambda: model(padded, use_cache=False).logits.log_softmax(-1), 2)
+        limit, best_limit = (fastest(partial(multiply, product), 2) for product in (torch.nn.functional.linear, linear))
+    ours = fastest(lambda: reference.score(jobs))
+    yield Figure(f"Batched `generate`, 16 chats, {generated} new tokens of {total}", f"{generating:.1f} s")
+    yield Figure("Plain padded replay", f"{plain:.1f} s")
+    yield Figure("The weight multiplications alone: torch's default, and oneDNN", f"{limit:.2f} s, {best_limit:.2f} s")
+    yield Figure("gencheck's replay", f"{ours:.2f} s")
+    yield Figure(
+        "… against the multiplications: default, oneDNN", f"{ours / limit:.2f}×, {ours / best_limit:.2f}×", "1.25×"
+    )
+    yield Figure("… faster than `generate`", f"{generating / ours:.1f}×", "4.5×")
+
+
+class _Stopwatch(Listener):
+    def __init__(self) -> None:
+        self.firsts: dict[str, float] = {}
+
+    def stage(self, text: str) -> None:
+        self.firsts.setdefault(text.split()[0].rstrip(":"), time.perf_counter())
+
+
+def diagnosis() -> Iterator[Figure]:
+    for name in ("scale-2", "f16-base-70k", "swapped"):
+        watch = _Stopwatch()
+        gencheck.audit(FOLDER / f"{name}.0.quick.json.gz", model=SMOLLM, listener=watch)
+        replaying, looking, judging = (watch.firsts[stage] for stage in ("Replaying", "Looking", "Judging"))
+        measured = f"{(judging - looking) / (looking - replaying):.1f} replays, {judging - looking:.0f} s"
+        yield Figure(f"Diagnosis of the saved run `{name}`", measured, "15 replays")

@@ -1,0 +1,74 @@
+"""The generated pages are current, and the examples in the others work."""
+
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import click
+import pytest
+
+from gencheck.checks.table import CHECKS
+from gencheck.cli import cli
+from gencheck.records.catalogue import CATALOGUE
+from gencheck.sweep.specification import Specification
+from rig.generated_docs import DOCS, PAGES
+from rig.paths import SMOLLM
+from tests.tiny import built_in
+
+WRITTEN = [DOCS.parent / "README.md", *(page for page in sorted(DOCS.glob("*.md")) if page.name not in PAGES)]
+
+
+def blocks(language, pages=WRITTEN):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+COMMANDS = [
+    line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines() if line.startswith("gencheck ")
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_generated_page_is_current(page):
+    assert (DOCS / page).read_text() == PAGES[page](), "run `make docs`"
+
+
+def test_every_finding_of_a_check_is_explained():
+    assert {name for check in CHECKS for name in check.finds} <= set(CATALOGUE)
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command_in_the_docs_parses(line):
+    _, name, *arguments = shlex.split(line, comments=True)
+    assert cli.commands[name].make_context(name, arguments, click.Context(cli)).command.name == name
+
+
+def test_the_matrix_example_is_valid():
+    (example,) = blocks("toml")
+    assert len(Specification.model_validate(tomllib.loads(example)).combinations()) > 1
+
+
+def test_the_python_examples_run(tiny_reference, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with built_in(tiny_reference) as url:
+        code = (
+            "\n".join(blocks("python", [DOCS / "python.md"]))
+            .replace("http://127.0.0.1:8080", url)
+            .replace(SMOLLM, tiny)
+        )
+        exec(code, {})
+    assert Path("run.json").exists()
+
+
+def test_links_lead_somewhere():
+    for page in WRITTEN:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys; from gencheck.cli import exit_status_of; exit_status_of(['--help']); print(list(sys.modules))"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not any(f"'{name}'" in imported for name in ("torch", "numpy", "pydantic", "rich", "httpx2"))

@@ -1,0 +1,107 @@
+"""Engines that this project did not write: a few live, their saved replies, and all of them behind `long`."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gencheck
+from rig.ggufs import gguf_file
+from rig.paths import SMOLLM, llama_cpp_program
+from rig.servers import llama_server
+from rig.setups import FAULTY, HEALTHY, SETUPS
+from tests.conftest import require
+from tests.tiny import problems
+
+SAVED = sorted((Path(__file__).parent / "data" / "runs").glob("*.json.gz"))
+# True of healthy llama.cpp and Ollama too, beyond the quick depth, and only ever warnings.
+DEFAULTS_AND_QUIRKS = {"top-k", "top-p", "min-p", "parameter-ignored", "stop-string"}
+
+
+def assert_as_expected(run, setup):
+    if setup.expect is None:
+        assert run.verdict == "pass"
+        assert set(problems(run)) <= (set() if run.depth == "quick" else DEFAULTS_AND_QUIRKS)
+        return
+    assert setup.expect in problems(run)
+    if run.depth == "quick" and not setup.options().get("only"):
+        assert problems(run)[0] == setup.expect
+    if setup.value:
+        tolerance = {"abs": 0.02} if setup.expect == "repetition-penalty" else {"rel": 0.2}
+        assert run.finding(setup.expect).params["value"] == pytest.approx(setup.value, **tolerance)
+
+
+def run_live(name, **options):
+    setup = SETUPS[name]
+    require(setup.needs)
+    with setup.start() as target:
+        run = gencheck.run(target, setup.model, **{"depth": "quick", **setup.options(), **options})
+    assert_as_expected(run, setup)
+
+
+@pytest.mark.parametrize("name", ["q8", "no-stop", "nan", "ollama-bare"])
+def test_live(name):
+    run_live(name)
+
+
+def test_the_snippet_in_a_bug_report_shows_the_fault(tmp_path):
+    setup = FAULTY["scale-2"]
+    require(setup.needs)
+    with setup.start() as url:
+        run = gencheck.run(url, SMOLLM, depth="quick", markdown=tmp_path / "report.md")
+        snippet = re.search(r"```sh\n(.*?)\n```", (tmp_path / "report.md").read_text(), re.S)[1]
+        reply = json.loads(subprocess.run(["sh", "-c", snippet], capture_output=True, check=True).stdout)
+    assert_as_expected(run, setup)
+    shown = run.findings[0].reproduction
+    text = reply["content"] if "content" in reply else reply["choices"][0]["message"]["content"]
+    assert shown.shrunk
+    assert text == shown.seen != shown.expected
+
+
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.name.removesuffix(".json.gz"))
+def test_saved_replies(path):
+    setup = SETUPS[path.name.partition(".")[0]]
+    assert_as_expected(gencheck.audit(path, model=setup.model), setup)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", FAULTY)
+def test_every_fault(name):
+    run_live(name)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("seed", "depth"), [(1, "quick"), (2, "standard"), (3, "deep")])
+@pytest.mark.parametrize("name", [name for name in HEALTHY if name != "ollama"])
+def test_every_healthy_engine(name, seed, depth):
+    run_live(name, seed=seed, depth=depth)
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory):
+    path = tmp_path_factory.mktemp("real") / "baseline.json"
+    subprocess.run([sys.executable, "-m", "gencheck", "record", "-m", SMOLLM, "--out", path], check=True)
+    return path
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("build", [8646, 9222])
+@pytest.mark.parametrize("quantisation", ["Q8_0", "Q4_K_M"])
+def test_a_baseline_passes_healthy_builds(baseline, quantisation, build):
+    require(llama_cpp_program("llama-server", build))
+    with llama_server(gguf_file(quantisation), build=build) as url:
+        assert [gencheck.run(url, baseline=baseline).verdict for _ in range(5)] == ["pass"] * 5
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "precision"), [("no-stop", None), ("nan", None), ("scale-2", None), ("base-10k", "8")]
+)
+def test_a_baseline_fails_real_faults(baseline, name, precision):
+    require(FAULTY[name].needs)
+    with FAULTY[name].start() as url:
+        run = gencheck.run(url, baseline=baseline, precision=precision)
+    assert (run.verdict, problems(run)[0]) == ("fail", FAULTY[name].expect)
