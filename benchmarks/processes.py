@@ -49,7 +49,7 @@ def live_run(folder: Path) -> Iterator[Figure]:
             cost = process_cost(*GENCHECK, "run", url, *arguments, "--out", out)
             run = json.loads(out.read_text())
             waited = run["seconds"]["engine"]
-            measured = f"{cost.seconds - waited:.1f} s, {cost.gigabytes:.2f} GB ({run['verdict']}; the engine took {waited:.0f} s)"
+            measured = f"{cost.seconds - waited:.1f} s, {cost.gigabytes:.2f} GB ({run['verdict']})"
             yield Figure(f"{what} on llama-server, beyond waiting", measured, target)
 
 

@@ -1,15 +1,16 @@
 """Real engines, healthy and faulty, each with what gencheck should say of it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from rig.ggufs import gguf_file
 from rig.paths import GPT2, SMOLLM, llama_cpp_program, ollama_program, python_of
 from rig.python_servers import llama_cpp_python_server
-from rig.servers import THREADS, llama_server, ollama
+from rig.servers import THREADS, llama_server, ollama, rewriting
 
 OWN_TEMPLATE = '''TEMPLATE """{{- range .Messages }}<|im_start|>{{ .Role }}
 {{ .Content }}<|im_end|>
@@ -88,6 +89,15 @@ def _python_server(expect: str, **options: Any) -> Setup:
     )
 
 
+def overridden_temperature(asked: float, served: float) -> Setup:
+    @contextmanager
+    def start() -> Iterator[str]:
+        with llama_server(gguf_file()) as url, rewriting(url, "temperature", asked, served) as front:
+            yield front
+
+    return Setup(start, llama_cpp_program("llama-server"), "temperature", served, options={"only": ["sampler"]}.copy)
+
+
 def rope_base(quantisation: str, value: float, **options: Any) -> Setup:
     return llama(quantisation, "--rope-freq-base", str(value), expect="rope-base", value=value, **options)
 
@@ -137,6 +147,7 @@ FAULTY = {
     "q4km-penalty": penalty("Q4_K_M", 1.1),
     "q4km-base-50k": rope_base("Q4_K_M", 50_000, own_weights=True),
     "gemma": llama("Q8_0", "--no-jinja", "--chat-template", "gemma", expect="chat-template"),
+    "hot": overridden_temperature(0.7, 1.0),
     "shift": llama("Q8_0", "-c", "256", "-np", "1", "--context-shift", expect="context-shift", only=["length"]),
     "8646": llama("Q8_0", build=8646, expect="parameter-ignored", only=["parameters"]),
     "ollama-penalty": _ollama(OWN_TEMPLATE, "repetition-penalty"),
@@ -150,4 +161,16 @@ FAULTY = {
     "lookup": transformers("float32", expect="eos-ignored", python="transformers-4", prompt_lookup_num_tokens=10),
 }
 
+
+def drawn_at_random(seed: int) -> dict[str, Setup]:
+    random = Random(seed)
+    base, scale = round(10 ** random.choice([random.uniform(3.7, 4.6), random.uniform(5.4, 6)])), random.uniform(1.2, 4)
+    return {
+        f"drawn-base-{seed}": in_process("Q8_0", "rope-base", base, rope_freq_base=base),
+        f"drawn-scale-{seed}": in_process("Q4_K_M", "rope-scale", scale, rope_freq_scale=1 / scale),
+        f"drawn-penalty-{seed}": penalty("Q8_0", round(random.uniform(1.03, 1.4), 3)),
+    }
+
+
+FAULTY |= drawn_at_random(1) | drawn_at_random(2)
 SETUPS = HEALTHY | FAULTY

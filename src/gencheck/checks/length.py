@@ -115,10 +115,12 @@ def _shifted(evidence: Evidence, rung: list[Exchange]) -> Finding | None:
         return None
     # Output beyond the context can only come from dropping part of it.
     beyond = [exchange for exchange, scores in scored if len(scores.prompt) + scores.count > limit + 4]
-    if not beyond or (not evidence.misfits(beyond) and evidence.choices(beyond).margins.max(initial=0) < evidence.firm):
+    if not beyond:
         return None
     summary = f"At position {limit:,} the engine silently drops part of the context and goes on."
-    return _finding(evidence, "context-shift", summary, beyond, limit)
+    made = _finding(evidence, "context-shift", summary, beyond, limit)
+    does_harm = evidence.misfits(beyond) or evidence.choices(beyond).margins.max(initial=0) > evidence.firm
+    return made if does_harm else made.model_copy(update={"severity": "warning"})
 
 
 def _finding(evidence: Evidence, name: str, summary: str, rung: list[Exchange], value: int, **params: Any) -> Finding:

@@ -182,10 +182,14 @@ def _finding(evidence: Evidence, signs: list[Sign], replies: int) -> Finding:
     spot = evidence.spot(sign.exchange, scores, row)
     if sign.id in ("eos-ignored", "eos-padding"):
         spot.expected = "the end of the reply"
+    # Saved output that gives no settings may have had stop strings.
+    may_be_asked_for = sign.id == "early-stop" and not sign.exchange.check and not sign.exchange.token_limit
     return finding(
         sign.id,
         sign.summary.replace("{token}", ends.get(token, "")),
         [other.exchange for other in sorted(signs, key=lambda other: other is not sign)],
+        severity="warning" if may_be_asked_for else "error",
+        blame="unknown" if may_be_asked_for else "engine",
         spot=spot,
         measures=[Measure(name="the end token's probability there", value=probability)],
         out_of=replies,

@@ -43,13 +43,18 @@ CHECKS: tuple[Check, ...] = (
 OWN_CASE = "case"
 
 
-def selected(depth: Depth, only: Sequence[str]) -> list[Check]:
-    """`only` holds names of checks or finding ids. The quick checks always run: the others are calibrated on them."""
+def named(only: Sequence[str]) -> list[Check]:
+    """`only` holds names of checks or finding ids."""
     names = {name: check for check in CHECKS for name in (*check.finds, check.name)}
     for name in only:
         if name not in names and name != OWN_CASE:
             close = get_close_matches(name, names, 1)
             hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(c.name for c in CHECKS)}."
             raise GencheckError(f"There is no check named {name}; {hint}")
-    wanted = [names[name] for name in only if name in names]
-    return [c for c in CHECKS if c.depth == "quick" or (c in wanted if only else depth != "quick")]
+    return [names[name] for name in only if name in names]
+
+
+def selected(depth: Depth, only: Sequence[str]) -> list[Check]:
+    """The quick checks always run: the others are calibrated on them."""
+    wanted = named(only) if only else CHECKS if depth != "quick" else ()
+    return [check for check in CHECKS if check.depth == "quick" or check in wanted]

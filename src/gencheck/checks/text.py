@@ -21,7 +21,8 @@ NAME = "text"
 Seen = tuple[Exchange, Defect]
 
 _JUDGED_BY_STOPPING = ("eos-ignored", "eos-padding", "early-stop")
-_BEYOND_DOUBT = ("constant-token", "eos-ignored", "eos-padding")
+# On how many prompts it must show. A small model may well get stuck on one.
+_BEYOND_DOUBT = {"constant-token": 3, "eos-ignored": 1, "eos-padding": 1}
 _HOTTEST_DEFAULT = 1.2
 
 
@@ -40,14 +41,19 @@ def without_reference(seen: Sequence[Seen], replies: int) -> list[Finding]:
 
 
 def beyond_doubt(evidence: Evidence) -> list[Finding]:
-    """What needs no weights and shows on three different prompts."""
+    """What needs no weights to be believed."""
     groups = [group for group in _by_id(_seen(evidence)) if group[0][1].id in _BEYOND_DOUBT]
-    certain = [group for group in groups if len({prompt_key(exchange) for exchange, _ in group}) >= 3]
+    certain = [
+        group
+        for group in groups
+        if len({prompt_key(exchange) for exchange, _ in group}) >= _BEYOND_DOUBT[group[0][1].id]
+    ]
     return [_finding(group, len(evidence.ordinary), "unknown") for group in certain]
 
 
 def judge(evidence: Evidence) -> Judgement:
-    replies, seen = len(evidence.ordinary), _seen(evidence)
+    # Broken text in a reply that was set aside is a symptom of the cause that was named.
+    replies, seen = len(evidence.ordinary), [pair for pair in _seen(evidence) if pair[0].id not in evidence.set_aside]
     if not replies:
         raise Skip("there is no reply")
     scores = {exchange.id: found for exchange, found in evidence.scored([exchange for exchange, _ in seen])}

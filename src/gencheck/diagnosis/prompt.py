@@ -103,13 +103,11 @@ def _from_ids(trial: Trial, card: ModelCard, differing: list[Exchange]) -> Cause
                 "The engine tokenises as transformers' AutoTokenizer does, which differs from tokenizer.json here."
             )
             return cause_of("tokenizer", summary, severity="info", blame="model")
-        # A tokenizer rebuilt from a GGUF header may itself be the one that is off.
-        is_sure = not card.gguf and len(differing) > 1
-        return cause_of(
-            "tokenizer",
-            "The engine splits the prompt into other tokens than the model's tokenizer.",
-            severity="error" if is_sure else "info",
-        )
+        # A tokenizer rebuilt from a GGUF header may itself be off, and sound ones disagree on spaces at special tokens.
+        only_spaces = any(ours != theirs for ours, theirs in texts)
+        severity = "info" if card.gguf else "warning" if only_spaces or len(differing) == 1 else "error"
+        summary = "The engine splits the prompt into other tokens than the model's tokenizer."
+        return cause_of("tokenizer", summary, severity=severity)
     if (
         card.template
         and card.template.is_dated

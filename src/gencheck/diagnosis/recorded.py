@@ -1,8 +1,9 @@
-"""The causes that a baseline can name: those recorded in it, and a prompt that the engine reports otherwise."""
+"""The causes that a baseline can name: those recorded in it, and chats that the engine counts otherwise."""
 
 from functools import partial
 
 from gencheck.diagnosis.trial import Cause, Trial
+from gencheck.records.exchange import Exchange
 from gencheck.records.finding import PromptDifference
 from gencheck.scorers.recorded import BaselineScorer
 
@@ -43,4 +44,25 @@ def changed_chats(trial: Trial) -> list[Cause]:
             prompts=PromptDifference(expected=path.prompt or "", seen=text) if text else None,
             sets_aside=frozenset(e.id for e, _ in other),
         )
+    ]
+
+
+def wrong_starts(trial: Trial) -> list[Cause]:
+    scorer = trial.evidence.reference
+    if not isinstance(scorer, BaselineScorer):
+        return []
+    firsts = [exchange for exchange in trial.evidence.ordinary if exchange.notes["row"] == 0]
+
+    def starts_wrongly(exchange: Exchange) -> bool:
+        path, reply = scorer.baseline.paths[exchange.notes["path"]], exchange.reply
+        if reply.token_ids:
+            return reply.token_ids[0] in path.wrong_starts
+        is_right = reply.text.startswith(scorer.text(path.top_ids[0][:1]))
+        return not is_right and any(reply.text.startswith(scorer.text([token]) or "\0") for token in path.wrong_starts)
+
+    if len(firsts) < 6 or sum(map(starts_wrongly, firsts)) < 0.7 * len(firsts):
+        return []
+    summary = "The engine picks tokens from the logits of a padding slot or a neighbour, not of the last real token."
+    return [
+        Cause("wrong-position", summary, lambda base: base, sets_aside=frozenset(e.id for e in trial.evidence.ordinary))
     ]

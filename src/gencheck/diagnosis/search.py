@@ -161,9 +161,9 @@ class _Search:
     def conclude(self) -> Diagnosis:
         while failing := next((cause for cause in self.causes if not self._holds(cause)), None):
             self.causes = self._others(failing)
-        if self.exchanges and self.is_greedy and not any(cause.id == "chat-template" for cause in self.causes):
+        if self.exchanges and self.is_greedy and all(cause.id != "chat-template" for cause in self.causes):
             trial = self.trial(self.causes)
-            self.causes += prompt.unknown_template(trial) + recorded.changed_chats(trial)
+            self.causes += prompt.unknown_template(trial) + recorded.changed_chats(trial) + recorded.wrong_starts(trial)
         findings = sorted(map(self._finding, self.causes), key=lambda finding: -finding.params.get("gain", 0))
         evidence = self.evidence.under(_assumption(self.causes))
         evidence.set_aside = frozenset().union(*(cause.sets_aside for cause in self.causes))

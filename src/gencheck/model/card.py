@@ -113,6 +113,9 @@ class ModelCard:
         valid = {
             s: [i for i in ids if isinstance(i, int) and 0 <= i < self.vocabulary.size] for s, ids in listed.items()
         }
+        # An architecture's default id is often left in config.json, where it names an ordinary token.
+        if any(ids for source, ids in valid.items() if source != "config.json"):
+            valid["config.json"] = [token for token in valid["config.json"] if token in self.vocabulary.added]
         return {source: ids for source, ids in valid.items() if ids}
 
     @cached_property

@@ -31,6 +31,8 @@ class RecordedPath(Record):
     """Rows at which the text so far gives the path's own tokens again."""
     after_end: str = ""
     """What the model writes if its end token is ignored and stripped."""
+    wrong_starts: list[int] = Field(default_factory=list)
+    """The first token, were the logits read from a padding slot or from the position before."""
     shifts: dict[str, list[list[int]]] = Field(default_factory=dict)
     """For each recorded cause, how it moves the first few logits of each row."""
 

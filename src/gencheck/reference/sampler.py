@@ -6,6 +6,9 @@ import numpy as np
 
 from gencheck.records.request import Settings
 
+# Nats below the best token. Sorting the rest of a large vocabulary would be most of the work.
+_NEVER_DRAWN = 25
+
 
 def pick_token(
     logits: np.ndarray, settings: Settings, prompt: Sequence[int], output: Sequence[int], random: np.random.Generator
@@ -20,7 +23,8 @@ def pick_token(
     logits[written] -= (settings.presence_penalty or 0) + (settings.frequency_penalty or 0) * counts
     if settings.greedy:
         return int(logits.argmax())
-    order = np.argsort(-logits)[: settings.top_k if settings.top_k and settings.top_k > 0 else None]
+    possible = np.flatnonzero(logits > logits.max() - _NEVER_DRAWN * (settings.temperature or 1.0))
+    order = possible[np.argsort(-logits[possible])][: settings.top_k if settings.top_k and settings.top_k > 0 else None]
     weights = np.exp((logits[order] - logits[order[0]]) / (settings.temperature or 1.0))
     if settings.top_p is not None and settings.top_p < 1:
         weights = weights[: np.searchsorted(np.cumsum(weights), settings.top_p * weights.sum()) + 1]

@@ -2,7 +2,7 @@
 
 from gencheck.checks import agreement, text
 from gencheck.checks.probing import Probe, Probing
-from gencheck.checks.table import OWN_CASE
+from gencheck.checks.table import OWN_CASE, named
 from gencheck.engines.transport import is_local
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
@@ -43,7 +43,7 @@ def ask_first(probing: Probing, side: ModelSide, options: Options) -> None:
     probing.after_reply = after_reply
     probing.send(OWN_CASE, _own_probes(probing, options))
     if list(options.only) != [OWN_CASE]:
-        probes = _built_in(probing)
+        probes = _built_in(probing, options)
         first = len(probes) if probing.info.slow_to_launch else _BEFORE_STOPPING_EARLY
         probing.send(agreement.NAME, probes[:first])
         _require_an_answer(probing)
@@ -59,14 +59,16 @@ def ask_remaining_probes(probing: Probing, options: Options) -> bool:
     evidence = probing.evidence
     if options.baseline or not asked or not evidence or not evidence.scorer:
         return False
-    remaining = [probe for probe in _built_in(probing) if probe.name not in asked]
+    remaining = [probe for probe in _built_in(probing, options) if probe.name not in asked]
     if not remaining or any(finding.severity == "error" for finding in text.judge(evidence).findings):
         return False
     return bool(probing.send(agreement.NAME, remaining))
 
 
-def _built_in(probing: Probing) -> list[Probe]:
-    return agreement.probes(probing.card, probing.seed, probing.info, deep=probing.deep)
+def _built_in(probing: Probing, options: Options) -> list[Probe]:
+    probes = agreement.probes(probing.card, probing.seed, probing.info, deep=probing.deep)
+    only_to_calibrate = options.only and all(check.depth != "quick" for check in named(options.only))
+    return probes[: len(probes) // 2 + 1] if only_to_calibrate else probes
 
 
 def _own_probes(probing: Probing, options: Options) -> list[Probe]:

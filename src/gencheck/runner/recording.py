@@ -16,7 +16,7 @@ from gencheck.records.precision import PRECISIONS
 from gencheck.records.scores import Floats, Scores
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
-from gencheck.scorers.assumption import DECLARED, Assumption, PromptEdit
+from gencheck.scorers.assumption import DECLARED, Assumption, PromptEdit, WrongSlot
 from gencheck.scorers.local import LocalScorer
 
 PATH_TOKENS, STORED_TOP = 48, 10
@@ -45,7 +45,13 @@ def record_reference(options: Options, listener: Listener) -> Baseline:
         for index, (probe, scores, after_end) in enumerate(zip(probes, declared, after_ends, strict=True))
         if scores
     ]
-    tokens = {t for path in paths for row in (*path.top_ids, path.prompt_ids or []) for t in row} | set(card.end_tokens)
+    pad = card.pad_id if card.pad_id is not None else next(iter(card.end_tokens), 0)
+    slots = [DECLARED.but(slot=WrongSlot(padding, 1)) for padding in ((pad,), (pad,) * 3, (pad,) * 8, ())]
+    for path, *wrong in zip(paths, *scorer.score_under(exchanges, slots), strict=True):
+        path.wrong_starts = sorted({int(scores.top_ids[0, 0]) for scores in wrong if scores} - {path.top_ids[0][0]})
+    tokens = {
+        t for path in paths for row in (*path.top_ids, path.prompt_ids or [], path.wrong_starts) for t in row
+    } | set(card.end_tokens)
     return Baseline(
         model=card.name,
         source=scorer.description,

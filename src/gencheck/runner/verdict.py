@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from string import Formatter
 
-from gencheck.checks.table import OWN_CASE, selected
+from gencheck.checks.table import OWN_CASE, named
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.finding import Finding
 from gencheck.records.run import CaseResult, Run
@@ -109,7 +109,7 @@ def _doubt(run: Run, options: Options, has_reference: bool) -> str:
     own = [exchange for exchange in run.exchanges if exchange.check == OWN_CASE]
     if own and not any(exchange.answered for exchange in own):
         return f"The engine did not answer your own request ({own[0].reply.error})."
-    asked_for = [check.name for check in selected("quick", options.only) if check.depth != "quick"]
-    if asked_for and all(results[name].status == "skipped" for name in asked_for):
+    asked_for = [check.name for check in named(options.only) if check.depth != "quick"]
+    if asked_for and all(name in results and results[name].status == "skipped" for name in asked_for):
         return f"The check {asked_for[0]} could not be made: {results[asked_for[0]].note}."
     return ""

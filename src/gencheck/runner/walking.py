@@ -19,6 +19,8 @@ from gencheck.scorers.recorded import BaselineScorer
 MOST_ROUNDS, MOST_LAUNCHES = 16, 3
 _FIRST_TOKENS, _LATER_TOKENS, _PAST_THE_END = 32, 12, 16
 _STRIDE = 8
+# An engine this far off is wrong at any precision, and walking on would only take long.
+_HOPELESS_AGREEMENT, _ROUNDS_TO_BE_SURE = 0.65, 3
 
 
 class BaselineSide(ModelSide):
@@ -58,9 +60,13 @@ class BaselineSide(ModelSide):
             if not probes:
                 return
             made = probing.send(agreement.NAME, probes)
-            self._scorer.score(made)
+            agreement_so_far = (
+                Evidence(probing.exchanges, probing.info, self._scorer).choices(probing.exchanges).agreement
+            )
             for exchange in made:  # A refused start is not tried again.
                 self._scorer.covered[exchange.notes["path"]].add(exchange.notes["row"])
+            if turn + 1 >= _ROUNDS_TO_BE_SURE and agreement_so_far < _HOPELESS_AGREEMENT:
+                return
             if turn == 0:
                 self._require_the_same_tokenizer(made)
                 if any(found.id == "constant-token" for found in text.beyond_doubt(Evidence(made, probing.info))):

@@ -84,6 +84,8 @@ class Aligner:
                         *self._vocabulary.encode_continuation(rest[len(wanted) :].decode()),
                     )
                 reading.doubtful.add(row)
+            elif row == 0 and piece(best)[:1] == b" " and rest[:1].strip() and _is_text(rest):
+                return row, tuple(self._vocabulary.encode_continuation(" " + rest.decode()))
             elif rest.startswith(wanted) or wanted.startswith(rest):
                 reading.doubtful.add(row)
             elif not _is_text(wanted) and scores.margins[row] > _WORTH_A_REPLAY and _is_text(piece(output[row])):

@@ -120,7 +120,7 @@ class Generator:
             return random.normal(size=size)
         if "wrong-position" in self.faults or self._alteration.window is not None:  # These need the whole sequence.
             padding = [self.card.pad_id or 0] * 3 * ("wrong-position" in self.faults)
-            scores = self.reference.score([(Replay((*prompt, *output, *padding), (), True), self._alteration)])[0]
+            scores = self.reference.score([(Replay((*prompt, *output, *padding), ()), self._alteration)])[0]
             logits = np.full(size, -1e4)
             logits[scores.top_ids[0]] = scores.top_logits[0]
             return logits
