@@ -14,7 +14,7 @@ from gencheck.cli import exit_status_of
 from gencheck.records.errors import GencheckError
 from gencheck.sweep import matrix
 from gencheck.sweep.specification import Specification
-from tests.tiny import built_in, problems
+from tests.tiny import built_in, make_model, problems, reference_of
 
 pytest_plugins = ["pytester"]
 
@@ -66,15 +66,23 @@ def test_a_baseline_of_another_model_is_an_error(baseline, healthy):
         gencheck.run(healthy, "openai-community/gpt2", baseline=baseline)
 
 
-def test_a_baseline_from_a_trusted_engine(tiny_reference, healthy, command, tmp_path):
-    path = tmp_path / "baseline.json"
-    assert command("record", "--from", healthy, "--out", path)[0] == 0
-    assert gencheck.run(healthy, baseline=path).verdict == "pass"
-    with built_in(tiny_reference, "rope-scale=2") as url:
+def test_a_baseline_from_a_trusted_engine(command, tmp_path):
+    path, base_model = tmp_path / "baseline.json", make_model(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    reference = reference_of(base_model)
+    with built_in(reference) as url:
+        assert command("record", "--from", url, "--out", path)[0] == 0
+        assert gencheck.run(url, baseline=path).verdict == "pass"
+    with built_in(reference, "rope-scale=2") as url:
         assert gencheck.run(url, baseline=path).verdict == "fail"
-    with built_in(tiny_reference, "constant-token") as url:
-        status, _, err = command("record", "--from", url, "--out", path)
-    assert (status, "cannot be trusted" in err) == (2, True)
+
+
+@pytest.mark.parametrize(("faults", "why"), [(["constant-token"], "repeats '!'"), ([], "it never stops")])
+def test_a_broken_engine_is_not_trusted(tiny_reference, command, tmp_path, faults, why):
+    with built_in(tiny_reference, *faults) as url:
+        status, _, err = command("record", "--from", url, "--out", tmp_path / "baseline.json")
+    assert (status, list(tmp_path.iterdir())) == (2, [])
+    assert why in err
 
 
 def test_the_pytest_fixture_fails_with_the_report(pytester):

@@ -32,6 +32,8 @@ CANDIDATES: dict[str, Candidate] = {
 }
 
 _MOST_CAUSES = 4
+# The noise under a cause, as a share of the noise without it.
+_LEAST_FALL, _LEAST_FALL_IF_GROSS = 0.94, 0.85
 _MOST_TOKENS = 2500
 _ENOUGH_GREEDY_TOKENS = 100
 
@@ -119,7 +121,9 @@ class _Search:
         (found,) = trial.compare([assumed], confirming)
         needed = budget.nats("cause") + (0 if self.is_greedy else 0.03 * found.tokens)
         rests_on_one_reply = len(confirming) > 3 and found.gain - found.by_reply.max() < needed / 3
-        if found.gain < needed or rests_on_one_reply:
+        # Against a gross fault many candidates gain a little, by resembling it.
+        least_fall = _LEAST_FALL_IF_GROSS if self.is_greedy and trial.evidence.is_erratic else _LEAST_FALL
+        if found.gain < needed or rests_on_one_reply or found.after > least_fall * found.before:
             return False
         return found.after < 0.5 * found.before or found.gain > needed + 1.5 * self._gain_by_rounding(trial, assumed)
 
@@ -152,7 +156,7 @@ class _Search:
             return True
         trial = self.trial(self._others(cause))
         (found,) = trial.compare([_assumption(self.causes)], self.exchanges)
-        if found.gain < budget.nats("cause") or found.after > 0.93 * found.before:
+        if found.gain < budget.nats("cause") or found.after > _LEAST_FALL * found.before:
             return False
         if not self.is_greedy:
             return found.gain > 0.05 * found.tokens

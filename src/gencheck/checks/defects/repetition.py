@@ -78,7 +78,7 @@ def exact_loop(sample: Sample) -> Defect | None:
 
 def _least_span(unit: str, start: int, ended_itself: bool) -> int:
     if len(unit) <= 12:
-        if start <= 8:
+        if start <= 8 and not (start and set(unit) <= _RULE_CHARACTERS - {"#", ".", " "}):
             return max(16, 10 * len(unit)) if not ended_itself else max(30, 15 * len(unit))
         if set(unit) <= _RULE_CHARACTERS or set(unit) <= set("-|: "):
             return 130
