@@ -7,8 +7,8 @@ from pathlib import Path
 import gencheck
 from rig.paths import GPT2, SMOLLM
 from tests.engines.standins.loopback import serve
-from tests.engines.standins.mii import END_OF_TEXT, mii_gateway
-from tests.engines.standins.models import completions
+from tests.engines.standins.mii import mii_gateway
+from tests.engines.standins.models import END_OF_TEXT, completions
 from tests.engines.standins.strict_openai import old_vllm
 from tests.engines.standins.triton import FIRST_ENSEMBLE, triton
 from tests.tiny import built_in, problems, reference_of

@@ -91,7 +91,10 @@ def _judge_group(evidence: Evidence, client: str, group: list[Exchange], draws: 
 def _finding(evidence: Evidence, reading: SettingReading, group: list[Exchange], gain: float, needed: float) -> Finding:
     name, card = reading.name, evidence.reference.card
     label, value = name.replace("_", "-"), reading.applied
-    measures = [Measure(name=f"{label} applied", value=value), Measure(name="evidence, nats", value=gain, limit=needed)]
+    measures = [
+        Measure(name=f"{label} applied", value=value),
+        Measure(name="log-likelihood gain", value=gain, limit=needed),
+    ]
     params: dict[str, Any] = {
         "value": value,
         "asked": reading.asked,

@@ -56,7 +56,7 @@ class _Parameter:
             (math.log(value / self.declared) for value in self.usual), key=lambda x: abs(x - start) + 9 * (x == 0)
         )
         is_near = self.tolerance / 4 < abs(usual - start) < 5 * self.tolerance
-        scan.replay([start, usual if is_near else start + 3 * self.tolerance])
+        scan.replay([start, usual if is_near else start + math.copysign(4 * self.tolerance, start)])
         scan.refine(2, self.tolerance / 2)
         if trial.current != DECLARED:  # The first fit was made before the other causes were known, and may be far off.
             scan.refine(4, self.tolerance / 2)

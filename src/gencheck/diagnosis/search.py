@@ -160,7 +160,12 @@ class _Search:
             return False
         if not self.is_greedy:
             return found.gain > 0.05 * found.tokens
-        return found.after <= self.evidence.allowance.limit or found.after < 0.55 * found.before
+        allowance = self.evidence.allowance
+        if found.after <= allowance.limit:
+            return True
+        # What remains must be no worse than a quantised cache would leave.
+        room = allowance.four_bit_limit * (2 if cause.is_approximate else 1)
+        return found.after < (0.35 if cause.is_approximate else 0.55) * found.before and found.after <= room
 
     def conclude(self) -> Diagnosis:
         while failing := next((cause for cause in self.causes if not self._holds(cause)), None):
@@ -204,7 +209,7 @@ class _Search:
                     value=found.after,
                     limit=self.evidence.allowance.limit if self.is_greedy else None,
                 ),
-                Measure(name="evidence, nats", value=found.gain),
+                Measure(name="log-likelihood gain", value=found.gain),
             ]
         order = np.argsort(-found.by_reply, kind="stable")
         shown = [involved[index] for index in order if found.by_reply[index] > 0.5] or involved

@@ -79,14 +79,14 @@ class Trial:
         by_prompt: dict[object, list[Exchange]] = {}
         for exchange in self.exchanges:
             by_prompt.setdefault(prompt_key(exchange), []).append(exchange)
-        ranked = sorted(
-            by_prompt.values(), key=lambda group: -np.minimum(self.evidence.choices(group).margins, 3).sum()
-        )
+        groups = [(self.evidence.choices(group).margins, group) for group in by_prompt.values()]
         choosing: list[Exchange] = []
         confirming: list[Exchange] = []
-        for rank, group in enumerate(ranked):
-            has_room = len(self.evidence.choices(choosing)) < _CHOOSING_TOKENS
-            (choosing if rank % 2 == 0 and has_room else confirming).extend(group)
+        tokens = 0
+        for rank, (margins, group) in enumerate(sorted(groups, key=lambda pair: -np.minimum(pair[0], 3).sum())):
+            chooses = rank % 2 == 0 and tokens < _CHOOSING_TOKENS
+            (choosing if chooses else confirming).extend(group)
+            tokens += chooses * len(margins)
         return choosing, confirming
 
     @property

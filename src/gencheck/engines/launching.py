@@ -81,7 +81,8 @@ def _is_ready(url: str) -> bool:
     try:
         root = url.rstrip("/").removesuffix("/v1")
         statuses = [
-            httpx2.get(root + path, timeout=5, trust_env=False).status_code for path in ("/health", "/v1/models")
+            httpx2.get(root + path, timeout=5, trust_env=False, verify=root.startswith("https")).status_code
+            for path in ("/health", "/v1/models")
         ]
     except httpx2.HTTPError:
         return False

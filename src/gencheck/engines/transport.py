@@ -61,6 +61,7 @@ class Transport:
                 params=parts.query,
                 headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
                 trust_env=not is_local(url),
+                verify=parts.scheme.lower() == "https" or not is_local(url),  # Loading certificates takes a while.
                 # Servers drop idle connections while the reference works, which would look like a failure.
                 limits=httpx2.Limits(max_keepalive_connections=0),
             )

@@ -10,7 +10,7 @@ from gencheck.records.precision import describe_precision
 from gencheck.records.run import Noise, Run, SettingReading
 from gencheck.reports import text as words
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 170, 44, 22, 16, 34
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 180, 48, 32, 20, 36
 _BINS = 16
 
 Point = tuple[float, float]

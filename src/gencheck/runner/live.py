@@ -22,10 +22,11 @@ from gencheck.runner.walking import BaselineSide
 
 def run_engine(target: object, options: Options, listener: Listener) -> Run:
     options = replace(options, model=options.model or (None if options.baseline else model_of(target)))
+    options = replace(options, depth="quick") if options.baseline else options
     run, started = new_run("run", options), time.monotonic()
     side = BaselineSide(options, listener) if options.baseline else ModelSide(options, listener)
     examination = Examination(run, selected(options.depth, options.only), side, listener)
-    card = side.card
+    card, run.model = side.card, side.model_name
     with opened(target, options, listener) as engine, _keeping_what_was_collected(run):
         run.engine = engine.info
         probing = Probing(engine, card, run.exchanges, listener, options.seed, options.depth, options.concurrency)

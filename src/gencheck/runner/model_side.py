@@ -47,9 +47,13 @@ class ModelSide:
         if options.reference and not options.model:
             raise GencheckError("--reference needs the model's tokenizer too; add --model.")
 
+    @property
+    def model_name(self) -> str | None:
+        return self.options.model or self.options.weights
+
     @cached_property
     def card(self) -> ModelCard | None:
-        if not (name := self.options.model or self.options.weights):
+        if not (name := self.model_name):
             return None
         self.listener.stage(f"Reading {name}")
         card = read_card(name, trust_remote_code=self.options.trust_remote_code)

@@ -40,9 +40,32 @@ def arranged(findings: Sequence[Finding]) -> list[Finding]:
         first = merged.setdefault((finding.id, finding.params.get(apart_by)), finding)
         if first is not finding and first.severity == finding.severity:
             first.exchanges = list(dict.fromkeys(first.exchanges + finding.exchanges))
-    if any(f.id in _ACCOUNT_FOR_NOISE and f.severity == "error" and not f.params.get("asked") for f in findings):
-        merged.pop(("unexplained", None), None)
-    return list(merged.values())
+    kept = list(merged.values())
+    unexplained = merged.get(("unexplained", None))
+    if unexplained and any(map(_accounts_for_noise, kept)):
+        kept.remove(unexplained)
+    elif unexplained and unexplained.severity == "error":
+        for symptom in [finding for finding in kept if _is_stray_symptom(finding)]:
+            unexplained.evidence.notes.append(f"{symptom.id} shows too, in {', '.join(symptom.exchanges[:3])}.")
+            kept.remove(symptom)
+    return kept
+
+
+def _is_widespread(finding: Finding) -> bool:
+    return 3 * (finding.evidence.seen or 0) >= (finding.evidence.out_of or 0)
+
+
+def _accounts_for_noise(finding: Finding) -> bool:
+    is_about_greedy = not finding.params.get("asked")
+    return (
+        finding.id in _ACCOUNT_FOR_NOISE and finding.severity == "error" and is_about_greedy and _is_widespread(finding)
+    )
+
+
+def _is_stray_symptom(finding: Finding) -> bool:
+    """Broken text on a few built-in probes, from an engine that is wrong everywhere."""
+    on_probes = all(name.startswith("agreement-") for name in finding.exchanges)
+    return CATALOGUE[finding.id].topic == "Text" and on_probes and not _is_widespread(finding)
 
 
 def _rank(finding: Finding) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 from gencheck.scorers.evidence import Evidence
 from gencheck.scorers.recorded import BaselineScorer
+from gencheck.stats.noise import Choices
 
 MOST_ROUNDS, MOST_LAUNCHES = 16, 3
 _FIRST_TOKENS, _LATER_TOKENS, _PAST_THE_END = 32, 12, 16
@@ -30,6 +31,10 @@ class BaselineSide(ModelSide):
         self._scorer = BaselineScorer(self.baseline, f"the baseline {options.baseline}, from {self.baseline.source}")
         if options.model and PurePath(options.model).name != PurePath(self.baseline.model).name:
             raise self._other_model(f"--model is {options.model}")
+
+    @property
+    def model_name(self) -> str:
+        return self.baseline.model
 
     @cached_property
     def card(self) -> None:
@@ -50,7 +55,7 @@ class BaselineSide(ModelSide):
         )
 
     def walk(self, probing: Probing) -> None:
-        is_script = probing.info.slow_to_launch
+        is_script, margins = probing.info.slow_to_launch, list[float]()
         for turn in range(MOST_LAUNCHES if is_script else MOST_ROUNDS):
             probes = [
                 self._probe(probing, index, row)
@@ -60,12 +65,10 @@ class BaselineSide(ModelSide):
             if not probes:
                 return
             made = probing.send(agreement.NAME, probes)
-            agreement_so_far = (
-                Evidence(probing.exchanges, probing.info, self._scorer).choices(probing.exchanges).agreement
-            )
+            margins += Choices.of([scores for scores in self._scorer.score(made) if scores]).margins.tolist()
             for exchange in made:  # A refused start is not tried again.
                 self._scorer.covered[exchange.notes["path"]].add(exchange.notes["row"])
-            if turn + 1 >= _ROUNDS_TO_BE_SURE and agreement_so_far < _HOPELESS_AGREEMENT:
+            if turn + 1 >= _ROUNDS_TO_BE_SURE and margins.count(0) < _HOPELESS_AGREEMENT * len(margins):
                 return
             if turn == 0:
                 self._require_the_same_tokenizer(made)

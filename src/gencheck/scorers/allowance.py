@@ -15,10 +15,10 @@ _ROOM = {"2": 1.35, "3": 1.35, "4": 1.35, "32": 2.6, "fp16": 2.6, "bf16": 2.6}
 _USUAL_ROOM = 1.8
 _FLOOR = 0.01
 # Only for showing precisions that were not simulated: noise relative to 8-bit weights.
-_RELATIVE = {"32": 0.03, "fp16": 0.12, "bf16": 0.9, "8": 1.0, "6": 2.5, "5": 4.6, "4": 8.5, "3": 15.0}
+_RELATIVE = {"32": 0.015, "fp16": 0.055, "bf16": 0.45, "8": 1.0, "6": 2.3, "5": 4.0, "4": 6.8, "3": 12.0}
 
 # Where there are no weights to simulate with: half as much again as a 135M model shows, and larger ones show less.
-UNSIMULATED_NOISE = {name: 0.11 * ratio for name, ratio in (_RELATIVE | {"fp8": 6, "7": 1.5, "2": 25}).items()}
+UNSIMULATED_NOISE = {name: 0.14 * ratio for name, ratio in (_RELATIVE | {"fp8": 5, "7": 1.5, "2": 20}).items()}
 
 
 class Allowance:
@@ -51,9 +51,13 @@ class Allowance:
         return self._limit_for(self.precision)
 
     @property
+    def four_bit_limit(self) -> float:
+        return self._limit_for(COARSEST_USUAL)
+
+    @property
     def outer_limit(self) -> float:
         """Beyond this it is an error. Without a promise, a quantised cache may add noise up to 4-bit's."""
-        return self.limit if self.is_promised else max(self.limit, self._limit_for(COARSEST_USUAL))
+        return self.limit if self.is_promised else max(self.limit, self.four_bit_limit)
 
     def ladder(self) -> dict[str, float]:
         """Expected noise at several precisions: simulated where that was needed, else scaled from the nearest."""

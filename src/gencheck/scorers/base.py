@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-
-import numpy as np
+from functools import lru_cache
 
 from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
@@ -74,12 +73,16 @@ class Scorer(ABC):
         rows = scores.top_logits[:, 0] > scores.end_logit
         if (end := self.first_end(scores)) is not None:
             rows[end:] = False
-        output, seen = scores.output, set()
-        for row in range(_LOOP_CONTEXT, len(output)):
-            context = tuple(output[row - _LOOP_CONTEXT : row])
-            rows[row] &= context not in seen
-            seen.add(context)
-        return scores.only(np.asarray(rows))
+        rows[list(_echoes(tuple(scores.output)))] = False
+        return scores.only(rows)
+
+
+@lru_cache(maxsize=1024)
+def _echoes(output: tuple[int, ...]) -> tuple[int, ...]:
+    """The rows whose last few tokens have come before."""
+    first: dict[tuple[int, ...], int] = {}
+    rows = range(_LOOP_CONTEXT, len(output))
+    return tuple(row for row in rows if first.setdefault(output[row - _LOOP_CONTEXT : row], row) != row)
 
 
 def _penalised(scores: Scores, exchange: Exchange, assumption: Assumption) -> Scores:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gencheck.records.scores import Floats, Ints, Mask, Scores
+from gencheck.records.scores import Floats, Ints, Scores
 from gencheck.stats.budget import poisson_tail
 from gencheck.stats.search import maximise
 
@@ -43,8 +43,12 @@ class Choices:
         reply = np.repeat(np.arange(len(parts)), [len(part[2]) for part in parts])
         return cls(rivals, counts, np.concatenate([part[2] for part in parts], dtype=np.float32), reply)
 
-    def where(self, rows: Mask) -> "Choices":
-        return Choices(self.rivals[rows], self.counts[rows], self.margins[rows], self.reply[rows])
+    @classmethod
+    def among(cls, logits: Floats, chosen: Floats) -> Self:
+        """From bare logits in any order."""
+        best = -np.sort(-logits, axis=1)[:, :_RIVALS].astype(np.float32)
+        margins = np.maximum(best[:, 0] - chosen, 0).astype(np.float32)
+        return cls(best - best[:, :1], np.ones_like(best), margins, np.zeros(len(best), int))
 
     @property
     def agreement(self) -> float:

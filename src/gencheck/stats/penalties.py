@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gencheck.records.request import NEUTRAL, Settings
-from gencheck.records.scores import Ints, Scores
+from gencheck.records.scores import Floats, Ints, Scores
 from gencheck.stats.noise import Choices, fit_noise
 from gencheck.stats.search import interval, maximise
 
+_COLUMNS = 24
 _LARGEST = {"repetition_penalty": 2.0, "presence_penalty": 2.0, "frequency_penalty": 2.0}
 
 
@@ -35,12 +36,13 @@ class Penalty:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
 
-    def applied(self, scores: Scores, counts: Ints | None = None) -> Scores:
-        counts = repeats(scores, self.reach) if counts is None else counts
-        logits = np.column_stack([scores.top_logits, scores.chosen])
-        scaled = np.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
-        logits = np.where(counts > 0, scaled - self.presence_penalty - self.frequency_penalty * counts, logits)
+    def applied(self, scores: Scores) -> Scores:
+        logits = self.lowered(np.column_stack([scores.top_logits, scores.chosen]), repeats(scores, self.reach))
         return scores.with_logits(logits[:, :-1], logits[:, -1])
+
+    def lowered(self, logits: Floats, counts: Ints) -> Floats:
+        scaled = np.where(logits > 0, logits / self.repetition_penalty, logits * self.repetition_penalty)
+        return np.where(counts > 0, scaled - self.presence_penalty - self.frequency_penalty * counts, logits)
 
 
 def repeats(scores: Scores, reach: Reach) -> Ints:
@@ -77,13 +79,16 @@ def fit_penalty(
 
 
 def _fit(replies: Sequence[Scores], name: str, reach: Reach, with_interval: bool) -> PenaltyFit:
-    counts = [repeats(scores, reach) for scores in replies]
+    # All replies in one table, with the chosen token in its last column.
+    columns = [*range(min(_COLUMNS, *(scores.top_ids.shape[1] for scores in replies))), -1]
+    logits = np.concatenate([np.column_stack([s.top_logits, s.chosen])[s.usable][:, columns] for s in replies])
+    counts = np.concatenate([repeats(scores, reach)[scores.usable][:, columns] for scores in replies])
     neutral, tried = NEUTRAL[name], {}
 
     def likelihood(value: float) -> float:
         if value not in tried:
-            penalty = replace(Penalty(reach), **{name: value})  # type: ignore[arg-type]
-            tried[value] = fit_noise(Choices.of(list(map(penalty.applied, replies, counts)))).log_likelihood
+            lowered = replace(Penalty(reach), **{name: value}).lowered(logits, counts)  # type: ignore[arg-type]
+            tried[value] = fit_noise(Choices.among(lowered[:, :-1], lowered[:, -1])).log_likelihood
         return tried[value]
 
     # Searching the root puts more of the grid near neutral, where real values lie.
