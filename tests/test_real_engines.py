@@ -4,19 +4,23 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import gencheck
 from rig.ggufs import gguf_file
 from rig.paths import SMOLLM, llama_cpp_program
+from rig.save_runs import FOLDER
 from rig.servers import llama_server
 from rig.setups import FAULTY, HEALTHY, SETUPS
 from tests.conftest import require
 from tests.tiny import problems
 
-SAVED = sorted((Path(__file__).parent / "data" / "runs").glob("*.json.gz"))
+SAVED = sorted(path.name.removesuffix(".json.gz") for path in FOLDER.glob("*.json.gz"))
+# One of each kind, which is what fits in CI's time.
+JUDGED_IN_CI = {"q8.0.standard", "q4.0.quick"} | {
+    f"{name}.0.quick" for name in ("masked", "unpermuted", "f16-base-70k", "q4km-penalty", "hot", "shift", "8646")
+}
 # True of healthy llama.cpp and Ollama too, beyond the quick depth, and only ever warnings.
 DEFAULTS_AND_QUIRKS = {"top-k", "top-p", "min-p", "parameter-ignored", "stop-string"}
 
@@ -61,10 +65,10 @@ def test_the_snippet_in_a_bug_report_shows_the_fault(tmp_path):
     assert text == shown.seen != shown.expected
 
 
-@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.name.removesuffix(".json.gz"))
-def test_saved_replies(path):
-    setup = SETUPS[path.name.partition(".")[0]]
-    assert_as_expected(gencheck.audit(path, model=setup.model), setup)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in JUDGED_IN_CI else pytest.mark.long) for n in SAVED])
+def test_saved_replies(name):
+    setup = SETUPS[name.partition(".")[0]]
+    assert_as_expected(gencheck.audit(FOLDER / f"{name}.json.gz", model=setup.model), setup)
 
 
 @pytest.mark.long

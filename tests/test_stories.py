@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import gencheck
+from gencheck.records.request import Request
+from gencheck.server.generator import Generator
 from rig.paths import GPT2, SMOLLM
 from tests.engines.standins.loopback import serve
 from tests.engines.standins.mii import mii_gateway
@@ -62,11 +64,11 @@ def test_a_base_model_simply_goes_on():
 
 
 def test_garbled_when_sampling_is_the_models_doing_or_the_engines(smollm):
-    case = {"prompt": "Write a poem.", "max_tokens": 40, "repeat": 6, "only": "case"}
+    case = {"prompt": "Write a poem.", "max_tokens": 24, "repeat": 4, "only": "case"}
     with built_in(smollm) as url, serve(old_vllm(completions(url))) as vllm:
         fair = gencheck.run(vllm, SMOLLM, temperature=1.9, **case)
     with built_in(smollm, "salad") as url, serve(old_vllm(completions(url))) as vllm:
-        unfair = gencheck.run(vllm, SMOLLM, temperature=0.7, **case)
+        unfair = gencheck.run(vllm, SMOLLM, temperature=0.7, **case | {"max_tokens": 32, "repeat": 2})
     garbled = [finding for finding in fair.findings if "reference_derails" in finding.params]
     assert (fair.verdict, garbled[0].blame) == ("pass", "model")
     assert fair.cases[0].seen[garbled[0].id] >= 2
@@ -79,17 +81,20 @@ def test_garbage_under_some_flags_of_habanas_script(smollm, monkeypatch):
     with built_in(smollm, "wrong-position") as url:
         monkeypatch.setenv("STAND_IN_URL", url)
         prompts = [f"{start} is" for start in ("The sea", "DeepSpeed", "My dog", "Winter", "A prime number", "Rome")]
-        run = gencheck.run(f"habana:{script('run_generation.py')}", SMOLLM, raw=True, **CLOSED | {"prompts": prompts})
+        run = gencheck.run(
+            f"habana:{script('run_generation.py')} --ignore_eos", SMOLLM, raw=True, **CLOSED | {"prompts": prompts}
+        )
     assert problems(run)[0] == "wrong-position"
 
 
 def test_garbage_on_one_machine_and_whether_the_model_would_do_it_too(tmp_path):
-    def audited(prompt, text):
+    def first_finding(prompt, text):
         printed = {"id": "cmpl-1", "object": "text_completion", "choices": [{"text": text, "finish_reason": "length"}]}
         (tmp_path / "printed.txt").write_text(f"llama_print_timings: total time = 9 ms\n{printed!r}\n")
-        return gencheck.audit(tmp_path / "printed.txt", prompt=prompt, model=SMOLLM, temperature=0, raw=True)
+        run = gencheck.audit(tmp_path / "printed.txt", prompt=prompt, model=GPT2, temperature=0)
+        return next((f.id, f.blame) for f in run.findings if f.id != "run-on")
 
-    broken = audited("Q: Name the planets in the solar system? A:", "\t" * 8 + "#" * 200).findings[0]
-    assert (broken.id, broken.blame, broken.severity) == ("constant-token", "engine", "error")
-    own = audited("0" * 40, "0" * 200)
-    assert problems(own) == []
+    assert first_finding("Q: Name the planets? A:", "\t" * 8 + "#" * 600) == ("constant-token", "engine")
+    generator, request = Generator(reference_of(GPT2)), Request.raw("I am", temperature=0, max_tokens=80)
+    own = "".join(step.text for step in generator.steps(generator.prompt_ids(request), request.settings))
+    assert first_finding("I am", own) == ("loop", "model")

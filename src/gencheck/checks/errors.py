@@ -13,11 +13,14 @@ def judge(evidence: Evidence) -> Judgement:
     failed = [exchange for exchange in asked if not exchange.answered]
     if not failed:
         return Judgement(f"{len(asked)} requests answered")
+    is_common = 4 * len(failed) >= len(asked)
+    # A small model sometimes writes bytes that make no character, and some servers then refuse their own reply.
+    on_bad_bytes = all("\ufffd" in (e.reply.error or "") and e.check == "agreement" for e in failed)
     problem = finding(
         "engine-error",
         f"The engine fails on sound requests: {failed[0].reply.error}.",
         failed,
-        severity="error" if 4 * len(failed) >= len(asked) else "warning",
+        severity="error" if is_common else "info" if on_bad_bytes else "warning",
         out_of=len(asked),
         value=round(len(failed) / len(asked), 4),
     )

@@ -4,6 +4,8 @@ from collections import defaultdict
 from random import Random
 from typing import Any
 
+import numpy as np
+
 from gencheck.checks import prompts
 from gencheck.checks.base import Check, Judgement, Skip, finding, require_sound_basics
 from gencheck.checks.probing import Probe, Probing
@@ -21,6 +23,7 @@ NAME = "sampler"
 
 SPELLED_OUT, PLAIN, TRUNCATED = "every setting spelled out", "a plain client", "with truncation"
 _TOKENS, _FEWEST_DRAWS = 80, 100
+_DERAILING, _DERAILED_NATS = 4, 8.0
 _FINEST_NOISE = 0.03
 
 
@@ -57,7 +60,7 @@ def judge(evidence: Evidence) -> Judgement:
         if not exchange.greedy:
             client = exchange.probe if exchange.check == NAME else "your requests"
             groups[client, repr(settings.model_dump(include={"temperature", *NEUTRAL}))].append(exchange)
-    draws = {key: evidence.choices(group) for key, group in groups.items()}
+    draws = {key: _draws(evidence, group) for key, group in groups.items()}
     enough = [key for key in groups if len(draws[key]) >= _FEWEST_DRAWS][:8]
     if not enough:
         raise Skip(f"it takes {_FEWEST_DRAWS} sampled tokens with the same settings")
@@ -67,6 +70,19 @@ def judge(evidence: Evidence) -> Judgement:
         _judge_group(evidence, key[0], groups[key], draws[key], judgement)
     judgement.sampling += _penalty_readings(evidence)
     return judgement
+
+
+def _draws(evidence: Evidence, group: list[Exchange]) -> Choices:
+    """Once a text has derailed it no longer tokenises as it was drawn, which would look like more heat."""
+    kept = []
+    for exchange, scores in evidence.scored(group):
+        surprise = np.cumsum(np.pad(scores.log_total - scores.chosen, (_DERAILING, 0)))
+        derailed = np.logical_or.accumulate(
+            surprise[_DERAILING:] - surprise[:-_DERAILING] > _DERAILING * _DERAILED_NATS
+        )
+        sound = np.ones_like(derailed) if exchange.reply.token_ids else ~np.pad(derailed[:-1], (1, 0))
+        kept.append(evidence.reference.comparable(scores).only(sound))
+    return Choices.of(kept)
 
 
 def _judge_group(evidence: Evidence, client: str, group: list[Exchange], draws: Choices, judgement: Judgement) -> None:

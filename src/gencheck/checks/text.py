@@ -12,6 +12,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.scores import Scores
 from gencheck.scorers.assumption import DECLARED
+from gencheck.scorers.base import Scorer
 from gencheck.scorers.evidence import Evidence, prompt_key, text_spot
 from gencheck.stats import budget, sampling
 from gencheck.stats.noise import Choices, excess_nats, fit_noise, wild_chance
@@ -23,6 +24,8 @@ Seen = tuple[Exchange, Defect]
 _JUDGED_BY_STOPPING = ("eos-ignored", "eos-padding", "early-stop")
 # On how many prompts it must show. A small model may well get stuck on one.
 _BEYOND_DOUBT = {"constant-token": 3, "eos-ignored": 1, "eos-padding": 1}
+# Sound text costs even a small model 2 to 4 nats a token.
+_STRETCH, _SALAD_NATS = 16, 7.5
 _HOTTEST_DEFAULT = 1.2
 
 
@@ -33,6 +36,21 @@ def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | 
     if not reply.text and reply.token_ids and not end_tokens:  # Ids that nobody could decode.
         return None
     return find_defect(Sample(reply.text, request.text, reply.finish_reason, end_tokens))
+
+
+def unlikely_stretch(scorer: Scorer, scores: Scores) -> Defect | None:
+    """Salad in one script, which only a model can tell: a stretch in which no token follows from those before it."""
+    known = scores.usable[: scorer.first_end(scores) or scores.count]
+    if not scorer.scores_any_text or len(known) < _STRETCH:
+        return None
+    surprise = np.where(known, np.minimum(scores.log_total - scores.chosen, 12)[: len(known)], 0)
+    stretches = np.flatnonzero(np.convolve(surprise, np.ones(_STRETCH), "valid") > _STRETCH * _SALAD_NATS)
+    if not len(stretches):
+        return None
+    start, onset_end, end = (
+        len(scorer.text(scores.output[:row])) for row in (stretches[0], stretches[0] + _STRETCH, None)
+    )
+    return Defect("salad", start, end, "turns into words that do not follow from each other", onset_end)
 
 
 def without_reference(seen: Sequence[Seen], replies: int) -> list[Finding]:
@@ -56,6 +74,11 @@ def judge(evidence: Evidence) -> Judgement:
     replies, seen = len(evidence.ordinary), [pair for pair in _seen(evidence) if pair[0].id not in evidence.set_aside]
     if not replies:
         raise Skip("there is no reply")
+    flagged = {exchange.id for exchange, _ in seen}
+    others = evidence.scored([exchange for exchange in evidence.ordinary if exchange.id not in flagged])
+    seen += [
+        (exchange, defect) for exchange, found in others if (defect := unlikely_stretch(evidence.reference, found))
+    ]
     scores = {exchange.id: found for exchange, found in evidence.scored([exchange for exchange, _ in seen])}
     findings = without_reference([pair for pair in seen if pair[0].id not in scores], replies)
     scored = [

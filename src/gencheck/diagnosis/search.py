@@ -173,6 +173,8 @@ class _Search:
         if self.exchanges and self.is_greedy and all(cause.id != "chat-template" for cause in self.causes):
             trial = self.trial(self.causes)
             self.causes += prompt.unknown_template(trial) + recorded.changed_chats(trial) + recorded.wrong_starts(trial)
+        if self.exchanges and not self.causes and not self.untried:
+            self.causes = position.by_first_tokens(self.trial([]))
         findings = sorted(map(self._finding, self.causes), key=lambda finding: -finding.params.get("gain", 0))
         evidence = self.evidence.under(_assumption(self.causes))
         evidence.set_aside = frozenset().union(*(cause.sets_aside for cause in self.causes))

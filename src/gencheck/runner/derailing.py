@@ -3,10 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from gencheck.checks.defects import find_defect
-from gencheck.checks.defects.base import Sample
-from gencheck.checks.text import defect_in
+from gencheck.checks.text import defect_in, unlikely_stretch
 from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
 from gencheck.scorers.evidence import Evidence
@@ -30,12 +29,15 @@ def study(evidence: Evidence, findings: Sequence[Finding], deadline: float, list
     request, defect = exchange.request, defect_in(exchange)
     if request.settings.temperature is None:
         request = request.but(temperature=round(finding.evidence.measures[0].value, 2))
-    length = min(exchange.token_limit or _LONGEST, _LONGEST, (defect.start if defect else 0) // 2 + 96)
+    length = min(exchange.token_limit or _LONGEST, _LONGEST, defect.start // 2 + 96 if defect else _LONGEST)
 
     def derailed(trial: Request) -> int | None:
         listener.stage("Sampling from the reference, to see whether it derails too")
-        texts = scorer.sample(trial, _SAMPLES, length, deadline)
-        return texts and sum(bool(find_defect(Sample(text, request.text))) for text in texts)  # type: ignore[return-value]
+        if (replies := scorer.sample(trial, _SAMPLES, length, deadline)) is None:
+            return None
+        drawn = [Exchange(id="drawn", request=trial, reply=reply) for reply in replies]
+        pairs = zip(drawn, scorer.score(drawn), strict=True)
+        return sum(bool(defect_in(own) or (scores and unlikely_stretch(scorer, scores))) for own, scores in pairs)
 
     if (count := derailed(request)) is None:
         finding.evidence.notes.append("There was no time to sample from the reference itself.")

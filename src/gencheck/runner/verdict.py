@@ -126,7 +126,9 @@ def _doubt(run: Run, options: Options, has_reference: bool) -> str:
         return "No reply could be read."
     if not has_reference:
         return "Without --model or --baseline, only the text could be checked." if run.command == "run" else ""
-    sampling_will_do = run.sampling and (run.command == "audit" or options.requests)
+    sampling_will_do = (run.sampling or any(finding.blame == "model" for finding in run.findings)) and (
+        run.command == "audit" or options.requests
+    )
     if results["agreement"].status == "skipped" and not sampling_will_do:
         return f"There is too little evidence: {results['agreement'].note}."
     own = [exchange for exchange in run.exchanges if exchange.check == OWN_CASE]

@@ -15,13 +15,13 @@ from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 from gencheck.scorers.evidence import Evidence
 from gencheck.scorers.recorded import BaselineScorer
-from gencheck.stats.noise import Choices
+from gencheck.stats.noise import excess_nats
 
 MOST_ROUNDS, MOST_LAUNCHES = 16, 3
 _FIRST_TOKENS, _LATER_TOKENS, _PAST_THE_END = 32, 12, 16
 _STRIDE = 8
-# An engine this far off is wrong at any precision, and walking on would only take long.
-_HOPELESS_AGREEMENT, _ROUNDS_TO_BE_SURE = 0.65, 3
+# Far more evidence than a verdict needs. Walking on would only take long.
+_HOPELESS_NATS, _ROUNDS_TO_NAME_A_CAUSE = 25, 3
 
 
 class BaselineSide(ModelSide):
@@ -55,7 +55,7 @@ class BaselineSide(ModelSide):
         )
 
     def walk(self, probing: Probing) -> None:
-        is_script, margins = probing.info.slow_to_launch, list[float]()
+        is_script = probing.info.slow_to_launch
         for turn in range(MOST_LAUNCHES if is_script else MOST_ROUNDS):
             probes = [
                 self._probe(probing, index, row)
@@ -65,15 +65,19 @@ class BaselineSide(ModelSide):
             if not probes:
                 return
             made = probing.send(agreement.NAME, probes)
-            margins += Choices.of([scores for scores in self._scorer.score(made) if scores]).margins.tolist()
+            self._scorer.score(made)
             for exchange in made:  # A refused start is not tried again.
                 self._scorer.covered[exchange.notes["path"]].add(exchange.notes["row"])
-            if turn + 1 >= _ROUNDS_TO_BE_SURE and margins.count(0) < _HOPELESS_AGREEMENT * len(margins):
+            if turn + 1 >= _ROUNDS_TO_NAME_A_CAUSE and self._is_hopeless(probing):
                 return
             if turn == 0:
                 self._require_the_same_tokenizer(made)
                 if any(found.id == "constant-token" for found in text.beyond_doubt(Evidence(made, probing.info))):
                     return
+
+    def _is_hopeless(self, probing: Probing) -> bool:
+        evidence = Evidence(probing.exchanges, probing.info, self._scorer, self.options.precision)
+        return excess_nats(evidence.choices(evidence.ordinary), evidence.allowance.outer_limit) > _HOPELESS_NATS
 
     def _starts(self, probing: Probing, index: int, path: RecordedPath, turn: int) -> list[int]:
         info, covered = probing.info, self._scorer.covered[index]

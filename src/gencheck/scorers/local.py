@@ -9,6 +9,7 @@ import numpy as np
 from gencheck.model.card import ModelCard
 from gencheck.model.hub import quieten_libraries
 from gencheck.records.events import Listener
+from gencheck.records.exchange import Reply
 from gencheck.records.precision import precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
 from gencheck.records.scores import Alteration, Scores
@@ -78,7 +79,7 @@ class LocalScorer(ReplayScorer):
             end = len(output) if end is None and output[-1] in self.end_tokens else end
         return output[:end], output[end:] if end else []
 
-    def sample(self, request: Request, count: int, length: int, deadline: float) -> list[str] | None:
+    def sample(self, request: Request, count: int, length: int, deadline: float) -> list[Reply] | None:
         """The reference's own replies, or None if they would not be done by the deadline."""
         from gencheck.reference.decoder import Decoder
 
@@ -94,4 +95,4 @@ class LocalScorer(ReplayScorer):
             if all(output[-1] in self.end_tokens for output in outputs):
                 break
             rows = [output[-1:] for output in outputs]
-        return [self.card.vocabulary.decode(output, keep_special=False) for output in outputs]
+        return [Reply(text=self.card.vocabulary.decode(ids, keep_special=False), token_ids=ids) for ids in outputs]

@@ -48,10 +48,13 @@ class BaselineScorer(Scorer):
             return scores
         path = self.baseline.paths[exchange.notes["path"]]
         shifts = np.array(path.shifts[cause])[self._rows(path, exchange, len(scores.tokens))] * LOGIT_UNIT
-        logits = scores.top_logits + np.pad(shifts, ((0, 0), (0, scores.top_logits.shape[1] - shifts.shape[1])))
-        is_chosen = scores.top_ids == scores.tokens[:, None]
-        return scores.with_logits(
-            logits, np.where(is_chosen.any(axis=1), (logits * is_chosen).sum(axis=1), scores.chosen)
+        # Only the first few tokens were recorded under the cause, so the choice among them is all that counts.
+        unknown = ((0, 0), (0, scores.top_logits.shape[1] - shifts.shape[1]))
+        logits = scores.top_logits + np.pad(shifts, unknown, constant_values=-20)
+        is_chosen = (scores.top_ids == scores.tokens[:, None])[:, : shifts.shape[1]]
+        chosen = (logits[:, : shifts.shape[1]] * is_chosen).sum(axis=1)
+        return scores.with_logits(logits, np.where(is_chosen.any(axis=1), chosen, scores.chosen)).only(
+            is_chosen.any(axis=1)
         )
 
     def _rows(self, path: RecordedPath, exchange: Exchange, count: int) -> np.ndarray:

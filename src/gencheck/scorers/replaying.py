@@ -101,10 +101,10 @@ class ReplayScorer(Scorer):
         replay = replace(reading.replay, prompt=tuple(ids))
         replays = [replay]
         if slot := assumption.slot:
-            for row, token in enumerate(replay.output[: slot.tokens]):
+            for row in range(min(slot.tokens, len(replay.output) or 1)):
                 context = replay.prompt + replay.output[:row]
                 moved = context + slot.padding if slot.padding else context[:-1] or context
-                replays.append(replace(replay, prompt=moved, output=(token,)))
+                replays.append(replace(replay, prompt=moved, output=replay.output[row : row + 1]))
         return [(self._within_context(replay), assumption.alteration) for replay in replays]
 
     def _assembled(self, jobs: list[Job], slot: WrongSlot | None) -> Scores:
