@@ -10,7 +10,7 @@ from benchmarks import processes
 from benchmarks.measuring import Figure
 
 # Whole processes come first, while this one is still small.
-WHOLE = ("start_up", "large_log", "live_run", "audit_against_generation", "scaling", "large_models")
+WHOLE = ("start_up", "large_log", "live_run", "four_bit_run", "audit_against_generation", "scaling", "large_models")
 IN_PROCESS = ("replay", "diagnosis")
 
 

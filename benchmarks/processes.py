@@ -7,7 +7,7 @@ from random import Random
 
 from benchmarks.measuring import GENCHECK, Figure, job, process_cost
 from gencheck.checks import prompts
-from rig.paths import HOME, SMOLLM
+from rig.paths import HOME, SAVED_RUNS, SMOLLM
 from rig.servers import llama_server
 
 
@@ -51,6 +51,11 @@ def live_run(folder: Path) -> Iterator[Figure]:
             waited = run["seconds"]["engine"]
             measured = f"{cost.seconds - waited:.1f} s, {cost.gigabytes:.2f} GB ({run['verdict']})"
             yield Figure(f"{what} on llama-server, beyond waiting", measured, target)
+
+
+def four_bit_run(folder: Path) -> Iterator[Figure]:
+    cost = process_cost(*GENCHECK, "audit", SAVED_RUNS / "q4.0.quick.json.gz", "--model", SMOLLM)
+    yield Figure("Judging a saved quick run of Q4_0", f"{cost.seconds:.1f} s, {cost.gigabytes:.2f} GB", "25 s, 2 GB")
 
 
 def audit_against_generation(folder: Path) -> Iterator[Figure]:

@@ -16,8 +16,7 @@ from gencheck.records.scores import Alteration, Replay
 from gencheck.reference.matmul import linear
 from gencheck.reference.options import ReferenceOptions
 from gencheck.reference.replay import Reference
-from rig.paths import SMOLLM
-from rig.save_runs import FOLDER
+from rig.paths import SAVED_RUNS, SMOLLM
 
 
 def replay() -> Iterator[Figure]:
@@ -63,7 +62,7 @@ class _Stopwatch(Listener):
 def diagnosis() -> Iterator[Figure]:
     for name in ("scale-2", "f16-base-70k", "swapped"):
         watch = _Stopwatch()
-        gencheck.audit(FOLDER / f"{name}.0.quick.json.gz", model=SMOLLM, listener=watch)
+        gencheck.audit(SAVED_RUNS / f"{name}.0.quick.json.gz", model=SMOLLM, listener=watch)
         replaying, looking, judging = (watch.firsts[stage] for stage in ("Replaying", "Looking", "Judging"))
         measured = f"{(judging - looking) / (looking - replaying):.1f} replays, {judging - looking:.0f} s"
         yield Figure(f"Diagnosis of the saved run `{name}`", measured, "15 replays")

@@ -6,6 +6,7 @@ from pathlib import Path
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 
+SAVED_RUNS = Path(__file__).parent.parent / "tests" / "data" / "runs"
 HOME = Path(os.environ.get("GENCHECK_RIG", Path.home() / ".cache" / "gencheck-dev"))
 
 

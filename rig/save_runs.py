@@ -2,20 +2,17 @@
 
 import gzip
 import sys
-from pathlib import Path
 
 import gencheck
-from rig.paths import HOME
+from rig.paths import HOME, SAVED_RUNS
 from rig.setups import SETUPS
-
-FOLDER = Path(__file__).parent.parent / "tests" / "data" / "runs"
 
 
 def save(name: str, run: gencheck.Run) -> None:
     for exchange in run.exchanges:
         exchange.tokens = None
     content = run.model_dump_json(exclude_none=True).replace(f"{HOME}/", "")
-    (FOLDER / f"{name}.{run.seed}.{run.depth}.json.gz").write_bytes(gzip.compress(content.encode(), mtime=0))
+    (SAVED_RUNS / f"{name}.{run.seed}.{run.depth}.json.gz").write_bytes(gzip.compress(content.encode(), mtime=0))
 
 
 def collect(name: str, seed: str = "0", depth: str = "quick") -> None:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 import threading
@@ -15,15 +14,10 @@ from pathlib import Path
 
 import httpx2
 
+from gencheck.engines.launching import free_port
 from rig.paths import llama_cpp_program, ollama_program
 
 THREADS = os.environ.get("GENCHECK_RIG_THREADS", "2")
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -9,14 +9,13 @@ import pytest
 
 import gencheck
 from rig.ggufs import gguf_file
-from rig.paths import SMOLLM, llama_cpp_program
-from rig.save_runs import FOLDER
+from rig.paths import SAVED_RUNS, SMOLLM, llama_cpp_program
 from rig.servers import llama_server
 from rig.setups import FAULTY, HEALTHY, SETUPS
 from tests.conftest import require
 from tests.tiny import problems
 
-SAVED = sorted(path.name.removesuffix(".json.gz") for path in FOLDER.glob("*.json.gz"))
+SAVED = sorted(path.name.removesuffix(".json.gz") for path in SAVED_RUNS.glob("*.json.gz"))
 # One of each kind, which is what fits in CI's time.
 JUDGED_IN_CI = {"q8.0.standard", "q4.0.quick"} | {
     f"{name}.0.quick" for name in ("masked", "unpermuted", "f16-base-70k", "q4km-penalty", "hot", "shift", "8646")
@@ -68,7 +67,7 @@ def test_the_snippet_in_a_bug_report_shows_the_fault(tmp_path):
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in JUDGED_IN_CI else pytest.mark.long) for n in SAVED])
 def test_saved_replies(name):
     setup = SETUPS[name.partition(".")[0]]
-    assert_as_expected(gencheck.audit(FOLDER / f"{name}.json.gz", model=setup.model), setup)
+    assert_as_expected(gencheck.audit(SAVED_RUNS / f"{name}.json.gz", model=setup.model), setup)
 
 
 @pytest.mark.long

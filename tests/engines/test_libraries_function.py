@@ -73,7 +73,7 @@ def test_contract(function, offers):
 
 
 def test_every_setting_but_logprobs_can_be_named():
-    assert set(SETTINGS) == set(Settings.model_fields) - {"logprobs"}
+    assert set(SETTINGS) == set(Settings.model_fields) - {"logprobs", "top_logprobs"}
 
 
 def test_absent_settings_are_passed_only_where_the_call_needs_them():
