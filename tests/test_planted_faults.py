@@ -116,7 +116,7 @@ def test_declared_scaling_that_is_not_applied(tmp_path, rope):
 
 def test_the_time_budget_ends_the_search_and_says_what_is_left(tiny_reference):
     run = run_with(tiny_reference, "rope-base=10000", time_budget=0)
-    assert problems(run) == ["unexplained"]
+    assert (run.finding("unexplained").severity, run.finding("rope-base")) == ("error", None)
     assert "the RoPE base (--time-budget ran out)" in run.checks[-1].note
 
 

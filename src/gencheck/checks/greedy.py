@@ -12,6 +12,7 @@ from gencheck.stats import budget
 NAME = "greedy"
 
 _NOISE_THAT_COULD_BE_SAMPLING = 0.3
+_HOTTEST = 2.5  # Beyond this it is random garbage, not a temperature that anyone set.
 _REPEATS, _TOKENS = 10, 10
 # A cache or a batch changes the rounding, and so forks a healthy engine at about one token in a hundred.
 _HEALTHY_FORK_RATE = 0.025
@@ -37,7 +38,10 @@ def judge(evidence: Evidence) -> Judgement:
         if shared < min(len(first), len(again)):
             forked.append(exchange)
     checked = f"{len(repeats)} requests repeated"
-    if budget.poisson_tail(len(forked), _HEALTHY_FORK_RATE * at_risk) >= budget.level("noise"):
+    if (
+        budget.poisson_tail(len(forked), _HEALTHY_FORK_RATE * at_risk) >= budget.level("noise")
+        or evidence.noise > _HOTTEST
+    ):
         return Judgement(checked)
     summary = f"The engine samples, at a temperature of about {evidence.noise:.2f}, when it is asked for 0."
     measure = Measure(name="temperature", value=evidence.noise, limit=0)

@@ -58,8 +58,11 @@ class _Parameter:
         is_near = self.tolerance / 4 < abs(usual - start) < 5 * self.tolerance
         scan.replay([start, usual if is_near else start + math.copysign(4 * self.tolerance, start)])
         scan.refine(2, self.tolerance / 2)
-        if trial.current != DECLARED:  # The first fit was made before the other causes were known, and may be far off.
-            scan.refine(4, self.tolerance / 2)
+        # The first fit was made before the other causes were known, and may be far off.
+        for step in (8, 4, 2, 1) if trial.current != DECLARED else ():
+            if scan.noise > trial.evidence.allowance.limit:
+                scan.replay([scan.best - step * self.tolerance, scan.best + step * self.tolerance])
+                scan.refine(1, self.tolerance / 4)
         is_usual = scan.gains.get(usual, -math.inf) > scan.gains[scan.best] - 1
         cause = self._cause(scan, usual if is_usual else scan.best or start)
         # The first curve has fewer tokens and more points, so it is scaled to meet this one.

@@ -27,6 +27,11 @@ class Scan:
     def best(self) -> float:
         return max(self.gains, key=lambda x: self.gains[x])
 
+    @property
+    def noise(self) -> float:
+        """What remains at the best point."""
+        return compare(self._scores[0.0], self._scores[self.best]).after
+
     def replay(self, points: Sequence[float]) -> None:
         points = [x for x in points if x not in self.gains]
         for x, scores in zip(

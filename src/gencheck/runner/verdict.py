@@ -38,8 +38,11 @@ def arranged(findings: Sequence[Finding]) -> list[Finding]:
     for finding in sorted(findings, key=_rank):
         apart_by = {"parameter-ignored": "parameter", "weights": "kind", "rope-scale": "scaling"}.get(finding.id, "")
         first = merged.setdefault((finding.id, finding.params.get(apart_by)), finding)
-        if first is not finding and first.severity == finding.severity:
+        # Broken text that is the engine's fault on some prompts is not excused on the others.
+        if first is not finding and (first.severity == finding.severity or CATALOGUE[first.id].topic == "Text"):
             first.exchanges = list(dict.fromkeys(first.exchanges + finding.exchanges))
+            if first.evidence.seen and first.evidence.out_of:
+                first.evidence.seen = min(len(first.exchanges), first.evidence.out_of)
     kept = list(merged.values())
     unexplained = merged.get(("unexplained", None))
     if unexplained and any(map(_accounts_for_noise, kept)):
@@ -69,10 +72,15 @@ def _is_stray_symptom(finding: Finding) -> bool:
 
 
 def _rank(finding: Finding) -> tuple[int, int]:
-    is_cause = "gain" in finding.params
-    place = (
-        0 if finding.id in ("weights", "eos-ignored") else 1 if is_cause else 3 if finding.id == "unexplained" else 2
-    )
+    if finding.id in ("weights", "eos-ignored"):
+        place = 0
+    elif "gain" in finding.params:
+        place = 1
+    elif finding.id == "unexplained":
+        place = 3
+    else:  # Broken text in most replies says more than the noise does; in a few, less.
+        is_occasional = 2 * (finding.evidence.seen or 0) < (finding.evidence.out_of or 0)
+        place = 4 if CATALOGUE[finding.id].topic == "Text" and is_occasional else 2
     return _SEVERITIES.index(finding.severity), place
 
 
