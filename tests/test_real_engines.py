@@ -18,7 +18,7 @@ from tests.tiny import problems
 SAVED = sorted(path.name.removesuffix(".json.gz") for path in SAVED_RUNS.glob("*.json.gz"))
 # One of each kind, which is what fits in CI's time.
 JUDGED_IN_CI = {"q8.0.standard", "q4.0.quick"} | {
-    f"{name}.0.quick" for name in ("masked", "unpermuted", "f16-base-70k", "q4km-penalty", "hot", "shift", "8646")
+    f"{name}.0.quick" for name in ("masked", "f16-base-70k", "q4km-penalty", "hot", "shift", "8646")
 }
 # True of healthy llama.cpp and Ollama too, beyond the quick depth, and only ever warnings.
 DEFAULTS_AND_QUIRKS = {"top-k", "top-p", "min-p", "parameter-ignored", "stop-string"}

@@ -64,14 +64,14 @@ def test_a_base_model_simply_goes_on():
 
 
 def test_garbled_when_sampling_is_the_models_doing_or_the_engines(smollm):
-    case = {"prompt": "Write a poem.", "max_tokens": 24, "repeat": 4, "only": "case"}
+    poems = [Request.chat("Write a poem.", seed=seed) for seed in range(4)]
     with built_in(smollm) as url, serve(old_vllm(completions(url))) as vllm:
-        fair = gencheck.run(vllm, SMOLLM, temperature=1.9, **case)
+        fair = gencheck.run(vllm, SMOLLM, prompts=poems, temperature=1.9, max_tokens=24, only="case")
     with built_in(smollm, "salad") as url, serve(old_vllm(completions(url))) as vllm:
-        unfair = gencheck.run(vllm, SMOLLM, temperature=0.7, **case | {"max_tokens": 32, "repeat": 2})
+        unfair = gencheck.run(vllm, SMOLLM, prompts=poems[:2], temperature=0.7, max_tokens=32, only="case")
     garbled = [finding for finding in fair.findings if "reference_derails" in finding.params]
     assert (fair.verdict, garbled[0].blame) == ("pass", "model")
-    assert fair.cases[0].seen[garbled[0].id] >= 2
+    assert garbled[0].evidence.seen >= 2
     assert garbled[0].params["reference_derails"] > 0
     assert garbled[0].params["safe_settings"]["temperature"] < 1
     assert (unfair.verdict, unfair.finding("salad").blame) == ("fail", "engine")

@@ -27,6 +27,8 @@ _BEYOND_DOUBT = {"constant-token": 3, "eos-ignored": 1, "eos-padding": 1}
 # Sound text costs even a small model 2 to 4 nats a token.
 _STRETCH, _SALAD_NATS = 16, 7.5
 _HOTTEST_DEFAULT = 1.2
+# Unlikely draws tokenise again into still less likely tokens.
+_RETOKENISED_HEAT = 1.5
 
 
 def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | None:
@@ -191,6 +193,8 @@ def _is_models_own(evidence: Evidence, group: list[Seen], onsets: Choices, is_gr
 
     def strays(noise: float) -> bool:
         limit = noise if is_greedy else sampling.honest_temperatures(heat, noise)[1]
+        if heat > _HOTTEST_DEFAULT and not group[0][0].reply.token_ids:
+            limit *= _RETOKENISED_HEAT
         worst = float(onsets.margins.max(initial=0))
         # One token never fails an engine, but one that leads straight into broken text is more than one token.
         lone = worst > (10 * limit + 4 if is_greedy else 24 * limit) and not evidence.reference.has_experts
@@ -201,14 +205,14 @@ def _is_models_own(evidence: Evidence, group: list[Seen], onsets: Choices, is_gr
 
 
 def _differs_from_its_tokens(evidence: Evidence, group: list[Seen]) -> bool:
-    """The fault is then in the detokeniser. With no ids, it is if the model had no broken token in mind."""
+    """The fault is then in the detokeniser. With no ids, only greedy replies tell: a draw may be any byte."""
     for exchange, defect in group:
-        reply, scores = exchange.reply, evidence.scores(exchange)
+        reply = exchange.reply
         if reply.token_ids:
             spelled = reply.model_copy(update={"text": evidence.reference.text(reply.token_ids)})
             if not defect_in(exchange.model_copy(update={"reply": spelled})):
                 return True
-        elif scores and reply.text.count("\ufffd", defect.start, defect.start + 2) == 2 and len(group) > 1:
+        elif exchange.greedy and reply.text.count("\ufffd", defect.start, defect.start + 2) == 2 and len(group) > 1:
             return True  # Each byte of one character was decoded on its own.
     return False
 

@@ -10,7 +10,7 @@ from gencheck.records.request import Request
 
 class TokenLogprob(Record):
     text: str
-    logprob: float | None
+    logprob: float | None = None
     """None where the engine sent null or NaN."""
     best: list[tuple[str, float]] = Field(default_factory=list)
 

@@ -47,7 +47,7 @@ class SettingReading(Record):
 
     client: str
     name: str
-    asked: float | None
+    asked: float | None = None
     applied: float
     low: float
     high: float

@@ -13,7 +13,7 @@ from gencheck.runner.options import Options
 _SEVERITIES = ("error", "warning", "info")
 # Each of these is a closer account of the same disagreement.
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty")
-_FOR_THE_MODEL = "This is no fault of the engine. Sample with a repetition penalty, or use a larger model."
+_FOR_THE_MODEL = "This is no fault of the engine. Change the sampling settings, or use a larger model."
 _WITHOUT_REFERENCE = "Add --model to learn whether the model would write this too. "
 
 
