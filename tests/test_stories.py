@@ -64,11 +64,14 @@ def test_a_base_model_simply_goes_on():
 
 
 def test_garbled_when_sampling_is_the_models_doing_or_the_engines(smollm):
-    poems = [Request.chat("Write a poem.", seed=seed) for seed in range(4)]
+    templated = smollm.card.render(Request.chat("Write a poem.").messages)
+    poems = [Request.raw(templated, seed=seed) for seed in range(4)]
     with built_in(smollm) as url, serve(old_vllm(completions(url))) as vllm:
         fair = gencheck.run(vllm, SMOLLM, prompts=poems, temperature=1.9, max_tokens=24, only="case")
     with built_in(smollm, "salad") as url, serve(old_vllm(completions(url))) as vllm:
-        unfair = gencheck.run(vllm, SMOLLM, prompts=poems[:2], temperature=0.7, max_tokens=32, only="case")
+        unfair = gencheck.run(
+            vllm, SMOLLM, prompts=poems[:2], temperature=0.7, max_tokens=32, only="case", precision="32"
+        )
     garbled = [finding for finding in fair.findings if "reference_derails" in finding.params]
     assert (fair.verdict, garbled[0].blame) == ("pass", "model")
     assert garbled[0].evidence.seen >= 2

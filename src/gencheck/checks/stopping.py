@@ -201,6 +201,11 @@ def _finding(evidence: Evidence, signs: list[Sign], replies: int) -> Finding:
     )
 
 
+def _is_a_chat(evidence: Evidence, exchange: Exchange) -> bool:
+    card, request = evidence.reference.card, exchange.request
+    return evidence.reference.is_chat_model and bool(request.messages or (card and card.is_templated(request.text)))
+
+
 def _model_goes_on(evidence: Evidence, scored: list[tuple[Exchange, Scores]]) -> list[Finding]:
     """A model that does not want to stop is no fault, but people take it for one."""
     own = [pair for pair in scored if pair[0].check != "agreement"]
@@ -211,7 +216,7 @@ def _model_goes_on(evidence: Evidence, scored: list[tuple[Exchange, Scores]]) ->
         if (exchange.reply.finish_reason == "length" or _was_cut_by_limit(evidence, exchange, scores))
         and _end_row(evidence, scores) == scores.count
         and scores.end_lead.max() < evidence.firm
-        and not (evidence.reference.is_chat_model and exchange.request.messages)
+        and not _is_a_chat(evidence, exchange)
     ]
     if not endless or evidence.is_erratic:
         return []

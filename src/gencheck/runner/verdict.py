@@ -135,7 +135,7 @@ def _doubt(run: Run, options: Options, has_reference: bool) -> str:
     if not has_reference:
         return "Without --model or --baseline, only the text could be checked." if run.command == "run" else ""
     sampling_will_do = (run.sampling or any(finding.blame == "model" for finding in run.findings)) and (
-        run.command == "audit" or options.requests
+        run.command == "audit" or run.cases
     )
     if results["agreement"].status == "skipped" and not sampling_will_do:
         return f"There is too little evidence: {results['agreement'].note}."
