@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # The release that the tests are run with. Where it is not to be had, the package's own range applies.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint engines test-engines bench docs
+.PHONY: demo test lint engines test-engines bench bench-speed docs
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -26,14 +26,19 @@ test: lint
 
 engines:
 	rig/install-programs.sh llama.cpp-9222 llama.cpp-8646 ollama-0.24.0
-	rig/install-servers.sh
-	rig/install-libraries.sh
+	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii ctranslate2
 
 test-engines: $(INSTALLED) engines
 	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long
 
-bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks
+bench: bench-speed
+	rig/install-programs.sh llama.cpp-8646 ollama-0.24.0
+	rig/install-environments.sh llama-cpp-python transformers-4 ctranslate2 infer-check
+	$(BIN)/python -m benchmarks.scoreboard
+
+bench-speed: $(INSTALLED)
+	rig/install-programs.sh llama.cpp-9222
+	$(BIN)/python -m benchmarks.speed
 
 docs: $(INSTALLED)
 	$(BIN)/python -m rig.generated_docs

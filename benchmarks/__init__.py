@@ -1,1 +1,1 @@
-"""Speed and memory, each beside its target. Run them on an idle machine."""
+"""What docs/benchmarks.md reports: the scoreboard, and speed and memory."""

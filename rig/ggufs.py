@@ -11,11 +11,15 @@ from safetensors.torch import load_file
 
 from rig.paths import HOME, SMOLLM, llama_cpp_program, model_folder
 
-DAMAGES = ("no-stop", "nan", "unpermuted", "swapped", "zeroed")
+_USUAL_LAYERS = {"nan": [1], "zeroed": [7], "swapped": [4, 9]}
 
 
 def gguf_file(quantisation: str = "Q8_0", damage: str = "", model: str = SMOLLM) -> Path:
-    """The path of the file, which is built on first use."""
+    """The path of the file, which is built on first use.
+
+    `damage` is no-stop, unpermuted, nan, zeroed or swapped. The last three may name their layers, as in swapped.2.11.
+    """
+    kind, layers = _read_damage(damage)
     path = HOME / "models" / f"{model.split('/')[-1]}{'-' + damage if damage else ''}-{quantisation}.gguf"
     if path.exists():
         return path
@@ -23,11 +27,11 @@ def gguf_file(quantisation: str = "Q8_0", damage: str = "", model: str = SMOLLM)
     draft = path.with_suffix(".draft")
     if quantisation == "f16":
         write_gguf(model_folder(model), draft, damage)
-    elif damage == "nan":
+    elif kind == "nan":
         # llama-quantize refuses NaN, so it goes in afterwards.
         draft.write_bytes(gguf_file(quantisation, model=model).read_bytes())
         tensors = gguf.GGUFReader(draft, "r+").tensors
-        next(tensor for tensor in tensors if tensor.name == "blk.1.attn_norm.weight").data[3] = np.nan
+        next(tensor for tensor in tensors if tensor.name == f"blk.{layers[0]}.attn_norm.weight").data[3] = np.nan
     else:
         command = [llama_cpp_program("llama-quantize"), gguf_file("f16", damage, model), draft, quantisation]
         subprocess.run(command, check=True, capture_output=True)
@@ -114,12 +118,19 @@ def _converted_tensors(folder: Path, config: dict[str, Any], permute: bool) -> d
     return tensors
 
 
+def _read_damage(damage: str) -> tuple[str, list[int]]:
+    kind, *layers = damage.split(".")
+    return kind, list(map(int, layers)) or _USUAL_LAYERS.get(kind, [])
+
+
 def _damage(tensors: dict[str, np.ndarray], damage: str) -> None:
-    if damage == "nan":
-        tensors["blk.1.attn_norm.weight"][3] = np.nan
-    elif damage == "zeroed":
-        tensors["blk.7.ffn_down.weight"][:] = 0
-    elif damage == "swapped":
-        for name in [name for name in tensors if name.startswith("blk.4.")]:
-            other = name.replace("blk.4.", "blk.9.")
+    kind, layers = _read_damage(damage)
+    if kind == "nan":
+        tensors[f"blk.{layers[0]}.attn_norm.weight"][3] = np.nan
+    elif kind == "zeroed":
+        tensors[f"blk.{layers[0]}.ffn_down.weight"][:] = 0
+    elif kind == "swapped":
+        first, second = (f"blk.{layer}." for layer in layers)
+        for name in [name for name in tensors if name.startswith(first)]:
+            other = name.replace(first, second)
             tensors[name], tensors[other] = tensors[other], tensors[name]

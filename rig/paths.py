@@ -10,7 +10,7 @@ SAVED_RUNS = Path(__file__).parent.parent / "tests" / "data" / "runs"
 HOME = Path(os.environ.get("GENCHECK_RIG", Path.home() / ".cache" / "gencheck-dev"))
 
 
-def llama_cpp_program(name: str, build: int = 9222) -> Path:
+def llama_cpp_program(name: str, build: int | str = 9222) -> Path:
     return HOME / f"llama.cpp-{build}" / "bin" / name
 
 

@@ -1,4 +1,4 @@
-"""Starts the servers that rig/install-servers.sh installs, each under its own interpreter."""
+"""Starts the servers that rig/install-environments.sh installs, each under its own interpreter."""
 
 import contextlib
 import tempfile

@@ -4,8 +4,8 @@ import gzip
 import sys
 
 import gencheck
+from rig.known_setups import SETUPS
 from rig.paths import HOME, SAVED_RUNS
-from rig.setups import SETUPS
 
 
 def save(name: str, run: gencheck.Run) -> None:

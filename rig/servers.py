@@ -62,7 +62,7 @@ def llama_server(model: Path, *flags: str, build: int = 9222) -> contextlib.Abst
 
 
 @contextlib.contextmanager
-def ollama(model: Path, modelfile: str = "", env: Mapping[str, str] | None = None) -> Iterator[str]:
+def ollama_server(model: Path, modelfile: str = "", env: Mapping[str, str] | None = None) -> Iterator[str]:
     """Ollama serving one model, imported from `model` with the given further Modelfile lines."""
     port = free_port()
     with tempfile.TemporaryDirectory() as home:
@@ -94,7 +94,13 @@ def rewriting(url: str, field: str, asked: object, served: object) -> Iterator[s
         def log_message(self, *_: object) -> None:
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server:
+    with handled_by(Proxy) as front:
+        yield front
+
+
+@contextlib.contextmanager
+def handled_by(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

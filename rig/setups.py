@@ -1,30 +1,24 @@
-"""Real engines, healthy and faulty, each with what gencheck should say of it."""
+"""Ways to start a real engine, healthy or faulty, each with what gencheck should say of it."""
 
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from random import Random
 from typing import Any
 
 from rig.ggufs import gguf_file
-from rig.paths import GPT2, SMOLLM, llama_cpp_program, ollama_program, python_of
+from rig.paths import HOME, SMOLLM, llama_cpp_program, model_folder, ollama_program, python_of
 from rig.python_servers import llama_cpp_python_server
-from rig.servers import THREADS, llama_server, ollama, rewriting
-
-OWN_TEMPLATE = '''TEMPLATE """{{- range .Messages }}<|im_start|>{{ .Role }}
-{{ .Content }}<|im_end|>
-{{ end }}<|im_start|>assistant
-"""
-SYSTEM You are a helpful AI assistant named SmolLM, trained by Hugging Face
-'''
-SOUND_MODELFILE = OWN_TEMPLATE + "PARAMETER repeat_penalty 1.0\n"
+from rig.servers import THREADS, llama_server, ollama_server, rewriting
 
 
 @dataclass(frozen=True)
 class Setup:
     start: Callable[[], AbstractContextManager[str]]
     needs: Path
+    weights: str
+    """How the engine stores them, such as Q8_0 or float32."""
     expect: str | None = None
     """The finding id. None for a healthy engine."""
     value: float | None = None
@@ -49,6 +43,7 @@ def llama(
     return Setup(
         lambda: llama_server(file(), *flags, build=build),
         llama_cpp_program("llama-server", build),
+        quantisation,
         expect,
         value,
         model,
@@ -56,37 +51,65 @@ def llama(
     )
 
 
-def _ollama(modelfile: str, expect: str | None, env: dict[str, str] | None = None, **options: Any) -> Setup:
-    return Setup(lambda: ollama(gguf_file(), modelfile, env), ollama_program(), expect, options=lambda: options)
+def in_process(
+    quantisation: str,
+    constructor: dict[str, Any] | None = None,
+    *,
+    expect: str | None = None,
+    value: float | None = None,
+    damage: str = "",
+    model: str = SMOLLM,
+    own_weights: bool = False,
+    **options: Any,
+) -> Setup:
+    """llama-cpp-python, which is built for this processor and so is several times faster than llama-server."""
+
+    def file() -> Path:
+        return gguf_file(quantisation, damage, model)
+
+    python = python_of("llama-cpp-python")
+    threads = {"n_threads": int(THREADS), "n_threads_batch": int(THREADS)}
+    options |= {"python": str(python), "engine_options": threads | (constructor or {})}
+    return Setup(
+        lambda: nullcontext(f"llama-cpp:{file()}"),
+        python,
+        quantisation,
+        expect,
+        value,
+        model,
+        lambda: options | ({"weights": str(file())} if own_weights else {}),
+    )
+
+
+def python_server(expect: str, **options: Any) -> Setup:
+    python = python_of("llama-cpp-python")
+    return Setup(lambda: llama_cpp_python_server(gguf_file()), python, "Q8_0", expect, options=options.copy)
+
+
+def ollama(modelfile: str, expect: str | None = None, env: dict[str, str] | None = None, **options: Any) -> Setup:
+    return Setup(
+        lambda: ollama_server(gguf_file(), modelfile, env), ollama_program(), "Q8_0", expect, options=options.copy
+    )
 
 
 def transformers(dtype: str, model: str = SMOLLM, expect: str | None = None, python: str = "", **more: Any) -> Setup:
     options = {"engine_options": {"dtype": dtype, **more}, "python": str(python_of(python)) if python else None}
     needs = python_of(python) if python else Path()
-    return Setup(lambda: nullcontext(f"transformers:{model}"), needs, expect, model=model, options=lambda: options)
+    return Setup(lambda: nullcontext(f"transformers:{model}"), needs, dtype, expect, model=model, options=options.copy)
 
 
-def in_process(
-    quantisation: str, expect: str | None = None, value: float | None = None, model: str = SMOLLM, **constructor: Any
-) -> Setup:
-    """llama-cpp-python, which is built for this processor and so is several times faster than llama-server."""
-    python = python_of("llama-cpp-python")
-    threads = {"n_threads": int(THREADS), "n_threads_batch": int(THREADS)}
-    options = {"python": str(python), "engine_options": threads | constructor}
-    return Setup(
-        lambda: nullcontext(f"llama-cpp:{gguf_file(quantisation, model=model)}"),
-        python,
-        expect,
-        value,
-        model,
-        options.copy,
-    )
+def ctranslate2(compute_type: str, model: str = SMOLLM) -> Setup:
+    python, script = python_of("ctranslate2"), Path(__file__).with_name("ctranslate2_function.py")
 
+    def options() -> dict[str, Any]:
+        folder = HOME / "models" / f"{Path(model).name}-ctranslate2"
+        if not (folder / "tokenizer.json").exists():
+            convert = [python.with_name("ct2-transformers-converter"), "--model", model_folder(model), "--force"]
+            subprocess.run([*convert, "--output_dir", folder, "--copy_files", "tokenizer.json"], check=True)
+        arguments = {"folder": str(folder), "compute_type": compute_type, "threads": int(THREADS)}
+        return {"python": str(python), "engine_options": arguments}
 
-def _python_server(expect: str, **options: Any) -> Setup:
-    return Setup(
-        lambda: llama_cpp_python_server(gguf_file()), python_of("llama-cpp-python"), expect, options=options.copy
-    )
+    return Setup(lambda: nullcontext(f"python:{script}:generate"), python, compute_type, model=model, options=options)
 
 
 def overridden_temperature(asked: float, served: float) -> Setup:
@@ -95,7 +118,8 @@ def overridden_temperature(asked: float, served: float) -> Setup:
         with llama_server(gguf_file()) as url, rewriting(url, "temperature", asked, served) as front:
             yield front
 
-    return Setup(start, llama_cpp_program("llama-server"), "temperature", served, options={"only": ["sampler"]}.copy)
+    needs = llama_cpp_program("llama-server")
+    return Setup(start, needs, "Q8_0", "temperature", served, options={"only": ["sampler"]}.copy)
 
 
 def rope_base(quantisation: str, value: float, **options: Any) -> Setup:
@@ -108,69 +132,3 @@ def rope_scale(quantisation: str, value: float) -> Setup:
 
 def penalty(quantisation: str, value: float, **options: Any) -> Setup:
     return llama(quantisation, "--repeat-penalty", str(value), expect="repetition-penalty", value=value, **options)
-
-
-_ADD_BOS = ("--override-kv", "tokenizer.ggml.add_bos_token=bool:true")
-
-HEALTHY = {
-    "f16": llama("f16"),
-    "q8": llama("Q8_0"),
-    "q4km": llama("Q4_K_M"),
-    "q4": llama("Q4_0"),
-    "q8-4-slots": llama("Q8_0", "-np", "4", "-c", "16384"),
-    "gpt2-q8": llama("Q8_0", model=GPT2),
-    "gpt2-q4": llama("Q4_0", model=GPT2),
-    "hf-f32": transformers("float32"),
-    "hf-bf16": transformers("bfloat16"),
-    "hf-gpt2": transformers("float32", GPT2),
-    **{f"lib-{name.lower()}": in_process(name) for name in ("f16", "Q8_0", "Q4_K_M", "Q4_0")},
-    "ollama": _ollama(SOUND_MODELFILE, None),
-}
-
-FAULTY = {
-    "no-stop": llama("Q8_0", damage="no-stop", expect="eos-ignored"),
-    "masked": llama("Q8_0", "--ignore-eos", expect="eos-suppressed"),
-    "nan": llama("Q8_0", damage="nan", expect="constant-token"),
-    "scale-2": rope_scale("Q8_0", 2),
-    "unpermuted": llama("Q8_0", damage="unpermuted", expect="unexplained", precision="8"),
-    "swapped": llama("Q8_0", damage="swapped", expect="unexplained", precision="8"),
-    "zeroed": llama("Q8_0", damage="zeroed", expect="unexplained", precision="8"),
-    "swapped-weights": llama("Q8_0", damage="swapped", expect="weights", own_weights=True),
-    "base-10k": rope_base("Q8_0", 10_000),
-    "f16-base-70k": rope_base("f16", 70_000),
-    "f16-base-10k": rope_base("f16", 10_000),
-    "f16-bos": llama("f16", *_ADD_BOS, expect="bos"),
-    "f16-no-system": llama("f16", "--no-jinja", expect="chat-template"),
-    "f16-penalty": penalty("f16", 1.1),
-    "f16-scale-2": rope_scale("f16", 2),
-    "q4km-no-system": llama("Q4_K_M", "--no-jinja", expect="chat-template"),
-    "q4km-penalty": penalty("Q4_K_M", 1.1),
-    "q4km-base-50k": rope_base("Q4_K_M", 50_000, own_weights=True),
-    "gemma": llama("Q8_0", "--no-jinja", "--chat-template", "gemma", expect="chat-template"),
-    "hot": overridden_temperature(0.7, 1.0),
-    "shift": llama("Q8_0", "-c", "256", "-np", "1", "--context-shift", expect="context-shift", only=["length"]),
-    "8646": llama("Q8_0", build=8646, expect="parameter-ignored", only=["parameters"]),
-    "ollama-penalty": _ollama(OWN_TEMPLATE, "repetition-penalty"),
-    "ollama-bare": _ollama("", "chat-template"),
-    "ollama-256": _ollama(SOUND_MODELFILE + "PARAMETER num_ctx 256", "prompt-truncated", only=["length"]),
-    "ollama-run": _ollama(SOUND_MODELFILE, "early-stop", only=["limits"]),
-    "ollama-new": _ollama(SOUND_MODELFILE, "parameter-ignored", {"OLLAMA_NEW_ENGINE": "1"}, only=["parameters"]),
-    "python-server": _python_server("repetition-penalty"),
-    "python-server-stream": _python_server("stream-mismatch", only=["streams"]),
-    "python-server-batching": _python_server("batching", only=["concurrency"]),
-    "lookup": transformers("float32", expect="eos-ignored", python="transformers-4", prompt_lookup_num_tokens=10),
-}
-
-
-def drawn_at_random(seed: int) -> dict[str, Setup]:
-    random = Random(seed)
-    base, scale = round(10 ** random.choice([random.uniform(3.7, 4.6), random.uniform(5.4, 6)])), random.uniform(1.2, 4)
-    return {
-        f"drawn-base-{seed}": in_process("Q8_0", "rope-base", base, rope_freq_base=base),
-        f"drawn-scale-{seed}": in_process("Q4_K_M", "rope-scale", scale, rope_freq_scale=1 / scale),
-        f"drawn-penalty-{seed}": penalty("Q8_0", round(random.uniform(1.03, 1.4), 3)),
-    }
-
-
-FAULTY |= drawn_at_random(1) | drawn_at_random(2)
-SETUPS = HEALTHY | FAULTY

@@ -114,6 +114,14 @@ def test_declared_scaling_that_is_not_applied(tmp_path, rope):
     assert (first.id, first.params.get("scaling")) == ("rope-scale", rope["rope_type"])
 
 
+def test_yarn_that_the_model_does_not_declare(tiny, tmp_path):
+    scaled = make_model(tmp_path, rope={"rope_type": "yarn", "factor": 5.5, "original_max_position_embeddings": 1024})
+    with built_in(reference_of(scaled)) as url:
+        first = gencheck.run(url, tiny, depth="quick").findings[0]
+    assert (first.id, first.params["scaling"]) == ("rope-scale", "yarn")
+    assert first.params["value"] == pytest.approx(5.5, rel=0.1)
+
+
 def test_the_time_budget_ends_the_search_and_says_what_is_left(tiny_reference):
     run = run_with(tiny_reference, "rope-base=10000", time_budget=0)
     assert (run.finding("unexplained").severity, run.finding("rope-base")) == ("error", None)

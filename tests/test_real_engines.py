@@ -3,15 +3,12 @@
 import json
 import re
 import subprocess
-import sys
 
 import pytest
 
 import gencheck
-from rig.ggufs import gguf_file
-from rig.paths import SAVED_RUNS, SMOLLM, llama_cpp_program
-from rig.servers import llama_server
-from rig.setups import FAULTY, HEALTHY, SETUPS
+from rig.known_setups import FAULTY, HEALTHY, SETUPS
+from rig.paths import SAVED_RUNS, SMOLLM
 from tests.conftest import require
 from tests.tiny import problems
 
@@ -81,30 +78,3 @@ def test_every_fault(name):
 @pytest.mark.parametrize("name", [name for name in HEALTHY if name != "ollama"])
 def test_every_healthy_engine(name, seed, depth):
     run_live(name, seed=seed, depth=depth)
-
-
-@pytest.fixture(scope="module")
-def baseline(tmp_path_factory):
-    path = tmp_path_factory.mktemp("real") / "baseline.json"
-    subprocess.run([sys.executable, "-m", "gencheck", "record", "-m", SMOLLM, "--out", path], check=True)
-    return path
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("build", [8646, 9222])
-@pytest.mark.parametrize("quantisation", ["Q8_0", "Q4_K_M"])
-def test_a_baseline_passes_healthy_builds(baseline, quantisation, build):
-    require(llama_cpp_program("llama-server", build))
-    with llama_server(gguf_file(quantisation), build=build) as url:
-        assert [gencheck.run(url, baseline=baseline).verdict for _ in range(5)] == ["pass"] * 5
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("name", "precision"), [("no-stop", None), ("nan", None), ("scale-2", None), ("base-10k", "8")]
-)
-def test_a_baseline_fails_real_faults(baseline, name, precision):
-    require(FAULTY[name].needs)
-    with FAULTY[name].start() as url:
-        run = gencheck.run(url, baseline=baseline, precision=precision)
-    assert (run.verdict, problems(run)[0]) == ("fail", FAULTY[name].expect)

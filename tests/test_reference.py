@@ -12,6 +12,7 @@ from gencheck.records.request import Request
 from gencheck.records.scores import Alteration, Replay
 from gencheck.reference.comparison import damaged_tensors
 from gencheck.reference.placement import choose_placement
+from gencheck.scorers.local import LocalScorer
 from gencheck.server.generator import Generator
 from rig.ggufs import gguf_file
 from rig.paths import GPT2, SMOLLM
@@ -90,6 +91,14 @@ def test_damaged_tensors_are_named(damage, kind, tensor):
     found = damaged_tensors(read_card(SMOLLM), str(gguf_file("f16", damage)), Listener())
     assert {each.kind for each in found} == {kind}
     assert tensor in [each.tensor for each in found]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "bloom"])
+def test_paths_decoded_together_equal_those_decoded_alone(tmp_path, architecture):
+    reference = reference_of(make_model(tmp_path, architecture, **ARCHITECTURES[architecture][0]))
+    scorer = LocalScorer(reference, Listener(), own_weights=False)
+    requests = [Request.raw("Once"), Request.chat("Tell me about the sea, and about ships.")]
+    assert scorer.greedy_paths(requests, 20, 4) == [scorer.greedy_paths([each], 20, 4)[0] for each in requests]
 
 
 def test_greedy_output_equals_transformers(smollm):

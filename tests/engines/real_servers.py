@@ -144,7 +144,7 @@ REAL_SERVERS = {
         llama_cpp_program("llama-server"),
         lambda: servers.llama_server(_gguf(), "--alias", "model"),
     ),
-    "ollama": RealServer("ollama", _ollama, ollama_program(), lambda: servers.ollama(_gguf())),
+    "ollama": RealServer("ollama", _ollama, ollama_program(), lambda: servers.ollama_server(_gguf())),
     "llama-cpp-python": RealServer(
         "llama-cpp-python",
         _llama_cpp_python,

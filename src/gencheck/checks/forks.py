@@ -1,16 +1,10 @@
 """Where two replies to one request part, and whether noise can explain that."""
 
-import os.path
-
 import numpy as np
 
 from gencheck.records.exchange import Exchange
 from gencheck.records.scores import Scores
 from gencheck.scorers.evidence import Evidence
-
-
-def shared_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 - these are not paths
 
 
 def row_at(evidence: Evidence, exchange: Exchange, scores: Scores, character: int) -> int:

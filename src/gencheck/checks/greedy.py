@@ -3,9 +3,9 @@
 from typing import Any
 
 from gencheck.checks.base import Check, Judgement, answered_by, finding
-from gencheck.checks.forks import shared_length
 from gencheck.checks.probing import Probe, Probing
 from gencheck.records.finding import Measure
+from gencheck.records.texts import shared_length
 from gencheck.scorers.evidence import Evidence
 from gencheck.stats import budget
 

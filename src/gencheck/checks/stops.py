@@ -3,11 +3,12 @@
 import re
 
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
-from gencheck.checks.forks import row_at, shared_length
+from gencheck.checks.forks import row_at
 from gencheck.checks.probing import Probe, Probing
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
+from gencheck.records.texts import shared_length
 from gencheck.scorers.evidence import Evidence, text_spot
 
 NAME = "stops"

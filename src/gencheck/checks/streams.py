@@ -5,11 +5,12 @@ import re
 import numpy as np
 
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
-from gencheck.checks.forks import is_firm_at, shared_length
+from gencheck.checks.forks import is_firm_at
 from gencheck.checks.probing import Probe, Probing
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
+from gencheck.records.texts import shared_length
 from gencheck.scorers.evidence import Evidence, text_spot
 
 NAME = "streams"

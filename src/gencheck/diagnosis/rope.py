@@ -99,9 +99,21 @@ def scale(trial: Trial) -> list[Cause]:
         return Cause("rope-scale", summary, lambda base: base, {"value": _rounded(value)})
 
     far = [math.log(2), math.log(4), math.log(0.5), math.log(1.4), math.log(8)]
-    return _Parameter("rope_scale", 1.0, math.log(1.1), far, (0.25, 0.5, 1.5, 2, 3, 4, 8), 0.015, describe).search(
-        trial
-    )
+    usual = (0.25, 0.5, 1.5, 2, 3, 4, 8)
+    return _Parameter("rope_scale", 1.0, math.log(1.1), far, usual, 0.015, describe).search(trial)
+
+
+def yarn(trial: Trial) -> list[Cause]:
+    """Model cards suggest it for long contexts, and engines then apply it to short prompts too."""
+    rope = trial.card and trial.card.rope
+    if not rope or rope.scaling or not trial.is_blatant:
+        return []
+
+    def describe(value: float) -> Cause:
+        summary = f"The engine applies YaRN RoPE scaling by {value:.3g}, which the model does not declare."
+        return Cause("rope-scale", summary, lambda base: base, {"value": _rounded(value), "scaling": "yarn"})
+
+    return _Parameter("yarn_factor", 1.0, math.log(3), [], (2, 3, 4, 8, 16), 0.05, describe).search(trial)
 
 
 def declared_scaling(trial: Trial) -> list[Cause]:

@@ -28,6 +28,7 @@ CANDIDATES: dict[str, Candidate] = {
     "BOS, template and tokenizer": prompt.replayed,
     "the RoPE base": rope.base,
     "the RoPE scale": rope.scale,
+    "YaRN scaling": rope.yarn,
     "an attention window": window.propose,
 }
 

@@ -1,18 +1,18 @@
 """Starts a server, waits until it is ready, keeps its log, and always ends its whole process tree."""
 
 import os
-import shlex
 import socket
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 import httpx2
 
-from gencheck.engines.processes import end_process_tree, last_words, start_process
+from gencheck.engines.processes import end_process_tree, last_words, start_process, words_of
 from gencheck.records.errors import EngineDidNotStart, GencheckError
 from gencheck.records.secrets import printable_command
 
@@ -25,19 +25,27 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def split_command(command: str) -> tuple[list[str], dict[str, str]]:
-    """The arguments, and the environment with any leading NAME=VALUE. No shell is involved."""
-    try:
-        words, environment = shlex.split(command), dict(os.environ)
-    except ValueError as error:
-        raise GencheckError(
-            f"Cannot split the command {printable_command(command)} ({error}); check its quotes."
-        ) from None
+def _with_environment(command: str) -> tuple[list[str], dict[str, str]]:
+    """The arguments, and the environment with any leading NAME=VALUE."""
+    words, environment = words_of(command), dict(os.environ)
     while words and "=" in words[0] and words[0].partition("=")[0].isidentifier():
         name, _, environment[name] = words.pop(0).partition("=")
     if not words:
         raise GencheckError("The command is empty; give the program and its arguments.")
     return words, environment
+
+
+@contextmanager
+def running(command: str, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    words, environment = _with_environment(command)
+    try:
+        process = start_process(words, stdout=log, stderr=log, env=environment)
+    except OSError as error:
+        raise EngineDidNotStart(f"Cannot start {words[0]} ({error.strerror}); check the command.") from None
+    try:
+        yield process
+    finally:
+        end_process_tree(process)
 
 
 @contextmanager
@@ -47,26 +55,21 @@ def launched(command: str, target: object, log_path: str | None, timeout: float)
         raise GencheckError("--launch does not say where the server listens; put {port} in it, or give its URL too.")
     port = str(free_port())
     address = str(target or "http://127.0.0.1:{port}").replace("{port}", port)
-    words, environment = split_command(command.replace("{port}", port))
+    url = address[address.find("http") :] if "http" in address else f"http://{address}"
+    name = Path(_with_environment(command)[0][0]).name
     path = Path(log_path or tempfile.NamedTemporaryFile(prefix="gencheck-", suffix=".log", delete=False).name)  # noqa: SIM115
-    with tempfile.TemporaryFile() as log:
-        try:
-            process = start_process(words, stdout=log, stderr=log, env=environment)
-        except OSError as error:
-            raise EngineDidNotStart(f"Cannot start {words[0]} ({error.strerror}); check the command.") from None
-        try:
-            deadline = time.monotonic() + _LEAST_WAIT_FACTOR * timeout
-            while not _is_ready(address[address.find("http") :] if "http" in address else f"http://{address}"):
-                if process.poll() is not None:
-                    problem = f"exited with status {process.returncode} ({last_words(log)})"
-                    raise EngineDidNotStart(f"{Path(words[0]).name} {problem}; see its log, {path}.")
-                if time.monotonic() > deadline:
-                    raise EngineDidNotStart(f"{Path(words[0]).name} did not get ready; see {path}, or raise --timeout.")
-                time.sleep(0.1)
-            yield address
-        finally:
-            end_process_tree(process)
-            _keep(log, path)
+    with tempfile.TemporaryFile() as log, ExitStack() as stack:
+        stack.callback(_keep, log, path)
+        process = stack.enter_context(running(command.replace("{port}", port), log))
+        deadline = time.monotonic() + _LEAST_WAIT_FACTOR * timeout
+        while not _is_ready(url):
+            if process.poll() is not None:
+                problem = f"exited with status {process.returncode} ({last_words(log)})"
+                raise EngineDidNotStart(f"{name} {problem}; see its log, {path}.")
+            if time.monotonic() > deadline:
+                raise EngineDidNotStart(f"{name} did not get ready; see {path}, or raise --timeout.")
+            time.sleep(0.1)
+        yield address
 
 
 def _keep(log: IO[bytes], path: Path) -> None:

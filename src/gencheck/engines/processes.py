@@ -2,16 +2,25 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import subprocess
 from typing import IO, Any
 
 import psutil
 
-from gencheck.records.errors import first_line
+from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.secrets import without_secrets
 
 _GRACE_SECONDS = 3.0
+
+
+def words_of(command: str) -> list[str]:
+    """As a shell would split it, though none is involved."""
+    try:
+        return shlex.split(command.replace("\\\n", " "))
+    except ValueError as error:
+        raise GencheckError(f"Cannot split the command ({first_line(error).lower()}); check its quotes.") from None
 
 
 def start_process(command: list[str], **options: Any) -> subprocess.Popen[bytes]:

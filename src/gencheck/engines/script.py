@@ -1,7 +1,6 @@
 """What the script adapters share: a command with no shell, launched once for each batch of requests."""
 
 import os
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -12,10 +11,10 @@ from dataclasses import dataclass
 from typing import IO
 
 from gencheck.engines.base import Engine, EngineOptions
-from gencheck.engines.processes import end_process_tree, last_words, start_process
+from gencheck.engines.processes import end_process_tree, last_words, start_process, words_of
 from gencheck.readers.base import BadLine
 from gencheck.readers.sources import Saved
-from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError, first_line
+from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
 from gencheck.records.secrets import printable_command
@@ -39,10 +38,7 @@ class _Failed(Exception):
 
 
 def split_command(command: str, python: str | None) -> list[str]:
-    try:
-        words = shlex.split(command.replace("\\\n", " "))
-    except ValueError as error:
-        raise GencheckError(f"Cannot split the command ({first_line(error).lower()}); check its quotes.") from None
+    words = words_of(command)
     if not words:
         raise GencheckError("The command is empty; write it after the colon.")
     if operator := next((word for word in words if word in ("|", "||", "&&", ">", ">>", "<", "2>&1")), None):

@@ -107,10 +107,7 @@ class Triton(RoutedServer):
         return str(self.choose_served_name(served))
 
     def _listed_models(self) -> list[str]:
-        try:
-            index = self.transport.post_if_offered("/v2/repository/index", {"ready": True})
-        except GencheckError:  # A deployment may restrict this route alone, so a 403 here is no call for an API key.
-            return []
+        index = self.transport.post_if_offered("/v2/repository/index", {"ready": True})
         return [str(entry.get("name")) for entry in index if isinstance(entry, dict)] if isinstance(index, list) else []
 
     def _takes_text(self, model: str) -> bool:

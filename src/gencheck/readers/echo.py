@@ -1,10 +1,10 @@
 """Output that begins with its own prompt, decoded again from token ids."""
 
 import re
-from os.path import commonprefix
 
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
+from gencheck.records.texts import shared_length
 
 _SPECIAL = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]")
 _PIECE = re.compile(rf"{_SPECIAL.pattern}|\S")
@@ -23,7 +23,7 @@ def echo_length(prompt: str, text: str) -> int | None:
         elif len(piece[0]) == 1:
             return None
     last_spaces = _SPECIAL.sub("", prompt[in_prompt:])
-    return in_text + len(commonprefix([last_spaces, text[in_text:]]))  # noqa: RUF071 - these are not paths
+    return in_text + shared_length(last_spaces, text[in_text:])
 
 
 def _after(piece: str, text: str, place: int) -> int | None:

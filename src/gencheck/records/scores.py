@@ -30,12 +30,17 @@ class Alteration:
     rope_base: float | None = None
     rope_scale: float | None = None
     """Positions are divided by this."""
+    yarn_factor: float | None = None
     rope_scaling: str | None = None
     """`none` drops the declared scaling; `long` uses LongRoPE's long factors at every length."""
     window: int | None = None
     """Each token sees this many tokens, itself included. 0 lifts the model's own window."""
     rounding: str | None = None
-    """A precision to simulate, or `activations` for 8-bit activations alone."""
+    """A precision to simulate."""
+
+    @property
+    def rotary_part(self) -> "Alteration":
+        return replace(self, window=None, rounding=None)
 
 
 @dataclass(frozen=True)

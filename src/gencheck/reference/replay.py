@@ -47,7 +47,7 @@ class Reference:
         return int(self.model.get_input_embeddings().weight.shape[0])
 
     def can(self, alteration: Alteration) -> bool:
-        alters_rope = alteration.rope_base or alteration.rope_scale or alteration.rope_scaling
+        alters_rope = alteration.rotary_part != Alteration()
         return (self.rotary.can_be_altered or not alters_rope) and (self.can_pack or alteration.window is None)
 
     def score(self, jobs: Sequence[Job]) -> list[Scores]:

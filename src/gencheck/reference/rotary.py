@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +10,6 @@ import torch
 from gencheck.records.scores import Alteration
 
 Span = tuple[slice, Alteration]
-
-
-def _rotary_part(alteration: Alteration) -> Alteration:
-    return replace(alteration, window=None, rounding=None)
 
 
 class Rotary:
@@ -36,7 +31,7 @@ class Rotary:
     @contextmanager
     def altered(self, spans: Sequence[Span]) -> Iterator[None]:
         """Each span of the input gets its own alteration, so that several candidates share a pass."""
-        changed = [(span, _rotary_part(change)) for span, change in spans if _rotary_part(change) != Alteration()]
+        changed = [(span, change.rotary_part) for span, change in spans if change.rotary_part != Alteration()]
 
         def substitute(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
             parts = [part.clone() for part in output]
@@ -63,6 +58,9 @@ class Rotary:
         parameters = config.rope_parameters.get("full_attention") or config.rope_parameters
         if change.rope_base:
             parameters["rope_theta"] = change.rope_base
+        if change.yarn_factor:
+            trained = {"original_max_position_embeddings": config.max_position_embeddings}
+            parameters.update(trained, rope_type="yarn", factor=max(1.0, change.yarn_factor))
         if change.rope_scaling == "none":
             parameters["rope_type"] = "default"
             return type(module)(config)

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Iterable, Iterator
-from os.path import commonprefix
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
@@ -13,6 +12,7 @@ from rich.text import Text
 from gencheck.records.finding import Finding, PromptDifference, Spot
 from gencheck.records.run import Run
 from gencheck.records.secrets import without_secrets
+from gencheck.records.texts import shared_length
 from gencheck.reports import text as words
 
 WIDTH = 80
@@ -135,8 +135,8 @@ def _spot_rows(spot: Spot) -> list[tuple[str, Text | str]]:
 
 def _prompt_rows(prompts: PromptDifference) -> list[tuple[str, Text | str]]:
     pair = prompts.expected, prompts.seen
-    start = len(commonprefix(pair))  # noqa: RUF071 - these are not paths
-    end = len(commonprefix([text[start:][::-1] for text in pair]))  # noqa: RUF071
+    start = shared_length(*pair)
+    end = shared_length(*(text[start:][::-1] for text in pair))
     marked = [_marked(text[:start], text[start : len(text) - end], text[len(text) - end :]) for text in pair]
     return [("Model's", marked[0]), ("Engine's", marked[1])]
 

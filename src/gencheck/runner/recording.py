@@ -31,12 +31,13 @@ def record_reference(options: Options, listener: Listener) -> Baseline:
     if not card or not isinstance(scorer, LocalScorer):
         raise GencheckError("There is nothing to record from; give --model, or --from with a trusted engine.")
     probes = agreement.probes(card, options.seed)
-    exchanges, after_ends = list[Exchange](), list[str]()
-    for probe in probes:
-        listener.stage(f"Generating path {len(exchanges) + 1} of {len(probes)}")
-        path, beyond = scorer.greedy_path(probe.request, PATH_TOKENS, _AFTER_THE_END)
-        exchanges.append(Exchange(id=probe.name, request=probe.request, reply=Reply(token_ids=path)))
-        after_ends.append(card.vocabulary.decode(beyond, keep_special=False))
+    listener.stage(f"Generating {len(probes)} paths")
+    generated = scorer.greedy_paths([probe.request for probe in probes], PATH_TOKENS, _AFTER_THE_END)
+    exchanges = [
+        Exchange(id=probe.name, request=probe.request, reply=Reply(token_ids=path))
+        for probe, (path, _) in zip(probes, generated, strict=True)
+    ]
+    after_ends = [card.vocabulary.decode(beyond, keep_special=False) for _, beyond in generated]
     listener.stage("Replaying the paths under each precision and cause")
     causes = {cause.name: (cause, assumed) for cause, assumed in _likeliest_causes(card) if scorer.can(assumed)}
     declared, *others = scorer.score_under(exchanges, [DECLARED, *(assumed for _, assumed in causes.values())])

@@ -68,16 +68,24 @@ class LocalScorer(ReplayScorer):
         rounded = [precision for precision in own if precision and precision != "32"]
         super().__init__(card, _Announcing(reference, listener), f"transformers, {reference.placement}", rounded)
 
-    def greedy_path(self, request: Request, length: int, beyond: int) -> tuple[list[int], list[int]]:
-        """The reference's own reply, with its end token, and what it would write after that token."""
+    def greedy_paths(self, requests: Sequence[Request], length: int, beyond: int) -> list[tuple[list[int], list[int]]]:
+        """The reference's own replies, each with its end token, and what it would write after that token."""
+        prompts = [self.card.prompt_ids(request) for request in requests]
+        batches = [prompts] if self.reference.can_pack else [[prompt] for prompt in prompts]
+        paths = []
+        for output in (output for batch in batches for output in self._greedy(batch, length + beyond)):
+            end = next((row + 1 for row, token in enumerate(output[:length]) if token in self.end_tokens), None)
+            paths.append((output[:end], output[end : end + beyond]) if end else (output[:length], []))
+        return paths
+
+    def _greedy(self, prompts: list[list[int]], length: int) -> list[list[int]]:
         from gencheck.reference.decoder import Decoder
 
-        decoder, feed, output = Decoder(self.reference), self.card.prompt_ids(request), list[int]()
-        end = None
-        while len(output) < (length if end is None else end + beyond):
-            output += (feed := [int(decoder.next_logits([feed])[0].argmax())])
-            end = len(output) if end is None and output[-1] in self.end_tokens else end
-        return output[:end], output[end:] if end else []
+        decoder = Decoder(self.reference)
+        steps = [decoder.next_logits(prompts).argmax(axis=1)]
+        while len(steps) < length:
+            steps.append(decoder.next_logits(steps[-1][:, None].tolist()).argmax(axis=1))
+        return np.stack(steps, axis=1).tolist()
 
     def sample(self, request: Request, count: int, length: int, deadline: float) -> list[Reply] | None:
         """The reference's own replies, or None if they would not be done by the deadline."""

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gencheck.engines.launching import split_command
-from gencheck.engines.processes import end_process_tree, last_words, start_process
+from gencheck.engines.launching import running
+from gencheck.engines.processes import last_words
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
@@ -108,15 +108,8 @@ def _try_version(
 
 
 def _failure_of(command: str) -> str | None:
-    words, environment = split_command(command)
-    with tempfile.TemporaryFile() as log:
-        try:
-            process = start_process(words, stdout=log, stderr=log, env=environment)
-        except OSError as error:
-            raise GencheckError(f"Cannot start {words[0]} ({error.strerror}); check --setup.") from None
+    with tempfile.TemporaryFile() as log, running(command, log) as process:
         try:
             return last_words(log) if process.wait(_SETUP_SECONDS) else None
         except subprocess.TimeoutExpired:
             return "it took more than an hour"
-        finally:
-            end_process_tree(process)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 
-from benchmarks.measuring import GENCHECK, Figure, job, process_cost
+from benchmarks.speed.measuring import GENCHECK, Figure, job, process_cost
 from gencheck.checks import prompts
 from rig.paths import HOME, SAVED_RUNS, SMOLLM
 from rig.servers import llama_server

@@ -24,7 +24,7 @@ from rig.ggufs import gguf_file
 from rig.paths import SMOLLM, model_folder
 
 SHAPES = {
-    "large": {"hidden_size": 2560, "intermediate_size": 8192, "num_hidden_layers": 22, "vocab_size": 49152},
+    "large": {"hidden_size": 2560, "intermediate_size": 8192, "num_hidden_layers": 23, "vocab_size": 49152},
     "wide": {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 150_000},
 }
 

@@ -8,8 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import gencheck
-from benchmarks.jobs import chats, generate_batch
-from benchmarks.measuring import Figure, fastest
+from benchmarks.speed.jobs import chats, generate_batch
+from benchmarks.speed.measuring import Figure, fastest
+from benchmarks.stopwatch import Stopwatch
 from gencheck.model.card import read_card
 from gencheck.records.events import Listener
 from gencheck.records.scores import Alteration, Replay
@@ -51,18 +52,10 @@ def replay() -> Iterator[Figure]:
     yield Figure("… faster than `generate`", f"{generating / ours:.1f}×", "4.5×")
 
 
-class _Stopwatch(Listener):
-    def __init__(self) -> None:
-        self.firsts: dict[str, float] = {}
-
-    def stage(self, text: str) -> None:
-        self.firsts.setdefault(text.split()[0].rstrip(":"), time.perf_counter())
-
-
 def diagnosis() -> Iterator[Figure]:
     for name in ("scale-2", "f16-base-70k", "swapped"):
-        watch = _Stopwatch()
+        watch = Stopwatch()
         gencheck.audit(SAVED_RUNS / f"{name}.0.quick.json.gz", model=SMOLLM, listener=watch)
-        replaying, looking, judging = (watch.firsts[stage] for stage in ("Replaying", "Looking", "Judging"))
-        measured = f"{(judging - looking) / (looking - replaying):.1f} replays, {judging - looking:.0f} s"
+        replaying, looking = watch.between("Replaying", "Looking"), watch.between("Looking", "Judging")
+        measured = f"{looking / replaying:.1f} replays, {looking:.0f} s"
         yield Figure(f"Diagnosis of the saved run `{name}`", measured, "15 replays")

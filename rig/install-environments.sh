@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the servers that the long tests start, each in a virtual environment of its own.
-# Usage: rig/install-servers.sh [llama-cpp-python] [transformers-serve] [triton] [mii]; with no name, all of them.
+# Installs what the long tests and the scoreboard run under other interpreters, each in an environment of its own.
+# Usage: rig/install-environments.sh NAME...
 set -euo pipefail
 
 home=${GENCHECK_RIG:-$HOME/.cache/gencheck-dev}
@@ -30,12 +30,28 @@ install_mii() {
     DS_ACCELERATOR=cpu DS_BUILD_OPS=0 pip install "$torch" deepspeed-mii "transformers<5" uvicorn pydantic-settings
 }
 
-[ $# -gt 0 ] || set -- llama-cpp-python transformers-serve triton mii
+install_ctranslate2() {
+    pip install "$torch" "transformers==5.27.1" ctranslate2
+}
+
+install_infer-check() {
+    pip install infer-check==0.2.6
+}
+
+# An old interpreter and an old release, whose prompt lookup runs past the end token.
+create_transformers-4() {
+    micromamba create -q -y -p "$environment" -c conda-forge python=3.10 pip 'pytorch-cpu=2.4.1' 'numpy<2'
+}
+
+install_transformers-4() {
+    pip install transformers==4.43.4
+}
+
 for name in "$@"; do
-    declare -F "install_$name" >/dev/null || { echo "$name is not a server that this script installs" >&2; exit 2; }
+    declare -F "install_$name" >/dev/null || { echo "$name is nothing that this script installs." >&2; exit 2; }
     environment=$home/$name
     [ ! -e "$environment/installed" ] || continue
-    "$python" -m venv "$environment"
+    if declare -F "create_$name" >/dev/null; then "create_$name"; else "$python" -m venv "$environment"; fi
     "install_$name"
     touch "$environment/installed"
 done

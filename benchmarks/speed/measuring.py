@@ -43,4 +43,4 @@ def process_cost(*command: object) -> Cost:
 
 def job(name: str, *arguments: object) -> Cost:
     """One of `jobs`, in a process of its own."""
-    return process_cost(sys.executable, "-m", "benchmarks.jobs", name, *arguments)
+    return process_cost(sys.executable, "-m", "benchmarks.speed.jobs", name, *arguments)

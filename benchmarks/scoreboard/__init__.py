@@ -1,0 +1,1 @@
+"""gencheck and its peers on real engines, healthy and faulty."""

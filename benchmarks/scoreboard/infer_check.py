@@ -1,0 +1,44 @@
+"""infer-check as released: its own `diff` command, against a server that plays the kept replies back."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.scoreboard.results import Pair
+from rig.paths import python_of
+from rig.servers import handled_by
+
+
+class Comparison(NamedTuple):
+    is_failure: bool
+    answer_flipped: bool
+    similarity: float
+
+
+def compare(pairs: Sequence[Pair]) -> list[Comparison]:
+    class Playback(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            pair = pairs[int(request["messages"][-1]["content"])]
+            text = pair.reference_text if self.path.startswith("/reference") else pair.engine_text
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": text.strip()}}]}).encode())
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    with tempfile.TemporaryDirectory() as folder, handled_by(Playback) as url:
+        prompts = (json.dumps({"id": str(number), "text": str(number)}) for number in range(len(pairs)))
+        Path(folder, "prompts.jsonl").write_text("\n".join(prompts))
+        command = [python_of("infer-check").with_name("infer-check"), "diff", "--model", "model", "--output", "."]
+        command += ["--backends", "openai-compat,openai-compat", "--base-urls", f"{url}/reference,{url}/engine"]
+        subprocess.run([*command, "--prompts", "prompts.jsonl"], cwd=folder, check=True, capture_output=True)
+        written = json.loads(next(Path(folder).glob("diff_*.json")).read_text())
+    by_number = {int(entry["test"]["prompt_id"]): entry for entry in written}
+    entries = (by_number[number] for number in range(len(pairs)))
+    return [Comparison(each["is_failure"], each["metadata"]["flipped"], each["text_similarity"]) for each in entries]

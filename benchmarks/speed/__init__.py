@@ -1,0 +1,1 @@
+"""Speed and memory, each beside its target. Run them on an idle machine."""

@@ -1,0 +1,74 @@
+"""The set-ups that the tests run, by name."""
+
+from rig.paths import GPT2
+from rig.setups import (
+    in_process,
+    llama,
+    ollama,
+    overridden_temperature,
+    penalty,
+    python_server,
+    rope_base,
+    rope_scale,
+    transformers,
+)
+
+OWN_TEMPLATE = '''TEMPLATE """{{- range .Messages }}<|im_start|>{{ .Role }}
+{{ .Content }}<|im_end|>
+{{ end }}<|im_start|>assistant
+"""
+SYSTEM You are a helpful AI assistant named SmolLM, trained by Hugging Face
+'''
+SOUND_MODELFILE = OWN_TEMPLATE + "PARAMETER repeat_penalty 1.0\n"
+ADD_BOS = ("--override-kv", "tokenizer.ggml.add_bos_token=bool:true")
+
+HEALTHY = {
+    "f16": llama("f16"),
+    "q8": llama("Q8_0"),
+    "q4km": llama("Q4_K_M"),
+    "q4": llama("Q4_0"),
+    "q8-4-slots": llama("Q8_0", "-np", "4", "-c", "16384"),
+    "gpt2-q8": llama("Q8_0", model=GPT2),
+    "gpt2-q4": llama("Q4_0", model=GPT2),
+    "hf-f32": transformers("float32"),
+    "hf-bf16": transformers("bfloat16"),
+    "hf-gpt2": transformers("float32", GPT2),
+    **{f"lib-{name.lower()}": in_process(name) for name in ("f16", "Q8_0", "Q4_K_M", "Q4_0")},
+    "ollama": ollama(SOUND_MODELFILE),
+}
+
+FAULTY = {
+    "no-stop": llama("Q8_0", damage="no-stop", expect="eos-ignored"),
+    "masked": llama("Q8_0", "--ignore-eos", expect="eos-suppressed"),
+    "nan": llama("Q8_0", damage="nan", expect="constant-token"),
+    "scale-2": rope_scale("Q8_0", 2),
+    "unpermuted": llama("Q8_0", damage="unpermuted", expect="unexplained", precision="8"),
+    "swapped": llama("Q8_0", damage="swapped", expect="unexplained", precision="8"),
+    "zeroed": llama("Q8_0", damage="zeroed", expect="unexplained", precision="8"),
+    "swapped-weights": llama("Q8_0", damage="swapped", expect="weights", own_weights=True),
+    "base-10k": rope_base("Q8_0", 10_000),
+    "f16-base-70k": rope_base("f16", 70_000),
+    "f16-base-10k": rope_base("f16", 10_000),
+    "f16-bos": llama("f16", *ADD_BOS, expect="bos"),
+    "f16-no-system": llama("f16", "--no-jinja", expect="chat-template"),
+    "f16-penalty": penalty("f16", 1.1),
+    "f16-scale-2": rope_scale("f16", 2),
+    "q4km-no-system": llama("Q4_K_M", "--no-jinja", expect="chat-template"),
+    "q4km-penalty": penalty("Q4_K_M", 1.1),
+    "q4km-base-50k": rope_base("Q4_K_M", 50_000, own_weights=True),
+    "gemma": llama("Q8_0", "--no-jinja", "--chat-template", "gemma", expect="chat-template"),
+    "hot": overridden_temperature(0.7, 1.0),
+    "shift": llama("Q8_0", "-c", "256", "-np", "1", "--context-shift", expect="context-shift", only=["length"]),
+    "8646": llama("Q8_0", build=8646, expect="parameter-ignored", only=["parameters"]),
+    "ollama-penalty": ollama(OWN_TEMPLATE, "repetition-penalty"),
+    "ollama-bare": ollama("", "chat-template"),
+    "ollama-256": ollama(SOUND_MODELFILE + "PARAMETER num_ctx 256", "prompt-truncated", only=["length"]),
+    "ollama-run": ollama(SOUND_MODELFILE, "early-stop", only=["limits"]),
+    "ollama-new": ollama(SOUND_MODELFILE, "parameter-ignored", {"OLLAMA_NEW_ENGINE": "1"}, only=["parameters"]),
+    "python-server": python_server("repetition-penalty"),
+    "python-server-stream": python_server("stream-mismatch", only=["streams"]),
+    "python-server-batching": python_server("batching", only=["concurrency"]),
+    "lookup": transformers("float32", expect="eos-ignored", python="transformers-4", prompt_lookup_num_tokens=10),
+}
+
+SETUPS = HEALTHY | FAULTY
