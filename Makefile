@@ -26,7 +26,7 @@ test: lint
 
 engines:
 	rig/install-programs.sh llama.cpp-9222 llama.cpp-8646 ollama-0.24.0
-	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii ctranslate2
+	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii
 
 test-engines: $(INSTALLED) engines
 	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long

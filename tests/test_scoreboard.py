@@ -42,7 +42,8 @@ def test_the_seed_draws_enough_different_cases():
     assert len(set(drawn(1))) - len(faulty) >= 60
     assert {case.setup.model for case in faulty} == {SMOLLM, GPT2}
     assert drawn(1) == drawn(1)
-    assert not set(drawn(1)) & set(drawn(2))
+    assert not {seed for _, seed, _ in drawn(1)} & {seed for _, seed, _ in drawn(2)}
+    assert [value for *_, value in drawn(1)] != [value for *_, value in drawn(2)]
 
 
 class Ranking(Engine):

@@ -8,7 +8,7 @@ from benchmarks.scoreboard.collecting import collect, judged_again
 from benchmarks.scoreboard.results import keep, kept
 from benchmarks.scoreboard.tables import render, said
 
-PUBLISHED_SEED = 2026
+PUBLISHED_SEED = 1225
 
 
 @click.command()

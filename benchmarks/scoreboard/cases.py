@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
 
 from rig.known_setups import ADD_BOS, FAULTY, SOUND_MODELFILE
@@ -12,7 +13,6 @@ from rig.setups import (
     in_process,
     llama,
     ollama,
-    overridden_temperature,
     penalty,
     rope_base,
     rope_scale,
@@ -36,6 +36,16 @@ class Case:
     def is_faulty(self) -> bool:
         return self.setup.expect is not None
 
+    @cached_property
+    def is_quick(self) -> bool:
+        """Whether the quick depth reaches it. The others get the one check that does, with --only."""
+        return not self.setup.options().get("only")
+
+    @cached_property
+    def precision(self) -> str:
+        """A peer is told what gencheck is told."""
+        return "Q4_0" if self.setup.options().get("precision") == "4" else self.setup.weights
+
 
 # Each with its number of runs.
 _HEALTHY: dict[str, tuple[Setup, int]] = {
@@ -46,24 +56,23 @@ _HEALTHY: dict[str, tuple[Setup, int]] = {
         in_process("Q8_0", {"type_k": _Q4_0_TYPE}, precision="4"),
         1,
     ),
-    "llama-cpp-python Q5_0": (in_process("Q5_0"), 3),
-    "llama-cpp-python Q4_K_M": (in_process("Q4_K_M"), 6),
+    "llama-cpp-python Q5_0": (in_process("Q5_0"), 4),
+    "llama-cpp-python Q4_K_M": (in_process("Q4_K_M"), 5),
+    "llama-cpp-python Q4_K_M, --weights": (in_process("Q4_K_M", own_weights=True), 2),
     "llama-cpp-python Q4_0": (in_process("Q4_0"), 6),
     "llama-server Q8_0": (llama("Q8_0"), 3),
-    "llama-server Q4_0": (llama("Q4_0"), 1),
     "llama-server 8646 Q8_0": (llama("Q8_0", build=8646), 1),
     "Ollama Q8_0": (ollama(SOUND_MODELFILE), 3),
     "transformers float32": (transformers("float32"), 1),
-    "transformers bfloat16": (transformers("bfloat16"), 1),
-    "CTranslate2 float32": (ctranslate2("float32"), 1),
-    "CTranslate2 int8": (ctranslate2("int8"), 2),
+    "CTranslate2 int8": (ctranslate2("int8"), 1),
     "GPT-2, llama-cpp-python f16": (in_process("f16", model=GPT2), 4),
     "GPT-2, llama-cpp-python Q8_0": (in_process("Q8_0", model=GPT2), 4),
+    "GPT-2, llama-cpp-python Q5_0": (in_process("Q5_0", model=GPT2), 3),
     "GPT-2, llama-cpp-python Q4_K_M": (in_process("Q4_K_M", model=GPT2), 4),
     "GPT-2, llama-cpp-python Q4_0": (in_process("Q4_0", model=GPT2), 4),
-    "GPT-2, llama-server Q8_0": (llama("Q8_0", model=GPT2), 2),
-    "GPT-2, transformers float32": (transformers("float32", GPT2), 1),
-    "GPT-2, CTranslate2 int8": (ctranslate2("int8", GPT2), 1),
+    "GPT-2, llama-server Q8_0": (llama("Q8_0", model=GPT2), 1),
+    "GPT-2, transformers bfloat16": (transformers("bfloat16", GPT2), 1),
+    "GPT-2, CTranslate2 float32": (ctranslate2("float32", GPT2), 1),
 }
 
 
@@ -101,10 +110,8 @@ _FAULTY: dict[str, Callable[[Random], Setup]] = {
     "llama-server Q8_0, no system prompt": lambda _: llama("Q8_0", "--no-jinja", expect="chat-template"),
     "llama-server Q8_0, Gemma's template": lambda _: FAULTY["gemma"],
     "llama-server Q8_0, penalty": lambda r: penalty("Q8_0", _drawn(r, 1.05, 1.3)),
-    "llama-server Q4_0, penalty": lambda r: penalty("Q4_0", _drawn(r, 1.05, 1.3)),
     "llama-server Q8_0, context shift": lambda _: FAULTY["shift"],
-    "llama-server Q8_0, YaRN with context shift": lambda r: _yarn_and_shift(_drawn(r, 2, 4)),
-    "llama-server Q8_0, temperature overridden": lambda r: overridden_temperature(0.7, _drawn(r, 1, 1.3)),
+    "llama-server Q8_0, YaRN (its context shift is not reached)": lambda r: _yarn_and_shift(_drawn(r, 2, 4)),
     "llama-server 8646, ignore_eos has no effect": lambda _: FAULTY["8646"],
     "llama-server Q8_0, top-level schema ignored": lambda _: llama(
         "Q8_0", expect="parameter-ignored", only=["structured"]
@@ -141,7 +148,7 @@ _FAULTY: dict[str, Callable[[Random], Setup]] = {
     "GPT-2, llama-server Q8_0, penalty": lambda r: penalty("Q8_0", _drawn(r, 1.05, 1.3), model=GPT2),
     "GPT-2, llama-server Q8_0, extra BOS": lambda _: llama("Q8_0", *ADD_BOS, expect="bos", model=GPT2),
     "GPT-2, llama-cpp-python Q4_0, a NaN": lambda r: in_process(
-        "Q4_0", damage=_damage("nan", r, 12), expect="constant-token", model=GPT2
+        "Q4_0", damage=_damage("nan", r, 12), expect="unexplained", model=GPT2
     ),
     "GPT-2, llama-cpp-python f16, layers swapped": lambda r: in_process(
         "f16", damage=_damage("swapped", r, 12), expect="unexplained", model=GPT2

@@ -1,7 +1,6 @@
 """Runs gencheck on one case, and gathers what the peers need while its engine is up."""
 
 import tempfile
-import time
 from pathlib import Path
 
 import gencheck
@@ -11,11 +10,14 @@ from benchmarks.scoreboard.results import Pair, Result, tokens_of
 from benchmarks.scoreboard.top_five import TopFive
 from benchmarks.stopwatch import Stopwatch
 from gencheck.engines.registry import open_engine
-from gencheck.model.card import read_card
+from gencheck.model.card import ModelCard, read_card
+from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.files import save_record
 from gencheck.records.request import NEUTRAL
+from gencheck.reference.options import ReferenceOptions
 from gencheck.runner.options import Options
+from gencheck.scorers.local import LocalScorer, load_reference
 
 
 def collect(case: Case) -> Result:
@@ -23,9 +25,12 @@ def collect(case: Case) -> Result:
     options, card = setup.options(), read_card(setup.model)
     with setup.start() as target, open_engine(target, Options(setup.model, **options).for_engine) as engine:
         run = gencheck.run(engine, setup.model, depth="quick", seed=case.prompt_seed, listener=watch, **options)
+        if run.interrupted:
+            raise RuntimeError(f"{case.name}: {run.interrupted}")
         plain = list(filter(_is_for_the_peers, run.exchanges))
         references = reference_replies(card, [exchange.request for exchange in plain])
-        pairs = [_pair(TopFive(engine, card), *each) for each in zip(plain, references, strict=True)]
+        margins = _source_margins(card, plain) if run.weights else list(map(_margins, plain))
+        pairs = [_pair(TopFive(engine, card), *each) for each in zip(plain, references, margins, strict=True)]
     return Result(run=run, pairs=pairs, replay_seconds=watch.between("Replaying", "Looking"))
 
 
@@ -45,16 +50,23 @@ def _is_for_the_peers(exchange: Exchange) -> bool:
     return bool(exchange.tokens) and exchange.greedy and unusual <= {"temperature", "max_tokens", "stream", "logprobs"}
 
 
-def _pair(top_five: TopFive, exchange: Exchange, reference: ReferenceReply) -> Pair:
-    started = time.perf_counter()
+def _margins(exchange: Exchange) -> list[float]:
+    return [token.margin for token in exchange.tokens or [] if token.margin is not None]
+
+
+def _source_margins(card: ModelCard, exchanges: list[Exchange]) -> list[list[float]]:
+    """With --weights, the run's own margins are against the engine's file, which may be the damaged part."""
+    scorer = LocalScorer(load_reference(card, ReferenceOptions(), Listener()), Listener(), own_weights=False)
+    return [scores.margins[scores.usable].tolist() if scores else [] for scores in scorer.score(exchanges)]
+
+
+def _pair(top_five: TopFive, exchange: Exchange, reference: ReferenceReply, margins: list[float]) -> Pair:
     return Pair(
         engine_text=exchange.reply.text,
         reference_text=top_five.card.vocabulary.decode(reference.ids, keep_special=False),
-        margins=[token.margin for token in exchange.tokens or [] if token.margin is not None],
+        margins=margins,
         fork_is_close=top_five.holds(exchange, reference),
         engine_tokens=tokens_of(exchange),
         engine_seconds=exchange.reply.seconds or 0,
         reference_seconds=reference.seconds,
-        fork_tokens=top_five.tokens_spent,
-        fork_seconds=time.perf_counter() - started,
     )

@@ -35,7 +35,9 @@ def of_gencheck(cases: Sequence[Case], results: Sequence[Result]) -> Verdicts:
     def raises_alarm(case: Case, result: Result) -> bool:
         ids = [finding.id for finding in problems(result)]
         # An engine that needs one further check may have other faults, which do not count for it.
-        return case.setup.expect in ids if case.setup.options().get("only") else bool(ids)
+        if not case.is_quick:
+            return case.setup.expect in ids
+        return bool(ids) or (not case.is_faulty and not result.run.passed)
 
     return Verdicts(
         "gencheck",
@@ -63,13 +65,11 @@ def of_peers(cases: Sequence[Case], results: Sequence[Result]) -> Iterator[Verdi
         "mean similarity": [-fmean(each.similarity for each in run) for run in compared],
     }
     for setting, alarms in _settings(cases, statistics):
-        yield Verdicts("infer-check 0.2.6", setting, alarms, tokens, seconds)
+        yield Verdicts("infer-check", setting, alarms, tokens, seconds)
 
     far = [fmean(not pair.fork_is_close for pair in pairs) for pairs in runs]
-    all_tokens = [own + sum(pair.fork_tokens for pair in pairs) for own, pairs in zip(tokens, runs, strict=True)]
-    all_seconds = [own + sum(pair.fork_seconds for pair in pairs) for own, pairs in zip(seconds, runs, strict=True)]
     for setting, alarms in _settings(cases, {"share of far forks": far}):
-        yield Verdicts("vLLM's top-five rule, written anew", setting, alarms, all_tokens, all_seconds)
+        yield Verdicts("Top five", setting, alarms, tokens, seconds)
 
     margins = [[margin for pair in pairs for margin in pair.margins] or [0.0] for pairs in runs]
     statistics = {
@@ -78,14 +78,14 @@ def of_peers(cases: Sequence[Case], results: Sequence[Result]) -> Iterator[Verdi
     }
     seconds = [sum(pair.engine_seconds for pair in result.pairs) + result.replay_seconds for result in results]
     for setting, alarms in islice(_settings(cases, statistics), 1, None):
-        yield Verdicts("Token-DiFR's mean margin, written anew", setting, alarms, tokens, seconds)
+        yield Verdicts("Token-DiFR", setting, alarms, tokens, seconds)
 
 
 def _settings(cases: Sequence[Case], statistics: Statistics) -> Iterator[tuple[str, list[bool]]]:
     yield "any failing prompt", [score > 0 for score in next(iter(statistics.values()))]
     for setting, group_of in (
         ("best single threshold", lambda _: None),
-        ("best for each model and precision", lambda case: (case.setup.model, case.setup.weights)),
+        ("best for each model and precision", lambda case: (case.setup.model, case.precision)),
     ):
         tried = {name: _at_best_thresholds(cases, scores, group_of) for name, scores in statistics.items()}
         name = min(tried, key=lambda name: _mistakes(cases, tried[name]))
@@ -95,7 +95,8 @@ def _settings(cases: Sequence[Case], statistics: Statistics) -> Iterator[tuple[s
 def _at_best_thresholds(cases: Sequence[Case], scores: list[float], group_of: Callable[[Case], Hashable]) -> list[bool]:
     groups: dict[Hashable, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
     for case, score in zip(cases, scores, strict=True):
-        groups[group_of(case)][case.is_faulty].append(score)
+        if case.is_quick:  # The others mostly look healthy on the peers' requests, and would only mislead the choice.
+            groups[group_of(case)][case.is_faulty].append(score)
     thresholds = {group: best_threshold(*sides) for group, sides in groups.items()}
     return [score > thresholds[group_of(case)] for case, score in zip(cases, scores, strict=True)]
 

@@ -24,9 +24,6 @@ class Pair(Record):
     engine_tokens: int
     engine_seconds: float
     reference_seconds: float
-    fork_tokens: int = 0
-    fork_seconds: float = 0.0
-    """What it took to learn the engine's top five."""
 
 
 class Result(Record):

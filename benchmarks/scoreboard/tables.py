@@ -14,7 +14,8 @@ from benchmarks.scoreboard.results import Result
 def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
     ours, peers = of_gencheck(cases, results), list(of_peers(cases, results))
     rows = [_row(cases, ours, _named_first(cases, results)), *(_row(cases, peer, "none") for peer in peers)]
-    header = ("Tool", "Setting", "Faults caught", "False alarms", "Causes named first", "Engine tokens", "Seconds")
+    header = ["Tool", "Setting", "Faults caught", "Of those that quick reaches", "False alarms", "Causes named first"]
+    header += ["Engine tokens", "Seconds"]
     details = [_faulty(cases, results, ours, peers), _healthy(cases, results)]
     return "\n\n".join([table(header, rows), "<details><summary>Every set-up</summary>", *details, "</details>"])
 
@@ -35,7 +36,16 @@ def _row(cases: Sequence[Case], verdicts: Verdicts, named: str) -> list[str]:
         for side in (True, False)
     )
     costs = [f"{median(values):,.0f}" for values in (verdicts.tokens, verdicts.seconds)]
-    return [verdicts.tool, verdicts.setting, _rate(caught), _rate(false), named, *costs]
+    quick = [alarm for case, alarm in zip(cases, verdicts.alarms, strict=True) if case.is_faulty and case.is_quick]
+    return [
+        verdicts.tool,
+        verdicts.setting,
+        _rate(caught),
+        f"{sum(quick)} of {len(quick)}",
+        _rate(false),
+        named,
+        *costs,
+    ]
 
 
 def _named_first(cases: Sequence[Case], results: Sequence[Result]) -> str:
@@ -54,12 +64,15 @@ def _faulty(cases: Sequence[Case], results: Sequence[Result], ours: Verdicts, pe
     for index, (case, result) in enumerate(zip(cases, results, strict=True)):
         if expect := case.setup.expect:
             found, drawn = result.run.finding(expect), case.setup.value
-            fitted = f"{found.params['value']:,g}" if found else "nothing"
-            value = f"{fitted} for {drawn:,g}" if drawn else ""
-            others = sum(peer.alarms[index] for peer in at_their_best)
+            value = f"{found.params['value']:,g} for {drawn:,g}" if found and drawn else ""
+            others = ", ".join(peer.tool for peer in at_their_best if peer.alarms[index])
             verdict = said(result) if ours.alarms[index] else f"**missed** ({said(result)})"
-            rows.append([case.name, f"`{expect}`", verdict, value, f"{others} of {len(at_their_best)}"])
-    return table(("Faulty set-up", "Cause", "gencheck said", "Fitted", "Peers that catch it"), rows)
+            name = case.name + ("" if case.is_quick else f", `--only {case.setup.options()['only'][0]}`")
+            rows.append([name, f"`{expect}`", verdict, value, others])
+    return table(
+        ("Faulty set-up", "Cause", "gencheck said", "Fitted", "Peers that catch it"),
+        rows,
+    )
 
 
 def _healthy(cases: Sequence[Case], results: Sequence[Result]) -> str:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from benchmarks.scoreboard.reference_replies import TOP, ReferenceReply
 from gencheck.engines.base import Engine
 from gencheck.model.card import ModelCard
-from gencheck.records.exchange import Exchange, Reply
-from gencheck.records.request import Request
+from gencheck.records.exchange import Exchange
+from gencheck.records.request import Request, Settings
 
 _BANNED = -100.0
 
@@ -17,7 +17,6 @@ class TopFive:
 
     engine: Engine
     card: ModelCard
-    tokens_spent: int = 0
 
     def holds(self, exchange: Exchange, reference: ReferenceReply) -> bool:
         ids = self._ids(exchange, reference)
@@ -44,13 +43,9 @@ class TopFive:
         rest = text[len(vocabulary.decode(reference.ids[:shared])) :]
         return [*reference.ids[:shared], *vocabulary.encode_continuation(rest)]
 
-    def _ask(self, request: Request) -> Reply:
-        reply = self.engine.generate(request)
-        self.tokens_spent += reply.completion_tokens or 0
-        return reply
-
     def _is_in_logprobs(self, request: Request, shared: list[int], wanted: int) -> bool:
-        entries = self._ask(request.but(max_tokens=len(shared) + 1, logprobs=True, top_logprobs=TOP)).logprobs or []
+        again = request.but(max_tokens=len(shared) + 1, logprobs=True, top_logprobs=TOP)
+        entries = self.engine.generate(again).logprobs or []
         decode = self.card.vocabulary.decode
         came_again = "".join(entry.text for entry in entries[:-1]).strip() == decode(shared).strip()
         if len(entries) != len(shared) + 1 or not came_again or not entries[-1].best or "\ufffd" in decode([wanted]):
@@ -61,8 +56,8 @@ class TopFive:
         """An engine with no logprobs shows its ranking as one favourite after another is banned."""
         banned = [chosen]
         while len(banned) < TOP:
-            bias = dict.fromkeys(banned, _BANNED)
-            ids = self._ask(Request(prompt_ids=context).but(temperature=0, max_tokens=1, logit_bias=bias)).token_ids
+            settings = Settings(temperature=0, max_tokens=1, logit_bias=dict.fromkeys(banned, _BANNED))
+            ids = self.engine.generate(Request(prompt_ids=context, settings=settings)).token_ids
             if not ids or ids[0] == wanted:
                 return True
             banned.append(ids[0])

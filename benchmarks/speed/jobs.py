@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -34,9 +35,14 @@ def chats(count: int) -> list[list[Message]]:
     return list(found.values())[:count]
 
 
+@cache
+def batch_tokenizer() -> Any:
+    return AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
+
+
 def generate_batch(model: Any, batch: list[list[Message]], tokens: int) -> list[tuple[list[int], list[int]]]:
     """Greedy replies from transformers, each with its prompt."""
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
+    tokenizer = batch_tokenizer()
     plain = [[message.model_dump() for message in chat] for chat in batch]
     inputs = tokenizer.apply_chat_template(plain, add_generation_prompt=True, padding=True, return_tensors="pt")
     rows = model.generate(**inputs, do_sample=False, max_new_tokens=tokens)[:, inputs["input_ids"].shape[1] :].tolist()
@@ -78,6 +84,8 @@ def make_random_model(shape: str, place: str) -> None:
 def replay(model: str, replies: str, tokens: str, max_memory: str, out: str) -> None:
     """Random tokens, so that no prefix is shared."""
     reference = Reference(read_card(model), ReferenceOptions(max_memory=int(max_memory) or None), Listener())
+    if reference.placement.streamed != bool(int(max_memory)):
+        raise SystemExit("This machine has too little free memory for the model to be held whole.")
     random = Random(0)
     sequences = [tuple(random.choices(range(100, 49_000), k=int(tokens) + 8)) for _ in range(int(replies))]
     started = time.perf_counter()

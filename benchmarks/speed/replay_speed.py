@@ -1,6 +1,5 @@
 """The replay beside batched generation, a padded replay, and the weight multiplications alone."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -22,9 +21,8 @@ from rig.paths import SAVED_RUNS, SMOLLM
 
 def replay() -> Iterator[Figure]:
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    started = time.perf_counter()
     pairs = generate_batch(model, chats(16), 64)
-    generating = time.perf_counter() - started
+    generating = fastest(partial(generate_batch, model, chats(16), 64), 1)
     total, generated = sum(len(p) + len(o) for p, o in pairs), sum(len(output) for _, output in pairs)
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + o) for p, o in pairs], batch_first=True)
     reference = Reference(read_card(SMOLLM), ReferenceOptions(device="cpu"), Listener())

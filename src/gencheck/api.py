@@ -46,6 +46,8 @@ def run(
     if not all(request.has_prompt for request in requests):
         raise GencheckError("A prompt is empty; give it some text.")
     chosen = Options(**{"shrink": "markdown" in outputs.paths, **options}, requests=requests)
+    inputs = [chosen.baseline, chosen.weights, chosen.model, prompts if isinstance(prompts, str | PathLike) else None]
+    outputs.refuse_to_replace(inputs)
     return outputs.of(
         lambda: (run_engine if chosen.against is None else run_both)(target, chosen, listener or Listener())
     )

@@ -10,7 +10,7 @@ from gencheck.checks.probing import Probe
 from gencheck.model.card import ModelCard
 from gencheck.model.template import TemplateRefuses
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
 from gencheck.records.request import Message, Request, Settings
@@ -109,7 +109,7 @@ def _exceeds(evidence: Evidence, choices: Choices, limit: float) -> bool:
 def _unexplained(evidence: Evidence, greedy: list[Exchange], choices: Choices, scale: float) -> list[Finding]:
     allowance = evidence.allowance
     # The user's own replies are also judged alone, so that the built-in probes do not dilute them.
-    groups = [greedy, *([exchange] for exchange in greedy if exchange.check == "case")]
+    groups = [greedy, *([exchange] for exchange in greedy if exchange.check == OWN_CASE)]
     group = next((g for g in groups if _exceeds(evidence, evidence.choices(g), allowance.limit)), None)
     if group is None:
         return []

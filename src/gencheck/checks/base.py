@@ -28,6 +28,7 @@ class Judgement:
 class Check:
     name: str
     finds: tuple[str, ...]
+    """Finding ids. ID:PARAMETER is that finding for one parameter alone."""
     judge: Callable[[Evidence], Judgement]
     ask: Callable[[Probing], None] | None = None
     depth: Depth = "standard"

@@ -1,6 +1,10 @@
 """An engine's own errors on sound requests are evidence."""
 
+from collections.abc import Sequence
+
 from gencheck.checks.base import Check, Judgement, Skip, finding
+from gencheck.records.exchange import Exchange
+from gencheck.records.finding import Finding
 from gencheck.scorers.evidence import ORDINARY, Evidence
 
 NAME = "errors"
@@ -13,18 +17,22 @@ def judge(evidence: Evidence) -> Judgement:
     failed = [exchange for exchange in asked if not exchange.answered]
     if not failed:
         return Judgement(f"{len(asked)} requests answered")
-    is_common = 4 * len(failed) >= len(asked)
+    return Judgement(f"{len(asked)} requests", [of_failures(failed, len(failed), len(asked))])
+
+
+def of_failures(examples: Sequence[Exchange], failed: int, asked: int) -> Finding:
     # A small model sometimes writes bytes that make no character, and some servers then refuse their own reply.
-    on_bad_bytes = all("\ufffd" in (e.reply.error or "") and e.check == "agreement" for e in failed)
-    problem = finding(
+    on_bad_bytes = all("\ufffd" in (e.reply.error or "") and e.check == "agreement" for e in examples)
+    made = finding(
         "engine-error",
-        f"The engine fails on sound requests: {failed[0].reply.error}.",
-        failed,
-        severity="error" if is_common else "info" if on_bad_bytes else "warning",
-        out_of=len(asked),
-        value=round(len(failed) / len(asked), 4),
+        f"The engine fails on sound requests: {examples[0].reply.error}.",
+        examples,
+        severity="error" if 4 * failed >= asked else "info" if on_bad_bytes else "warning",
+        out_of=asked,
+        value=round(failed / asked, 4),
     )
-    return Judgement(f"{len(asked)} requests", [problem])
+    made.evidence.seen = failed
+    return made
 
 
 CHECK = Check(NAME, ("engine-error",), judge, depth="quick", needs_reference=False)

@@ -163,12 +163,7 @@ def _explained(evidence: Evidence, rung: list[Exchange], sound: int) -> Finding:
     wild = [len(s.prompt) + np.flatnonzero(s.usable & (s.margins > evidence.firm)) for _, s in scored]
     start = int(min(np.concatenate(wild), default=length))
     mark = rung[0].notes["mark"]
-    if (
-        start >= mark - 1
-        and not sound >= mark
-        and len(np.concatenate(wild)) >= 3
-        and evidence.engine.context_limit is None
-    ):
+    if start >= mark - 1 and len(np.concatenate(wild)) >= 3 and evidence.engine.context_limit is None:
         refused_later = any(e.check == NAME and e.reply.refused for e in evidence.exchanges)
         if refused_later:
             summary = f"Near position {start:,}, at its limit, the engine silently drops context and goes on."
@@ -178,4 +173,4 @@ def _explained(evidence: Evidence, rung: list[Exchange], sound: int) -> Finding:
     return _finding(evidence, "unexplained", summary, rung, start, position=start)
 
 
-CHECK = Check(NAME, ("prompt-truncated", "context-shift", "attention-window"), judge, ask)
+CHECK = Check(NAME, ("prompt-truncated", "context-shift", "attention-window", "rope-scale"), judge, ask)

@@ -1,6 +1,6 @@
 """max_tokens at and around the natural end, a rightful long run of one token, and the usage counts."""
 
-from gencheck.checks.base import Check, Judgement, answered_by, finding
+from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
 from gencheck.checks.probing import Probe, Probing
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
@@ -15,6 +15,8 @@ _RUN = "a long run"
 
 
 def ask(probing: Probing) -> None:
+    if not probing.info.can("max_tokens"):
+        raise Skip("the engine takes no max_tokens")
     ended = [e for e in probing.sent("agreement") if e.reply.finish_reason == "stop" and e.reply.text.strip()]
     probes = []
     for exchange in sorted(ended, key=lambda e: (len(e.reply.text) < 12, len(e.reply.text)))[
@@ -80,4 +82,4 @@ def _usage(evidence: Evidence, scored: list[Scored]) -> list[Finding]:
     ]
 
 
-CHECK = Check(NAME, ("usage",), judge, ask)
+CHECK = Check(NAME, ("usage", "early-stop", "finish-reason", "parameter-ignored:max_tokens"), judge, ask)

@@ -43,9 +43,9 @@ def _requests(probing: Probing, route: Route) -> Iterator[tuple[str, Request, di
     story = Request.raw(prompts.open_texts(random)["diary"])
     if ending := _firmest_ending(probing, route):
         count = ending.reply.completion_tokens or probing.token_count(ending.reply.text)
-        longer, notes = ending.request.but(max_tokens=count + _EXTRA_TOKENS), {"natural": count}
-        yield "ignore_eos", longer.but(ignore_eos=True), {**notes}
-        yield "min_tokens", longer.but(min_tokens=count + _EXTRA_TOKENS - 2), {**notes}
+        longer = ending.request.but(max_tokens=count + _EXTRA_TOKENS)
+        yield "ignore_eos", longer.but(ignore_eos=True), {}
+        yield "min_tokens", longer.but(min_tokens=count + _EXTRA_TOKENS - 2), {}
     if probing.card:
         token = probing.card.vocabulary.encode_continuation(f" {random.choice(prompts.NOUNS)}")[0]
         yield "logit_bias", story.but(temperature=0, max_tokens=3, logit_bias={token: 100}), {}

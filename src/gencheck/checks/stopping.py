@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gencheck.checks.base import Check, Judgement, Skip, finding
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.scores import Scores
 from gencheck.scorers.evidence import Evidence, prompt_key
@@ -147,7 +147,8 @@ def _missed_end(evidence: Evidence, exchange: Exchange, scores: Scores) -> Sign 
 def _wrong_end(evidence: Evidence, exchange: Exchange, scores: Scores) -> Sign | None:
     reply, settings, row = exchange.reply, exchange.request.settings, _end_row(evidence, scores)
     is_readable = scores.usable[max(0, row - 3) : row].all()
-    if settings.stop or settings.stop_token_ids or not is_readable or evidence.is_erratic:
+    has_own_limit = evidence.engine.offers and not evidence.engine.can("max_tokens")
+    if settings.stop or settings.stop_token_ids or has_own_limit or not is_readable or evidence.is_erratic:
         return None
     was_cut = _was_cut_by_limit(evidence, exchange, scores)
     # Servers strip the space before an end token, so a text may end a little before the model does.
@@ -173,7 +174,7 @@ def _wrong_end(evidence: Evidence, exchange: Exchange, scores: Scores) -> Sign |
 
 
 def _finding(evidence: Evidence, signs: list[Sign], replies: int) -> Finding:
-    sign = min(signs, key=lambda sign: (sign.chance, sign.exchange.check != "case", sign.row))
+    sign = min(signs, key=lambda sign: (sign.chance, sign.exchange.check != OWN_CASE, sign.row))
     scores, row, ends = sign.scores, sign.row, evidence.reference.end_tokens
     seen = (int(token) for token in (scores.tokens[row], *scores.top_ids[row]) if token in ends)
     token = next(seen, next(iter(ends), -1))

@@ -75,7 +75,7 @@ def _stop_strings(text: str) -> dict[str, list[str]]:
 
 def judge(evidence: Evidence) -> Judgement:
     exchanges = {exchange.id: exchange for exchange in answered_by(evidence, NAME)}
-    probes = [exchange for exchange in exchanges.values() if "base" in exchange.notes]
+    probes = [exchange for exchange in exchanges.values() if exchange.notes.get("base") in exchanges]
     if not probes:
         raise Skip("the reply had no word to cut a stop string from")
     findings = [found for e in probes if (found := _problem(evidence, e, exchanges[e.notes["base"]]))]

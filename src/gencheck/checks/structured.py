@@ -72,4 +72,4 @@ def _problem(exchange: Exchange) -> Finding | None:
     )
 
 
-CHECK = Check(NAME, (), judge, ask, needs_reference=False)
+CHECK = Check(NAME, ("parameter-ignored:response_format",), judge, ask, needs_reference=False)

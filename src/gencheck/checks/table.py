@@ -21,7 +21,8 @@ from gencheck.checks import (
 )
 from gencheck.checks.base import Check
 from gencheck.records.errors import GencheckError
-from gencheck.records.run import Depth
+from gencheck.records.exchange import OWN_CASE
+from gencheck.records.run import CheckResult, Depth
 
 CHECKS: tuple[Check, ...] = (
     errors.CHECK,
@@ -40,18 +41,31 @@ CHECKS: tuple[Check, ...] = (
     length.CHECK,
 )
 
-OWN_CASE = "case"
-
 
 def named(only: Sequence[str]) -> list[Check]:
-    """`only` holds names of checks or finding ids."""
-    names = {name: check for check in CHECKS for name in (*check.finds, check.name)}
+    """`only` holds names of checks, finding ids, or ID:PARAMETER."""
+    return [check for name in only if name != OWN_CASE for check in _checks_for(name)]
+
+
+def _checks_for(name: str) -> list[Check]:
+    if ":" in name and (exact := [check for check in CHECKS if name in check.finds]):
+        return exact
+    wanted, narrowed, _ = name.partition(":")
+    names = [(check, [check.name, *(f if narrowed else f.partition(":")[0] for f in check.finds)]) for check in CHECKS]
+    if found := [check for check, own in names if wanted in own]:
+        return found
+    close = get_close_matches(wanted, [each for _, own in names for each in own], 1)
+    hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(check.name for check in CHECKS)}."
+    raise GencheckError(f"There is no check named {name}; {hint}")
+
+
+def not_made(only: Sequence[str], results: Sequence[CheckResult]) -> CheckResult | None:
+    """A skipped check, if one of `only` was left with no check at all."""
     for name in only:
-        if name not in names and name != OWN_CASE:
-            close = get_close_matches(name, names, 1)
-            hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(c.name for c in CHECKS)}."
-            raise GencheckError(f"There is no check named {name}; {hint}")
-    return [names[name] for name in only if name in names]
+        own = [result for result in results if result.name in [check.name for check in named([name])]]
+        if own and all(result.status == "skipped" for result in own):
+            return own[0]
+    return None
 
 
 def selected(depth: Depth, only: Sequence[str]) -> list[Check]:

@@ -35,12 +35,13 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
     your own case.
     """
     from gencheck import api
-    from gencheck.cli.screen import judged
+    from gencheck.cli.screen import judged, outputs_of
     from gencheck.readers.prompts import read_prompts
     from gencheck.records.errors import GencheckError
 
     if options["collect_only"] and not options["out"]:
         raise GencheckError("--collect-only would lose what it collects; add --out FILE.")
+    outputs_of(dict(options)).refuse_to_replace([prompts])
     cases: list[api.Prompt] = [*prompt, *(read_prompts(prompts) if prompts else [])]
     status = judged(lambda listener: api.run(target, prompts=cases, listener=listener, **options))
     return GIT_BISECT_SKIP if git_bisect and status > 1 else status

@@ -18,6 +18,7 @@ def matrix(file: str, **options: Any) -> int:
     from gencheck.sweep.matrix import run_matrix
 
     outputs = outputs_of(options)
+    outputs.refuse_to_replace([file])
     return judged(lambda listener: outputs.of(lambda: run_matrix(file, Options(**given(options)), listener)))
 
 
@@ -40,6 +41,7 @@ def bisect(target: str | None, versions: str, setup: str | None, finding: str | 
 
     outputs, listed = outputs_of(options), [version.strip() for version in versions.split(",") if version.strip()]
     chosen = Options(**given(options))
+    outputs.refuse_to_replace([chosen.baseline, chosen.weights, chosen.model])
     return judged(lambda listener: outputs.of(lambda: run_bisection(listed, target, setup, finding, chosen, listener)))
 
 

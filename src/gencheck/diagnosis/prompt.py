@@ -1,18 +1,14 @@
 """The prompt that the model really saw: from the engine's own report where there is one, else by replay."""
 
-import re
 from dataclasses import replace
-from difflib import SequenceMatcher
 
-from gencheck.diagnosis.prompt_forms import bos_cause, bos_forms, template_forms, tokenizer_forms
+from gencheck.diagnosis.prompt_forms import bos_forms, template_forms, tokenizer_forms
+from gencheck.diagnosis.reported_prompt import as_reported, difference
 from gencheck.diagnosis.trial import Cause, Trial
 from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
-from gencheck.records.finding import PromptDifference
-from gencheck.scorers.assumption import Assumption, PromptEdit
+from gencheck.scorers.assumption import Assumption
 
-_DATE_WORD = re.compile(r"[\d\s,./:-]+|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*|\b[A-Z][a-z]+day\b")
-_AS_REPORTED = PromptEdit("as reported", lambda exchange, ids: exchange.reply.prompt_ids or ids, 2)
 _LIKELIEST = 3
 
 
@@ -35,16 +31,9 @@ def _forms(trial: Trial, card: ModelCard, limit: int | None = None) -> list[Caus
             if (prompts := tuple(tuple(after) for _, after in pairs)) not in seen:
                 seen.add(prompts)
                 expected, found = min((pair for pair in pairs if pair[0] != pair[1]), key=lambda pair: len(pair[0]))
-                kept.append(replace(cause, prompts=_difference(card, expected, found)))
+                kept.append(replace(cause, prompts=difference(card, expected, found)))
         causes += kept[:limit]
     return causes
-
-
-def _difference(card: ModelCard, expected: list[int], seen: list[int]) -> PromptDifference:
-    decode = card.vocabulary.decode
-    if decode(expected) != decode(seen):
-        return PromptDifference(expected=decode(expected), seen=decode(seen))
-    return PromptDifference(expected="¦".join(decode([t]) for t in expected), seen="¦".join(decode([t]) for t in seen))
 
 
 def _miscounted(trial: Trial, card: ModelCard, assumption: Assumption) -> list[Exchange] | None:
@@ -71,73 +60,11 @@ def reported(trial: Trial) -> list[Cause]:
 
 
 def _from_ids(trial: Trial, card: ModelCard, differing: list[Exchange]) -> Cause:
-    pairs = [(_ids(card, e, trial.current), e.reply.prompt_ids or []) for e in differing]
+    reporting = [exchange for exchange in trial.exchanges if exchange.reply.prompt_ids]
     for cause in _forms(trial, card):
-        if all(
-            _ids(card, e, cause.assume(trial.current)) == e.reply.prompt_ids
-            for e in trial.exchanges
-            if e.reply.prompt_ids
-        ):
+        if all(_ids(card, e, cause.assume(trial.current)) == e.reply.prompt_ids for e in reporting):
             return cause
-    (expected, seen), decode = min(pairs, key=lambda pair: len(pair[0])), card.vocabulary.decode
-    difference = _difference(card, expected, seen)
-
-    def cause_of(finding_id: str, summary: str, **fields: object) -> Cause:
-        made = Cause(
-            finding_id, summary, lambda base: base.editing(_AS_REPORTED), {"kind": "as reported"}, prompts=difference
-        )
-        return replace(made, **fields)  # type: ignore[arg-type]
-
-    if all(ours in (theirs[1:], [ours[0], *theirs]) or ours[1:] == theirs[1:] for ours, theirs in pairs):
-        kind = "missing" if len(seen) < len(expected) else "replaced" if len(seen) == len(expected) else "added"
-        token = expected[0] if kind == "missing" else seen[0]
-        return replace(
-            bos_cause(card, "doubled" if seen[:2] == [token] * 2 else kind, token, _AS_REPORTED), prompts=difference
-        )
-    texts = [(decode(ours), decode(theirs)) for ours, theirs in pairs]
-    if all(ours.replace(" ", "") == theirs.replace(" ", "") for ours, theirs in texts):
-        if not card.gguf and all(
-            _is_auto_tokenizers(card, e, theirs) for e, (_, theirs) in zip(differing, pairs, strict=True)
-        ):
-            summary = (
-                "The engine tokenises as transformers' AutoTokenizer does, which differs from tokenizer.json here."
-            )
-            return cause_of("tokenizer", summary, severity="info", blame="model")
-        # A tokenizer rebuilt from a GGUF header may itself be off, and sound ones disagree on spaces at special tokens.
-        only_spaces = any(ours != theirs for ours, theirs in texts)
-        severity = "info" if card.gguf else "warning" if only_spaces or len(differing) == 1 else "error"
-        summary = "The engine splits the prompt into other tokens than the model's tokenizer."
-        return cause_of("tokenizer", summary, severity=severity)
-    if (
-        card.template
-        and card.template.is_dated
-        and all(_DATE_WORD.sub("", a) == _DATE_WORD.sub("", b) for a, b in texts)
-    ):
-        summary = "The engine writes another date into the chat template, which is harmless."
-        return cause_of("chat-template", summary, severity="info", blame="settings")
-    if (
-        all(len(theirs) < len(ours) and len(theirs) > 64 and ours[-32:] == theirs[-32:] for ours, theirs in pairs)
-        and len({len(t) for _, t in pairs}) == 1
-    ):
-        summary = f"The engine silently cuts a prompt of {len(expected):,} tokens down to {len(seen):,}."
-        return cause_of("prompt-truncated", summary, blame="settings", params={"value": len(seen)})
-    if not any(exchange.request.messages for exchange in differing):
-        is_wrapped = all(ours.strip() in theirs and len(theirs) > len(ours) + 16 for ours, theirs in texts)
-        return cause_of(
-            "chat-template" if is_wrapped else "tokenizer", "The engine changes raw prompts before the model sees them."
-        )
-    alike = SequenceMatcher(None, *texts[0], autojunk=False).ratio() > 0.6
-    what = "otherwise than the model's own template" if alike else "with another template than the model's own"
-    return cause_of("chat-template", f"The engine renders chats {what}.")
-
-
-def _is_auto_tokenizers(card: ModelCard, exchange: Exchange, ids: list[int]) -> bool:
-    request = exchange.request
-    text = card.render(request.messages) if request.messages else request.prompt
-    try:
-        return bool(card.auto_tokenizer()(text, add_special_tokens=not request.messages)["input_ids"] == ids)
-    except Exception:  # Then it is not what the engine uses either.
-        return False
+    return as_reported(card, differing, [_ids(card, exchange, trial.current) for exchange in differing])
 
 
 def replayed(trial: Trial) -> list[Cause]:

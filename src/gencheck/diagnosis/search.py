@@ -11,6 +11,7 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Evidence as Shown
 from gencheck.records.finding import Finding, Measure
+from gencheck.scorers.allowance import BEYOND_THE_LADDER
 from gencheck.scorers.assumption import DECLARED, Assumption
 from gencheck.scorers.evidence import Evidence, distinct
 from gencheck.stats import budget
@@ -131,7 +132,7 @@ class _Search:
     def _gain_by_rounding(self, trial: Trial, assumed: Assumption) -> float:
         """Quantisation error is systematic, and may itself lean towards a candidate."""
         precision = trial.evidence.allowance.looks_like(trial.noise)
-        rounded = trial.current.altering(rounding=precision if precision[0] != "w" else "3")
+        rounded = trial.current.altering(rounding="3" if precision == BEYOND_THE_LADDER else precision)
         if not trial.can(rounded):
             return budget.nats("cause")
         current, candidate, simulated = trial.scores([trial.current, assumed, rounded], trial.split[1])

@@ -44,7 +44,6 @@ class Command(ScriptEngine):
         if takes_many and (len(self._used & {*PROMPT_PLACEHOLDERS}) > 1 or self._is_inside_a_word("{prompts}")):
             raise GencheckError("{prompts} stands for several arguments; write it alone, and as the only prompt.")
         self._model = model_for_script(options) if "model" in self._used else ""
-        self.largest_batch = None if takes_many else 1
         self.takes_prompt_as_argument = takes_many or "prompt" in self._used
         self._prints_plain_text: bool | None = None
         self._echo_votes = 0
@@ -58,6 +57,7 @@ class Command(ScriptEngine):
             takes_mixed_settings=False,
             takes_concurrent_requests=takes_many,
             slow_to_launch=True,
+            largest_batch=None if takes_many else 1,
         )
 
     def _is_inside_a_word(self, placeholder: str) -> bool:

@@ -36,8 +36,7 @@ class ExampleScript(ScriptEngine):
             raise GencheckError(f"With {clash} the script cannot answer gencheck's prompts; take that flag out.")
         self.default_max_tokens = self.number(self.limit_flag) or self.default_max_tokens
         self._usage = self._ask_for_usage()
-        if self._usage and not re.search(rf"{self.prompt_flag} (?:\w+ )?\[\w", self._usage):
-            self.largest_batch = 1
+        takes_many = not self._usage or bool(re.search(rf"{self.prompt_flag} (?:\w+ )?\[\w", self._usage))
         offered = [name for name, flag in self.setting_flags.items() if self.knows(flag)]
         self.info = self.reader.engine.model_copy(
             deep=True,
@@ -45,7 +44,8 @@ class ExampleScript(ScriptEngine):
                 "target": self.target,
                 "offers": {"native": ["prompt", "max_tokens", *offered]},
                 "takes_mixed_settings": False,
-                "takes_concurrent_requests": self.largest_batch != 1,
+                "takes_concurrent_requests": takes_many,
+                "largest_batch": None if takes_many else 1,
                 "slow_to_launch": True,
             },
         )

@@ -24,7 +24,6 @@ class Habana(ExampleScript):
         if not self.has("--model_name_or_path"):
             self.words += ["--model_name_or_path", model_for_script(options)]
         self.info.served_name = self.value("--model_name_or_path")
-        self.info.context_limit = self.number("--max_input_tokens") or None
 
     def sampler_flags(self, settings: Settings) -> list[str]:
         flags = []

@@ -14,6 +14,7 @@ import httpx2
 
 from gencheck.engines.processes import end_process_tree, last_words, start_process, words_of
 from gencheck.records.errors import EngineDidNotStart, GencheckError
+from gencheck.records.files import require_writable
 from gencheck.records.secrets import printable_command
 
 _LEAST_WAIT_FACTOR = 3  # Loading takes longer than any one reply.
@@ -48,8 +49,16 @@ def running(command: str, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
         end_process_tree(process)
 
 
+def log_path(given: str | None) -> Path:
+    if given:
+        require_writable(given)
+        return Path(given)
+    with tempfile.NamedTemporaryFile(prefix="gencheck-", suffix=".log", delete=False) as file:
+        return Path(file.name)
+
+
 @contextmanager
-def launched(command: str, target: object, log_path: str | None, timeout: float) -> Iterator[str]:
+def launched(command: str, target: object, path: Path, timeout: float) -> Iterator[str]:
     """Yields the target, which is the server's URL unless one was given."""
     if "{port}" not in command and not target:
         raise GencheckError("--launch does not say where the server listens; put {port} in it, or give its URL too.")
@@ -57,7 +66,9 @@ def launched(command: str, target: object, log_path: str | None, timeout: float)
     address = str(target or "http://127.0.0.1:{port}").replace("{port}", port)
     url = address[address.find("http") :] if "http" in address else f"http://{address}"
     name = Path(_with_environment(command)[0][0]).name
-    path = Path(log_path or tempfile.NamedTemporaryFile(prefix="gencheck-", suffix=".log", delete=False).name)  # noqa: SIM115
+    if _is_ready(url):
+        shown = printable_command(url)
+        raise GencheckError(f"Another server already answers at {shown}; stop it, or launch with {{port}}.")
     with tempfile.TemporaryFile() as log, ExitStack() as stack:
         stack.callback(_keep, log, path)
         process = stack.enter_context(running(command.replace("{port}", port), log))

@@ -26,7 +26,7 @@ from gencheck.records.exchange import Reply
 from gencheck.records.files import describe_invalid
 from gencheck.records.precision import precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
-from gencheck.records.secrets import printable_command
+from gencheck.records.secrets import printable_command, without_secrets
 
 _WORKER = Path(__file__).parent / "worker"
 _START_SECONDS = 120.0
@@ -64,7 +64,8 @@ class LibraryEngine(Engine):
 
 def _reply(answer: dict[str, Any], seconds: float) -> Reply:
     reason = finish_reason(answer.get("finish_reason"))
-    return Reply.model_validate({**answer, "finish_reason": reason, "seconds": seconds})
+    error = answer.get("error") and without_secrets(answer["error"])
+    return Reply.model_validate({**answer, "finish_reason": reason, "error": error, "seconds": seconds})
 
 
 class LoadedEngine(LibraryEngine):

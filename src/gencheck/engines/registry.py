@@ -50,6 +50,12 @@ def model_of(target: object) -> str | None:
     return argument if kind in LIBRARIES and LIBRARIES[kind].argument_is_model else None
 
 
+def takes_constructor_options(target: object) -> bool:
+    """A library does, and another package's adapter may. A server or a script would drop them."""
+    kind = target.partition(":")[0] if isinstance(target, str) else ""
+    return kind in LIBRARIES or kind in entry_points(group=ENTRY_POINT_GROUP).names
+
+
 def _is_server(adapter: object) -> bool:
     return isinstance(adapter, type) and issubclass(adapter, ServerEngine)
 

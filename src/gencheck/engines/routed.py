@@ -17,9 +17,9 @@ class RoutedServer(ServerEngine):
     """A pattern for the end of such a URL, with the name as its one group."""
 
     def __init__(self, transport: Transport, options: EngineOptions) -> None:
-        if parts := self._root_and_name(transport):
+        if parts := self._route_and_name(transport):
             transport.close()
-            transport = Transport(parts[0], transport.timeout)
+            transport = transport.above(parts[0])
             options = replace(options, served_name=options.served_name or parts[1])
         try:
             super().__init__(transport, options)
@@ -29,9 +29,9 @@ class RoutedServer(ServerEngine):
 
     @classmethod
     def recognises(cls, transport: Transport) -> bool:
-        if not (parts := cls._root_and_name(transport)):
+        if not (parts := cls._route_and_name(transport)):
             return cls.recognises_root(transport)
-        with closing(Transport(parts[0], transport.timeout)) as root:
+        with closing(transport.above(parts[0])) as root:
             return cls.recognises_root(root)
 
     @classmethod
@@ -39,6 +39,6 @@ class RoutedServer(ServerEngine):
     def recognises_root(cls, transport: Transport) -> bool: ...
 
     @classmethod
-    def _root_and_name(cls, transport: Transport) -> tuple[str, str] | None:
-        match = re.fullmatch(f"(.+?://.+?){cls.route}", transport.url)
+    def _route_and_name(cls, transport: Transport) -> tuple[str, str] | None:
+        match = re.fullmatch(f".+?://.+?({cls.route})", transport.url)
         return (match[1], unquote(match[2])) if match else None

@@ -16,11 +16,10 @@ from gencheck.readers.base import BadLine
 from gencheck.readers.sources import Saved
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError
 from gencheck.records.exchange import Exchange, Reply
-from gencheck.records.request import Request
+from gencheck.records.request import DEFAULT_MAX_TOKENS, Request
 from gencheck.records.secrets import printable_command
 
 MAX_OUTPUT_BYTES = 64 * 2**20
-DEFAULT_MAX_TOKENS = 256
 
 _MAX_ARGUMENT_BYTES = 128 * 2**10  # Linux's limit for one argument.
 _POLL_SECONDS = 0.1
@@ -55,7 +54,6 @@ def exchanges_in(saved: Saved) -> list[Exchange]:
 
 class ScriptEngine(Engine):
     default_max_tokens = DEFAULT_MAX_TOKENS
-    largest_batch: int | None = None
     takes_prompt_as_argument = True
 
     def __init__(self, kind: str, command: str, options: EngineOptions) -> None:
@@ -89,7 +87,7 @@ class ScriptEngine(Engine):
         for place, request in enumerate(requests):
             if place not in replies:
                 sharing = waiting[self.batch_key(request)]
-                places = sharing[: self.largest_batch]
+                places = sharing[: self.info.largest_batch]
                 del sharing[: len(places)]
                 replies |= zip(places, self._replies([requests[place] for place in places]), strict=True)
             yield replies.pop(place)

@@ -69,7 +69,12 @@ class Transport:
             shown = printable_command(url)
             raise GencheckError(f"{shown} is not a usable URL ({error}); write it as http://HOST:PORT.") from None
         self.url = printable_command(root)
+        self._given = parts._replace(path=path.removesuffix("/v1"))
         self._seen: dict[str, Any] = {}
+
+    def above(self, ending: str) -> "Transport":
+        """For this URL without the end of its path, with the same credentials and query."""
+        return Transport(self._given._replace(path=self._given.path.removesuffix(ending)).geturl(), self.timeout)
 
     @property
     def has_key(self) -> bool:

@@ -35,9 +35,9 @@ class TrtllmRun(ExampleScript):
             self.words += self.unless_given("--tokenizer_dir", model)
         self._own_stop_words = self._take_stop_words()
         limits = _build_limits(self.value("--engine_dir"))
-        self.largest_batch = self.largest_batch or limits.get("max_batch_size")
-        self.info.takes_concurrent_requests = self.largest_batch != 1
-        self.info.context_limit = limits.get("max_seq_len") or limits.get("max_input_len")
+        self.info.largest_batch = self.info.largest_batch or limits.get("max_batch_size")
+        self.info.takes_concurrent_requests = self.info.largest_batch != 1
+        self.info.context_limit = limits.get("max_seq_len")
 
     def _take_stop_words(self) -> list[str]:
         """The script wants one list for each prompt, so the command's own list has to be repeated."""

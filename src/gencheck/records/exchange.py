@@ -7,6 +7,10 @@ from pydantic import Field
 from gencheck.records.base import Record
 from gencheck.records.request import Request
 
+OWN_CASE = "case"
+"""The `check` of the user's own requests."""
+REDACTED = "[redacted]"
+
 
 class TokenLogprob(Record):
     text: str
@@ -73,6 +77,15 @@ class Exchange(Record):
     @property
     def answered(self) -> bool:
         return self.reply.error is None
+
+    @property
+    def is_own(self) -> bool:
+        """The user's request, live or from a file, and not a built-in probe."""
+        return self.check in (OWN_CASE, "")
+
+    @property
+    def is_redacted(self) -> bool:
+        return self.request.prompt == self.reply.text == REDACTED
 
     @property
     def greedy(self) -> bool:

@@ -1,6 +1,6 @@
 """One thing that gencheck has to say about an engine."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field
 
@@ -9,6 +9,8 @@ from gencheck.records.exchange import Call
 from gencheck.records.request import Request
 
 Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+"""Worst first."""
 Blame = Literal["engine", "settings", "model", "unknown"]
 
 

@@ -16,6 +16,8 @@ NEUTRAL: dict[str, float] = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
 }
+# A request with no limit would keep an engine that never stops busy for ever.
+DEFAULT_MAX_TOKENS = 256
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 

@@ -60,6 +60,7 @@ class CaseResult(Record):
     exchanges: list[str]
     seen: dict[str, int] = Field(default_factory=dict)
     """For each finding id, in how many of the replies it shows."""
+    unanswered: int = 0
 
 
 class Difference(Record):

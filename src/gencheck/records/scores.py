@@ -43,6 +43,9 @@ class Alteration:
         return replace(self, window=None, rounding=None)
 
 
+Job = tuple[Replay, Alteration]
+
+
 @dataclass(frozen=True)
 class Scores:
     """One row for each token of the reply, and a last row (NO_TOKEN) for what would have come next."""

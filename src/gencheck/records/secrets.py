@@ -9,7 +9,11 @@ HIDDEN = "[hidden]"
 # A shorter key is a placeholder such as EMPTY, and replacing it would damage ordinary text.
 _SHORTEST_SECRET = 8
 _SECRET_VARIABLES = (*KEY_VARIABLES, "HF_TOKEN")
-_SECRET_ARGUMENT = re.compile(r"""((?:api[-_]?key|hf[-_]token|\btoken|password)(?:=|\s+)["']?)[^\s"'&]+""", re.I)
+_SECRET_NAME = r"api[-_]?key|(?:hf|auth|access|api)[-_]?token|secret|password"
+# A bare `token` is looked for only as an argument, since logs are full of tokens that are no secret.
+_SECRET_ARGUMENT = re.compile(
+    rf"""((?:(?:{_SECRET_NAME})(?:["']?\s*[=:]\s*|\s+)|\btoken(?:=|\s+))\[?["']?)[^\s"'&]+""", re.I
+)
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
 
 

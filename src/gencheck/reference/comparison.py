@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from gencheck.model.card import ModelCard
+from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.reference.loading import empty_model, source_weights
 from gencheck.reference.rounding import round_in_blocks
@@ -33,6 +34,12 @@ class Damage:
 def damaged_tensors(card: ModelCard, path: str, listener: Listener) -> list[Damage]:
     source, engine, model = source_weights(card, listener), open_weights(path), empty_model(card)
     vocabulary_layers = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    lacking = [name for name, _ in model.named_parameters() if not source.stored_name(name)]
+    if len(lacking) > len(list(model.parameters())) / 2:
+        raise GencheckError(
+            f"{path} cannot be compared with {card.name}, whose safetensors files lack {lacking[0]} and most others; "
+            "save the model again with transformers, or check the engine without its weight file."
+        )
     found: dict[str, Damage] = {}
     for name, parameter in model.named_parameters():
         if not source.stored_name(name):

@@ -12,7 +12,7 @@ import torch
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.scores import NO_TOKEN, Alteration, Replay, Scores
+from gencheck.records.scores import NO_TOKEN, Alteration, Job, Replay, Scores
 from gencheck.reference.head import Head
 from gencheck.reference.loading import load_model
 from gencheck.reference.matmul import use_fastest_products
@@ -21,8 +21,6 @@ from gencheck.reference.packing import Pack, attending_within
 from gencheck.reference.rotary import Rotary
 from gencheck.reference.rounding import Rounding
 from gencheck.reference.summaries import summarise
-
-Job = tuple[Replay, Alteration]
 
 # Enough for full speed, and few enough that activations stay small. Streaming wants fewer, larger passes.
 _PACK_TOKENS, _STREAMED_PACK_TOKENS = 1536, 3072
@@ -36,7 +34,6 @@ class Reference:
         self.placement, self.parameters = loaded.placement, loaded.parameters
         self.lock = threading.RLock()
         self.rotary = Rotary(self.model, loaded.rope_divisors)
-        self.tokens_replayed = 0
         self._head: Head | None = Head.of(loaded)
         use_fastest_products(self.model)
         self.can_pack = self._head is not None
@@ -91,7 +88,6 @@ class Reference:
         rounding = Rounding(alteration.rounding) if alteration.rounding else None
         tokens = pack.tokens if pack else list(first.prompt + first.output)
         states = self._forward(tokens, pack, alteration, rounding)
-        self.tokens_replayed += len(tokens)
         parts: dict[Job, dict[str, np.ndarray]] = {}
         for whole in {replay.whole_distribution for replay, _ in batch}:
             jobs = [job for job in batch if job[0].whole_distribution == whole]

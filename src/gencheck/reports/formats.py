@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
+from os import PathLike
 from pathlib import Path
 
 from gencheck.records.errors import GencheckError
@@ -23,9 +24,9 @@ class Outputs:
         for path in self.paths.values():
             require_writable(path)
 
-    def refuse_to_replace(self, inputs: Sequence[str]) -> None:
+    def refuse_to_replace(self, inputs: Sequence[str | PathLike[str] | None]) -> None:
         for path in self.paths.values():
-            if any(Path(path).resolve() == Path(name).resolve() for name in inputs):
+            if any(Path(path).resolve() == Path(name).resolve() for name in inputs if name):
                 raise GencheckError(f"{path} is also an input, and would be lost; write to another file.")
 
     def write(self, run: Run) -> None:

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from gencheck.records.finding import Finding, Reproduction
+from gencheck.records.request import DEFAULT_MAX_TOKENS
 from gencheck.records.run import Run
 from gencheck.reports import text as words
 
@@ -112,7 +113,7 @@ def _reproduction(run: Run, found: Reproduction) -> Iterator[str]:
         names = {
             "model": engine.served_name or run.model,
             "prompt": found.rendered or request.prompt,
-            "max_tokens": request.settings.max_tokens or 256,
+            "max_tokens": request.settings.max_tokens or DEFAULT_MAX_TOKENS,
         }
         yield _block(
             "".join(f"{name} = {value!a}\n" for name, value in names.items()) + "\n" + run.engine.snippet, "python"

@@ -3,24 +3,22 @@
 import re
 
 from gencheck.records.catalogue import CATALOGUE
-from gencheck.records.exchange import Exchange, Reply
+from gencheck.records.exchange import REDACTED, Exchange, Reply
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
 from gencheck.records.run import Run
 
-REDACTED = "[redacted]"
 _QUOTED = re.compile(r"(?<!\w)'.*'(?!\w)|\".*\"")
 
 
 def redacted(run: Run) -> Run:
     run = run.model_copy(deep=True)
-    own_prompts = {exchange.request.text for exchange in run.exchanges if exchange.check in ("case", "")}
+    own_prompts = {exchange.request.text for exchange in run.exchanges if exchange.is_own}
     # A fix is tried on the same prompt, which may have been put in a template.
     private = {
         exchange.id
         for exchange in run.exchanges
-        if exchange.check in ("case", "")
-        or (exchange.check == "fix" and any(p in exchange.request.text for p in own_prompts))
+        if exchange.is_own or (exchange.check == "fix" and any(p in exchange.request.text for p in own_prompts))
     }
     run.exchanges = [_emptied(exchange) if exchange.id in private else exchange for exchange in run.exchanges]
     for finding in run.findings:

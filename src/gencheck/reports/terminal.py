@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from gencheck.records.exchange import OWN_CASE
 from gencheck.records.finding import Finding, PromptDifference, Spot
 from gencheck.records.run import Run
 from gencheck.records.secrets import without_secrets
@@ -109,7 +110,7 @@ def _finding_parts(finding: Finding) -> Iterator[RenderableType]:
     rows: list[tuple[str, Text | str]] = []
     if evidence.prompts:
         rows += _prompt_rows(evidence.prompts)
-    if evidence.spot and (finding.severity != "info" or "case" in evidence.spot.exchange):
+    if evidence.spot and (finding.severity != "info" or OWN_CASE in evidence.spot.exchange):
         rows += _spot_rows(evidence.spot)
     rows.append(
         ("Measured", "; ".join(map(words.measure_line, evidence.measures)) if finding.severity != "info" else "")

@@ -6,6 +6,7 @@ from typing import Any
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import CaseResult, Run, SettingReading
+from gencheck.records.secrets import without_secrets
 
 # Controls, surrogates, line separators, direction marks, and what XML forbids.
 _UNSAFE = re.compile(
@@ -22,7 +23,7 @@ BLAME = {
 
 def safe(text: object) -> str:
     """Line ends and tabs stay; whatever could act on a terminal or reorder a page is spelled out."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], without_secrets(str(text)))
 
 
 def one_line(text: object) -> str:
@@ -60,7 +61,10 @@ def trial_line(finding: Finding) -> str:
 def case_line(case: CaseResult) -> str:
     total = len(case.exchanges)
     seen = "; ".join(f"{name} seen in {count} of {total}" for name, count in case.seen.items())
-    return seen or f"not seen in {total} {'try' if total == 1 else 'tries'}"
+    answered = total - case.unanswered
+    if not answered:
+        return seen or "the engine did not answer it"
+    return seen or f"not seen in {answered} {'try' if answered == 1 else 'tries'}"
 
 
 def engine_words(run: Run) -> str:

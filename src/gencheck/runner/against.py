@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from gencheck.checks.probing import Probing
-from gencheck.records.errors import EngineLost
+from gencheck.records.errors import EngineLost, GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.run import Difference, Run, SettingReading
 from gencheck.runner.audit import audit_run
 from gencheck.runner.examination import new_run
-from gencheck.runner.live import opened, run_engine
+from gencheck.runner.live import INTERRUPTED, opened, run_engine
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 
@@ -24,11 +24,20 @@ def run_both(target: object, options: Options, listener: Listener) -> Run:
     run = run_engine(target, options, listener)
     if run.interrupted:
         return run
-    second = replace(second, model=run.model)
-    collected = new_run("run", second)
-    with opened(options.against, second, listener) as engine:
+    try:
+        run.against = _same_requests(run, replace(second, model=run.model), listener)
+    except GencheckError as error:
+        error.run = run
+        raise
+    run.differences = [*_prompt_differences(run, run.against), *_setting_differences(run, run.against)]
+    return run
+
+
+def _same_requests(run: Run, options: Options, listener: Listener) -> Run:
+    collected = new_run("run", options)
+    with opened(options.against, options, listener) as engine:
         collected.engine, collected.depth, collected.seed = engine.info, run.depth, run.seed
-        probing = Probing(engine, ModelSide(second, listener).card, [], listener)
+        probing = Probing(engine, ModelSide(options, listener).card, [], listener)
         try:
             for exchange in run.exchanges:
                 if exchange.check not in _NOT_RESENT:
@@ -37,10 +46,8 @@ def run_both(target: object, options: Options, listener: Listener) -> Run:
                         exchange.model_copy(update={"request": sent.request, "reply": sent.reply})
                     )
         except (EngineLost, KeyboardInterrupt) as error:
-            collected.interrupted = str(error) or "The run was interrupted."
-    run.against = audit_run(collected, second, listener)
-    run.differences = [*_prompt_differences(run, run.against), *_setting_differences(run, run.against)]
-    return run
+            collected.interrupted = str(error) or f"{INTERRUPTED}."
+    return audit_run(collected, options, listener)
 
 
 def _prompt_differences(here: Run, there: Run) -> list[Difference]:
@@ -70,12 +77,16 @@ def _setting_differences(here: Run, there: Run) -> list[Difference]:
         if (other := theirs.get((ours.client, ours.name))) and not _overlap(ours, other)
     ]
     for name in ("repetition-penalty", "rope-base", "rope-scale", "attention-window"):
-        values = [
-            f"{found.params.get('value'):g}" if (found := run.finding(name)) else "as declared" for run in (here, there)
-        ]
+        values = [_fitted(run, name) for run in (here, there)]
         if values[0] != values[1] and not any(d.what.startswith(name.replace("-", "_")) for d in differences):
             differences.append(Difference(what=name, here=values[0], there=values[1]))
     return differences
+
+
+def _fitted(run: Run, finding_id: str) -> str:
+    if not (found := run.finding(finding_id)):
+        return "as declared"
+    return found.summary if found.params.get("value") is None else f"{found.params['value']:g}"
 
 
 def _overlap(first: SettingReading, second: SettingReading) -> bool:

@@ -2,19 +2,18 @@
 
 from gencheck.checks import agreement, text
 from gencheck.checks.probing import Probe, Probing
-from gencheck.checks.table import OWN_CASE, named
+from gencheck.checks.table import named
 from gencheck.engines.transport import is_local
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
-from gencheck.records.request import Request
+from gencheck.records.exchange import OWN_CASE
+from gencheck.records.request import DEFAULT_MAX_TOKENS, Request
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 from gencheck.runner.walking import BaselineSide
 from gencheck.scorers.evidence import Evidence
 
-# A request with no limit would keep an engine that never stops busy for ever.
-DEFAULT_MAX_TOKENS = 256
-_BEFORE_STOPPING_EARLY = 8
+_BEFORE_STOPPING_EARLY, _WATCHED = 8, 16
 
 
 def as_meant(request: Request, card: ModelCard | None, *, raw: bool, chats: bool) -> Request:
@@ -35,7 +34,8 @@ def ask_first(probing: Probing, side: ModelSide, options: Options) -> None:
     def after_reply() -> None:
         side.catch_up(probing.exchanges, is_local(target) or "://" not in target)
         ends = probing.card.end_tokens if probing.card else {}
-        for finding in text.beyond_doubt(Evidence(probing.exchanges, probing.info, end_tokens=ends)):
+        # The latest replies are enough, and keep a long list of prompts from being read over and over.
+        for finding in text.beyond_doubt(Evidence(probing.exchanges[-_WATCHED:], probing.info, end_tokens=ends)):
             if finding.id not in announced:
                 announced.add(finding.id)
                 probing.listener.found(finding)

@@ -44,7 +44,9 @@ def audit_run(earlier: Run, options: Options, listener: Listener) -> Run:
     options = replace(options, model=model, precision=options.precision or earlier.precision)
     run = new_run("run" if model else "audit", options)
     run.engine, run.depth, run.seed, run.interrupted = earlier.engine, earlier.depth, earlier.seed, earlier.interrupted
-    run.exchanges = [exchange.model_copy(update={"tokens": None}) for exchange in earlier.exchanges]
+    run.exchanges = [
+        exchange.model_copy(update={"tokens": None}) for exchange in earlier.exchanges if not exchange.is_redacted
+    ]
     asked = {exchange.check for exchange in run.exchanges}
     checks = [check for check in selected("deep", options.only) if check.depth == "quick" or check.name in asked]
     side = ModelSide(options, listener)
@@ -73,10 +75,15 @@ def _text_only(run: Run, exchanges: Iterable[Exchange], options: Options) -> Non
     examples: list[text.Seen] = []
     ids: dict[str, list[str]] = {}
     counts: Counter[str] = Counter()
+    failures: list[Exchange] = []
     for exchange in exchanges:
         run.replies += 1
         keep = run.replies <= KEPT_REPLIES
-        if exchange.reply.error is None and (defect := text.defect_in(exchange)):
+        counts[outcome := _outcome(exchange)] += 1
+        if outcome == "failed" and len(failures) < KEPT_FOR_A_FINDING:
+            failures.append(exchange)
+            keep = True
+        if outcome == "read" and (defect := text.defect_in(exchange)):
             counts[defect.id] += 1
             if counts[defect.id] <= LISTED_IDS:
                 ids.setdefault(defect.id, []).append(exchange.id)
@@ -89,13 +96,21 @@ def _text_only(run: Run, exchanges: Iterable[Exchange], options: Options) -> Non
     for finding in findings:
         finding.exchanges, finding.evidence.seen = ids[finding.id], counts[finding.id]
         finding.params["value"] = round(counts[finding.id] / run.replies, 6)
-    run.checks = [CheckResult(name=text.NAME, status="fail" if findings else "pass", note=f"{run.replies:,} replies")]
+    made = CheckResult(name=text.NAME, status="fail" if findings else "pass", note=f"{counts['read']:,} replies")
+    unread = CheckResult(name=text.NAME, status="skipped", note="every record is an error, or ids that need --model")
+    run.checks = [made if counts["read"] else unread]
     run.checks += [
         CheckResult(name=c.name, status="skipped", note="it needs --model") for c in _CHECKS if c.needs_reference
     ]
-    if any(not exchange.answered and not exchange.reply.refused for exchange in run.exchanges):
-        findings += errors.judge(Evidence(run.exchanges, run.engine)).findings
+    if failures:
+        findings.append(errors.of_failures(failures, counts["failed"], run.replies - counts["refused"]))
     verdict.conclude(run, findings, options, has_reference=False)
+
+
+def _outcome(exchange: Exchange) -> str:
+    if not exchange.answered:
+        return "refused" if exchange.reply.refused else "failed"
+    return "ids" if exchange.reply.token_ids and not exchange.reply.text else "read"
 
 
 def _with_model(run: Run, exchanges: Iterator[Exchange], side: ModelSide, listener: Listener) -> None:
@@ -112,10 +127,13 @@ def _with_model(run: Run, exchanges: Iterator[Exchange], side: ModelSide, listen
         earlier.reference.forget()
         if parts:
             named = {name for finding in part.findings for name in finding.exchanges[: KEPT_FOR_A_FINDING // 20]}
+            named |= {finding.evidence.spot.exchange for finding in part.findings if finding.evidence.spot}
             part.exchanges = [exchange for exchange in batch if exchange.id in named]
         parts.append(part)
     first = parts[0]
-    run.reference, run.noise, run.sampling, run.checks = first.reference, first.noise, first.sampling, first.checks
+    run.reference, run.noise, run.sampling = first.reference, first.noise, first.sampling
+    failed = {check.name: check for part in reversed(parts) for check in part.checks if check.status == "fail"}
+    run.checks = [failed.get(check.name, check) for check in first.checks]
     run.replies = sum(part.replies for part in parts)
     run.exchanges = [exchange for part in parts for exchange in part.exchanges]
     verdict.conclude(

@@ -12,6 +12,7 @@ from gencheck.checks.base import Check, Skip
 from gencheck.checks.probing import Probing
 from gencheck.diagnosis.search import Diagnosis, diagnose
 from gencheck.records.events import Listener
+from gencheck.records.exchange import OWN_CASE
 from gencheck.records.finding import Finding
 from gencheck.records.run import CheckResult, Run
 from gencheck.runner import annotation, derailing, fixes, verdict
@@ -90,7 +91,7 @@ class Examination:
                     raise Skip("the engine writes garbage on ordinary prompts")
                 if check.ask and check.needs_reference and not (self.evidence.scorer or self.side.options.collect_only):
                     raise Skip("it needs --model")
-                if check.ask and not (self.run.interrupted or list(self.side.options.only) == ["case"]):
+                if check.ask and not (self.run.interrupted or list(self.side.options.only) == [OWN_CASE]):
                     check.ask(probing)
             except Skip as reason:
                 self._not_asked[check.name] = str(reason)

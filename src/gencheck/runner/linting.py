@@ -10,7 +10,7 @@ from gencheck.model.template import TemplateRefuses
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.finding import Finding
+from gencheck.records.finding import SEVERITIES, Finding
 from gencheck.records.run import CheckResult, Run
 from gencheck.runner.examination import new_run
 from gencheck.runner.options import Options
@@ -55,6 +55,6 @@ def lint_model(name: str, options: Options, listener: Listener) -> Run:
         )
     for finding in run.findings:
         finding.fix = finding.fix or ("" if finding.severity == "info" else CATALOGUE[finding.id].fix)
-    run.findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
+    run.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     run.verdict = "fail" if any(map(run.fails_on, run.findings)) else "pass"
     return run

@@ -8,8 +8,8 @@ from dataclasses import replace
 from gencheck.checks.probing import Probing
 from gencheck.checks.table import selected
 from gencheck.engines.base import Engine
-from gencheck.engines.launching import launched
-from gencheck.engines.registry import model_of, open_engine
+from gencheck.engines.launching import launched, log_path
+from gencheck.engines.registry import model_of, open_engine, takes_constructor_options
 from gencheck.records.errors import EngineLost, GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.run import Run
@@ -18,6 +18,8 @@ from gencheck.runner.examination import Examination, new_run
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 from gencheck.runner.walking import BaselineSide
+
+INTERRUPTED = "The run was interrupted"
 
 
 def run_engine(target: object, options: Options, listener: Listener) -> Run:
@@ -54,8 +56,11 @@ def opened(target: object, options: Options, listener: Listener) -> Iterator[Eng
         raise GencheckError("There is nothing to check; give a URL, KIND:ARGUMENT, or --launch with a command.")
     with ExitStack() as stack:
         if options.launch:
-            listener.stage("Starting the server")
-            target = stack.enter_context(launched(options.launch, target, options.launch_log, options.timeout))
+            log = log_path(options.launch_log)
+            listener.note(f"Starting the server; its log will be in {log}.")
+            target = stack.enter_context(launched(options.launch, target, log, options.timeout))
+        if options.engine_options and isinstance(target, str) and not takes_constructor_options(target):
+            listener.note("Engine options go to a library's constructor, so this target does not use them.")
         listener.stage("Reaching the engine")
         engine = open_engine(target, options.for_engine)
         yield engine if engine is target else stack.enter_context(engine)
@@ -79,7 +84,7 @@ def _keeping_what_was_collected(run: Run) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        run.interrupted = "The run was interrupted; gencheck audit can judge what its run file holds."
+        run.interrupted = f"{INTERRUPTED}; gencheck audit can judge what its run file holds."
         if run.verdict != "fail":
             run.verdict, run.reason = "inconclusive", run.interrupted
     except GencheckError as error:

@@ -46,6 +46,8 @@ def record_engine(target: object, options: Options, listener: Listener) -> Basel
         messages = exchange.request.messages
         prompt = exchange.request.prompt or (card.as_raw_prompt(messages) if card and messages else None)
         paths += [_path(exchange, prompt, rows, ids)] if (rows := _rows(exchange, ends)) else []
+    if not paths:
+        raise GencheckError(f"{info.target} gave no text to record; turn its reasoning off, or record from --model.")
     return Baseline(
         model=options.model or info.served_name or info.target,
         source=f"{info.name} {info.version or ''}".strip(),

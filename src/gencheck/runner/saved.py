@@ -26,7 +26,7 @@ def exchanges_of(files: Sequence[tuple[str, Saved]], given: Request, run: Run) -
                 run.unreadable.append(f"{path}, line {item.number}: {item.problem}" if item.number else item.problem)
         elif item.probe == REQUEST_ONLY:
             requests[item.id] = item.request
-        else:
+        elif not item.is_redacted:
             number += 1
             if requests and not item.request.has_prompt:
                 item.request = requests.get(item.id.partition("#")[0], item.request)
@@ -56,7 +56,6 @@ def _fill(exchange: Exchange, given: Request) -> None:
     request = exchange.request
     if given.has_prompt and not request.has_prompt:
         request = given.but(settings=request.settings)
-        exchange.notes["prompt_was_supplied"] = True
         if given.prompt:
             whole, exchange.reply.text = exchange.reply.text, without_echo(given.prompt, exchange.reply.text)
             exchange.notes["echoes_prompt"] = exchange.notes.get("echoes_prompt") or whole != exchange.reply.text

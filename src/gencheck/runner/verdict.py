@@ -4,15 +4,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from string import Formatter
 
-from gencheck.checks.table import OWN_CASE, named
+from gencheck.checks.agreement import FEWEST_TOKENS
+from gencheck.checks.table import not_made
 from gencheck.records.catalogue import CATALOGUE
-from gencheck.records.finding import Finding
+from gencheck.records.exchange import OWN_CASE
+from gencheck.records.finding import SEVERITIES, Finding
 from gencheck.records.run import CaseResult, Run
 from gencheck.runner.options import Options
 
-_SEVERITIES = ("error", "warning", "info")
 # Each of these is a closer account of the same disagreement.
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty")
+_CHARACTERS_A_TOKEN = 3
 _FOR_THE_MODEL = "This is no fault of the engine. Change the sampling settings, or use a larger model."
 _WITHOUT_REFERENCE = "Add --model to learn whether the model would write this too. "
 
@@ -20,7 +22,7 @@ _WITHOUT_REFERENCE = "Add --model to learn whether the model would write this to
 def conclude(run: Run, findings: Sequence[Finding], options: Options, *, has_reference: bool) -> None:
     run.findings = arranged(findings)
     for finding in run.findings:
-        if not has_reference and run.command == "run" and finding.id in ("loop", "run-on", "broken-text"):
+        if not has_reference and finding.id in ("loop", "run-on", "broken-text"):
             _soften_if_a_small_model_may_do_it(run, finding)
         finding.fix = finding.fix or fix_for(finding, run.engine.remedies, has_reference)
     run.findings = arranged(run.findings)
@@ -81,13 +83,13 @@ def _rank(finding: Finding) -> tuple[int, int]:
     else:  # Broken text in most replies says more than the noise does; in a few, less.
         is_occasional = 2 * (finding.evidence.seen or 0) < (finding.evidence.out_of or 0)
         place = 4 if CATALOGUE[finding.id].topic == "Text" and is_occasional else 2
-    return _SEVERITIES.index(finding.severity), place
+    return SEVERITIES.index(finding.severity), place
 
 
 def _soften_if_a_small_model_may_do_it(run: Run, finding: Finding) -> None:
     """The built-in probes are greedy, which makes healthy small models loop now and then."""
-    own = {exchange.id for exchange in run.exchanges if exchange.check == OWN_CASE}
-    if not own & set(finding.exchanges):
+    probes = {exchange.id for exchange in run.exchanges if not exchange.is_own}
+    if set(finding.exchanges) <= probes:
         finding.severity = "warning"
 
 
@@ -118,9 +120,8 @@ def _cases(run: Run) -> list[CaseResult]:
             # Identical replies are judged once, and count as often as they came.
             texts = {(e.reply.text, e.reply.error) for e in group if e.id in finding.exchanges}
             counts[finding.id] = sum((exchange.reply.text, exchange.reply.error) in texts for exchange in group)
-        cases.append(
-            CaseResult(prompt=group[0].request.text, exchanges=ids, seen={k: n for k, n in counts.items() if n})
-        )
+        seen, unanswered = {name: n for name, n in counts.items() if n}, sum(not e.answered for e in group)
+        cases.append(CaseResult(prompt=group[0].request.text, exchanges=ids, seen=seen, unanswered=unanswered))
     return cases
 
 
@@ -132,17 +133,23 @@ def _doubt(run: Run, options: Options, has_reference: bool) -> str:
         return "The replies were only collected; judge them with gencheck audit."
     if run.unreadable and not run.replies:
         return "No reply could be read."
+    if not has_reference and results["text"].status == "skipped":
+        return f"No text could be checked: {results['text'].note}."
     if not has_reference:
         return "Without --model or --baseline, only the text could be checked." if run.command == "run" else ""
-    sampling_will_do = (run.sampling or any(finding.blame == "model" for finding in run.findings)) and (
-        run.command == "audit" or run.cases
-    )
-    if results["agreement"].status == "skipped" and not sampling_will_do:
+    if results["agreement"].status == "skipped" and not _sampling_will_do(run):
         return f"There is too little evidence: {results['agreement'].note}."
     own = [exchange for exchange in run.exchanges if exchange.check == OWN_CASE]
     if own and not any(exchange.answered for exchange in own):
         return f"The engine did not answer your own request ({own[0].reply.error})."
-    asked_for = [check.name for check in named(options.only) if check.depth != "quick"]
-    if asked_for and all(name in results and results[name].status == "skipped" for name in asked_for):
-        return f"The check {asked_for[0]} could not be made: {results[asked_for[0]].note}."
+    if skipped := not_made(options.only, run.checks):
+        return f"The check {skipped.name} could not be made: {skipped.note}."
     return ""
+
+
+def _sampling_will_do(run: Run) -> bool:
+    """The user's own replies need no greedy ones beside them, if enough of them were found to be the model's."""
+    excused = {name for finding in run.findings if finding.blame == "model" for name in finding.exchanges}
+    characters = sum(len(exchange.reply.text) for exchange in run.exchanges if exchange.id in excused)
+    is_enough = run.sampling or characters >= _CHARACTERS_A_TOKEN * FEWEST_TOKENS
+    return bool(is_enough and (run.command == "audit" or run.cases))

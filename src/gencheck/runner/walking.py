@@ -1,5 +1,6 @@
 """A run against a baseline: after each fork, the engine is put back on the recorded path."""
 
+import math
 from functools import cached_property
 from pathlib import PurePath
 
@@ -17,7 +18,7 @@ from gencheck.scorers.evidence import Evidence
 from gencheck.scorers.recorded import BaselineScorer
 from gencheck.stats.noise import excess_nats
 
-MOST_ROUNDS, MOST_LAUNCHES = 16, 3
+MOST_ROUNDS, MOST_SCRIPT_ROUNDS, MOST_LAUNCHES = 16, 3, 24
 _FIRST_TOKENS, _LATER_TOKENS, _PAST_THE_END = 32, 12, 16
 _STRIDE = 8
 # Far more evidence than a verdict needs. Walking on would only take long.
@@ -55,13 +56,12 @@ class BaselineSide(ModelSide):
         )
 
     def walk(self, probing: Probing) -> None:
-        is_script = probing.info.slow_to_launch
-        for turn in range(MOST_LAUNCHES if is_script else MOST_ROUNDS):
-            probes = [
-                self._probe(probing, index, row)
-                for index, path in enumerate(self.baseline.paths)
-                for row in self._starts(probing, index, path, turn)
-            ]
+        info, launches = probing.info, 0
+        for turn in range(MOST_SCRIPT_ROUNDS if info.slow_to_launch else MOST_ROUNDS):
+            probes = self._round(probing)
+            if info.largest_batch:
+                probes = probes[: (MOST_LAUNCHES - launches) * info.largest_batch]
+                launches += math.ceil(len(probes) / info.largest_batch)
             if not probes:
                 return
             made = probing.send(agreement.NAME, probes)
@@ -75,11 +75,20 @@ class BaselineSide(ModelSide):
                 if any(found.id == "constant-token" for found in text.beyond_doubt(Evidence(made, probing.info))):
                     return
 
+    def _round(self, probing: Probing) -> list[Probe]:
+        """Every path's first start comes before any second one, in case the round is cut short."""
+        starts = [
+            (rank, index, row)
+            for index, path in enumerate(self.baseline.paths)
+            for rank, row in enumerate(self._starts(probing, index, path))
+        ]
+        return [self._probe(probing, index, row) for _, index, row in sorted(starts)]
+
     def _is_hopeless(self, probing: Probing) -> bool:
         evidence = Evidence(probing.exchanges, probing.info, self._scorer, self.options.precision)
         return excess_nats(evidence.choices(evidence.ordinary), evidence.allowance.outer_limit) > _HOPELESS_NATS
 
-    def _starts(self, probing: Probing, index: int, path: RecordedPath, turn: int) -> list[int]:
+    def _starts(self, probing: Probing, index: int, path: RecordedPath) -> list[int]:
         info, covered = probing.info, self._scorer.covered[index]
         takes_ids = info.can("prompt_ids") and path.prompt_ids
         rows = range(len(path.top_ids)) if takes_ids else path.resumable if info.can("prompt") and path.prompt else [0]

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
 from gencheck.scorers.base import Scorer
 
 COARSEST_USUAL = "4"
+BEYOND_THE_LADDER = "worse than 3-bit"
 
 # Engines round in more ways than one. Coarse weights swamp those differences; fine ones do not.
 _ROOM = {"2": 1.35, "3": 1.35, "4": 1.35, "32": 2.6, "fp16": 2.6, "bf16": 2.6}
@@ -23,15 +25,21 @@ UNSIMULATED_NOISE = {name: 0.14 * ratio for name, ratio in (_RELATIVE | {"fp8": 
 
 class Allowance:
     def __init__(
-        self, scorer: Scorer, exchanges: Sequence[Exchange], promised: Precision | None, inferred: Precision | None
+        self, scorer: Scorer, exchanges: Sequence[Exchange], promised: Precision | None, engine: EngineInfo
     ) -> None:
-        self._scorer, self._exchanges = scorer, exchanges
+        self._scorer, self._exchanges, self._promised, self._engine = scorer, exchanges, promised, engine
         self._expected: dict[str, float] = {}
         self.is_promised = promised is not None
-        self.is_known = bool(promised or inferred or scorer.uses_engines_weights)
-        self.precision: str = promised or inferred or COARSEST_USUAL
-        if scorer.uses_engines_weights and not promised:
-            self.precision = "own"
+        self.is_known = bool(promised or engine.precision or scorer.uses_engines_weights)
+
+    @cached_property
+    def precision(self) -> str:
+        if self._promised or self._scorer.uses_engines_weights:
+            return self._promised or "own"
+        # Rounding large logits to bfloat16 is worse than 8-bit weights, and such an engine never does it.
+        if self._engine.precision == "bf16" and self._engine.keeps_float32_activations:
+            return min(("bf16", "8"), key=self._limit_for)
+        return self._engine.precision or COARSEST_USUAL
 
     def expected(self, precision: str) -> float:
         if precision not in self._expected:
@@ -74,7 +82,7 @@ class Allowance:
     def looks_like(self, scale: float) -> str:
         ladder = self.ladder()
         if scale > 1.3 * max(ladder.values()):
-            return "worse than 3-bit"
+            return BEYOND_THE_LADDER
         # Where two are about as near, the one that the engine claims is the likelier.
         distance = {name: abs(math.log(max(scale, 1e-4) / max(value, 1e-4))) for name, value in ladder.items()}
         return min(distance, key=lambda name: distance[name] - 0.3 * (name == self.precision))

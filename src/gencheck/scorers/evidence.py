@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Spot
 from gencheck.records.precision import Precision
 from gencheck.records.scores import NO_TOKEN, Scores
@@ -18,7 +18,7 @@ from gencheck.stats import budget
 from gencheck.stats.noise import Choices, excess_nats, overall_noise, wild_chance
 
 # The user's own case, the built-in greedy probes, and output read from a file.
-ORDINARY = ("case", "agreement", "")
+ORDINARY = (OWN_CASE, "agreement", "")
 
 Scored = tuple[Exchange, Scores]
 
@@ -73,7 +73,7 @@ class Evidence:
 
     @cached_property
     def allowance(self) -> Allowance:
-        return Allowance(self.reference, self.greedy or self.ordinary, self.promised, self.engine.precision)
+        return Allowance(self.reference, self.greedy or self.ordinary, self.promised, self.engine)
 
     @cached_property
     def noise(self) -> float:

@@ -12,10 +12,10 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import Reply
 from gencheck.records.precision import precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
-from gencheck.records.scores import Alteration, Scores
+from gencheck.records.scores import Alteration, Job, Scores
 from gencheck.reference.options import ReferenceOptions
 from gencheck.reference.sampler import pick_token
-from gencheck.scorers.replaying import Job, ReplayScorer
+from gencheck.scorers.replaying import ReplayScorer
 
 if TYPE_CHECKING:
     from gencheck.reference.replay import Reference

@@ -11,10 +11,10 @@ from gencheck.engines.transport import ErrorReply, Transport
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Exchange
-from gencheck.records.scores import NO_TOKEN, Alteration, Replay, Scores
+from gencheck.records.scores import NO_TOKEN, Alteration, Job, Replay, Scores
 from gencheck.scorers.allowance import UNSIMULATED_NOISE
 from gencheck.scorers.assumption import Assumption
-from gencheck.scorers.replaying import Job, ReplayScorer
+from gencheck.scorers.replaying import ReplayScorer
 
 _TOP = 20  # vLLM's default limit.
 _AT_ONCE = 4

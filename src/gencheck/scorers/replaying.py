@@ -11,13 +11,11 @@ from gencheck.model.card import ModelCard
 from gencheck.model.template import TemplateRefuses
 from gencheck.model.vocabulary import valid_text
 from gencheck.records.exchange import Exchange, Reply
-from gencheck.records.scores import Alteration, Replay, Scores
+from gencheck.records.scores import Alteration, Job, Replay, Scores
 from gencheck.scorers.alignment import Aligner, Reading
 from gencheck.scorers.assumption import DECLARED, Assumption, WrongSlot
 from gencheck.scorers.base import Scorer
 from gencheck.stats.noise import noise_between
-
-Job = tuple[Replay, Alteration]
 
 MAX_REPLAYED_TOKENS = 32_768
 _SIMULATED_TOKENS = 360

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from gencheck.records.errors import GencheckError
-from gencheck.records.request import Request, Settings
+from gencheck.records.request import DEFAULT_MAX_TOKENS, Request, Settings
 from gencheck.records.scores import Alteration, Replay
 from gencheck.reference.decoder import Decoder
 from gencheck.reference.replay import Reference
 from gencheck.reference.sampler import pick_token
 from gencheck.server.text_stream import TextStream
 
-DEFAULT_MAX_TOKENS = 256
 _TOP_LOGPROBS = 20
 _CACHED_FROM = 48
 _DEFAULTS = {"top-k": "top_k", "top-p": "top_p", "min-p": "min_p", "repetition-penalty": "repetition_penalty"}
@@ -93,15 +92,8 @@ class Generator:
                 piece = piece.decode("utf-8", "ignore").encode()
             text = stream.add(piece)
             stopped = token in ends or stream.stopped or len(output) == faults.get("early-stop")
-            reason = (
-                "stop"
-                if stopped
-                else None
-                if len(output) < limit
-                else "stop"
-                if "finish-reason" in faults
-                else "length"
-            )
+            at_limit = "stop" if "finish-reason" in faults else "length"
+            reason = "stop" if stopped else at_limit if len(output) >= limit else None
             if reason and "stop-string" not in faults:
                 text += stream.flush()
             if token in card.end_tokens and "eos-padding" in faults:

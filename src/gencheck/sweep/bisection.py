@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from gencheck.checks.table import named
 from gencheck.engines.launching import running
 from gencheck.engines.processes import last_words
 from gencheck.records.catalogue import CATALOGUE
@@ -12,8 +13,9 @@ from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.run import Run, Trial
 from gencheck.runner.examination import new_run
+from gencheck.runner.live import INTERRUPTED
 from gencheck.runner.options import Options
-from gencheck.sweep.trying import INTERRUPTED, Attempt, attempt, blame
+from gencheck.sweep.trying import Attempt, attempt, blame
 
 _SETUP_SECONDS = 3600
 _NO_GOOD_VERSION = (
@@ -33,8 +35,8 @@ def run_bisection(
 ) -> Run:
     """`versions` go from old to new."""
     _validate(versions, [options.launch, target, options.python, setup], follow, options)
-    if follow and not options.only and not options.baseline:
-        options = replace(options, only=[follow.partition(":")[0]])
+    if follow and not options.baseline:
+        options = replace(options, only=[*options.only, follow])
     run, tried = new_run("bisect", options), dict[int, Attempt]()
     run.culprit = []
 
@@ -60,6 +62,8 @@ def _validate(versions: Sequence[str], commands: list[str | None], follow: str |
         raise GencheckError("There is nothing to judge by; give --model or --baseline.")
     if follow and follow.partition(":")[0] not in CATALOGUE:
         raise GencheckError(f"There is no finding {follow}; gencheck explain lists them.")
+    if follow and all(check.depth != "quick" for check in named([follow])) and options.baseline:
+        raise GencheckError(f"A baseline cannot show {follow}; give --model instead.")
 
 
 def _search(run: Run, versions: Sequence[str], result: Callable[[int], Attempt]) -> None:

@@ -6,13 +6,14 @@ from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.run import Run
 from gencheck.runner.examination import new_run
+from gencheck.runner.live import INTERRUPTED
 from gencheck.runner.options import Options
 from gencheck.sweep.journal import Journal
 from gencheck.sweep.specification import Combination, ModelEntry, Specification, read_specification
-from gencheck.sweep.trying import INTERRUPTED, Attempt, attempt, blame
+from gencheck.sweep.trying import Attempt, attempt, blame
 
 _EVERY_ONE_FAILS = (
-    "Every combination fails, so no flag here is the cause. "
+    "Every combination fails{judged}, so no flag here is the cause. "
     "Next, try other versions with gencheck bisect, another machine or build, and gencheck lint on the model."
 )
 
@@ -74,7 +75,8 @@ class _Matrix:
         if not failing or self.run.verdict == "fail":
             return
         if not any(result.passed for _, result in results):
-            blame(self.run, self.tried(failing[0]), [], _EVERY_ONE_FAILS)
+            judged = "" if len(failing) == len(results) else ", of those that could be judged"
+            blame(self.run, self.tried(failing[0]), [], _EVERY_ONE_FAILS.format(judged=judged))
             return
         for smallest in map(self._shrunk, failing):
             if self.tried(smallest, again=True).failed:

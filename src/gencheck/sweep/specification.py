@@ -11,6 +11,7 @@ from typing import Any, Self
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from gencheck.engines.base import DEFAULT_TIMEOUT, parse_engine_options
+from gencheck.engines.registry import takes_constructor_options
 from gencheck.records.base import Record
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.files import describe_invalid, read_text
@@ -70,9 +71,7 @@ class Specification(ModelEntry):
             raise ValueError("it needs launch or target")
         if not all(entry.model or entry.baseline for entry in self.entries):
             raise ValueError("it needs model or baseline")
-        if "{flags}" not in self._command and (
-            self.launch or "://" in self._command or self._command.startswith("cmd:")
-        ):
+        if "{flags}" not in self._command and (self.launch or not takes_constructor_options(self.target)):
             raise ValueError("its command needs {flags}")
         for name, values in self.axes.items():
             if not 1 <= len(set(values)) == len(values) <= MOST_VALUES:
