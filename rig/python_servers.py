@@ -5,8 +5,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from gencheck.engines.launching import free_port
 from rig.paths import SMOLLM, python_of
-from rig.servers import THREADS, free_port, serving
+from rig.servers import THREADS, serving
 
 MII_DEPLOYMENT = "deployment"
 

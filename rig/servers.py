@@ -1,15 +1,12 @@
 """Starts real servers on loopback, and always ends them."""
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx2
@@ -73,36 +70,3 @@ def ollama_server(model: Path, modelfile: str = "", env: Mapping[str, str] | Non
             command = [ollama_program(), "create", "model", "-f", recipe]
             subprocess.run(command, env={**os.environ, **settings}, check=True, capture_output=True)
             yield url
-
-
-@contextlib.contextmanager
-def rewriting(url: str, field: str, asked: object, served: object) -> Iterator[str]:
-    """A proxy that changes one value in requests, as a gateway with its own defaults might."""
-
-    class Proxy(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
-            if body and body.get(field) == asked:
-                body[field] = served
-            answer = httpx2.request(self.command, url + self.path, json=body, timeout=600, trust_env=False)
-            self.send_response(answer.status_code)
-            self.end_headers()
-            self.wfile.write(answer.content)
-
-        do_POST = do_GET
-
-        def log_message(self, *_: object) -> None:
-            pass
-
-    with handled_by(Proxy) as front:
-        yield front
-
-
-@contextlib.contextmanager
-def handled_by(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()

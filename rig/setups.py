@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rig.ggufs import gguf_file
+from rig.loopback import rewriting
 from rig.paths import HOME, SMOLLM, llama_cpp_program, model_folder, ollama_program, python_of
 from rig.python_servers import llama_cpp_python_server
-from rig.servers import THREADS, llama_server, ollama_server, rewriting
+from rig.servers import THREADS, llama_server, ollama_server
 
 
 @dataclass(frozen=True)

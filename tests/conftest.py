@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from gencheck.cli import exit_status_of
 from rig.paths import SMOLLM
-from tests.tiny import make_model, reference_of
+from tests.tiny import built_in, make_model, reference_of
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +26,19 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_reference(tiny):
     return reference_of(tiny)
+
+
+@pytest.fixture(scope="session")
+def baseline(tiny, tmp_path_factory):
+    path = tmp_path_factory.mktemp("baseline") / "baseline.json"
+    assert exit_status_of(["record", "--model", tiny, "--out", str(path)]) == 0
+    return path
+
+
+@pytest.fixture(scope="session")
+def healthy(tiny_reference):
+    with built_in(tiny_reference) as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

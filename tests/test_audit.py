@@ -121,3 +121,42 @@ def test_a_batch_is_joined_to_its_requests(tmp_path):
     inputs = written(tmp_path / "in.jsonl", [{"custom_id": "a", "url": "/v1/chat/completions", "body": asked}])
     outputs = written(tmp_path / "out.jsonl", [{"custom_id": "a", "response": {"status_code": 200, "body": answer}}])
     assert (gencheck.audit(outputs).verdict, gencheck.audit(outputs, inputs).verdict) == ("fail", "pass")
+
+
+def test_a_few_words_do_not_show_that_an_engine_is_sound(tiny_reference, tiny):
+    request = Request.raw("Once upon", temperature=0, max_tokens=3)
+    generator = Generator(tiny_reference)
+    text = "".join(step.text for step in generator.steps(generator.prompt_ids(request), request.settings))
+    run = gencheck.check(request, text, tiny, finish_reason="length", raw=True)
+    assert (run.verdict, run.finding("run-on").blame) == ("inconclusive", "model")
+
+
+def test_records_with_no_text_are_not_a_pass(tmp_path):
+    path = written(tmp_path / "log.jsonl", [{"prompt": "Hi", "output_ids": [5, 6]}] * 3)
+    assert gencheck.audit(path).verdict == "inconclusive"
+
+
+def test_errors_late_in_a_large_log_are_counted(tmp_path):
+    def line(number):
+        answer = {"choices": [{"text": "Hello.", "finish_reason": "stop"}]}
+        status, body = (200, answer) if number < 1200 else (500, {"error": {"message": "out of memory"}})
+        return {"custom_id": str(number), "response": {"status_code": status, "body": body}}
+
+    found = gencheck.audit(written(tmp_path / "log.jsonl", map(line, range(2000)))).finding("engine-error")
+    assert (found.severity, found.evidence.seen, found.evidence.out_of) == ("error", 800, 2000)
+
+
+def test_a_small_models_loops_on_the_probes_stay_warnings_in_a_saved_run(tmp_path):
+    def engine(prompt, max_tokens):
+        return "It is a ping " * 18 if "diary" in prompt else "A sound reply."
+
+    live = gencheck.run(engine, depth="quick", out=tmp_path / "run.json")
+    for run in (live, gencheck.audit(tmp_path / "run.json")):
+        assert [(finding.id, finding.severity) for finding in run.findings] == [("loop", "warning")]
+
+
+def test_redacted_text_is_not_held_against_the_engine(healthy, tiny, tmp_path):
+    own = {"prompt": "A private question", "temperature": 0, "max_tokens": 20}
+    gencheck.run(healthy, tiny, depth="quick", collect_only=True, out=tmp_path / "run.json", redact=True, **own)
+    run = gencheck.audit(tmp_path / "run.json", model=tiny)
+    assert (run.verdict, run.noise.agreement) == ("pass", 1)

@@ -13,6 +13,7 @@ import pytest
 
 import gencheck
 from gencheck.engines.launching import free_port
+from gencheck.records.secrets import printable_command
 
 KEY = "sk-a-key-that-must-not-be-kept"
 MODELS = json.dumps({"data": [{"id": "served"}]})
@@ -97,6 +98,7 @@ def test_a_server_that_misbehaves(command, answer, words):
         (["run", "x", "--temperature", "1"], "add --prompt"),
         (["run", "x", "--baseline", __file__], "not valid JSON"),
         (["run", "--launch", "no-such-program {port}"], "Cannot start"),
+        (["run", "--launch", "x {port}", "--launch-log", "/no/such/folder/log"], "Cannot write"),
         (["audit", "missing.jsonl"], "missing.jsonl"),
         (["report", __file__], "not valid JSON"),
         (["matrix", __file__], "not valid TOML"),
@@ -128,6 +130,32 @@ def test_the_key_is_sent_and_never_kept(command, monkeypatch, tmp_path):
         _, out, err = command("run", url, "--depth", "quick", *files)
     assert "Bearer [hidden]" in " ".join(out.split())
     assert not any(KEY in text for text in (out, err, *(file.read_text() for file in tmp_path.iterdir())))
+
+
+@pytest.mark.parametrize(
+    "form", ["--api-key {}", "use_auth_token='{}'", "api_key=['{}']", "{{'api_key': '{}'}}", "token={}", "//me:{}@host"]
+)
+def test_a_key_in_a_command_is_hidden(form):
+    shown = printable_command(f"serve --max_tokens 9 eos_token=x http:{form.format(KEY)}")
+    assert KEY not in shown
+    assert shown.startswith("serve --max_tokens 9 eos_token=x")
+
+
+def test_a_key_in_a_librarys_error_is_hidden(monkeypatch, tmp_path):
+    def engine(prompt):
+        raise RuntimeError("a long complaint about the key that was given to it, which is sk_with_underscores")
+
+    monkeypatch.setenv("GENCHECK_API_KEY", "sk_with_underscores")
+    run = gencheck.run(engine, depth="quick", markdown=tmp_path / "report.md")
+    assert run.findings[0].id == "engine-error"
+    assert "underscores" not in run.model_dump_json() + (tmp_path / "report.md").read_text()
+
+
+def test_an_unreachable_second_engine_keeps_the_first_run(command, tmp_path):
+    arguments = ["--depth", "quick", "--against", f"http://127.0.0.1:{free_port()}", "--out", tmp_path / "run.json"]
+    with server(lambda h, _: h.send(200, REPLY)) as (url, _):
+        assert_one_sentence(command("run", url, *arguments), "Cannot connect")
+    assert gencheck.load_run(tmp_path / "run.json").exchanges
 
 
 def test_a_dying_engine_keeps_what_was_collected(command, tmp_path):

@@ -21,7 +21,7 @@ INSTALL = Path(__file__).parent.parent / "rig" / "install-programs.sh"
 
 
 @pytest.fixture(scope="module")
-def baseline(tmp_path_factory):
+def real_baseline(tmp_path_factory):
     path = tmp_path_factory.mktemp("real") / "baseline.json"
     assert exit_status_of(["record", "--model", SMOLLM, "--out", str(path)]) == 0
     return path
@@ -33,26 +33,26 @@ def launch(build):
 
 @pytest.mark.parametrize("build", [8646, 9222])
 @pytest.mark.parametrize("quantisation", ["Q8_0", "Q4_K_M"])
-def test_a_baseline_passes_healthy_builds(baseline, quantisation, build):
+def test_a_baseline_passes_healthy_builds(real_baseline, quantisation, build):
     require(llama_cpp_program("llama-server", build))
     with llama_server(gguf_file(quantisation), build=build) as url:
-        assert [gencheck.run(url, baseline=baseline).verdict for _ in range(5)] == ["pass"] * 5
+        assert [gencheck.run(url, baseline=real_baseline).verdict for _ in range(5)] == ["pass"] * 5
 
 
 @pytest.mark.parametrize(
     ("name", "precision"), [("no-stop", None), ("nan", None), ("scale-2", None), ("base-10k", "8")]
 )
-def test_a_baseline_fails_real_faults(baseline, name, precision):
+def test_a_baseline_fails_real_faults(real_baseline, name, precision):
     require(FAULTY[name].needs)
     with FAULTY[name].start() as url:
-        run = gencheck.run(url, baseline=baseline, precision=precision)
+        run = gencheck.run(url, baseline=real_baseline, precision=precision)
     assert (run.verdict, problems(run)[0]) == ("fail", FAULTY[name].expect)
 
 
-def test_the_matrix_finds_one_bad_flag_among_four_axes(baseline, command, tmp_path):
+def test_the_matrix_finds_one_bad_flag_among_four_axes(real_baseline, command, tmp_path):
     require(llama_cpp_program("llama-server"))
     (tmp_path / "flags.toml").write_text(f"""
-        baseline = {json.dumps(str(baseline))}
+        baseline = {json.dumps(str(real_baseline))}
         launch = {json.dumps(launch(9222) + " {flags}")}
         [axes]
         attention = ["-fa off", "-fa on"]

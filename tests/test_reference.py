@@ -11,7 +11,7 @@ from gencheck.records.events import Listener
 from gencheck.records.request import Request
 from gencheck.records.scores import Alteration, Replay
 from gencheck.reference.comparison import damaged_tensors
-from gencheck.reference.placement import choose_placement
+from gencheck.reference.placement import choose_placement, room_in_container
 from gencheck.scorers.local import LocalScorer
 from gencheck.server.generator import Generator
 from rig.ggufs import gguf_file
@@ -64,7 +64,11 @@ def test_alterations_share_a_pass_and_equal_an_altered_model(tiny_reference, tmp
     other = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, rope={"rope_theta": 500.0}))
     assert_like_the_plain_pass(tiny_reference, other, Alteration(rope_base=500))
     jobs = [(REPLAYS[0], change) for change in (Alteration(), Alteration(rope_scale=3), Alteration(window=4))]
-    for job, together in zip(jobs, tiny_reference.score(jobs), strict=True):
+    passes = []
+    with tiny_reference.model.register_forward_pre_hook(lambda *_: passes.append(1)):
+        scores = tiny_reference.score(jobs)
+    assert len(passes) == 1
+    for job, together in zip(jobs, scores, strict=True):
         np.testing.assert_allclose(together.chosen, tiny_reference.score([job])[0].chosen, atol=2e-3)
 
 
@@ -81,9 +85,9 @@ def test_a_gguf_file_on_its_own_is_the_same_model(name):
 @pytest.mark.parametrize(
     ("damage", "kind", "tensor"),
     [
-        ("unpermuted", "not permuted", "blk.0.attn_q.weight"),
+        pytest.param("unpermuted", "not permuted", "blk.0.attn_q.weight", marks=pytest.mark.long),
         ("swapped", "swapped", "blk.9.ffn_up.weight"),
-        ("zeroed", "zeroed", "blk.7.ffn_down.weight"),
+        pytest.param("zeroed", "zeroed", "blk.7.ffn_down.weight", marks=pytest.mark.long),
         ("nan", "NaN", "blk.1.attn_norm.weight"),
     ],
 )
@@ -91,6 +95,13 @@ def test_damaged_tensors_are_named(damage, kind, tensor):
     found = damaged_tensors(read_card(SMOLLM), str(gguf_file("f16", damage)), Listener())
     assert {each.kind for each in found} == {kind}
     assert tensor in [each.tensor for each in found]
+
+
+def test_weights_that_cannot_be_compared_do_not_pass(tiny, tmp_path):
+    make_model(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(GencheckError, match="cannot be compared"):
+        damaged_tensors(read_card(str(tmp_path)), tiny, Listener())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "bloom"])
@@ -128,3 +139,11 @@ def test_a_7b_model_goes_where_there_is_room(free, expected):
 def test_a_model_too_large_even_to_stream_is_refused():
     with pytest.raises(GencheckError, match="too large for memory"):
         choose_placement(10**12, 10**10, {"cpu": 16e9}, None, None, None)
+
+
+def test_what_the_engine_holds_in_a_container_is_not_free(tmp_path):
+    (tmp_path / "memory.max").write_text("16000\n")
+    (tmp_path / "memory.stat").write_text("anon 7000\nfile 6000\nshmem 1000\n")
+    assert room_in_container(tmp_path) == 8000
+    (tmp_path / "memory.max").write_text("max\n")
+    assert room_in_container(tmp_path) == float("inf")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.scoreboard.results import Pair
+from rig.loopback import handled_by
 from rig.paths import python_of
-from rig.servers import handled_by
 
 
 class Comparison(NamedTuple):

@@ -92,11 +92,7 @@ def texts(engine, *requests):
 )
 def test_contract(behind, monkeypatch, kind, command, release):
     monkeypatch.setenv("STAND_IN_FORMAT", release)
-    engine = opened(kind, command)
-    # The contract expects each request's own token limit, which a shared launch gives up. That has its own test.
-    batch_key = engine.batch_key
-    monkeypatch.setattr(engine, "batch_key", lambda request: (batch_key(request), request.settings.max_tokens))
-    check_contract(engine)
+    check_contract(opened(kind, command))
 
 
 @pytest.mark.parametrize("command", [f"{OWN} -- {{prompt}}", f"{OWN} --file {{prompt_file}}", OWN, HABANA, TRTLLM])

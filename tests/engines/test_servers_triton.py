@@ -1,7 +1,9 @@
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
+from gencheck.engines.transport import Transport
 from gencheck.records.errors import GencheckError
 from tests.engines.real_servers import ASK, COUNT
 from tests.engines.standins.loopback import Answer, event_stream, serve
@@ -96,3 +98,9 @@ def test_an_openai_server_can_stand_behind_it():
     ):
         assert "And once more?" in engine.generate(ASK).text
         assert engine.generate(ASK.but(stop_token_ids=[2])).text == "apple"
+
+
+def test_a_route_url_keeps_its_credentials_and_query():
+    with closing(Transport("http://me:secret@127.0.0.1:1/v2/models/m?key=1", 1).above("/v2/models/m")) as root:
+        assert (root.url, str(root._client.params)) == ("http://127.0.0.1:1", "key=1")
+        assert root._client.base_url.password == "secret"

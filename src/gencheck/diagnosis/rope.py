@@ -10,6 +10,7 @@ from gencheck.scorers.assumption import DECLARED, Assumption
 
 _WORTH_CONFIRMING = 2.0
 _LONGEST_REFITTED = 1200
+_NEAR_SCALE = math.log(1.1)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,11 @@ def base(trial: Trial) -> list[Cause]:
     # 10,000 is what most engines fall back on.
     far = [x for x in (math.log(1e4 / rope.base), math.log(8), -math.log(40), math.log(60)) if abs(x) > 1]
     usual = (1e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, 5e6, 1e7)
-    return _Parameter("rope_base", rope.base, -math.log(2), far, usual, 0.04, describe).search(trial)
+    parameter = _Parameter("rope_base", rope.base, -math.log(2), far, usual, 0.04, describe)
+    # The scale's first step comes along, so that the two share a pass over the weights.
+    steps = [parameter.assume(trial.current, parameter.near), trial.current.altering(rope_scale=math.exp(_NEAR_SCALE))]
+    trial.scores(list(filter(trial.can, steps)), trial.choosing)
+    return parameter.search(trial)
 
 
 def scale(trial: Trial) -> list[Cause]:
@@ -100,7 +105,7 @@ def scale(trial: Trial) -> list[Cause]:
 
     far = [math.log(2), math.log(4), math.log(0.5), math.log(1.4), math.log(8)]
     usual = (0.25, 0.5, 1.5, 2, 3, 4, 8)
-    return _Parameter("rope_scale", 1.0, math.log(1.1), far, usual, 0.015, describe).search(trial)
+    return _Parameter("rope_scale", 1.0, _NEAR_SCALE, far, usual, 0.015, describe).search(trial)
 
 
 def yarn(trial: Trial) -> list[Cause]:

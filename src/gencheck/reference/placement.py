@@ -32,13 +32,13 @@ def free_memory() -> dict[str, float]:
             free[f"cuda:{index}"] = torch.cuda.mem_get_info(index)[0]
         except RuntimeError:  # The engine left no room even for a context.
             continue
-    host = min(psutil.virtual_memory().available, _room_in_container())
+    host = min(psutil.virtual_memory().available, room_in_container())
     if torch.backends.mps.is_available():
         free["mps"] = min(host, torch.mps.recommended_max_memory())
     return free | {"cpu": host}
 
 
-def _room_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
+def room_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
     """Cached files give way when memory is needed; what the engine has allocated does not."""
     try:
         used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())

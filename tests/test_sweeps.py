@@ -1,8 +1,7 @@
-"""Baselines, the pytest plugin, launching, the matrix and bisection."""
+"""Launching, the matrix and bisection."""
 
 import json
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,95 +9,21 @@ import psutil
 import pytest
 
 import gencheck
-from gencheck.cli import exit_status_of
 from gencheck.records.errors import GencheckError
+from gencheck.records.events import Listener
+from gencheck.runner.options import Options
 from gencheck.sweep import matrix
 from gencheck.sweep.specification import Specification
-from tests.tiny import built_in, make_model, problems, reference_of
-
-pytest_plugins = ["pytester"]
+from gencheck.sweep.trying import attempt
+from tests.tiny import built_in
 
 RELAY = f"{shlex.quote(sys.executable)} -S {shlex.quote(str(Path(__file__).with_name('relay.py')))}"
-
-
-@pytest.fixture(scope="module")
-def baseline(tiny, tmp_path_factory):
-    path = tmp_path_factory.mktemp("gate") / "baseline.json"
-    assert exit_status_of(["record", "--model", tiny, "--out", str(path)]) == 0
-    return path
-
-
-@pytest.fixture(scope="module")
-def healthy(tiny_reference):
-    with built_in(tiny_reference) as url:
-        yield url
 
 
 @pytest.fixture(scope="module")
 def relay(tiny_reference, healthy):
     with built_in(tiny_reference, "wrong-position") as broken:
         yield f"{RELAY} {{port}} {healthy} {broken}"
-
-
-def test_a_baseline_is_small_and_the_same_bytes_again(baseline, tiny, command, tmp_path):
-    command("record", "--model", tiny, "--out", tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == baseline.read_bytes()
-    assert baseline.stat().st_size < 500_000
-
-
-@pytest.mark.parametrize("kind", ["", "openai:"])
-def test_the_whole_path_is_checked(baseline, tiny_reference, healthy, kind):
-    run = gencheck.run(kind + healthy, baseline=baseline)
-    assert (run.verdict, run.noise.agreement) == ("pass", 1)
-    assert run.noise.tokens > 800
-    with built_in(tiny_reference, "rope-base=10000") as url:
-        assert problems(gencheck.run(kind + url, baseline=baseline, precision="8"))[0] == "rope-base"
-
-
-def test_a_baseline_needs_neither_torch_nor_transformers(baseline, healthy):
-    code = f"import gencheck, sys; gencheck.run({healthy!r}, baseline={str(baseline)!r}); print(sorted(sys.modules))"
-    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not any(f"'{name}'" in imported for name in ("torch", "transformers", "huggingface_hub"))
-
-
-def test_a_baseline_of_another_model_is_an_error(baseline, healthy):
-    with pytest.raises(GencheckError, match="record one for this model"):
-        gencheck.run(healthy, "openai-community/gpt2", baseline=baseline)
-
-
-def test_a_baseline_from_a_trusted_engine(command, tmp_path):
-    path, base_model = tmp_path / "baseline.json", make_model(tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text("{}")
-    reference = reference_of(base_model)
-    with built_in(reference) as url:
-        assert command("record", "--from", url, "--out", path)[0] == 0
-        assert gencheck.run(url, baseline=path).verdict == "pass"
-    with built_in(reference, "rope-scale=2") as url:
-        assert gencheck.run(url, baseline=path).verdict == "fail"
-
-
-@pytest.mark.parametrize(("faults", "why"), [(["constant-token"], "repeats '!'"), ([], "it never stops")])
-def test_a_broken_engine_is_not_trusted(tiny_reference, command, tmp_path, faults, why):
-    with built_in(tiny_reference, *faults) as url:
-        status, _, err = command("record", "--from", url, "--out", tmp_path / "baseline.json")
-    assert (status, list(tmp_path.iterdir())) == (2, [])
-    assert why in err
-
-
-def test_the_pytest_fixture_fails_with_the_report(pytester):
-    pytester.makepyfile("""
-        import pytest, sys
-
-        def test_it_costs_nothing_until_used():
-            assert "gencheck.api" not in sys.modules
-
-        @pytest.mark.parametrize("text", ["Hello.", "#" * 200])
-        def test_reply(gencheck, text):
-            gencheck.check("Say hello.", text)
-    """)
-    result = pytester.runpytest_subprocess()
-    result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["*FAIL  The output is broken: constant-token.*"])
 
 
 def test_a_launched_server_is_ended_with_its_children_and_its_log_kept(relay, baseline, tmp_path):
@@ -122,7 +47,7 @@ def matrix_file(folder, baseline, relay, axes):
 
 def test_the_matrix_finds_a_flag_that_needs_another_off_and_resumes(relay, baseline, command, tmp_path, monkeypatch):
     axes = {"graphs": ["", "--graphs"], "trim": ["", "--trim"], "reuse": ["", "--reuse"]}
-    path, attempts, attempt = matrix_file(tmp_path, baseline, relay, axes), [], matrix.attempt
+    path, attempts = matrix_file(tmp_path, baseline, relay, axes), []
 
     def interrupted_once(*arguments):
         attempts.append(arguments[2])
@@ -163,7 +88,7 @@ def test_many_axes_get_a_covering_array_without_the_excluded():
 
 def test_library_engines_take_the_values_as_constructor_options():
     specification = Specification(model="m", target="llama-cpp:m.gguf", axes={"gpu": ["n_gpu_layers=0"]})
-    _, options = specification.run_of(specification, specification.defaults, matrix.Options())
+    _, options = specification.run_of(specification, specification.defaults, Options())
     assert options.engine_options == {"n_gpu_layers": 0}
 
 
@@ -175,3 +100,23 @@ def test_bisection(relay, baseline, command, tmp_path, versions, status, culprit
     arguments = ["--versions", versions, "--launch", f"{relay} --{{version}}", "--baseline", baseline]
     assert command("bisect", *arguments, "--out", tmp_path / "run.json")[0] == status
     assert gencheck.load_run(tmp_path / "run.json").culprit == culprit
+
+
+def test_a_server_that_is_already_there_is_not_taken_for_the_launched_one(relay, healthy):
+    with pytest.raises(GencheckError, match="already answers"):
+        gencheck.run(healthy, launch=relay)
+
+
+@pytest.mark.parametrize("target", ["habana:run_generation.py", "127.0.0.1:8080", "cmd:x", "http://127.0.0.1:1"])
+def test_flags_that_would_be_dropped_are_refused(target):
+    with pytest.raises(ValueError, match="its command needs"):
+        Specification(model="m", target=target, axes={"a": ["", "--x=1"]})
+
+
+def test_a_version_is_not_good_if_the_followed_fault_was_not_looked_for(relay, tiny_reference, tiny, baseline, command):
+    arguments = ["bisect", "--versions", "trim,crash", "--launch", f"{relay} --{{version}}", "--finding", "cache"]
+    assert "A baseline cannot show cache" in command(*arguments, "--baseline", baseline)[2]
+    with built_in(tiny_reference, "constant-token") as garbage:
+        result = attempt(garbage, Options(model=tiny, only=["cache"]), {}, Listener(), follow="cache")
+    assert result.trial.outcome == "inconclusive"
+    assert "could not be made" in result.trial.note

@@ -1,0 +1,42 @@
+"""Small HTTP servers inside this process."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx2
+
+
+@contextlib.contextmanager
+def rewriting(url: str, field: str, asked: object, served: object) -> Iterator[str]:
+    """A proxy that changes one value in requests, as a gateway with its own defaults might."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+            if body and body.get(field) == asked:
+                body[field] = served
+            answer = httpx2.request(self.command, url + self.path, json=body, timeout=600, trust_env=False)
+            self.send_response(answer.status_code)
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        do_POST = do_GET
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    with handled_by(Proxy) as front:
+        yield front
+
+
+@contextlib.contextmanager
+def handled_by(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

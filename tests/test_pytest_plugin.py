@@ -1,0 +1,17 @@
+pytest_plugins = ["pytester"]
+
+
+def test_the_pytest_fixture_fails_with_the_report(pytester):
+    pytester.makepyfile("""
+        import pytest, sys
+
+        def test_it_costs_nothing_until_used():
+            assert "gencheck.api" not in sys.modules
+
+        @pytest.mark.parametrize("text", ["Hello.", "#" * 200])
+        def test_reply(gencheck, text):
+            gencheck.check("Say hello.", text)
+    """)
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(["*FAIL  The output is broken: constant-token.*"])
