@@ -48,7 +48,18 @@ class _Parameter:
             cause, assume=lambda base: self.assume(base, x), curve=curve, refit=lambda t: self._refit(t, x, curve)
         )
 
+    def _climbed(self, trial: Trial, start: float) -> float:
+        """The first fit was made before the other causes were known, and may be far off."""
+        scan = Scan(trial, lambda x: self.assume(trial.current, x), trial.choosing)
+        scan.replay([start])
+        for step in (8, 4, 2, 1):
+            if scan.noise > trial.evidence.allowance.limit:
+                scan.replay([scan.best - step * self.tolerance, scan.best + step * self.tolerance])
+                scan.refine(1, self.tolerance / 4)
+        return scan.best or start
+
     def _refit(self, trial: Trial, start: float, earlier: list[tuple[float, float]]) -> Cause:
+        start = start if trial.current == DECLARED else self._climbed(trial, start)
         exchanges = (
             trial.exchanges if len(trial.evidence.choices(trial.exchanges)) < _LONGEST_REFITTED else trial.choosing
         )
@@ -59,11 +70,6 @@ class _Parameter:
         is_near = self.tolerance / 4 < abs(usual - start) < 5 * self.tolerance
         scan.replay([start, usual if is_near else start + math.copysign(4 * self.tolerance, start)])
         scan.refine(2, self.tolerance / 2)
-        # The first fit was made before the other causes were known, and may be far off.
-        for step in (8, 4, 2, 1) if trial.current != DECLARED else ():
-            if scan.noise > trial.evidence.allowance.limit:
-                scan.replay([scan.best - step * self.tolerance, scan.best + step * self.tolerance])
-                scan.refine(1, self.tolerance / 4)
         is_usual = scan.gains.get(usual, -math.inf) > scan.gains[scan.best] - 1
         cause = self._cause(scan, usual if is_usual else scan.best or start)
         # The first curve has fewer tokens and more points, so it is scaled to meet this one.

@@ -52,7 +52,7 @@ class Diagnosis:
 def diagnose(evidence: Evidence, deadline: float, listener: Listener) -> Diagnosis:
     search = _Search(evidence, deadline, listener)
     try:
-        while len(search.causes) < _MOST_CAUSES and (cause := search.next_cause()):
+        while search.is_promising and (cause := search.next_cause()):
             search.accept(cause)
         search.untried = []
     except OutOfTime:
@@ -89,6 +89,15 @@ class _Search:
 
     def trial(self, causes: Sequence[Cause]) -> Trial:
         return Trial(self.evidence.under(_assumption(causes)), self.exchanges, self.deadline)
+
+    @property
+    def is_promising(self) -> bool:
+        """Against a gross fault that is not in the catalogue, one least bad guess would follow another."""
+        guesses = sum(not cause.is_reported for cause in self.causes)
+        return len(self.causes) < _MOST_CAUSES and (guesses < 2 or not self._remains_gross())
+
+    def _remains_gross(self) -> bool:
+        return self.is_greedy and self.trial(self.causes).noise > self.evidence.allowance.four_bit_limit
 
     def next_cause(self) -> Cause | None:
         trial = self.trial(self.causes)
