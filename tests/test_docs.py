@@ -36,7 +36,7 @@ def test_a_generated_page_is_current(page):
 
 
 def test_every_finding_of_a_check_is_explained():
-    assert {name for check in CHECKS for name in check.finds} <= set(CATALOGUE)
+    assert {name.partition(":")[0] for check in CHECKS for name in check.finds} <= set(CATALOGUE)
 
 
 @pytest.mark.parametrize("line", COMMANDS)

@@ -14,7 +14,10 @@ from tests.tiny import problems
 
 SAVED = sorted(path.name.removesuffix(".json.gz") for path in SAVED_RUNS.glob("*.json.gz"))
 # One of each kind, which is what fits in CI's time.
-JUDGED_IN_CI = {"q8.0.standard", *(f"{name}.0.quick" for name in ("q4", "no-stop", "f16-base-70k", "hot", "8646"))}
+JUDGED_IN_CI = {
+    "q8.0.standard",
+    *(f"{name}.0.quick" for name in ("q4", "nan", "no-stop", "f16-base-70k", "hot", "8646")),
+}
 # True of healthy llama.cpp and Ollama too, beyond the quick depth, and only ever warnings.
 DEFAULTS_AND_QUIRKS = {"top-k", "top-p", "min-p", "parameter-ignored", "stop-string"}
 
@@ -40,9 +43,8 @@ def run_live(name, **options):
     assert_as_expected(run, setup)
 
 
-@pytest.mark.parametrize("name", ["q8", "nan"])
-def test_live(name):
-    run_live(name)
+def test_a_healthy_llama_server_passes():
+    run_live("q8")
 
 
 def test_the_snippet_in_a_bug_report_shows_the_fault(tmp_path):

@@ -1,19 +1,15 @@
 """The estimators recover known values from simulated choices, and their tests keep within the budget."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gencheck.records.engine_info import EngineInfo
 from gencheck.records.request import Settings
 from gencheck.records.scores import NO_TOKEN, Scores
 from gencheck.reference.sampler import pick_token
 from gencheck.reference.summaries import summarise
-from gencheck.scorers.allowance import Allowance
 from gencheck.stats import budget
 from gencheck.stats.noise import Choices, break_point, excess_nats, fit_noise, wild_chance
 from gencheck.stats.penalties import REACHES, repeats
@@ -108,13 +104,3 @@ def test_the_break_point_is_found(place):
     positions = np.arange(200)
     assert break_point(positions, np.where(positions >= place, 3.0, 0.0), 0.1) == place
     assert break_point(positions, np.full(200, 3.0), 0.1) is None
-
-
-@pytest.mark.parametrize(("is_llama_cpp", "precision"), [(False, "bf16"), (True, "8")])
-def test_sixteen_bits_are_allowed_no_more_than_eight_where_logits_stay_wide(is_llama_cpp, precision):
-    noise = {"bf16": 0.17, "8": 0.11}  # As with GPT-2, whose logits lie near -100.
-    scorer = SimpleNamespace(
-        uses_engines_weights=False, expected_noise=lambda name, _: noise[name], own_noise=lambda _: 0
-    )
-    engine = EngineInfo(precision="bf16", keeps_float32_activations=is_llama_cpp)
-    assert Allowance(scorer, [], None, engine).precision == precision

@@ -71,7 +71,7 @@ _HEALTHY: dict[str, tuple[Setup, int]] = {
     "GPT-2, llama-cpp-python Q4_K_M": (in_process("Q4_K_M", model=GPT2), 4),
     "GPT-2, llama-cpp-python Q4_0": (in_process("Q4_0", model=GPT2), 4),
     "GPT-2, llama-server Q8_0": (llama("Q8_0", model=GPT2), 1),
-    "GPT-2, transformers bfloat16": (transformers("bfloat16", GPT2), 1),
+    "GPT-2, transformers float32": (transformers("float32", GPT2), 1),
     "GPT-2, CTranslate2 float32": (ctranslate2("float32", GPT2), 1),
 }
 

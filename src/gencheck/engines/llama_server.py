@@ -67,7 +67,6 @@ class LlamaServer(OpenAIServer):
             version=props.get("build_info"),
             served_name=self.served_name(),
             precision=precision_of_bits(8 * size / parameters) if size and parameters else None,
-            keeps_float32_activations=True,
             weight_bytes=size,
             parameters=parameters,
             context_limit=generation.get("n_ctx") or None,

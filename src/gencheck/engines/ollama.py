@@ -51,7 +51,6 @@ class Ollama(OpenAIServer):
             version=self.transport.look_object("/api/version").get("version"),
             served_name=name,
             precision=_precision(self._entry("/api/tags", name)),
-            keeps_float32_activations=True,
             offers={"openai": [*_FEATURES, *self.fields], "native": [*_FEATURES, "prompt", *_OPTIONS]},
             remedies=_REMEDIES,
         )

@@ -40,8 +40,6 @@ class EngineInfo(Record):
     """Each batch of requests starts the engine anew."""
     largest_batch: int | None = None
     """How many prompts one launch can take."""
-    keeps_float32_activations: bool = False
-    """Only what goes into a matrix product is rounded, as in llama.cpp."""
     needs_key: bool = False
 
     def can(self, *features: str, route: Route | None = None) -> bool:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
-from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
 from gencheck.scorers.base import Scorer
@@ -25,21 +24,15 @@ UNSIMULATED_NOISE = {name: 0.14 * ratio for name, ratio in (_RELATIVE | {"fp8": 
 
 class Allowance:
     def __init__(
-        self, scorer: Scorer, exchanges: Sequence[Exchange], promised: Precision | None, engine: EngineInfo
+        self, scorer: Scorer, exchanges: Sequence[Exchange], promised: Precision | None, inferred: Precision | None
     ) -> None:
-        self._scorer, self._exchanges, self._promised, self._engine = scorer, exchanges, promised, engine
+        self._scorer, self._exchanges = scorer, exchanges
         self._expected: dict[str, float] = {}
         self.is_promised = promised is not None
-        self.is_known = bool(promised or engine.precision or scorer.uses_engines_weights)
-
-    @cached_property
-    def precision(self) -> str:
-        if self._promised or self._scorer.uses_engines_weights:
-            return self._promised or "own"
-        # Rounding large logits to bfloat16 is worse than 8-bit weights, and such an engine never does it.
-        if self._engine.precision == "bf16" and self._engine.keeps_float32_activations:
-            return min(("bf16", "8"), key=self._limit_for)
-        return self._engine.precision or COARSEST_USUAL
+        self.is_known = bool(promised or inferred or scorer.uses_engines_weights)
+        self.precision: str = promised or inferred or COARSEST_USUAL
+        if scorer.uses_engines_weights and not promised:
+            self.precision = "own"
 
     def expected(self, precision: str) -> float:
         if precision not in self._expected:

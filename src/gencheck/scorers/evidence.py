@@ -73,7 +73,7 @@ class Evidence:
 
     @cached_property
     def allowance(self) -> Allowance:
-        return Allowance(self.reference, self.greedy or self.ordinary, self.promised, self.engine)
+        return Allowance(self.reference, self.greedy or self.ordinary, self.promised, self.engine.precision)
 
     @cached_property
     def noise(self) -> float:

@@ -73,7 +73,6 @@ class Backend:
             "version": llama_cpp.__version__,
             "served_name": self.llama.model_path,
             "bits": 8 * size / llama_cpp.llama_model_n_params(self.llama.model),
-            "keeps_float32_activations": True,
             "weight_bytes": size,
             "context_limit": self.context,
             "defaults": {name: value for name, value in raw.items() if chat.get(name) == value},
