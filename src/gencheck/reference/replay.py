@@ -118,12 +118,16 @@ class Reference:
         self, states: Any, slots: list[int], picks: list[int], whole: bool, rounding: Rounding | None
     ) -> dict[str, np.ndarray]:
         step = max(1, _LOGITS_AT_ONCE * (4 if self.placement.streamed or rounding else 1) // self.vocabulary_size)
-        chunks = []
+        # Filled in place: small arrays kept between chunks would pin each chunk's freed logits in the heap.
+        fields: dict[str, np.ndarray] = {}
         for start in range(0, len(slots), step):
-            rows = states[slots[start : start + step]]
-            logits = self._head.logits(rows, rounding) if self._head else rows
-            chunks.append(summarise(logits, picks[start : start + step], list(self.card.end_tokens), whole))
-        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+            part = slice(start, start + step)
+            logits = self._head.logits(states[slots[part]], rounding) if self._head else states[slots[part]]
+            for name, values in summarise(logits, picks[part], list(self.card.end_tokens), whole).items():
+                if name not in fields:
+                    fields[name] = np.empty((len(slots), *values.shape[1:]), values.dtype)
+                fields[name][part] = values
+        return fields
 
     def _keep_only_what_matches_the_plain_pass(self) -> None:
         """Packing and the separate output layer assume things of an architecture, so each is tried first."""
