@@ -70,7 +70,5 @@ def test_bisection_finds_the_first_build_that_ignores_ignore_eos(command, tmp_pa
     arguments = ["--versions", CONDA_FORGE_BUILDS, "--setup", f"{INSTALL} llama.cpp-{{version}}", "--model", SMOLLM]
     arguments += ["--launch", launch("{version}"), "--finding", "parameter-ignored:ignore_eos"]
     assert command("bisect", *arguments, "--out", tmp_path / "run.json")[0] == 1
-    run, builds = gencheck.load_run(tmp_path / "run.json"), CONDA_FORGE_BUILDS.split(",")
-    outcomes, (culprit,) = {trial.values["version"]: trial.outcome for trial in run.trials}, run.culprit
-    assert (outcomes[builds[builds.index(culprit) - 1]], outcomes[culprit]) == ("pass", "fail")
-    assert run.findings[0].params["parameter"] == "ignore_eos"
+    run = gencheck.load_run(tmp_path / "run.json")
+    assert (run.culprit, run.findings[0].params["parameter"]) == (["7700"], "ignore_eos")
