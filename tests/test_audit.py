@@ -8,7 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gencheck
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
+from gencheck.scorers.evidence import Evidence
+from gencheck.scorers.local import LocalScorer
 from gencheck.server.generator import Generator
 from tests.tiny import built_in, problems
 
@@ -104,6 +109,16 @@ def test_check_takes_token_ids(tiny_reference, tiny):
     assert gencheck.check(request.prompt_ids, output, model=tiny, temperature=0).verdict == "pass"
     assert gencheck.check(request.prompt_ids, output[::-1], model=tiny, temperature=0).verdict == "fail"
     assert gencheck.check(request.prompt_ids, output[:3], model=tiny, temperature=0).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("row", "begun"), [(1, ""), (2, "\\xf0\\x9f")])
+def test_a_marked_token_is_widened_to_whole_characters(tiny_reference, row, begun):
+    output = [tiny_reference.card.vocabulary.id_of(piece) for piece in ("a", "ðŁ", "ĺ", "Ģ", "b")]
+    exchange = Exchange(id="1", request=Request.raw("Hi"), reply=Reply(token_ids=output))
+    evidence = Evidence([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener(), own_weights=False))
+    spot = evidence.spot(exchange, evidence.scores(exchange), row)
+    assert (spot.before, spot.marked, spot.after) == ("a", "😀", "b")
+    assert spot.expected.startswith(begun + " ")
 
 
 def test_collect_here_and_judge_elsewhere(tiny_reference, tiny, tmp_path, command):

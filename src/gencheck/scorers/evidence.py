@@ -1,5 +1,6 @@
 """What judges work from: the exchanges, and their scores under the causes found so far."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,6 +25,7 @@ Scored = tuple[Exchange, Scores]
 
 _ENOUGH_TO_MEASURE = 150
 _CONTEXT_CHARACTERS = 120
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 @dataclass
@@ -114,14 +116,21 @@ class Evidence:
         return wild or excess_nats(choices, self.tolerance, spare_a_reply=False) > budget.nats("state") + 9
 
     def spot(self, exchange: Exchange, scores: Scores, row: int) -> Spot:
-        text, output = self.reference.text, scores.output
-        best = int(scores.top_ids[row, 0])
+        piece, output, best = self.reference.piece, scores.output, int(scores.top_ids[row, 0])
+        before, marked, after = (
+            b"".join(map(piece, part)) for part in (output[:row], output[row:][:1], output[row:][1:])
+        )
+        # A token may be a part of a character, so the mark widens to whole ones.
+        before, begun = _without_unfinished_character(before)
+        rest = after.lstrip(_CONTINUATION_BYTES)
+        marked = begun + marked + after[: len(after) - len(rest)]
+        differs = best != scores.tokens[row] or scores.tokens[row] == NO_TOKEN
         return Spot(
             exchange=exchange.id,
-            before=text(output[:row])[-_CONTEXT_CHARACTERS:],
-            marked=text(output[row : row + 1]),
-            after=text(output[row + 1 :])[:_CONTEXT_CHARACTERS],
-            expected=text([best]) if best != scores.tokens[row] or scores.tokens[row] == NO_TOKEN else None,
+            before=before.decode("utf-8", "replace")[-_CONTEXT_CHARACTERS:],
+            marked=marked.decode("utf-8", "backslashreplace"),
+            after=rest.decode("utf-8", "replace")[:_CONTEXT_CHARACTERS],
+            expected=(begun + piece(best)).decode("utf-8", "backslashreplace") if differs else None,
         )
 
     def worst_spot(self, exchanges: Sequence[Exchange], assumption: Assumption | None = None) -> Spot | None:
@@ -133,6 +142,13 @@ class Evidence:
             spots.append((float(margins[row]), exchange, scores, row))
         worst = max(spots, key=lambda spot: spot[0], default=None)
         return self.spot(*worst[1:]) if worst and worst[0] > 0 else None
+
+
+def _without_unfinished_character(data: bytes) -> tuple[bytes, bytes]:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    decoder.decode(data)
+    unfinished, _ = decoder.getstate()
+    return data.removesuffix(unfinished), unfinished
 
 
 def distinct(exchanges: Sequence[Exchange]) -> list[Exchange]:
