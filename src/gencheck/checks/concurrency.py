@@ -65,7 +65,7 @@ def _cut_off(evidence: Evidence, alone: list[Exchange], together: list[Exchange]
             summary = "A second request cuts a running reply off: it ends with no finish reason."
             return [finding("batching", summary, cut, out_of=len(together), value=len(cut), kind="cut off")]
     # 429 and 503 are an open "not now".
-    failed = [e for e in evidence.exchanges if e.probe == _TOGETHER and (e.reply.error or "").startswith("HTTP 500")]
+    failed = [e for e in evidence.exchanges if e.probe == _TOGETHER and e.reply.error_status == 500]
     if failed:
         summary = f"The engine fails on requests only when others are in flight: {failed[0].reply.error}."
         return [finding("batching", summary, failed, severity="warning", value=len(failed), kind="errors")]

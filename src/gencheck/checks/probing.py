@@ -15,7 +15,7 @@ from gencheck.records.request import NEUTRAL, Request, Route
 from gencheck.records.run import Depth
 from gencheck.scorers.evidence import Evidence
 
-_NO_SUCH_ROUTE = ("HTTP 404", "HTTP 405", "HTTP 501")
+_NO_SUCH_ROUTE = (404, 405, 501)
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Probing:
         """Some servers have only the chat route, or only the other."""
         error = exchange.reply.error or ""
         form, other = ("messages", "prompt") if exchange.request.messages else ("prompt", "messages")
-        if not error.startswith(_NO_SUCH_ROUTE) or "model" in error.lower():
+        if exchange.reply.error_status not in _NO_SUCH_ROUTE or "model" in error.lower():
             return False
         offered = self.info.offers[self.info.route_for(exchange.request)]
         if form in offered and self.info.can(other):

@@ -48,15 +48,21 @@ def named(only: Sequence[str]) -> list[Check]:
 
 
 def _checks_for(name: str) -> list[Check]:
-    if ":" in name and (exact := [check for check in CHECKS if name in check.finds]):
-        return exact
-    wanted, narrowed, _ = name.partition(":")
-    names = [(check, [check.name, *(f if narrowed else f.partition(":")[0] for f in check.finds)]) for check in CHECKS]
-    if found := [check for check, own in names if wanted in own]:
+    finding_id, _, parameter = name.partition(":")
+    if parameter:  # A check that names the parameter goes before those that take any.
+        found = [check for check in CHECKS if name in check.finds]
+        found = found or [check for check in CHECKS if finding_id in (check.name, *check.finds)]
+    else:
+        found = [check for check in CHECKS if name in _names_of(check)]
+    if found:
         return found
-    close = get_close_matches(wanted, [each for _, own in names for each in own], 1)
+    close = get_close_matches(finding_id, [each for check in CHECKS for each in _names_of(check)], 1)
     hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(check.name for check in CHECKS)}."
     raise GencheckError(f"There is no check named {name}; {hint}")
+
+
+def _names_of(check: Check) -> list[str]:
+    return [check.name, *(found.partition(":")[0] for found in check.finds)]
 
 
 def not_made(only: Sequence[str], results: Sequence[CheckResult]) -> CheckResult | None:

@@ -111,7 +111,7 @@ class LlamaServer(OpenAIServer):
 
     def generate(self, request: Request) -> Reply:
         reply = super().generate(request)
-        if reply.error and reply.error.startswith("HTTP 503"):
+        if reply.error_status == 503:
             raise EngineLost(f"{self.transport.url} is not ready ({reply.error}); wait until it has loaded the model.")
         if reply.prompt_tokens and not request.prompt_ids and (text := self._rendered(request)) is not None:
             body = {"model": self.info.served_name, "content": text, "add_special": True}

@@ -1,5 +1,6 @@
 """A request and what came back."""
 
+import re
 from typing import Any
 
 from pydantic import Field
@@ -48,6 +49,11 @@ class Reply(Record):
     """The error is an open refusal of the request (HTTP 4xx), not a failure of the engine."""
     seconds: float | None = None
     call: Call | None = None
+
+    @property
+    def error_status(self) -> int | None:
+        """The HTTP status with which `error` starts, if it does."""
+        return int(match[1]) if (match := re.match(r"HTTP (\d{3})", self.error or "")) else None
 
 
 class ScoredToken(Record):

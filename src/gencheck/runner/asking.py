@@ -88,10 +88,10 @@ def _own_probes(probing: Probing, options: Options) -> list[Probe]:
 
 def _require_an_answer(probing: Probing) -> None:
     if probing.exchanges and all(exchange.reply.refused for exchange in probing.exchanges):
-        error = probing.exchanges[0].reply.error or ""
-        step = "check the URL" if error.startswith(("HTTP 404", "HTTP 405")) else "see its log"
+        error, status = probing.exchanges[0].reply.error or "", probing.exchanges[0].reply.error_status
+        step = "check the URL" if status in (404, 405) else "see its log"
         if "model" in error.lower():
             step = "set --served-name to the name that it serves"
-        elif error.startswith("HTTP 429"):
+        elif status == 429:
             step = "try again when it is less busy"
         raise GencheckError(f"{probing.info.target} refused every request ({error}); {step}.")
