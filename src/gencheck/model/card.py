@@ -1,11 +1,12 @@
 """Everything that a model's small files say about how it generates."""
 
 import re
+from copy import copy
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tokenizers import Tokenizer
 
@@ -42,6 +43,8 @@ class ModelCard:
     generation_config: dict[str, Any] = field(default_factory=dict)
     gguf: GgufFile | None = None
     trust_remote_code: bool = False
+    today: datetime | None = None
+    """The date that the chat template is told, if not the real one."""
 
     def declared(self, *names: str) -> Any:
         """The first of these settings that the text model's configuration has."""
@@ -172,10 +175,15 @@ class ModelCard:
         special = (self.vocabulary.added[token] for token in self.vocabulary.special)
         return bool(_TURN_MARKER.search(text)) or any(name in text for name in special)
 
-    def render(self, messages: list[Message], today: datetime | None = None) -> str:
+    def on(self, day: datetime) -> Self:
+        other = copy(self)
+        other.today = day
+        return other
+
+    def render(self, messages: list[Message]) -> str:
         if not self.template:
             raise TemplateRefuses(f"{self.name} has no chat template; send raw prompts instead of chats.")
-        return self.template.render(messages, today=today)
+        return self.template.render(messages, today=self.today)
 
     def as_raw_prompt(self, messages: list[Message]) -> str:
         """The chat as text for an engine that adds the BOS token itself."""
@@ -187,12 +195,12 @@ class ModelCard:
         needs_bos = self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]
         return [self.bos_id, *ids] if needs_bos else ids  # type: ignore[list-item]
 
-    def prompt_ids(self, request: Request, today: datetime | None = None) -> list[int]:
+    def prompt_ids(self, request: Request) -> list[int]:
         """The tokens that the model should see."""
         if request.prompt_ids:
             return request.prompt_ids
         if request.messages:
-            return self.vocabulary.encode(self.render(request.messages, today))
+            return self.vocabulary.encode(self.render(request.messages))
         return self.encode_raw(request.prompt or "")
 
 

@@ -1,5 +1,6 @@
 """A model's chat template, rendered by transformers."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -8,6 +9,8 @@ from typing import Any
 from gencheck.model.hub import quieten_libraries
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.request import Message
+
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class TemplateRefuses(GencheckError):
@@ -34,12 +37,12 @@ class ChatTemplate:
         quieten_libraries()
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        if today:
-            names["strftime_now"] = today.strftime
+        # transformers takes only plain data for a template, so the calls are replaced by what they would give.
+        source = _DATE_CALL.sub(lambda call: repr(today.strftime(call[2])), self.source) if today else self.source
         try:
             rendered, _ = render_jinja_template(
                 conversations=[[message.model_dump() for message in messages]],
-                chat_template=self.source,
+                chat_template=source,
                 add_generation_prompt=generation_prompt,
                 **self.special_tokens,
                 **names,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from datetime import datetime
 from typing import Protocol
 
 import numpy as np
@@ -36,7 +35,6 @@ class ReplayScorer(Scorer):
         self.end_tokens, self.pad_id = card.end_tokens, card.pad_id
         self.is_chat_model = card.template is not None
         self.has_experts = bool(card.declared("num_local_experts", "num_experts", "n_routed_experts"))
-        self.today: datetime | None = None
         self._own_precisions = own_precisions
         self._aligner = Aligner(card.vocabulary, list(card.end_tokens), self._score_plainly)
         self._scores: dict[Job, Scores] = {}
@@ -134,7 +132,7 @@ class ReplayScorer(Scorer):
         if not exchange.answered or not request.has_prompt or reply.tool_calls:
             return None
         try:
-            prompt = tuple(self.card.prompt_ids(request, self.today))
+            prompt = tuple(self.card.prompt_ids(request))
         except TemplateRefuses:
             return None
         text = None if reply.token_ids else self._whole_text(reply, prompt)
