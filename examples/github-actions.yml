@@ -11,6 +11,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
+      - uses: actions/cache@v4
+        with:
+          path: ~/.cache/pip
+          key: gencheck-pip
       - name: Install gencheck
         # Set the repository variable GENCHECK_SOURCE to a wheel, or to git+URL of your copy.
         run: pip install "${{ vars.GENCHECK_SOURCE }}"
@@ -20,7 +24,7 @@ jobs:
         run: >
           gencheck run --launch './llama-server -m model.gguf --port {port}' --launch-log server.log
           --baseline tests/baseline.json --junit gencheck.xml --html gencheck.html --markdown gencheck.md
-      - if: failure()
+      - if: failure() && hashFiles('gencheck.md') != ''
         run: cat gencheck.md >> "$GITHUB_STEP_SUMMARY"
       - if: always()
         uses: actions/upload-artifact@v4

@@ -1,8 +1,10 @@
 """Recording a baseline, and runs against it."""
 
+import json
 import shlex
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,18 @@ def test_a_baseline_is_small_and_the_same_bytes_again(baseline, tiny, command, t
     command("record", "--model", tiny, "--out", tmp_path / "again.json")
     assert (tmp_path / "again.json").read_bytes() == baseline.read_bytes()
     assert baseline.stat().st_size < 500_000
+
+
+def test_a_date_in_the_template_changes_neither_the_bytes_nor_the_verdict(command, tmp_path):
+    model, path = make_model(tmp_path), tmp_path / "baseline.json"
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    config["chat_template"] = "{{ strftime_now('%d %b %Y') }}" + config["chat_template"]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    assert command("record", "--model", model, "--out", path)[0] == 0
+    assert f"{datetime.now():%d %b %Y}" not in path.read_text()
+    with built_in(reference_of(model)) as url:
+        run = gencheck.run(url, baseline=path, precision="32")
+    assert (run.verdict, run.findings, run.noise.agreement < 1) == ("pass", [], True)
 
 
 @pytest.mark.parametrize("kind", ["", "openai:"])

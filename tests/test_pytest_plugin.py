@@ -1,3 +1,7 @@
+import pytest
+
+from tests.playback import RECORDED
+
 pytest_plugins = ["pytester"]
 
 
@@ -15,3 +19,17 @@ def test_the_pytest_fixture_fails_with_the_report(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=2, failed=1)
     result.stdout.fnmatch_lines(["*FAIL  The output is broken: constant-token.*"])
+
+
+def test_ctrl_c_during_a_run_stops_pytest(pytester):
+    pytester.makepyfile(f"""
+        def interrupted(prompt):
+            raise KeyboardInterrupt
+
+        def test_first(gencheck):
+            gencheck.run(interrupted, baseline={str(RECORDED)!r})
+
+        def test_second():
+            pass
+    """)
+    assert pytester.runpytest_subprocess().ret == pytest.ExitCode.INTERRUPTED

@@ -2,19 +2,27 @@
 
 import json
 import shlex
+import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import psutil
 import pytest
 
 import gencheck
+from gencheck.engines.launching import running
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
+from gencheck.records.exchange import Reply
 from gencheck.runner.options import Options
 from gencheck.sweep import matrix
+from gencheck.sweep.journal import key_of
 from gencheck.sweep.specification import Specification
 from gencheck.sweep.trying import attempt
+from tests.playback import RECORDED, Playback
 from tests.tiny import built_in
 
 RELAY = f"{shlex.quote(sys.executable)} -S {shlex.quote(str(Path(__file__).with_name('relay.py')))}"
@@ -26,11 +34,16 @@ def relay(tiny_reference, healthy):
         yield f"{RELAY} {{port}} {healthy} {broken}"
 
 
+def assert_ended(log):
+    server, child = map(int, log.read_text().split()[:2])
+    for pid in (server, child):
+        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
 def test_a_launched_server_is_ended_with_its_children_and_its_log_kept(relay, baseline, tmp_path):
     log = tmp_path / "server.log"
     assert gencheck.run(launch=f"{relay} --child", baseline=baseline, launch_log=log).verdict == "pass"
-    for pid in map(int, log.read_text().split()[:2]):
-        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    assert_ended(log)
 
 
 def test_git_bisect_skips_a_server_that_does_not_start(relay, baseline, command):
@@ -120,3 +133,64 @@ def test_a_version_is_not_good_if_the_followed_fault_was_not_looked_for(relay, t
         result = attempt(garbage, Options(model=tiny, only=["cache"]), {}, Listener(), follow="cache")
     assert result.trial.outcome == "inconclusive"
     assert "could not be made" in result.trial.note
+
+
+def test_a_cause_that_another_fault_may_hide_is_not_called_absent():
+    result = attempt(Playback(1.5), Options(baseline=str(RECORDED)), {}, Listener(), follow="repetition-penalty")
+    assert (result.trial.outcome, result.trial.note) == (
+        "inconclusive",
+        "It shows unexplained, which may hide repetition-penalty.",
+    )
+
+
+def test_an_engine_that_refuses_everything_is_a_row_and_no_abort():
+    engine = Playback(spoil=lambda *_: Reply(error="HTTP 400: embeddings only", refused=True))
+    trial = attempt(engine, Options(baseline=str(RECORDED)), {"key": "--api-key sk-123456789"}, Listener()).trial
+    assert (trial.outcome, trial.values) == ("inconclusive", {"key": "--api-key [hidden]"})
+
+
+def test_a_result_is_not_recalled_once_the_program_has_changed(tmp_path):
+    (program := tmp_path / "server.py").write_text("old")
+    options = Options(launch=f"python {program} --log {tmp_path / 'log'}")
+    before = key_of(None, options, False)
+    (tmp_path / "log").write_text("it ran")
+    assert key_of(None, options, False) == before
+    program.write_text("newer")
+    assert key_of(None, options, False) != before
+
+
+def test_neither_a_report_nor_a_log_replaces_the_baseline(command, tmp_path):
+    baseline = Path(shutil.copy(RECORDED, tmp_path))
+    for arguments in (
+        ["matrix", matrix_file(tmp_path, baseline, "x {port}", {"a": ["", "-a"]}), "--out"],
+        ["run", "--launch", "x {port}", "--baseline", baseline, "--launch-log"],
+    ):
+        assert "is also an input" in command(*arguments, baseline)[2]
+    assert baseline.read_bytes() == RECORDED.read_bytes()
+
+
+@pytest.mark.parametrize(("line", "printed"), [("echo a && echo b", "a\nb\n"), ("echo '&&' a\\; <b>", "&& a; <b>\n")])
+def test_only_a_command_with_operators_gets_a_shell(line, printed, tmp_path):
+    with (tmp_path / "log").open("w+b") as log, running(line, log) as process:
+        process.wait()
+    assert (tmp_path / "log").read_text() == printed
+
+
+def test_sigterm_ends_even_a_detached_server_where_there_is_no_handler(relay, tmp_path):
+    code = "import sys, time, pathlib; from gencheck.engines.launching import launched\n"
+    code += "with launched(sys.argv[1], None, pathlib.Path(sys.argv[2]), 20): print(flush=True); time.sleep(60)"
+    launch, log = f"( setsid {relay} --child & ) ; sleep 60", tmp_path / "server.log"
+    with subprocess.Popen([sys.executable, "-c", code, launch, log], stdout=subprocess.PIPE) as program:
+        program.stdout.readline()
+        program.terminate()
+    assert program.returncode == -signal.SIGTERM
+    assert_ended(log)
+
+
+def test_a_mistyped_option_stops_git_bisect(command):
+    assert command("run", "--git-bisect", "--precison", "8")[0] == 128
+
+
+def test_junit_shows_a_server_that_does_not_start(relay, command, tmp_path):
+    command("run", "--launch", f"{relay} --crash", "--baseline", RECORDED, "--junit", tmp_path / "report.xml")
+    assert "unknown flag" in ElementTree.parse(tmp_path / "report.xml").find(".//error").get("message")

@@ -25,9 +25,15 @@ class Gencheck:
 
     def _passing(self, function: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> "Run":
         __tracebackhide__ = True
-        from gencheck import api
+        from gencheck import GencheckError, api
 
-        return api.assert_passes(getattr(api, function)(*arguments, **options))
+        try:
+            run = getattr(api, function)(*arguments, **options)
+        except GencheckError as error:
+            raise error.with_traceback(None) from None  # Its sentence says it all.
+        if run.was_cancelled:
+            raise KeyboardInterrupt
+        return api.assert_passes(run)
 
 
 @pytest.fixture(name="gencheck")

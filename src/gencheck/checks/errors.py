@@ -17,6 +17,10 @@ def judge(evidence: Evidence) -> Judgement:
     failed = [exchange for exchange in asked if not exchange.answered]
     if not failed:
         return Judgement(f"{len(asked)} requests answered")
+    # The many short requests that resume a baseline's paths must not dilute a route that always fails.
+    whole = [exchange for exchange in asked if not exchange.is_resumed]
+    if 4 * len(failed_whole := [exchange for exchange in whole if not exchange.answered]) >= len(whole) > 0:
+        return Judgement(f"{len(asked)} requests", [of_failures(failed_whole, len(failed_whole), len(whole))])
     return Judgement(f"{len(asked)} requests", [of_failures(failed, len(failed), len(asked))])
 
 

@@ -173,4 +173,4 @@ def judge(evidence: Evidence) -> Judgement:
     return Judgement("; ".join([", ".join(sorted(judged)) or "none", *notes]), findings)
 
 
-CHECK = Check(NAME, ("parameter-ignored",), judge, ask)
+CHECK = Check(NAME, tuple(f"parameter-ignored:{name}" for name in _VERDICTS), judge, ask)

@@ -41,7 +41,7 @@ def judge(evidence: Evidence) -> Judgement:
     for exchange, scores in scored:
         if sign := sign_in(evidence, exchange, scores):
             signs[sign.id].append(sign)
-    stopped = [exchange for exchange, scores in scored if _stopped_rightly(evidence, exchange, scores)]
+    stopped = [e for e, scores in scored if _stopped_rightly(evidence, e, scores) and _end_is_known(evidence, scores)]
     if "eos-ignored" in signs:  # Where a stripped token could not be placed, the same fault looks like the other.
         signs["eos-ignored"] += signs.pop("eos-suppressed", [])
     findings = [
@@ -77,6 +77,10 @@ def _was_cut_by_limit(evidence: Evidence, exchange: Exchange, scores: Scores) ->
 def _end_row(evidence: Evidence, scores: Scores) -> int:
     end = evidence.reference.first_end(scores)
     return scores.count if end is None else end
+
+
+def _end_is_known(evidence: Evidence, scores: Scores) -> bool:
+    return scores.knows(_end_row(evidence, scores))
 
 
 def _stopped_rightly(evidence: Evidence, exchange: Exchange, scores: Scores) -> bool:
@@ -120,7 +124,7 @@ def _past_the_end(evidence: Evidence, exchange: Exchange, scores: Scores) -> Sig
     if all(token in reference.end_tokens or token == reference.pad_id for token in rest) or (
         len(rest) > 3 and len(set(rest)) == 1 and scores.margins[row + 1] > evidence.firm
     ):
-        summary = "The reply ends rightly at {token}, but is then padded up to the limit."
+        summary = "The reply ends rightly at its end token {token}, but is then padded up to the limit."
         return Sign("eos-padding", exchange, scores, row, 0, summary)
     shown = "" if reference.end_tokens[scores.output[row]] in reply.text else ", which does not show in the text,"
     summary = f"The model wrote its end token {{token}}{shown} and the engine went on generating."
@@ -133,7 +137,8 @@ def _missed_end(evidence: Evidence, exchange: Exchange, scores: Scores) -> Sign 
     )
     chance = math.prod(_miss_chance(evidence, exchange, scores.end_lead[row]) for row in rows)
     # An engine that ended the reply after all does not suppress the token.
-    if chance > 0.1 or (exchange.reply.finish_reason != "length" and _stopped_rightly(evidence, exchange, scores)):
+    has_ended = exchange.reply.finish_reason == "stop" or _end_is_known(evidence, scores)
+    if chance > 0.1 or (has_ended and _stopped_rightly(evidence, exchange, scores)):
         return None
     if evidence.is_erratic:  # It misses every kind of token.
         return None
@@ -187,7 +192,7 @@ def _finding(evidence: Evidence, signs: list[Sign], replies: int) -> Finding:
     may_be_asked_for = sign.id == "early-stop" and not sign.exchange.check and not sign.exchange.token_limit
     return finding(
         sign.id,
-        sign.summary.replace("{token}", ends.get(token, "")),
+        sign.summary.replace(" {token}", f" {ends.get(token, '')}".rstrip()),
         [other.exchange for other in sorted(signs, key=lambda other: other is not sign)],
         severity="warning" if may_be_asked_for else "error",
         blame="unknown" if may_be_asked_for else "engine",

@@ -48,21 +48,15 @@ def named(only: Sequence[str]) -> list[Check]:
 
 
 def _checks_for(name: str) -> list[Check]:
-    finding_id, _, parameter = name.partition(":")
-    if parameter:  # A check that names the parameter goes before those that take any.
-        found = [check for check in CHECKS if name in check.finds]
-        found = found or [check for check in CHECKS if finding_id in (check.name, *check.finds)]
-    else:
-        found = [check for check in CHECKS if name in _names_of(check)]
-    if found:
+    if found := [check for check in CHECKS if name in _names_of(check)]:
         return found
-    close = get_close_matches(finding_id, [each for check in CHECKS for each in _names_of(check)], 1)
+    close = get_close_matches(name, [each for check in CHECKS for each in _names_of(check)], 1)
     hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(check.name for check in CHECKS)}."
     raise GencheckError(f"There is no check named {name}; {hint}")
 
 
 def _names_of(check: Check) -> list[str]:
-    return [check.name, *(found.partition(":")[0] for found in check.finds)]
+    return [check.name, *check.finds, *(found.partition(":")[0] for found in check.finds)]
 
 
 def not_made(only: Sequence[str], results: Sequence[CheckResult]) -> CheckResult | None:

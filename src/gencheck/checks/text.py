@@ -37,7 +37,8 @@ def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | 
         return None
     if not reply.text and reply.token_ids and not end_tokens:  # Ids that nobody could decode.
         return None
-    return find_defect(Sample(reply.text, request.text, reply.finish_reason, end_tokens))
+    defect = find_defect(Sample(reply.text, request.text, reply.finish_reason, end_tokens))
+    return None if defect and defect.id == "empty" and exchange.is_resumed else defect
 
 
 def unlikely_stretch(scorer: Scorer, scores: Scores) -> Defect | None:

@@ -32,17 +32,17 @@ for command in (*judging.COMMANDS, *sweeping.COMMANDS, *inspecting.COMMANDS, *se
 
 def exit_status_of(arguments: list[str]) -> int:
     """Whatever goes wrong is one sentence, and never the status of a failed engine."""
-    skip = judging.GIT_BISECT_SKIP if "--git-bisect" in arguments else None
+    skip, stop = (judging.GIT_BISECT_SKIP, judging.GIT_BISECT_STOP) if "--git-bisect" in arguments else (0, 0)
     try:
         return cli.main(arguments, "gencheck", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
-        return error.exit_code
+        return stop or error.exit_code
     except click.Abort:
         click.echo("Interrupted.", err=True)
-        return INTERRUPTED
+        return stop or INTERRUPTED
     except BrokenPipeError:
-        return COULD_NOT_RUN
+        return stop or COULD_NOT_RUN
     except Exception as error:
         if os.environ.get("GENCHECK_DEBUG"):
             raise

@@ -7,7 +7,8 @@ import click
 
 from gencheck.cli import options as shared
 
-GIT_BISECT_SKIP = 125
+# git takes any other status below 128 for a bad commit.
+GIT_BISECT_SKIP, GIT_BISECT_STOP = 125, 128
 
 
 @click.command()
@@ -35,7 +36,7 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
     your own case.
     """
     from gencheck import api
-    from gencheck.cli.screen import judged, outputs_of
+    from gencheck.cli.screen import outputs_of, reported
     from gencheck.readers.prompts import read_prompts
     from gencheck.records.errors import GencheckError
 
@@ -43,8 +44,10 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
         raise GencheckError("--collect-only would lose what it collects; add --out FILE.")
     outputs_of(dict(options)).refuse_to_replace([prompts])
     cases: list[api.Prompt] = [*prompt, *(read_prompts(prompts) if prompts else [])]
-    status = judged(lambda listener: api.run(target, prompts=cases, listener=listener, **options))
-    return GIT_BISECT_SKIP if git_bisect and status > 1 else status
+    result = reported(lambda listener: api.run(target, prompts=cases, listener=listener, **options))
+    if git_bisect and result.verdict == "inconclusive":
+        return GIT_BISECT_STOP if result.was_cancelled else GIT_BISECT_SKIP
+    return result.exit_status
 
 
 @click.command()

@@ -45,11 +45,15 @@ class Progress(Listener):
         self._console.print(Text(one_line(without_secrets(f"Seen so far: {finding.id}. {finding.summary}")), "yellow"))
 
 
-def judged(judge: Callable[[Listener], Run]) -> int:
+def reported(judge: Callable[[Listener], Run]) -> Run:
     with Progress() as progress:
         run = judge(progress)
     print_run(run, new_console())
-    return run.exit_status
+    return run
+
+
+def judged(judge: Callable[[Listener], Run]) -> int:
+    return reported(judge).exit_status
 
 
 def outputs_of(options: dict[str, Any]) -> Outputs:

@@ -16,10 +16,11 @@ def matrix(file: str, **options: Any) -> int:
     from gencheck.cli.screen import given, judged, outputs_of
     from gencheck.runner.options import Options
     from gencheck.sweep.matrix import run_matrix
+    from gencheck.sweep.specification import read_specification
 
-    outputs = outputs_of(options)
-    outputs.refuse_to_replace([file])
-    return judged(lambda listener: outputs.of(lambda: run_matrix(file, Options(**given(options)), listener)))
+    outputs, specification, chosen = outputs_of(options), read_specification(file), Options(**given(options))
+    outputs.refuse_to_replace([file, *(name for e in specification.entries for name in (e.model, e.baseline, e.file))])
+    return judged(lambda listener: outputs.of(lambda: run_matrix(specification, file, chosen, listener)))
 
 
 @click.command()

@@ -1,23 +1,36 @@
 """Starts a server, waits until it is ready, keeps its log, and always ends its whole process tree."""
 
 import os
+import re
 import socket
 import subprocess
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 import httpx2
+import psutil
 
-from gencheck.engines.processes import end_process_tree, last_words, start_process, words_of
+from gencheck.engines.processes import (
+    cleaning_up_on_sigterm,
+    end_process_tree,
+    last_words,
+    processes_marked,
+    start_process,
+    words_of,
+)
 from gencheck.records.errors import EngineDidNotStart, GencheckError
 from gencheck.records.files import require_writable
 from gencheck.records.secrets import printable_command
 
 _LEAST_WAIT_FACTOR = 3  # Loading takes longer than any one reply.
+_MARK_VARIABLE = "GENCHECK_LAUNCH"
+_QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.S)
+_OPERATOR = re.compile(r"&&|\|\|?|<|\d?>\S*|\S*;")
 
 
 def free_port() -> int:
@@ -36,17 +49,28 @@ def _with_environment(command: str) -> tuple[list[str], dict[str, str]]:
     return words, environment
 
 
+def _needs_a_shell(command: str) -> bool:
+    return any(map(_OPERATOR.fullmatch, _QUOTED.sub("_", command).split()))
+
+
 @contextmanager
-def running(command: str, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+def running(command: str, log: IO[bytes], *, ends_strays: bool = False) -> Iterator[subprocess.Popen[bytes]]:
     words, environment = _with_environment(command)
+    if _needs_a_shell(command):
+        words, environment = ["sh", "-c", command], dict(os.environ)
+    mark, since = uuid.uuid4().hex, psutil.Process().create_time()
     try:
-        process = start_process(words, stdout=log, stderr=log, env=environment)
+        process = start_process(words, stdout=log, stderr=log, env=environment | {_MARK_VARIABLE: mark})
     except OSError as error:
         raise EngineDidNotStart(f"Cannot start {words[0]} ({error.strerror}); check the command.") from None
+    strays: list[psutil.Process] = []
     try:
         yield process
     finally:
-        end_process_tree(process)
+        try:
+            strays = processes_marked(_MARK_VARIABLE, mark, since) if ends_strays else []
+        finally:
+            end_process_tree(process, strays)
 
 
 def log_path(given: str | None) -> Path:
@@ -69,9 +93,9 @@ def launched(command: str, target: object, path: Path, timeout: float) -> Iterat
     if _is_ready(url):
         shown = printable_command(url)
         raise GencheckError(f"Another server already answers at {shown}; stop it, or launch with {{port}}.")
-    with tempfile.TemporaryFile() as log, ExitStack() as stack:
+    with cleaning_up_on_sigterm(), tempfile.TemporaryFile() as log, ExitStack() as stack:
         stack.callback(_keep, log, path)
-        process = stack.enter_context(running(command.replace("{port}", port), log))
+        process = stack.enter_context(running(command.replace("{port}", port), log, ends_strays=True))
         deadline = time.monotonic() + _LEAST_WAIT_FACTOR * timeout
         while not _is_ready(url):
             if process.poll() is not None:

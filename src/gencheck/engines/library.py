@@ -93,7 +93,9 @@ class WorkerEngine(LibraryEngine):
             )
         except OSError as error:
             self._log.close()
-            raise GencheckError(f"Cannot start {python} ({error.strerror}); give --python an interpreter.") from None
+            raise EngineDidNotStart(
+                f"Cannot start {python} ({error.strerror}); give --python an interpreter."
+            ) from None
         self._loss: EngineLost | None = None
         self._lines: queue.Queue[bytes] = queue.Queue()
         threading.Thread(target=self._read_answers, daemon=True).start()
@@ -107,7 +109,7 @@ class WorkerEngine(LibraryEngine):
     def _load(self, backend: str, argument: str, options: EngineOptions) -> dict[str, Any]:
         message = {"backend": backend, "argument": argument, "options": {**options.constructor}}
         if not self._greets():
-            raise GencheckError(
+            raise EngineDidNotStart(
                 f"{options.python or sys.executable} cannot run the worker ({last_words(self._log)}); "
                 "give --python an interpreter of Python 3.9 or later."
             )

@@ -5,6 +5,8 @@ import os
 import shlex
 import signal
 import subprocess
+import threading
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import psutil
@@ -29,24 +31,62 @@ def start_process(command: list[str], **options: Any) -> subprocess.Popen[bytes]
     return subprocess.Popen(command, start_new_session=True, **options)
 
 
-def end_process_tree(process: subprocess.Popen[bytes]) -> None:
-    tree: list[psutil.Process] = []
-    if process.poll() is None:
+def end_process_tree(process: subprocess.Popen[bytes], strays: Sequence[psutil.Process] = ()) -> None:
+    """`strays` are descendants that have left the tree."""
+    tree = list(strays)
+    try:
+        if process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                root = psutil.Process(process.pid)
+                tree += [*root.children(recursive=True), root]
+        for member in tree:
+            with contextlib.suppress(psutil.Error):
+                member.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE_SECONDS)
+    finally:  # Also on a second Ctrl-C.
+        for member in tree:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        if hasattr(os, "killpg"):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def processes_marked(variable: str, mark: str, since: float) -> list[psutil.Process]:
+    """Those that inherited a mark in their environment, even if they have detached themselves."""
+    found = []
+    for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            root = psutil.Process(process.pid)
-            tree = [*root.children(recursive=True), root]
-    for member in tree:
-        with contextlib.suppress(psutil.Error):
-            member.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_GRACE_SECONDS)
-    for member in tree:
-        with contextlib.suppress(psutil.Error):
-            member.kill()
-    if hasattr(os, "killpg"):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+            if process.create_time() >= since and process.environ().get(variable) == mark:
+                found.append(process)
+    return found
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def cleaning_up_on_sigterm() -> Iterator[None]:
+    """Where the program has no handler, as under pytest, SIGTERM would leave the children running."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def unwind(*_: object) -> None:
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    except _Terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def last_words(log: IO[bytes]) -> str:

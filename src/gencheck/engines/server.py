@@ -8,7 +8,7 @@ from typing import Any
 from gencheck.engines.base import Engine, EngineOptions
 from gencheck.engines.transport import ErrorReply, Transport
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.errors import EngineLost, GencheckError, first_line
+from gencheck.records.errors import EngineError, EngineLost, first_line
 from gencheck.records.exchange import Call, Reply
 from gencheck.records.request import Request, Settings
 
@@ -70,12 +70,12 @@ class ServerEngine(Engine):
     def choose_served_name(self, served: Sequence[str], *, any_name_works: bool = False) -> str | None:
         asked, listed = self.options.served_name, ", ".join(served[:8])
         if asked and served and asked not in served and not any_name_works:
-            raise GencheckError(f"{self.transport.url} serves no model named {asked}; set --served-name to {listed}.")
+            raise EngineError(f"{self.transport.url} serves no model named {asked}; set --served-name to {listed}.")
         if asked or len(served) == 1:
             return asked or served[0]
         if not served or self.options.model in served:
             return self.options.model
-        raise GencheckError(f"{self.transport.url} serves several models; set --served-name to one of {listed}.")
+        raise EngineError(f"{self.transport.url} serves several models; set --served-name to one of {listed}.")
 
 
 def translated(settings: Settings, names: Mapping[str, str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import httpx2
 import stamina
 
 from gencheck.engines.streams import event_data
-from gencheck.records.errors import EngineLost, GencheckError, first_line
+from gencheck.records.errors import EngineError, EngineLost, GencheckError, first_line
 from gencheck.records.secrets import HIDDEN, KEY_VARIABLES, api_key, printable_command
 
 MAX_REPLY_BYTES = 64 * 2**20
@@ -178,7 +178,7 @@ class Transport:
         # A gateway may forbid routes that it does not know, so only the routes that we need count.
         if status in (401, 403) and method == "POST":
             problem = "refused the API key" if self._key else "wants an API key"
-            raise GencheckError(f"{self.url} {problem} (HTTP {status}); put the right one in {KEY_VARIABLES[0]}.")
+            raise EngineError(f"{self.url} {problem} (HTTP {status}); put the right one in {KEY_VARIABLES[0]}.")
         if method == "POST" and (status < 400 or text.lstrip().startswith("<")) and status not in (404, 405, 429, 500):
             raise EngineLost(f"{self.url} sent a web page or redirect (HTTP {status}); give the engine's own URL.")
         wait = response.headers.get("Retry-After", "")

@@ -1,16 +1,22 @@
 """A baseline: what a trusted source thinks of a small probe set, so that later runs need no model."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from gencheck.records.base import Record
+from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.files import parse_record, read_json, save_record
+from gencheck.records.precision import PRECISIONS
 from gencheck.records.request import Message
 
 BASELINE_FORMAT = 1
 LOGIT_UNIT = 0.01
+NO_RIVAL = "\0"
+"""Fills the rows of an engine that gave fewer logprobs, or none."""
+
+NoiseScale = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class RecordedPath(Record):
@@ -42,7 +48,15 @@ class RecordedPath(Record):
         widths = {len(row) for row in (*self.top_ids, *self.top_logits)}
         if len(widths) != 1 or min(widths) < 2 or any(len(table) != len(self.top_ids) for table in tables):
             raise ValueError("its tables differ in size")
+        if not all(1 <= len(row) == len(table[0]) <= min(widths) for table in self.shifts.values() for row in table):
+            raise ValueError("its shifts differ in size")
+        if not all(0 <= row < len(self.top_ids) for row in self.resumable):
+            raise ValueError("it resumes outside its path")
         return self
+
+    @property
+    def ids(self) -> list[int]:
+        return [row[0] for row in self.top_ids]
 
 
 class RecordedCause(Record):
@@ -63,13 +77,37 @@ class Baseline(Record):
     has_experts: bool = False
     end_tokens: dict[int, str]
     pad_id: int | None = None
-    noise: dict[str, float]
+    noise: dict[str, NoiseScale]
     """What a healthy engine shows at each precision."""
-    own_noise: float = 0.0
+    own_noise: NoiseScale = 0.0
+    """What the source's own rounding adds, and the date if the chat template holds it."""
     causes: list[RecordedCause] = Field(default_factory=list)
     paths: list[RecordedPath] = Field(min_length=1)
     pieces: dict[int, str]
     """Each token's bytes, as Latin-1."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if missing := [name for name in PRECISIONS if name not in self.noise]:
+            raise ValueError(f"it lacks the noise for precision {missing[0]}")
+        if not all(token in self.pieces for path in self.paths for token in path.ids):
+            raise ValueError("it lacks the text of some tokens")
+        if not all(cause.id in CATALOGUE and cause.name in path.shifts for cause in self.causes for path in self.paths):
+            raise ValueError("one of its causes is unknown or lacks its shifts")
+        return self
+
+    def ends(self, path: RecordedPath) -> bool:
+        return path.top_ids[-1][0] in self.end_tokens
+
+    @property
+    def tokens(self) -> int:
+        """Those that a run can check: the last row of a path only says what would follow, unless that is its end."""
+        return sum(len(path.top_ids) - (not self.ends(path)) for path in self.paths)
+
+    @property
+    def has_rivals(self) -> bool:
+        """False if it was recorded from an engine that gives no logprobs."""
+        return any(self.pieces.get(row[1]) != NO_RIVAL for path in self.paths for row in path.top_ids)
 
 
 def load_baseline(path: str | Path) -> Baseline:

@@ -13,11 +13,15 @@ class GencheckError(Exception):
     """What had been collected by then."""
 
 
-class EngineLost(GencheckError):
+class EngineError(GencheckError):
+    """This engine cannot be judged, though another version of it, or other flags, might be."""
+
+
+class EngineLost(EngineError):
     """The engine cannot be reached, hangs, or no longer speaks its protocol."""
 
 
-class EngineDidNotStart(GencheckError):
+class EngineDidNotStart(EngineError):
     """A server or library engine failed before it could take a request."""
 
 

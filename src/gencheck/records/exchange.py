@@ -90,6 +90,11 @@ class Exchange(Record):
         return self.check in (OWN_CASE, "")
 
     @property
+    def is_resumed(self) -> bool:
+        """It goes on from the middle of a baseline's path, so it is no whole reply."""
+        return bool(self.notes.get("row"))
+
+    @property
     def is_redacted(self) -> bool:
         return self.request.prompt == self.reply.text == REDACTED
 

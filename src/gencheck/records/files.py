@@ -102,7 +102,8 @@ def parse_record(kind: type[Saved], fields: Any, *, source: object, what: str, m
 
 def describe_invalid(error: ValidationError) -> str:
     problem = error.errors()[0]
-    return f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].lower()}"
+    place, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+    return f"{place}: " * bool(place) + message[:1].lower() + message[1:]
 
 
 def read_json(path: str | Path) -> Any:

@@ -16,6 +16,9 @@ FORMAT = 1
 Verdict = Literal["pass", "fail", "inconclusive"]
 Depth = Literal["quick", "standard", "deep"]
 
+CANCELLED = "The run was interrupted"
+"""How `interrupted` starts after Ctrl-C, as against an engine that died."""
+
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -81,6 +84,10 @@ class Trial(Record):
     note: str = ""
     seconds: float = 0.0
 
+    @property
+    def label(self) -> str:
+        return " ".join(filter(None, self.values.values())) or "the defaults"
+
 
 class Run(Record):
     format: int = FORMAT
@@ -91,6 +98,8 @@ class Run(Record):
     findings: list[Finding] = Field(default_factory=list)
     checks: list[CheckResult] = Field(default_factory=list)
     engine: EngineInfo = Field(default_factory=EngineInfo)
+    launch: str | None = None
+    """The command that started the engine."""
     model: str | None = None
     weights: str | None = None
     precision: Precision | None = None
@@ -123,6 +132,10 @@ class Run(Record):
     @property
     def passed(self) -> bool:
         return self.verdict == "pass"
+
+    @property
+    def was_cancelled(self) -> bool:
+        return (self.interrupted or "").startswith(CANCELLED)
 
     def fails_on(self, finding: Finding) -> bool:
         return finding.severity == "error" or (self.strict and finding.severity == "warning")

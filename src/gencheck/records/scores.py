@@ -67,6 +67,8 @@ class Scores:
     """The rest of the vocabulary, as a histogram."""
     hidden: tuple[int, ...] = ()
     """Rows whose special token the text did not show, and which were inferred."""
+    known_rows: int | None = None
+    """A baseline knows nothing past a fork: the rows from here on only fill the place."""
 
     @property
     def count(self) -> int:
@@ -89,6 +91,9 @@ class Scores:
         """How far ending leads going on, in logits. Negative where the reference would go on."""
         goes_on = np.where(self.top_logits == self.end_logit[:, None], -np.inf, self.top_logits).max(axis=1)
         return self.end_logit - goes_on
+
+    def knows(self, row: int) -> bool:
+        return self.known_rows is None or row < self.known_rows
 
     def logits_of(self, ids: Ints) -> Floats:
         """For one row of ids a position. A token outside the stored top gets the lowest stored logit."""

@@ -6,7 +6,7 @@ from importlib import import_module
 from os import PathLike
 from pathlib import Path
 
-from gencheck.records.errors import GencheckError
+from gencheck.records.errors import EngineError, GencheckError
 from gencheck.records.files import require_writable, save_record, write_atomically
 from gencheck.records.run import Run
 from gencheck.reports.redaction import redacted
@@ -44,6 +44,8 @@ class Outputs:
         except GencheckError as error:
             if error.run:
                 self.write(error.run)
+            elif "junit" in self.paths and isinstance(error, EngineError):  # CI would show nothing, or an earlier pass.
+                Outputs({"junit": self.paths["junit"]}).write(Run(reason=str(error)))
             raise
         self.write(run)
         return run

@@ -17,11 +17,10 @@ def render(run: Run) -> str:
         name = " ".join(filter(None, (finding.id, finding.params.get("parameter"))))
         cases.append((name, "failure" if run.fails_on(finding) else None, finding.summary, finding_as_text(finding)))
     for trial in run.trials:
-        name = " ".join(filter(None, (trial.model, *trial.values.values())))
         outcome = {"pass": None, "fail": "failure"}.get(trial.outcome, "skipped")
-        cases.append((name, outcome, trial.note or ", ".join(trial.findings), ""))
-    if run.verdict == "inconclusive":
-        cases.append(("verdict", "error", run.reason, ""))
+        cases.append((words.trial_name(run, trial), outcome, ", ".join(trial.findings) or trial.note, trial.note))
+    if run.verdict == "inconclusive" or (run.verdict == "fail" and run.trials):
+        cases.append(("verdict", "failure" if run.verdict == "fail" else "error", run.reason, ""))
     outcomes = [outcome for _, outcome, _, _ in cases]
     counts = {
         name: str(outcomes.count(tag))

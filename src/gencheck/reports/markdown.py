@@ -41,6 +41,7 @@ def _sections(run: Run) -> Iterator[str]:
     yield f"# {run.verdict.upper()}: {_prose(words.headline(run))}"
     facts = {
         "Engine": words.engine_words(run) if run.engine.kind != "unknown" else None,
+        "Launched with": run.launch,
         "Served as": run.engine.served_name,
         "Engine options": ", ".join(run.engine.constructor),
         "Model": run.model,
@@ -55,12 +56,13 @@ def _sections(run: Run) -> Iterator[str]:
             f"- Own prompt {place}: {_prose(words.case_line(case))}" for place, case in enumerate(run.cases, 1)
         )
     if run.trials:
-        rows: list[list[object]] = [[*t.values.values(), f"{t.outcome} {', '.join(t.findings)}"] for t in run.trials]
-        yield _table([*run.trials[0].values, "result"], rows)
+        yield from _trials(run)
     for finding in run.findings:
         yield from _finding(run, finding)
     if run.sampling:
-        rows = [[reading.client, reading.name, *words.reading_cells(reading)] for reading in run.sampling]
+        rows: list[list[object]] = [
+            [reading.client, reading.name, *words.reading_cells(reading)] for reading in run.sampling
+        ]
         yield from ("## Sampling", _table(["Client", "Setting", "Asked", "Applied", "95% interval"], rows))
     if run.against:
         yield f"## The same requests to {_prose(words.engine_words(run.against))}"
@@ -68,6 +70,17 @@ def _sections(run: Run) -> Iterator[str]:
         yield _table(["Difference", "Here", "There"], [[d.what, d.here, d.there] for d in run.differences])
     if run.checks:
         yield from ("## Checks", _table(["Check", "Result", ""], [[c.name, c.status, c.note] for c in run.checks]))
+
+
+def _trials(run: Run) -> Iterator[str]:
+    models = words.has_several_models(run)
+    rows: list[list[object]] = [
+        [*[t.model] * models, *(value or "–" for value in t.values.values()), f"{t.outcome} {', '.join(t.findings)}"]
+        for t in run.trials
+    ]
+    yield _table([*["model"] * models, *run.trials[0].values, "result"], rows)
+    if notes := words.trial_notes(run):
+        yield "\n".join(f"- {_prose(note)}" for note in notes)
 
 
 def _finding(run: Run, finding: Finding) -> Iterator[str]:

@@ -160,7 +160,7 @@ def _sampling(run: Run) -> Table:
 
 def _trials(run: Run) -> Table:
     axes = list(run.trials[0].values)
-    models = ["model"] if len({trial.model for trial in run.trials}) > 1 else []
+    models = ["model"] if words.has_several_models(run) else []
     table = _table(*models, *axes, "result")
     for trial in run.trials:
         cells = [trial.model or ""] * len(models) + [trial.values.get(axis) or "–" for axis in axes]
@@ -174,10 +174,10 @@ def _trials(run: Run) -> Table:
 def _facts(run: Run) -> Iterator[tuple[str, Text | str]]:
     if run.engine.kind != "unknown":
         yield "Engine", words.engine_words(run)
+    yield "Launched", run.launch or ""
     yield "Model", (run.model or "") + (f" ({run.reference})" if run.reference else "")
     yield "Noise", words.noise_line(run)
-    notes = {trial.note for trial in run.trials if trial.outcome in ("did-not-start", "inconclusive")}
-    for label, lines in (("No result", sorted(notes)), ("Bad line", run.unreadable)):
+    for label, lines in (("No result", words.trial_notes(run)), ("Bad line", run.unreadable)):
         yield from ((label, line) for line in _some(lines, _MOST_LISTED))
     made = [f"{check.name}: {check.note}" for check in run.checks if check.status != "skipped"]
     if run.verdict == "fail":

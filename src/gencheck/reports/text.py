@@ -5,7 +5,7 @@ from typing import Any
 
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
-from gencheck.records.run import CaseResult, Run, SettingReading
+from gencheck.records.run import CaseResult, Run, SettingReading, Trial
 from gencheck.records.secrets import without_secrets
 
 # Controls, surrogates, line separators, direction marks, and what XML forbids.
@@ -56,6 +56,20 @@ def trial_line(finding: Finding) -> str:
     if not (trial := finding.fix_trial):
         return ""
     return f"Sent with {settings_words(trial.settings)}: the fault {'went away' if trial.cured else 'remained'}."
+
+
+def has_several_models(run: Run) -> bool:
+    return len({trial.model for trial in run.trials if trial.model}) > 1
+
+
+def trial_name(run: Run, trial: Trial) -> str:
+    return f"{trial.model}, {trial.label}" if has_several_models(run) else trial.label
+
+
+def trial_notes(run: Run) -> list[str]:
+    """Why a trial has no result. Files of earlier releases have the label in the note."""
+    unjudged = [trial for trial in run.trials if trial.outcome in ("did-not-start", "inconclusive")]
+    return [f"{trial_name(run, trial)}: {trial.note.removeprefix(f'{trial.label}: ')}" for trial in unjudged]
 
 
 def case_line(case: CaseResult) -> str:

@@ -6,10 +6,10 @@ from gencheck.checks.probing import Probing
 from gencheck.records.errors import EngineLost, GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
-from gencheck.records.run import Difference, Run, SettingReading
+from gencheck.records.run import CANCELLED, Difference, Run, SettingReading
 from gencheck.runner.audit import audit_run
 from gencheck.runner.examination import new_run
-from gencheck.runner.live import INTERRUPTED, opened, run_engine
+from gencheck.runner.live import opened, run_engine
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 
@@ -46,7 +46,7 @@ def _same_requests(run: Run, options: Options, listener: Listener) -> Run:
                         exchange.model_copy(update={"request": sent.request, "reply": sent.reply})
                     )
         except (EngineLost, KeyboardInterrupt) as error:
-            collected.interrupted = str(error) or f"{INTERRUPTED}."
+            collected.interrupted = str(error) or f"{CANCELLED}."
     return audit_run(collected, options, listener)
 
 

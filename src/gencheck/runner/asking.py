@@ -5,7 +5,7 @@ from gencheck.checks.probing import Probe, Probing
 from gencheck.checks.table import named
 from gencheck.engines.transport import is_local
 from gencheck.model.card import ModelCard
-from gencheck.records.errors import GencheckError
+from gencheck.records.errors import EngineError
 from gencheck.records.exchange import OWN_CASE
 from gencheck.records.request import DEFAULT_MAX_TOKENS, Request
 from gencheck.runner.model_side import ModelSide
@@ -94,4 +94,4 @@ def _require_an_answer(probing: Probing) -> None:
             step = "set --served-name to the name that it serves"
         elif status == 429:
             step = "try again when it is less busy"
-        raise GencheckError(f"{probing.info.target} refused every request ({error}); {step}.")
+        raise EngineError(f"{probing.info.target} refused every request ({error}); {step}.")

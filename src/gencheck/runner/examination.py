@@ -15,6 +15,7 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import OWN_CASE
 from gencheck.records.finding import Finding
 from gencheck.records.run import CheckResult, Run
+from gencheck.records.secrets import printable_command
 from gencheck.runner import annotation, derailing, fixes, verdict
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
@@ -27,6 +28,7 @@ def new_run(command: str, options: Options) -> Run:
         command=command,
         model=options.model or options.weights,
         weights=options.weights,
+        launch=printable_command(options.launch) if options.launch and command == "run" else None,
         precision=options.precision,
         depth=options.depth if command == "run" else None,
         seed=options.seed if command == "run" else None,
@@ -53,7 +55,7 @@ class Examination:
         evidence = Evidence(run.exchanges, run.engine, scorer, run.precision, end_tokens=ends)
         self._diagnosis = Diagnosis(evidence)
         if collected and isinstance(scorer, ReplayScorer):
-            scorer.today = datetime.fromisoformat(collected).astimezone()
+            scorer.card = scorer.card.on(datetime.fromisoformat(collected).astimezone())
         if scorer:
             run.reference = scorer.description
             evidence.scored(evidence.ordinary)

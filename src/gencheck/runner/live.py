@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from gencheck.checks import path
 from gencheck.checks.probing import Probing
 from gencheck.checks.table import selected
 from gencheck.engines.base import Engine
@@ -12,14 +13,12 @@ from gencheck.engines.launching import launched, log_path
 from gencheck.engines.registry import model_of, open_engine, takes_constructor_options
 from gencheck.records.errors import EngineLost, GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.run import Run
+from gencheck.records.run import CANCELLED, Run
 from gencheck.runner import asking, fixes, reproduction
 from gencheck.runner.examination import Examination, new_run
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 from gencheck.runner.walking import BaselineSide
-
-INTERRUPTED = "The run was interrupted"
 
 
 def run_engine(target: object, options: Options, listener: Listener) -> Run:
@@ -27,7 +26,8 @@ def run_engine(target: object, options: Options, listener: Listener) -> Run:
     options = replace(options, depth="quick") if options.baseline else options
     run, started = new_run("run", options), time.monotonic()
     side = BaselineSide(options, listener) if options.baseline else ModelSide(options, listener)
-    examination = Examination(run, selected(options.depth, options.only), side, listener)
+    checks = selected(options.depth, options.only) + ([path.CHECK] if options.baseline else [])
+    examination = Examination(run, checks, side, listener)
     card, run.model = side.card, side.model_name
     with opened(target, options, listener) as engine, _keeping_what_was_collected(run):
         run.engine = engine.info
@@ -84,7 +84,7 @@ def _keeping_what_was_collected(run: Run) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        run.interrupted = f"{INTERRUPTED}; gencheck audit can judge what its run file holds."
+        run.interrupted = f"{CANCELLED}; gencheck audit can judge what its run file holds."
         if run.verdict != "fail":
             run.verdict, run.reason = "inconclusive", run.interrupted
     except GencheckError as error:

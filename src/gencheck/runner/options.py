@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, get_args
 
 from gencheck.engines.base import DEFAULT_TIMEOUT, EngineOptions
@@ -62,6 +63,9 @@ class Options:
             if self.baseline and getattr(self, name):
                 option = "--prompt" if name == "requests" else f"--{name.replace('_', '-')}"
                 raise GencheckError(f"--baseline cannot be combined with {option}; use --model instead.")
+        inputs = [Path(name).resolve() for name in (self.baseline, self.model, self.weights) if name]
+        if self.launch_log and Path(self.launch_log).resolve() in inputs:
+            raise GencheckError(f"{self.launch_log} is also an input, and would be lost; log to another file.")
         if self.weights and self.reference:
             raise GencheckError("--weights needs a reference on this machine; leave --reference out.")
 

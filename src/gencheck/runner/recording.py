@@ -1,5 +1,7 @@
 """Records a baseline from the reference."""
 
+import math
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,13 @@ from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
 from gencheck.scorers.assumption import DECLARED, Assumption, PromptEdit, WrongSlot
 from gencheck.scorers.local import LocalScorer
+from gencheck.stats.noise import noise_between
 
 PATH_TOKENS, STORED_TOP = 48, 10
 _SHIFTED_TOP = 5
 _AFTER_THE_END = 6
+# Fixed, so that a baseline is the same bytes on any day.
+_RECORDED_DAY, _ANOTHER_DAY = datetime(2025, 6, 15), datetime(2031, 11, 28)
 
 
 def record_reference(options: Options, listener: Listener) -> Baseline:
@@ -30,6 +35,7 @@ def record_reference(options: Options, listener: Listener) -> Baseline:
     scorer, card = side.scorer(), side.card
     if not card or not isinstance(scorer, LocalScorer):
         raise GencheckError("There is nothing to record from; give --model, or --from with a trusted engine.")
+    card = scorer.card = card.on(_RECORDED_DAY)
     probes = agreement.probes(card, options.seed)
     listener.stage(f"Generating {len(probes)} paths")
     generated = scorer.greedy_paths([probe.request for probe in probes], PATH_TOKENS, _AFTER_THE_END)
@@ -62,11 +68,22 @@ def record_reference(options: Options, listener: Listener) -> Baseline:
         end_tokens=card.end_tokens,
         pad_id=card.pad_id,
         noise={precision: round(scorer.expected_noise(precision, exchanges), 4) for precision in PRECISIONS},
-        own_noise=round(scorer.own_noise(exchanges), 4),
+        own_noise=round(math.hypot(scorer.own_noise(exchanges), _noise_of_the_date(scorer, exchanges)), 4),
         causes=[cause for cause, _ in causes.values()],
         paths=paths,
         pieces={token: scorer.piece(token).decode("latin-1") for token in sorted(tokens)},
     )
+
+
+def _noise_of_the_date(scorer: LocalScorer, exchanges: list[Exchange]) -> float:
+    """An engine puts its own day into a template that asks for one, which shifts the logits as rounding does."""
+    if not (scorer.card.template and scorer.card.template.is_dated):
+        return 0.0
+    later = scorer.card.on(_ANOTHER_DAY)
+    edit = PromptEdit("date", lambda exchange, _: later.prompt_ids(exchange.request))
+    chats = [exchange for exchange in exchanges if exchange.request.messages]
+    then, now = scorer.score_under(chats, [DECLARED, DECLARED.editing(edit)])
+    return noise_between([scorer.comparable(scores) for scores in then if scores], [scores for scores in now if scores])
 
 
 def _likeliest_causes(card: ModelCard) -> list[tuple[RecordedCause, Assumption]]:

@@ -3,13 +3,16 @@
 import re
 from dataclasses import replace
 
-from gencheck.checks import agreement, text
+from gencheck.checks import agreement
 from gencheck.checks.probing import Probe, Probing
 from gencheck.engines.registry import model_of
-from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedPath
+from gencheck.model.card import ModelCard
+from gencheck.records.baseline import LOGIT_UNIT, NO_RIVAL, Baseline, RecordedPath
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
+from gencheck.runner import trust
 from gencheck.runner.live import opened
 from gencheck.runner.model_side import ModelSide
 from gencheck.runner.options import Options
@@ -18,7 +21,7 @@ from gencheck.scorers.allowance import UNSIMULATED_NOISE
 
 Row = list[tuple[str, float]]
 
-_END, _NOTHING = "", "\0"
+_END = ""
 # With no logprobs every rival is taken to be this far behind, so that only the rate of forks counts.
 _ASSUMED_LEAD = 0.7
 _FAR_BEHIND = 8.0
@@ -28,24 +31,46 @@ def record_engine(target: object, options: Options, listener: Listener) -> Basel
     options = replace(options, model=options.model or model_of(target))
     card = ModelSide(options, listener).card
     with opened(target, options, listener) as engine:
-        info = engine.info
-        probing = Probing(engine, card, [], listener, options.seed)
-        probes = agreement.probes(card, options.seed, info)
-        if not card and info.can("prompt"):  # Only a raw prompt can be taken up again after a fork.
-            probes = [p for p in probes if p.request.messages and p.notes["closed"]] + agreement.text_probes(
-                options.seed
-            )
-        wanted = {"logprobs": True, "top_logprobs": STORED_TOP} if info.can("logprobs") else {}
-        asked = [Probe(p.name, p.request.but(max_tokens=PATH_TOKENS, **wanted), p.notes) for p in probes]
-        answered = [exchange for exchange in probing.send(agreement.NAME, asked) if exchange.answered]
-    _refuse_if_broken(answered, info.target, is_chat_model=bool(card and card.template) or not card)
+        exchanges = _ask(Probing(engine, card, [], listener, options.seed))
+        trust.require_sound_text(exchanges, engine.info.target, card)
+        baseline = _baseline([exchange for exchange in exchanges if exchange.answered], engine.info, card, options)
+        listener.stage("Checking the engine against its own baseline")
+        trust.require_a_pass(engine, baseline)
+    return baseline
+
+
+def _ask(probing: Probing) -> list[Exchange]:
+    info = probing.info
+    probes = agreement.probes(probing.card, probing.seed, info)
+    if not probing.card and info.can("prompt"):  # Only a raw prompt can be taken up again after a fork.
+        probes = [p for p in probes if p.request.messages and p.notes["closed"]] + agreement.text_probes(probing.seed)
+
+    def sent(**settings: object) -> list[Exchange]:
+        asked = [Probe(p.name, p.request.but(max_tokens=PATH_TOKENS, **settings), p.notes) for p in probes]
+        return probing.send(agreement.NAME, asked)
+
+    if not info.can("logprobs"):
+        return sent()
+    exchanges = sent(logprobs=True, top_logprobs=STORED_TOP)
+    failed = sum(not exchange.answered for exchange in exchanges)
+    if 4 * failed < len(exchanges):
+        return exchanges
+    plain = sent()  # Some servers refuse logprobs.
+    return plain if sum(not exchange.answered for exchange in plain) < failed else exchanges
+
+
+def _baseline(answered: list[Exchange], info: EngineInfo, card: ModelCard | None, options: Options) -> Baseline:
     ends = {_END, *(card.end_tokens.values() if card else [])}
     ids = {_END: 0}
     paths = []
     for exchange in answered:
         messages = exchange.request.messages
         prompt = exchange.request.prompt or (card.as_raw_prompt(messages) if card and messages else None)
-        paths += [_path(exchange, prompt, rows, ids)] if (rows := _rows(exchange, ends)) else []
+        paths += (
+            [_path(exchange, prompt, rows, ids)]
+            if (rows := _rows(exchange, ends, trust.has_ended(exchange, card)))
+            else []
+        )
     if not paths:
         raise GencheckError(f"{info.target} gave no text to record; turn its reasoning off, or record from --model.")
     return Baseline(
@@ -62,30 +87,7 @@ def record_engine(target: object, options: Options, listener: Listener) -> Basel
     )
 
 
-def _refuse_if_broken(exchanges: list[Exchange], target: str, *, is_chat_model: bool) -> None:
-    defects = [defect for exchange in exchanges if (defect := text.defect_in(exchange))]
-    # Small healthy models loop, or write a broken character, now and then.
-    grave = [defect for defect in defects if defect.id not in ("loop", "broken-text", "run-on", "empty")]
-    closed = [e for e in exchanges if e.notes["closed"] and e.request.messages]
-    problem = None
-    if len(exchanges) < 4:
-        problem = "it answers too few requests"
-    elif len(grave) > 1 or len(defects) > 0.6 * len(exchanges):
-        problem = f"a reply {(grave or defects)[0].what}"
-    elif (
-        is_chat_model
-        and len(closed) > 2
-        and all(
-            e.reply.finish_reason == "length" and e.reply.reasoning is None and "<think>" not in e.reply.text
-            for e in closed
-        )
-    ):
-        problem = "it never stops"
-    if problem:
-        raise GencheckError(f"{target} cannot be trusted for a baseline, since {problem}; check it with gencheck run.")
-
-
-def _rows(exchange: Exchange, ends: set[str]) -> list[Row]:
+def _rows(exchange: Exchange, ends: set[str], has_ended: bool | None) -> list[Row]:
     """For each token, the best texts with their logprobs. The path ends where the text is no longer plain."""
     reply, rows, written = exchange.reply, list[Row](), ""
     entries = reply.logprobs or []
@@ -108,13 +110,13 @@ def _rows(exchange: Exchange, ends: set[str]) -> list[Row]:
         if rows[-1][0][0] == _END:
             return rows if written.strip() == reply.text.strip() else rows[:-1]
     else:
-        words = re.findall(r" ?[A-Za-z]+| ?[^\sA-Za-z]|\s", reply.text)[: None if reply.finish_reason == "stop" else -1]
-        rows = [[(word, 0.0), (_NOTHING, -_ASSUMED_LEAD)] for word in words]
-    return rows + [[(_END, 0.0), (_NOTHING, -_ASSUMED_LEAD)]] * (reply.finish_reason == "stop")
+        words = re.findall(r" ?[A-Za-z]+| ?[^\sA-Za-z]|\s", reply.text)[: None if has_ended else -1]
+        rows = [[(word, 0.0), (NO_RIVAL, -_ASSUMED_LEAD)] for word in words]
+    return rows + [[(_END, 0.0), (NO_RIVAL, -_ASSUMED_LEAD)]] * bool(has_ended)
 
 
 def _path(exchange: Exchange, prompt: str | None, rows: list[Row], ids: dict[str, int]) -> RecordedPath:
-    rows = [(row + [(_NOTHING, row[-1][1])] * STORED_TOP)[:STORED_TOP] for row in rows]
+    rows = [(row + [(NO_RIVAL, row[-1][1])] * STORED_TOP)[:STORED_TOP] for row in rows]
     ends = [next((value for piece, value in row if piece == _END), row[-1][1] - _FAR_BEHIND) for row in rows]
     pieces = [row[0][0] for row in rows]
     return RecordedPath(

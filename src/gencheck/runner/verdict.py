@@ -15,6 +15,7 @@ from gencheck.runner.options import Options
 # Each of these is a closer account of the same disagreement.
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty")
 _CHARACTERS_A_TOKEN = 3
+_ANOTHER_MODELS_AGREEMENT = 0.7
 _FOR_THE_MODEL = "This is no fault of the engine. Change the sampling settings, or use a larger model."
 _WITHOUT_REFERENCE = "Add --model to learn whether the model would write this too. "
 
@@ -27,6 +28,8 @@ def conclude(run: Run, findings: Sequence[Finding], options: Options, *, has_ref
         finding.fix = finding.fix or fix_for(finding, run.engine.remedies, has_reference)
     run.findings = arranged(run.findings)
     run.cases = _cases(run)
+    if options.baseline and run.noise and run.noise.agreement < _ANOTHER_MODELS_AGREEMENT and run.findings:
+        run.findings[0].evidence.notes.append(f"Check that the engine runs {run.model}, as the baseline does.")
     if any(map(run.fails_on, run.findings)):
         run.verdict = "fail"
     else:
@@ -139,6 +142,8 @@ def _doubt(run: Run, options: Options, has_reference: bool) -> str:
         return "Without --model or --baseline, only the text could be checked." if run.command == "run" else ""
     if results["agreement"].status == "skipped" and not _sampling_will_do(run):
         return f"There is too little evidence: {results['agreement'].note}."
+    if "path" in results and results["path"].status == "skipped":
+        return f"There is too little evidence: {results['path'].note}; give --model instead of --baseline."
     own = [exchange for exchange in run.exchanges if exchange.check == OWN_CASE]
     if own and not any(exchange.answered for exchange in own):
         return f"The engine did not answer your own request ({own[0].reply.error})."

@@ -1,5 +1,6 @@
 """Scores from a baseline. A reply is scored along the recorded path, up to and including its first fork."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +11,14 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.scores import NO_TOKEN, Alteration, Scores
 from gencheck.scorers.assumption import Assumption
 from gencheck.scorers.base import Scorer
+
+_REASONING = ("<think>", "<|channel|>")
+_MARKER = re.compile(rb"<\|\w+\|>|</?think>")
+_ANY_END = re.compile(rb"<[^\s<>]{2,40}>")
+_LINE_ENDS = (b"\n", b"\r\n", b"\n\n")
+
+_Followed = tuple[list[int], int, tuple[int, ...]]
+"""A reply's tokens, how many of them are known for sure, and the rows of those that its text did not show."""
 
 
 class BaselineScorer(Scorer):
@@ -64,6 +73,8 @@ class BaselineScorer(Scorer):
         if not exchange.answered or "path" not in exchange.notes or exchange.reply.reasoning is not None:
             return None
         path, start = self.baseline.paths[exchange.notes["path"]], exchange.notes["row"]
+        if exchange.request.messages and self._withholds_reasoning(path, exchange):
+            return None
         ids = exchange.reply.token_ids if self.baseline.has_real_ids else None
         output, known, hidden = self._from_ids(path, start, ids) if ids else self._from_text(path, start, exchange)
         rows, tokens = self._rows(path, exchange, len(output) + 1), np.array([*output, NO_TOKEN])
@@ -73,9 +84,10 @@ class BaselineScorer(Scorer):
         on_path = np.cumprod([True, *(tokens[:-1] == top_ids[:-1, 0])]).astype(bool)
         covered = self.covered[exchange.notes["path"]]
         usable = (np.arange(len(tokens)) < known) & ~np.isin(rows, list(covered))
-        covered.update(rows[: max(1, known)].tolist())
+        has_ended = known == len(output) and top_ids[-1, 0] in self.end_tokens and on_path[-1]
+        covered.update(rows[: max(1, known + (has_ended and exchange.reply.finish_reason == "stop"))].tolist())
         scores = Scores(
-            prompt=(*(path.prompt_ids or [0]), *(row[0] for row in path.top_ids[:start])),
+            prompt=(*(path.prompt_ids or [0]), *path.ids[:start]),
             tokens=np.full_like(tokens, NO_TOKEN),
             chosen=logits[:, 0],
             top_ids=top_ids,
@@ -84,48 +96,67 @@ class BaselineScorer(Scorer):
             end_logit=np.where(on_path, end_logit, logits[:, 0] - 1e-3),
             usable=usable,
             hidden=hidden,
+            known_rows=min(int(on_path.sum()), len(path.top_ids) - start),
         )
         return replace(scores.choosing(tokens), usable=usable)
 
-    def _from_ids(self, path: RecordedPath, start: int, ids: list[int]) -> tuple[list[int], int, tuple[int, ...]]:
+    def _withholds_reasoning(self, path: RecordedPath, exchange: Exchange) -> bool:
+        start = self.text(path.ids[:4])
+        reasons = (path.prompt or "").rstrip().endswith(_REASONING) or start.lstrip().startswith(_REASONING)
+        return reasons and not exchange.reply.text.lstrip().startswith(start.strip())
+
+    def _from_ids(self, path: RecordedPath, start: int, ids: list[int]) -> _Followed:
         shared = next(
             (i for i, (token, row) in enumerate(zip(ids, path.top_ids[start:], strict=False)) if token != row[0]), None
         )
         return ids, min(len(ids), len(path.top_ids) - start) if shared is None else shared + 1, ()
 
-    def _from_text(self, path: RecordedPath, start: int, exchange: Exchange) -> tuple[list[int], int, tuple[int, ...]]:
-        rest, output = exchange.reply.text.encode("utf-8", "replace"), list[int]()
+    def _from_text(self, path: RecordedPath, start: int, exchange: Exchange) -> _Followed:
+        rest, output, is_opening = exchange.reply.text.encode("utf-8", "replace"), list[int](), True
         for row in path.top_ids[start:]:
-            own = self.piece(row[0])
-            if not output and not rest.startswith(own) and rest[:1].strip():
+            own, is_end = self.piece(row[0]), row[0] in self.end_tokens
+            if is_opening and not rest.startswith(own) and rest[:1].strip():
                 rest = own[: len(own) - len(own.lstrip())] + rest  # Servers strip the space at a reply's start.
+            is_opening = is_opening and not own.strip()
             if not rest:
                 break
-            if row[0] in self.end_tokens and not (own and rest.startswith(own)):
+            if rest in _LINE_ENDS and rest != own:  # A script may print one after its reply.
+                has_ended = is_end and exchange.reply.finish_reason != "length"
+                return [*output, *self._named(b"" if has_ended else rest)], len(output), ()
+            if not is_end and _MARKER.fullmatch(own) and not rest.startswith(own[:2]):
+                rest = own + rest  # Special tokens are left out of a text.
+            if is_end and not own and (shown := _ANY_END.match(rest)):  # A trusted engine did not name its end token.
+                return [*output, row[0], *self._named(rest.replace(shown[0], b""))], len(output) + 1, ()
+            if is_end and not (own and rest.startswith(own)):
                 after = path.after_end.strip().encode()
                 if len(after) > 2 and rest.strip()[: len(after)] == after[: len(rest.strip())]:
-                    return [*output, row[0], self._name(rest)], len(output) + 1, (len(output),)
+                    return [*output, row[0], *self._named(rest)], len(output) + 1, (len(output),)
             # The longest stored token that the text starts with, unless the path itself goes on to fit.
             fitting = [token for token in row if self.piece(token) and rest.startswith(self.piece(token))]
-            onward = b"".join(self.piece(later[0]) for later in path.top_ids[start + len(output) :][:2])
+            onward = b"".join(map(self.piece, path.ids[start + len(output) :][:2]))
             token = (
                 row[0]
                 if row[0] in fitting and rest.startswith(onward)
                 else max(fitting, key=lambda t: len(self.piece(t)), default=None)
             )
-            is_cut = own.startswith(rest) or rest.startswith("\ufffd".encode())
             if token is None:
-                return [*output, self._name(rest[:8]), self._name(rest[8:])], len(output) + (not is_cut), ()
+                is_cut = own.startswith(rest) or rest.startswith("\ufffd".encode())
+                return [*output, *self._named(rest[:8]), *self._named(rest[8:])], len(output) + (not is_cut), ()
             output.append(token)
             rest = rest[len(self.piece(token)) :]
-            if token != row[0] or token in self.end_tokens:
+            if token != row[0] or is_end:
                 # A shorter token that fits as well is the path's own, as far as a text can show.
                 is_ambiguous = token != row[0] and row[0] in fitting
-                return [*output, *([self._name(rest)] if rest else [])], len(output) - is_ambiguous, ()
-        return [*output, *([self._name(rest)] if rest else [])], len(output), ()
+                return [*output, *self._named(rest)], len(output) - is_ambiguous, ()
+        return [*output, *self._named(rest)], len(output), ()
 
-    def _name(self, piece: bytes) -> int:
-        """An id for text that the baseline has no token for."""
+    def _named(self, text: bytes) -> list[int]:
+        """Ids for text off the path: padding as it is, and anything else as one new token."""
+        if not text:
+            return []
+        for filler in (*self.end_tokens, *([] if self.pad_id is None else [self.pad_id])):
+            if (piece := self._pieces.get(filler)) and not text.replace(piece, b""):
+                return [filler] * text.count(piece)
         token = -2 - len(self._pieces)
-        self._pieces[token] = piece
-        return token
+        self._pieces[token] = text
+        return [token]

@@ -1,40 +1,69 @@
-"""What a matrix has tried so far, so that an interrupted one can go on. It is deleted when the matrix ends."""
+"""What a matrix has judged so far, so that an interrupted one can go on. It is deleted when the matrix ends."""
 
 import hashlib
 import json
+import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+from gencheck.engines.processes import words_of
+from gencheck.records.errors import GencheckError
 from gencheck.records.files import save_record
+from gencheck.runner.options import Options
 from gencheck.sweep.trying import Attempt
 
 
 class Journal:
-    def __init__(self, matrix_path: str, settings: str) -> None:
+    def __init__(self, matrix_path: str) -> None:
         place = Path(matrix_path).resolve()
-        self.folder = place.with_name(f".{place.name}.{_digest(settings)}.resume")
+        self.folder = place.with_name(f".{place.name}.resume")
         try:
             self.folder.mkdir(exist_ok=True)
         except OSError:  # The matrix file lies in a folder that cannot be written.
-            self.folder = Path(tempfile.mkdtemp(prefix="gencheck-matrix-"))
+            self.folder = Path(tempfile.gettempdir(), f"gencheck-matrix-{_digest(str(place))}")
+            self.folder.mkdir(mode=0o700, exist_ok=True)
 
-    def get(self, key: object) -> Attempt | None:
+    def get(self, key: str) -> Attempt | None:
         try:
-            return Attempt.model_validate(json.loads(self._file(key).read_text()))
+            return Attempt.model_validate(json.loads((self.folder / f"{key}.json").read_text("utf-8")))
         except (OSError, ValueError):
             return None
 
-    def put(self, key: object, attempt: Attempt) -> None:
-        save_record(attempt, self._file(key))
+    def put(self, key: str, attempt: Attempt) -> None:
+        save_record(attempt, self.folder / f"{key}.json")
 
     def discard(self) -> None:
-        for file in self.folder.iterdir():
-            file.unlink()
-        self.folder.rmdir()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _file(self, key: object) -> Path:
-        return self.folder / f"{_digest(repr(key))}.json"
+    def discard_if_empty(self) -> None:
+        with suppress(OSError):
+            self.folder.rmdir()
+
+
+def key_of(target: str | None, options: Options, is_repeat: bool) -> str:
+    """A result holds only while the program, the model and the baseline are the same files."""
+    argument = (target or "").partition(":")[2]
+    names = [options.baseline, options.model, options.python, argument, *_program(options.launch), *_program(argument)]
+    return _digest(repr((target, options, is_repeat, [_stamp(name) for name in names if name])))
+
+
+def _program(command: str | None) -> list[str]:
+    """The words that may name a program or a model. Other files, such as a log, change as it runs."""
+    try:
+        words = [shutil.which(word) or word for word in words_of(command or "")]
+    except GencheckError:
+        return []
+    return [word for word in words if shutil.which(word) or word.endswith((".py", ".sh", ".gguf", ".safetensors"))]
+
+
+def _stamp(name: str) -> tuple[int, int] | None:
+    try:
+        status = Path(name).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
+    return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:16]

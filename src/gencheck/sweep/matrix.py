@@ -1,118 +1,89 @@
-"""Runs flag combinations, shrinks a failure to the smallest set of flags, and confirms it."""
+"""Runs a matrix for each of its models, remembers what was tried, and reaches the verdict."""
 
-from dataclasses import dataclass, field
+import math
+from collections import Counter
+from functools import partial
 
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.run import Run
+from gencheck.records.run import CANCELLED, Run
 from gencheck.runner.examination import new_run
-from gencheck.runner.live import INTERRUPTED
 from gencheck.runner.options import Options
-from gencheck.sweep.journal import Journal
-from gencheck.sweep.specification import Combination, ModelEntry, Specification, read_specification
-from gencheck.sweep.trying import Attempt, attempt, blame
+from gencheck.sweep.flag_search import FlagSearch
+from gencheck.sweep.journal import Journal, key_of
+from gencheck.sweep.specification import Combination, ModelEntry, Specification
+from gencheck.sweep.trying import Attempt, attempt, blame, close
 
-_EVERY_ONE_FAILS = (
-    "Every combination fails{judged}, so no flag here is the cause. "
-    "Next, try other versions with gencheck bisect, another machine or build, and gencheck lint on the model."
-)
+_WITHOUT_A_RESULT = {"did-not-start": "did not start", "inconclusive": "started but could not be judged"}
 
 
-def run_matrix(path: str, options: Options, listener: Listener) -> Run:
-    specification = read_specification(path)
-    if not specification.combinations():
+def run_matrix(specification: Specification, path: str, options: Options, listener: Listener) -> Run:
+    planned = specification.combinations()
+    if not planned:
         raise GencheckError(f"{path} excludes every combination; remove an exclusion.")
-    run = new_run("matrix", options)
-    run.culprit, run.model = [], ", ".join(entry.model or entry.baseline or "" for entry in specification.entries)
-    journal = Journal(path, specification.model_dump_json() + repr(options))
+    if specification.depth != "quick" and any(entry.baseline for entry in specification.entries):
+        listener.note("A baseline covers the quick checks only; for the others, give model instead.")
+    run, attempts = new_run("matrix", options), _Attempts(specification, options, listener, Journal(path))
+    run.culprit, run.model = [], ", ".join(entry.name for entry in specification.entries)
+    run.strict = run.strict or specification.strict
     try:
         for entry in specification.entries:
-            _Matrix(specification, entry, options, listener, journal, run).search()
+            search = FlagSearch(specification, partial(attempts.of, entry))
+            search.cover(planned)
+            if run.verdict != "fail" and (found := search.outcome()):
+                run.reason = f"{entry.name}: " * (len(specification.entries) > 1) + found.reason
+                if found.failure:
+                    blame(run, found.failure, found.culprit, run.reason)
     except KeyboardInterrupt:
-        run.interrupted = f"{INTERRUPTED}; the same command goes on from here."
+        run.interrupted = f"{CANCELLED}; the same command goes on from here."
         run.reason = run.reason or run.interrupted
         return run
-    except GencheckError:
-        if not run.trials:
-            journal.discard()
+    except GencheckError as error:
+        run.reason, error.run = run.reason or str(error), run if attempts.listed else None
         raise
-    journal.discard()
-    if run.verdict != "fail":
-        outcomes = [trial.outcome for trial in run.trials]
-        passed, stalled = outcomes.count("pass"), outcomes.count("did-not-start")
-        run.verdict = "pass" if passed and passed + stalled == len(outcomes) else "inconclusive"
-        run.reason = run.reason or f"{passed} of {len(outcomes)} combinations pass" + (
-            f", and {stalled} did not start." if stalled else "."
-        )
+    finally:
+        close(run, attempts.listed)
+        attempts.journal.discard_if_empty()
+    attempts.journal.discard()
+    if not run.reason:
+        _conclude_without_a_failure(run, specification)
     return run
 
 
-@dataclass
-class _Matrix:
-    specification: Specification
-    entry: ModelEntry
-    options: Options
-    listener: Listener
-    journal: Journal
-    run: Run
-    _tried: dict[object, Attempt] = field(default_factory=dict)
+def _conclude_without_a_failure(run: Run, specification: Specification) -> None:
+    counts, tried = Counter[str](trial.outcome for trial in run.trials), len(run.trials)
+    run.verdict = "pass" if counts["pass"] and not counts["inconclusive"] else "inconclusive"
+    rest = [f"{counts[name]} {words}" for name, words in _WITHOUT_A_RESULT.items() if counts[name]]
+    run.reason = "; ".join([f"{counts['pass']} of {tried} combinations pass", *rest]) + "."
+    if specification.is_covered_in_part:
+        possible = math.prod(map(len, specification.axes.values()))
+        run.reason += f" They were chosen from {possible:,} to combine any {specification.strength} axes in every way."
 
-    def tried(self, combination: Combination, *, again: bool = False) -> Attempt:
-        key = (self.entry.model, self.entry.baseline, self.entry.file, *combination.values(), again)
-        if key not in self._tried:
-            if not (result := self.journal.get(key)):
-                result = attempt(
-                    *self.specification.run_of(self.entry, combination, self.options), combination, self.listener
-                )
-                self.journal.put(key, result)
-            self._tried[key] = result
-            self.run.trials += [] if again else [result.trial]
-        return self._tried[key]
 
-    def search(self) -> None:
-        results = [(combination, self.tried(combination)) for combination in self.specification.combinations()]
-        failing = [combination for combination, result in results if result.failed]
-        if not failing or self.run.verdict == "fail":
-            return
-        if not any(result.passed for _, result in results):
-            judged = "" if len(failing) == len(results) else ", of those that could be judged"
-            blame(self.run, self.tried(failing[0]), [], _EVERY_ONE_FAILS.format(judged=judged))
-            return
-        for smallest in map(self._shrunk, failing):
-            if self.tried(smallest, again=True).failed:
-                self._blame(smallest)
-                return
-        self.run.reason = (
-            "A combination failed once, but not when it was run again; run it on its own with --depth deep."
-        )
+class _Attempts:
+    def __init__(self, specification: Specification, options: Options, listener: Listener, journal: Journal) -> None:
+        self.specification, self.options, self.listener, self.journal = specification, options, listener, journal
+        self.listed: list[Attempt] = []
+        """Each combination once, in the order tried."""
+        self._known: dict[object, Attempt] = {}
+        self._has_resumed = False
 
-    def _shrunk(self, combination: Combination) -> Combination:
-        for name in self.specification.changes(combination):
-            smaller = combination | {name: self.specification.defaults[name]}
-            if self.specification.allows(smaller) and self.tried(smaller).failed:
-                return self._shrunk(smaller)
-        return combination
+    def of(self, entry: ModelEntry, combination: Combination, is_repeat: bool) -> Attempt:
+        key = (entry.model, entry.baseline, entry.file, *combination.values(), is_repeat)
+        if key not in self._known:
+            self._known[key] = result = self._recalled_or_run(entry, combination, is_repeat)
+            result.trial.model = entry.name
+            self.listed += [] if is_repeat else [result]
+        return self._known[key]
 
-    def _blame(self, smallest: Combination) -> None:
-        """A fault may also need another flag to stay as it is, so each default is changed once."""
-        specification = self.specification
-        changes, cures = specification.changes(smallest), {}
-        for name in (name for name in specification.axes if name not in changes):
-            others = (smallest | {name: value} for value in specification.axes[name][1:])
-            if cure := next(
-                (other for other in others if specification.allows(other) and self.tried(other).passed), None
-            ):
-                cures[name] = cure[name]
-        words = " and ".join(value or f"no {name} flag" for name, value in changes.items()) or "the defaults"
-        unless = (
-            ", unless " + " or ".join(value or f"no {name} flag" for name, value in cures.items()) + " is set"
-            if cures
-            else ""
-        )
-        culprit = list(changes.values()) or [smallest[name] for name in cures]
-        blame(
-            self.run,
-            self.tried(smallest),
-            culprit,
-            f"Generation is wrong with {words}{unless}. A second run confirmed it.",
-        )
+    def _recalled_or_run(self, entry: ModelEntry, combination: Combination, is_repeat: bool) -> Attempt:
+        target, options = self.specification.run_of(entry, combination, self.options)
+        if result := self.journal.get(key := key_of(target, options, is_repeat)):
+            if not self._has_resumed:
+                self.listener.note(f"Going on from an earlier run; delete {self.journal.folder} to start afresh.")
+            self._has_resumed = True
+            return result
+        result = attempt(target, options, combination, self.listener)
+        if result.is_judged:
+            self.journal.put(key, result)
+        return result

@@ -1,14 +1,16 @@
 """The matrix file."""
 
 import math
+import re
 import shlex
 import tomllib
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
 from gencheck.engines.base import DEFAULT_TIMEOUT, parse_engine_options
 from gencheck.engines.registry import takes_constructor_options
@@ -34,6 +36,10 @@ class ModelEntry(Record):
     file: str | None = None
     """What `{model}` stands for in the command, if not `model`."""
 
+    @property
+    def name(self) -> str:
+        return self.file or self.model or self.baseline or ""
+
 
 class Specification(ModelEntry):
     launch: str | None = None
@@ -50,6 +56,7 @@ class Specification(ModelEntry):
     timeout: float = DEFAULT_TIMEOUT
     seed: int = 0
     strict: bool = False
+    _rules: list[Combination] = PrivateAttr(default_factory=list)
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -76,12 +83,28 @@ class Specification(ModelEntry):
         for name, values in self.axes.items():
             if not 1 <= len(set(values)) == len(values) <= MOST_VALUES:
                 raise ValueError(f"the axis {name} needs 1 to {MOST_VALUES} different values")
-        for rule in self.exclude:
-            pairs = rule.items() if isinstance(rule, dict) else ((None, value) for value in rule)
-            for axis, value in pairs:
-                if not any(value in values for name, values in self.axes.items() if axis in (None, name)):
-                    raise ValueError(f"exclude names {value!r}, which no such axis has")
+            for value in values:
+                _require_closed_quotes(value)
+        if "only" in self.axes:
+            raise ValueError("only stands below [axes], where it would be an axis; move it above")
+        self._rules = [self._rule(rule) for rule in self.exclude]
         return self
+
+    def _rule(self, rule: Combination | list[str]) -> Combination:
+        """In a list, a value that several axes have goes to the one that the rule's other values leave over."""
+        if isinstance(rule, dict):
+            if unknown := [value for name, value in rule.items() if value not in self.axes.get(name, ())]:
+                raise ValueError(f"exclude names {unknown[0]!r}, which no such axis has")
+            return rule
+        placed: Combination = {}
+        for value in sorted(rule, key=lambda value: sum(value in values for values in self.axes.values())):
+            names = [name for name, values in self.axes.items() if value in values and name not in placed]
+            if not names:
+                raise ValueError(f"exclude names {value!r}, which no such axis has")
+            if len(names) > rule.count(value) - list(placed.values()).count(value):
+                raise ValueError(f"several axes have {value!r}, so write that exclusion as {{axis = value, …}}")
+            placed[names[0]] = value
+        return placed
 
     @property
     def _command(self) -> str:
@@ -89,7 +112,15 @@ class Specification(ModelEntry):
 
     @property
     def entries(self) -> list[ModelEntry]:
-        return self.models or [self]
+        """One that names neither a model nor a baseline takes the file's own."""
+        own = {"model": self.model, "baseline": self.baseline}
+        return [entry if entry.model or entry.baseline else entry.model_copy(update=own) for entry in self.models] or [
+            self
+        ]
+
+    @property
+    def is_covered_in_part(self) -> bool:
+        return math.prod(map(len, self.axes.values())) > ALL_COMBINATIONS_UP_TO and len(self.axes) > self.strength
 
     @property
     def defaults(self) -> Combination:
@@ -99,20 +130,19 @@ class Specification(ModelEntry):
         return {name: value for name, value in combination.items() if value != self.axes[name][0]}
 
     def allows(self, combination: Combination) -> bool:
-        return not any(
-            rule.items() <= combination.items() if isinstance(rule, dict) else set(rule) <= set(combination.values())
-            for rule in self.exclude
-        )
+        return not any(rule.items() <= combination.items() for rule in self._rules)
 
     def combinations(self) -> list[Combination]:
         """All of them when they are few, else a covering array. The defaults come first."""
-        if math.prod(map(len, self.axes.values())) <= ALL_COMBINATIONS_UP_TO or len(self.axes) <= self.strength:
+        if not self.is_covered_in_part:
             rows = [dict(zip(self.axes, values, strict=True)) for values in product(*self.axes.values())]
         else:
             from covertable import make
 
-            allowed = {"operator": "fn", "requires": list(self.axes), "evaluate": self.allows}
-            made = make(self.axes, strength=self.strength, constraints=[allowed] if self.exclude else None)
+            rules = [
+                {"operator": "fn", "requires": list(rule), "evaluate": partial(_escapes, rule)} for rule in self._rules
+            ]
+            made = make(self.axes, strength=self.strength, constraints=rules or None)
             rows = [self.defaults, *({name: row[name] for name in self.axes} for row in made)]
         unique = {tuple(row.values()): row for row in rows if self.allows(row)}
         return sorted(unique.values(), key=lambda row: len(self.changes(row)))
@@ -121,7 +151,13 @@ class Specification(ModelEntry):
         flags = " ".join(filter(None, combination.values()))
 
         def filled(text: str | None) -> str | None:
-            return text and text.replace("{flags}", flags).replace("{model}", entry.file or entry.model or "{model}")
+            if not text:
+                return text
+            model, is_command = entry.file or entry.model or "{model}", "{flags}" in text
+            text = text.replace("{flags}", flags)
+            if is_command and model != "{model}":  # Where it stands alone, a path with spaces stays one argument.
+                text = re.sub(r"(?<!\S)\{model\}(?!\S)", lambda _: shlex.quote(model), text)
+            return text.replace("{model}", model)
 
         shared = self.model_dump(include={"depth", "only", "precision", "served_name", "python", "timeout", "seed"})
         # With no {flags}, the values are a library engine's constructor options.
@@ -137,15 +173,32 @@ class Specification(ModelEntry):
         )
 
 
+def _escapes(rule: Combination, row: Combination) -> bool:
+    return any(row[name] != value for name, value in rule.items())
+
+
+def _require_closed_quotes(value: str) -> None:
+    try:
+        shlex.split(value)
+    except ValueError:
+        raise ValueError(f"the value {value!r} has a quote that is not closed") from None
+
+
 def read_specification(path: str) -> Specification:
     try:
         specification = Specification.model_validate(tomllib.loads(read_text(path, MAX_FILE_BYTES)))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise GencheckError(f"{path} is not valid TOML ({first_line(error)}); correct it.") from None
     except ValidationError as error:
-        problem = describe_invalid(error).removeprefix(": ").replace("value error, ", "")
+        problem = describe_invalid(error)
+        place = error.errors()[0]["loc"]
+        if len(place) > 1 and place[0] == "axes" and place[1] in Specification.model_fields:
+            problem = f"{place[1]} stands below [axes], where it would be an axis; move it above"
         raise GencheckError(f"{path} is not a valid matrix ({problem}); see docs/ci.md for its keys.") from None
-    for entry in specification.entries:  # A baseline is found beside the matrix file, or from here.
+    for entry in (specification, *specification.models):
         if entry.baseline and (beside := Path(path).parent / entry.baseline).exists():
             entry.baseline = str(beside)
+        for name in ("model", "file"):
+            if (given := getattr(entry, name)) and not Path(given).exists() and (Path(path).parent / given).exists():
+                setattr(entry, name, str(Path(path).parent / given))
     return specification

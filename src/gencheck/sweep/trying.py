@@ -1,20 +1,27 @@
 """One run of a sweep, and the sweep's own record."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from pydantic import Field
+
+from gencheck.checks import agreement
 from gencheck.checks.table import not_made
+from gencheck.engines.launching import log_path
 from gencheck.records.base import Record
-from gencheck.records.errors import EngineDidNotStart, EngineLost
+from gencheck.records.catalogue import CATALOGUE
+from gencheck.records.errors import EngineDidNotStart, EngineError
 from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
-from gencheck.records.run import Run, Trial
-from gencheck.runner.live import INTERRUPTED, run_engine
+from gencheck.records.run import CheckResult, Run, Trial
+from gencheck.records.secrets import printable_command
+from gencheck.runner.live import run_engine
 from gencheck.runner.options import Options
 
 
 class Attempt(Record):
     trial: Trial
+    checks: list[CheckResult] = Field(default_factory=list)
     run: Run | None = None
     """Kept where it failed."""
 
@@ -25,6 +32,13 @@ class Attempt(Record):
     @property
     def passed(self) -> bool:
         return self.trial.outcome == "pass"
+
+    @property
+    def is_judged(self) -> bool:
+        return self.passed or self.failed
+
+    def shares_a_finding(self, other: "Attempt") -> bool:
+        return bool(set(self.trial.findings) & set(other.trial.findings))
 
 
 @dataclass
@@ -42,27 +56,34 @@ def attempt(
     target: object, options: Options, values: dict[str, str], listener: Listener, follow: str | None = None
 ) -> Attempt:
     """With `follow` (a finding id, or ID:PARAMETER), only that finding makes it a failure."""
-    label, started = " ".join(filter(None, values.values())) or "the defaults", time.monotonic()
-    trial = Trial(values=values, model=options.model or options.baseline, outcome="did-not-start")
-    run = None
+    values, started = {name: printable_command(value) for name, value in values.items()}, time.monotonic()
+    result = Attempt(trial=Trial(values=values, model=options.model or options.baseline, outcome="inconclusive"))
+    trial, log = result.trial, log_path(options.launch_log) if options.launch else None
     try:
-        run = run_engine(target, options, _Quiet(listener, label))
-    except EngineDidNotStart as error:
-        trial.note = f"{label}: {error}"
-    except EngineLost as error:
-        trial.outcome, trial.note = "inconclusive", f"{label}: {error}"
-    if run:
-        if (run.interrupted or "").startswith(INTERRUPTED):
-            raise KeyboardInterrupt
-        bad = _followed(run, follow) if follow else [finding for finding in run.findings if run.fails_on(finding)]
-        run.findings = bad + [finding for finding in run.findings if finding not in bad]
-        doubt = "" if bad else _doubt(run, follow)
-        trial.findings = list(dict.fromkeys(finding.id for finding in bad))
-        trial.outcome = "fail" if bad else "inconclusive" if doubt else "pass"
-        trial.note = doubt and f"{label}: {doubt}"
+        run = run_engine(target, replace(options, launch_log=str(log) if log else None), _Quiet(listener, trial.label))
+    except EngineError as error:
+        trial.outcome = "did-not-start" if isinstance(error, EngineDidNotStart) else "inconclusive"
+        trial.note = str(error)
+    else:
+        _record(result, run, follow)
+    if log and result.passed and not options.launch_log:
+        log.unlink()
+    elif log and not result.passed and str(log) not in trial.note:
+        trial.note = f"{trial.note} Its log is in {log}.".strip()
     trial.seconds = round(time.monotonic() - started, 1)
-    listener.note(f"{label}: {trial.outcome.replace('-', ' ')} {', '.join(trial.findings)}".strip())
-    return Attempt(trial=trial, run=run if trial.outcome == "fail" else None)
+    listener.note(f"{trial.label}: {trial.outcome.replace('-', ' ')} {', '.join(trial.findings)}".strip())
+    return result
+
+
+def _record(result: Attempt, run: Run, follow: str | None) -> None:
+    if run.was_cancelled:
+        raise KeyboardInterrupt
+    bad = _followed(run, follow) if follow else [finding for finding in run.findings if run.fails_on(finding)]
+    run.findings = bad + [finding for finding in run.findings if finding not in bad]
+    trial, result.checks, result.run = result.trial, run.checks, run if bad else None
+    trial.note = "" if bad else _doubt(run, follow)
+    trial.findings = list(dict.fromkeys(finding.id for finding in bad))
+    trial.outcome = "fail" if bad else "inconclusive" if trial.note else "pass"
 
 
 def _followed(run: Run, follow: str) -> list[Finding]:
@@ -74,14 +95,28 @@ def _followed(run: Run, follow: str) -> list[Finding]:
 def _doubt(run: Run, follow: str | None) -> str:
     if run.verdict == "inconclusive" or run.interrupted:
         return run.reason or run.interrupted or ""
-    # Another fault may have kept the followed one from being looked for.
-    skipped = not_made([follow], run.checks) if follow else None
-    return f"The check {skipped.name} could not be made: {skipped.note}." if skipped else ""
+    # Another fault may have kept the followed one from being looked for, or from being named.
+    if skipped := follow and not_made([follow], run.checks):
+        return f"The check {skipped.name} could not be made: {skipped.note}."
+    if follow in agreement.CHECK.finds and (other := next(filter(_may_hide_a_cause, run.findings), None)):
+        return f"It shows {other.id}, which may hide {follow}."
+    return ""
+
+
+def _may_hide_a_cause(finding: Finding) -> bool:
+    return finding.id == "unexplained" or (finding.severity == "error" and CATALOGUE[finding.id].topic == "Text")
 
 
 def blame(sweep: Run, failure: Attempt, culprit: list[str], reason: str) -> None:
     """The sweep takes its findings from the run that shows them best."""
     assert failure.run
-    for name in ("findings", "exchanges", "engine", "noise", "reference"):
+    for name in ("findings", "exchanges", "engine", "launch", "noise", "reference", "checks"):
         setattr(sweep, name, getattr(failure.run, name))
-    sweep.verdict, sweep.culprit, sweep.reason = "fail", culprit, reason
+    sweep.verdict, sweep.reason = "fail", printable_command(reason)
+    sweep.culprit = list(map(printable_command, culprit))
+
+
+def close(sweep: Run, attempts: list[Attempt]) -> None:
+    sweep.trials = [result.trial for result in attempts]
+    sweep.checks = sweep.checks or next((result.checks for result in attempts if result.passed), [])
+    sweep.seconds = {"total": round(sum(trial.seconds for trial in sweep.trials), 1)}

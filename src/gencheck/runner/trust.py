@@ -1,0 +1,74 @@
+"""Whether an engine is sound enough to record a baseline from."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from gencheck.checks import text
+from gencheck.engines.base import Engine
+from gencheck.model.card import ModelCard
+from gencheck.records.baseline import Baseline, save_baseline
+from gencheck.records.errors import GencheckError
+from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange
+from gencheck.runner.live import run_engine
+from gencheck.runner.options import Options
+
+# The share of replies in which a small healthy model may show each. Anything else may show in one.
+_EXCUSED = {"loop": 0.6, "run-on": 0.6, "broken-text": 0.2, "empty": 0.25}
+_LEAST_AGREEMENT = 0.85
+
+
+def _untrusted(target: str, problem: str, step: str = "check it with gencheck run") -> GencheckError:
+    return GencheckError(f"{target} cannot be trusted for a baseline, since {problem}; {step}.")
+
+
+def has_ended(exchange: Exchange, card: ModelCard | None) -> bool | None:
+    """Whether the model ended the reply, as far as its length shows too. None if nothing tells."""
+    reply, limit = exchange.reply, exchange.token_limit or 0
+    counted = reply.completion_tokens or len(reply.token_ids or ()) or (card and len(card.encode_raw(reply.text)))
+    # A token has at least one byte, and at most about one word.
+    fewest, most = (
+        (counted, counted) if counted else (len(reply.text.split()), len(reply.text.encode("utf-8", "replace")))
+    )
+    if reply.finish_reason == "length" or fewest >= (limit if counted else 0.6 * limit):
+        return False
+    return True if reply.finish_reason == "stop" or most < 0.8 * limit else None
+
+
+def require_sound_text(exchanges: list[Exchange], target: str, card: ModelCard | None) -> None:
+    answered = [exchange for exchange in exchanges if exchange.answered]
+    failed = [exchange for exchange in exchanges if not exchange.answered and not exchange.reply.refused]
+    if len(answered) < 4 or 4 * len(failed) >= len(exchanges):
+        error = next(exchange.reply.error for exchange in failed + exchanges if not exchange.answered)
+        raise _untrusted(target, f"it answers only {len(answered)} of {len(exchanges)} requests ({error})")
+    defects = [defect for exchange in answered if (defect := text.defect_in(exchange))]
+    counts = Counter(defect.id if defect.id in _EXCUSED else "" for defect in defects)
+    for defect in defects:
+        kind = defect.id if defect.id in _EXCUSED else ""
+        if counts[kind] > max(1, _EXCUSED.get(kind, 0) * len(answered)):
+            raise _untrusted(target, f"a reply {defect.what}")
+    closed = [e for e in answered if e.notes["closed"] and e.request.messages and (not card or card.template)]
+    if len(closed) > 2 and all(has_ended(e, card) is False and not _reasons(e) for e in closed):
+        step = "check it with gencheck run" + ("" if card else ", or add --model if it serves a base model")
+        raise _untrusted(target, "it never stops", step)
+
+
+def _reasons(exchange: Exchange) -> bool:
+    return exchange.reply.reasoning is not None or "<think>" in exchange.reply.text
+
+
+def require_a_pass(engine: Engine, baseline: Baseline) -> None:
+    """An engine that samples, or that goes another way from a prefix, would leave a baseline that nothing passes."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_baseline(baseline, file := Path(folder, "baseline.json"))
+        run = run_engine(engine, Options(baseline=str(file)), Listener())
+    if run.was_cancelled:
+        raise KeyboardInterrupt
+    if run.interrupted:
+        raise GencheckError(run.interrupted)
+    if run.noise and run.noise.agreement < _LEAST_AGREEMENT:
+        problem = f"it repeats only {run.noise.agreement:.0%} of its own greedy tokens"
+        raise _untrusted(engine.info.target, problem, "see that it decodes greedily at temperature 0")
+    if run.verdict == "fail":
+        raise _untrusted(engine.info.target, f"it fails against its own replies ({run.findings[0].id})")

@@ -1,0 +1,106 @@
+"""Runs against a baseline, on engines of every shape."""
+
+import json
+from itertools import count
+
+import pytest
+
+import gencheck
+from gencheck.records.errors import GencheckError
+from gencheck.records.exchange import Reply
+from tests.playback import RECORDED, WORDS, Playback
+from tests.tiny import problems
+
+END = b"<|im_end|>"
+
+
+def stripped(request, pieces):
+    return [b"".join(pieces).strip()]
+
+
+def with_a_line_end(request, pieces):
+    return [*pieces, b"\n"]
+
+
+def chats_only(request, pieces):
+    return pieces if request.messages else Reply(error="HTTP 404: not found", refused=True)
+
+
+def wrong_from(row, words=WORDS):
+    return lambda request, pieces: (pieces[:row] + words * 64)[: len(pieces)]
+
+
+def on_chats(spoil):
+    return lambda request, pieces: spoil(request, pieces) if request.messages else pieces
+
+
+@pytest.mark.parametrize(("noise", "precision"), [(0.0, "32"), (0.08, "8"), (0.55, None)])
+@pytest.mark.parametrize("says_why", [True, False])
+@pytest.mark.parametrize("spoil", [None, stripped, with_a_line_end])
+def test_a_healthy_engine_passes_however_it_trims_its_text(noise, precision, says_why, spoil):
+    run = gencheck.run(Playback(noise, spoil, says_why=says_why), baseline=RECORDED, precision=precision)
+    assert (run.verdict, problems(run)) == ("pass", [])
+    assert run.noise.tokens > 600
+
+
+@pytest.mark.parametrize("engine", [Playback(0.08, chats_only), Playback(0.08, takes=["messages"])])
+def test_raw_prompts_are_not_judged_as_chats(engine):
+    run = gencheck.run(engine, baseline=RECORDED, precision="8")
+    assert (run.verdict, problems(run), len(run.exchanges)) == ("pass", [], 12)
+
+
+@pytest.mark.parametrize(
+    ("engine", "expected"),
+    [
+        (Playback(stops=False), "eos-suppressed"),
+        (Playback(stops=False, says_why=False, takes=["prompt"]), "eos-suppressed"),
+        (Playback(spoil=lambda request, pieces: (pieces + [END] * 64)[: request.settings.max_tokens]), "eos-padding"),
+        (Playback(0.08, on_chats(wrong_from(0))), "unexplained"),
+        (Playback(0.08, on_chats(lambda *_: Reply(error="HTTP 500: no template"))), "engine-error"),
+        (Playback(0.02, wrong_from(12)), "unexplained"),
+        (Playback(0.0, wrong_from(35)), "unexplained"),
+        (Playback(0.5, off_path=[b"#"]), "constant-token"),
+        (Playback(1.5), "unexplained"),
+    ],
+)
+def test_putting_an_engine_back_on_the_path_hides_no_fault(engine, expected):
+    run = gencheck.run(engine, baseline=RECORDED)
+    assert (run.verdict, problems(run)[0]) == ("fail", expected)
+
+
+def test_a_reply_that_ends_at_once_in_the_middle_of_a_path_is_not_called_empty():
+    def ends_when_resumed(request, pieces):
+        return pieces if request.settings.max_tokens > 12 else Reply(finish_reason="stop")
+
+    assert problems(gencheck.run(Playback(0.3, ends_when_resumed), baseline=RECORDED)) == ["early-stop"]
+
+
+def test_little_of_the_path_is_no_pass():
+    number = count()
+    busy = Playback(spoil=lambda _, pieces: pieces if next(number) < 2 else Reply(error="HTTP 400: no", refused=True))
+    runs = [gencheck.run(engine, baseline=RECORDED) for engine in (busy, Playback(1.5, takes=["messages"]))]
+    assert [run.verdict for run in runs] == ["inconclusive"] * 2
+    assert all(any(c.name == "path" and c.status == "skipped" for c in run.checks) for run in runs)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda baseline: baseline["noise"].pop("4"),
+        lambda baseline: baseline["noise"].update({"8": float("nan")}),
+        lambda baseline: baseline["pieces"].clear(),
+        lambda baseline: baseline["paths"][1]["shifts"].clear(),
+        lambda baseline: baseline["paths"][1]["resumable"].append(99),
+    ],
+)
+def test_a_damaged_baseline_is_refused(damage, tmp_path):
+    damage(baseline := json.loads(RECORDED.read_text()))
+    (tmp_path / "baseline.json").write_text(json.dumps(baseline))
+    with pytest.raises(GencheckError, match="is a damaged baseline"):
+        gencheck.run(Playback(), baseline=tmp_path / "baseline.json")
+
+
+def test_a_quantised_file_of_the_same_model_is_not_another_model():
+    assert gencheck.run(Playback(), "models/SmolLM2-135M-Instruct-Q4_K_M.gguf", baseline=RECORDED).passed
+    with pytest.raises(GencheckError, match="record one for this model"):
+        gencheck.run(Playback(), "HuggingFaceTB/SmolLM2-135M", baseline=RECORDED)
