@@ -75,6 +75,16 @@ def test_a_reply_that_ends_at_once_in_the_middle_of_a_path_is_not_called_empty()
     assert problems(gencheck.run(Playback(0.3, ends_when_resumed), baseline=RECORDED)) == ["early-stop"]
 
 
+@pytest.mark.parametrize("obeys", [True, False])
+def test_a_fix_is_called_a_cure_only_if_it_is_one(obeys):
+    def goes_on(request, pieces):
+        has_ended = len(pieces) < request.settings.max_tokens
+        return [*pieces, END, *WORDS[:5]] if has_ended and not (obeys and request.settings.stop) else pieces
+
+    run = gencheck.run(Playback(spoil=goes_on, takes=["prompt", "messages", "stop"]), baseline=RECORDED)
+    assert (problems(run), run.findings[0].fix_trial.cured) == (["eos-ignored"], obeys)
+
+
 def test_little_of_the_path_is_no_pass():
     number = count()
     busy = Playback(spoil=lambda _, pieces: pieces if next(number) < 2 else Reply(error="HTTP 400: no", refused=True))

@@ -22,14 +22,19 @@ def send_fixes(probing: Probing, findings: Sequence[Finding]) -> None:
     by_id = {exchange.id: exchange for exchange in probing.exchanges}
     for finding in findings:
         if settings := _cure(probing, finding):
-            requests = [_cured(probing, by_id[name].request, settings) for name in finding.exchanges[:_RESENT]]
-            probing.send(FIX, [Probe(finding.id, request, {"settings": settings}) for request in requests if request])
+            sources = [by_id[name] for name in finding.exchanges[:_RESENT]]
+            probes = [
+                Probe(finding.id, request, source.notes | {"settings": settings})
+                for source in sources
+                if (request := _cured(probing, source.request, settings))
+            ]
+            probing.send(FIX, probes)
 
 
 def _cure(probing: Probing, finding: Finding) -> dict[str, Any] | None:
     info, params = probing.info, finding.params
     is_generic = info.kind == "openai"  # It may well take the usual extensions.
-    if finding.id == "eos-ignored":
+    if finding.id == "eos-ignored" and params["token"]:  # A baseline from an engine does not know the token.
         if info.can("stop_tokens"):
             return {"stop_tokens": params["end_tokens"]}
         is_visible = any(params["token"] in e.reply.text for e in probing.exchanges if e.id in finding.exchanges)
@@ -58,7 +63,8 @@ def _cured(probing: Probing, request: Request, settings: dict[str, Any]) -> Requ
 
 
 def _resent(evidence: Evidence, finding: Finding) -> list[Exchange]:
-    return [exchange for exchange in evidence.of(FIX) if exchange.probe == finding.id]
+    """Those that can be scored, since the others would show no fault either way."""
+    return [exchange for exchange, _ in evidence.scored([e for e in evidence.of(FIX) if e.probe == finding.id])]
 
 
 def _gain(evidence: Evidence, exchanges: list[Exchange], before: Assumption, after: Assumption) -> float:

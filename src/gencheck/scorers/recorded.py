@@ -82,7 +82,8 @@ class BaselineScorer(Scorer):
         end_logit = np.array(path.end_logit, dtype=np.float32)[rows] * LOGIT_UNIT
         # Past a fork nothing is known, so the end token is put on a par with the best.
         on_path = np.cumprod([True, *(tokens[:-1] == top_ids[:-1, 0])]).astype(bool)
-        covered = self.covered[exchange.notes["path"]]
+        # The walk counts each row once. A request that is sent again to try a fix stands alone.
+        covered = self.covered[exchange.notes["path"]] if exchange.check == "agreement" else set()
         usable = (np.arange(len(tokens)) < known) & ~np.isin(rows, list(covered))
         has_ended = known == len(output) and top_ids[-1, 0] in self.end_tokens and on_path[-1]
         covered.update(rows[: max(1, known + (has_ended and exchange.reply.finish_reason == "stop"))].tolist())

@@ -110,7 +110,7 @@ def _may_hide_a_cause(finding: Finding) -> bool:
 def blame(sweep: Run, failure: Attempt, culprit: list[str], reason: str) -> None:
     """The sweep takes its findings from the run that shows them best."""
     assert failure.run
-    for name in ("findings", "exchanges", "engine", "launch", "noise", "reference", "checks"):
+    for name in ("findings", "exchanges", "engine", "launch", "model", "noise", "reference", "checks"):
         setattr(sweep, name, getattr(failure.run, name))
     sweep.verdict, sweep.reason = "fail", printable_command(reason)
     sweep.culprit = list(map(printable_command, culprit))
