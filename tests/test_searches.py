@@ -92,14 +92,35 @@ def test_reports_say_why_a_combination_has_no_result(swept):
     assert "- --a: it broke" in markdown.render(swept(lambda flags: "a" in flags and "crash", "a"))
 
 
-def test_an_empty_value_in_an_exclusion_needs_one_axis(swept):
-    assert [trial.label for trial in swept(lambda _: None, "ab", exclude=[["--a", ""]]).trials] == [
-        "the defaults",
-        "--b",
-        "--a --b",
-    ]
-    with pytest.raises(ValueError, match="several axes have ''"):
-        swept(lambda _: None, "abc", exclude=[["--a", ""]])
+@pytest.mark.parametrize(
+    ("names", "rule", "left"),
+    [
+        ("ab", ["--a", ""], ["--a --b"]),
+        ("abc", ["--a", ""], ["--a --b --c"]),
+        ("ab", {"a": "--a", "b": ""}, ["--a --b"]),
+    ],
+)
+def test_an_excluded_value_that_several_axes_have_stands_for_any_of_them(swept, names, rule, left):
+    trials = swept(lambda _: None, names, exclude=[rule]).trials
+    assert [trial.label for trial in trials if "--a" in trial.label] == left
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"axes": {"a": ["", "-a"]}, "exclude": [["-b"]]}, "names '-b', which no such axis has"),
+        ({"axes": {"a": ["", "-a"], "b": ["", "-b"]}, "exclude": [{"a": "-b"}]}, "names '-b', which no such axis has"),
+        ({"axes": {name: ["", name] for name in "abcdefgh"}, "exclude": [[""] * 8]}, "too many axes share"),
+        ({"axes": {"a": ["", "-a"], "only": ["stops"]}}, "move it above"),
+    ],
+)
+def test_a_mistaken_matrix_is_refused(keys, said):
+    with pytest.raises(ValueError, match=said):
+        Specification(model="m", launch="x {flags}", **keys)
+
+
+def test_an_axis_may_be_named_only():
+    assert len(Specification(model="m", launch="x {flags}", axes={"only": ["", "--cpu-only"]}).combinations()) == 2
 
 
 def test_an_exclusion_does_not_blow_a_covering_array_up():

@@ -47,6 +47,10 @@ def named(only: Sequence[str]) -> list[Check]:
     return [check for name in only if name != OWN_CASE for check in _checks_for(name)]
 
 
+def is_a_name(name: str) -> bool:
+    return any(name in _names_of(check) for check in CHECKS)
+
+
 def _checks_for(name: str) -> list[Check]:
     if found := [check for check in CHECKS if name in _names_of(check)]:
         return found

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, PrivateAttr, ValidationError, field_validator, model_validator
 
+from gencheck.checks.table import is_a_name
 from gencheck.engines.base import DEFAULT_TIMEOUT, parse_engine_options
 from gencheck.engines.registry import takes_constructor_options
 from gencheck.records.base import Record
@@ -26,6 +27,7 @@ Combination = dict[str, str]
 MAX_FILE_BYTES = 2**20
 MOST_AXES, MOST_VALUES = 32, 32
 ALL_COMBINATIONS_UP_TO = 12
+_MOST_PLACEMENTS = 1024
 
 
 class ModelEntry(Record):
@@ -85,26 +87,24 @@ class Specification(ModelEntry):
                 raise ValueError(f"the axis {name} needs 1 to {MOST_VALUES} different values")
             for value in values:
                 _require_closed_quotes(value)
-        if "only" in self.axes:
+        if all(map(is_a_name, self.axes.get("only", [""]))):
             raise ValueError("only stands below [axes], where it would be an axis; move it above")
-        self._rules = [self._rule(rule) for rule in self.exclude]
+        self._rules = [placed for rule in self.exclude for placed in self._placements(rule)]
         return self
 
-    def _rule(self, rule: Combination | list[str]) -> Combination:
-        """In a list, a value that several axes have goes to the one that the rule's other values leave over."""
-        if isinstance(rule, dict):
-            if unknown := [value for name, value in rule.items() if value not in self.axes.get(name, ())]:
-                raise ValueError(f"exclude names {unknown[0]!r}, which no such axis has")
-            return rule
-        placed: Combination = {}
-        for value in sorted(rule, key=lambda value: sum(value in values for values in self.axes.values())):
-            names = [name for name, values in self.axes.items() if value in values and name not in placed]
-            if not names:
-                raise ValueError(f"exclude names {value!r}, which no such axis has")
-            if len(names) > rule.count(value) - list(placed.values()).count(value):
-                raise ValueError(f"several axes have {value!r}, so write that exclusion as {{axis = value, …}}")
-            placed[names[0]] = value
-        return placed
+    def _placements(self, rule: Combination | list[str]) -> list[Combination]:
+        """In a list, a value that several axes have stands for any of them."""
+        pairs = list(rule.items()) if isinstance(rule, dict) else [(None, value) for value in rule]
+        values = [value for _, value in pairs]
+        homes = [
+            [name for name, held in self.axes.items() if value in held and axis in (None, name)]
+            for axis, value in pairs
+        ]
+        if [] in homes:
+            raise ValueError(f"exclude names {values[homes.index([])]!r}, which no such axis has")
+        if math.prod(map(len, homes)) > _MOST_PLACEMENTS:
+            raise ValueError(f"too many axes share the values {values}, so write that exclusion as {{axis = value, …}}")
+        return [dict(zip(names, values, strict=True)) for names in product(*homes) if len(set(names)) == len(names)]
 
     @property
     def _command(self) -> str:
