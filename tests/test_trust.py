@@ -73,8 +73,12 @@ def test_what_a_baseline_without_logprobs_tells(recorded, engine, expected):
     ("engine", "why"),
     [
         (Writer(LONG_ANSWER), "it never stops"),
+        (Writer("It is so.<|im_end|> And then it went on."), "or add --model if it serves a base model"),
         (Writer(strays=0.4), "of its own greedy tokens"),
-        (on_most(Reply(text=" a\ufffd\ufffd b\ufffd c")), "bytes that make no character"),
+        (
+            on_most(Reply(text=" a\ufffd\ufffd b\ufffd c")),
+            "bytes that make no character; check it with gencheck run[.]",
+        ),
         (on_most(Reply(text="")), "a reply is empty"),
         (on_most(Reply(error="HTTP 500: broken")), "HTTP 500"),
     ],

@@ -1,6 +1,7 @@
 """Runs against a baseline, on engines of every shape."""
 
 import json
+import re
 from itertools import count
 
 import pytest
@@ -41,6 +42,17 @@ def test_a_healthy_engine_passes_however_it_trims_its_text(noise, precision, say
     run = gencheck.run(Playback(noise, spoil, says_why=says_why), baseline=RECORDED, precision=precision)
     assert (run.verdict, problems(run)) == ("pass", [])
     assert run.noise.tokens > 600
+    reached, stored = map(int, re.findall(r"\d+", next(check.note for check in run.checks if check.name == "path")))
+    assert 600 < reached <= stored
+
+
+def test_what_lies_past_a_fork_is_not_given_as_the_models_view(tmp_path):
+    (base := tmp_path / "base.json").write_text(json.dumps(json.loads(RECORDED.read_text()) | {"is_chat_model": False}))
+    run = gencheck.run(Playback(0.08), baseline=base)
+    (note,) = run.findings
+    assert (note.id, run.verdict) == ("run-on", "pass")
+    assert note.params["value"] < 0.5
+    assert note.evidence.out_of <= len(Playback().baseline.paths)
 
 
 @pytest.mark.parametrize("engine", [Playback(0.08, chats_only), Playback(0.08, takes=["messages"])])

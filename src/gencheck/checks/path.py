@@ -8,6 +8,7 @@ from gencheck.checks import text
 from gencheck.checks.base import Check, Judgement, Skip, finding
 from gencheck.checks.defects import find_defect
 from gencheck.checks.defects.base import Sample
+from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.scorers.evidence import Evidence, Scored
 from gencheck.scorers.recorded import BaselineScorer
@@ -32,7 +33,7 @@ def _scorer(evidence: Evidence) -> BaselineScorer:
 
 def judge(evidence: Evidence) -> Judgement:
     scorer = _scorer(evidence)
-    reached = sum(int(scores.usable.sum()) for scores in scorer.score(evidence.ordinary) if scores)
+    reached = _tokens_reached(scorer, evidence.ordinary)
     checked = f"{reached:,} of the baseline's {scorer.baseline.tokens:,} tokens were reached"
     findings = broken_off_the_path(evidence) or _wild_forks(evidence) or _too_many_forks(evidence)
     if not findings and reached < _WHOLE * scorer.baseline.tokens:
@@ -40,6 +41,15 @@ def judge(evidence: Evidence) -> Judgement:
         if reached < _FEWEST_TOKENS or not is_quiet:
             raise Skip(f"only {checked}")
     return Judgement(checked, findings)
+
+
+def _tokens_reached(scorer: BaselineScorer, exchanges: list[Exchange]) -> int:
+    lengths = [scorer.baseline.tokens_of(path) for path in scorer.baseline.paths]
+    return sum(
+        int(scores.usable[: lengths[exchange.notes["path"]] - exchange.notes["row"]].sum())
+        for exchange, scores in zip(exchanges, scorer.score(exchanges), strict=True)
+        if scores
+    )
 
 
 def broken_off_the_path(evidence: Evidence) -> list[Finding]:

@@ -197,7 +197,7 @@ def _finding(evidence: Evidence, signs: list[Sign], replies: int) -> Finding:
         severity="warning" if may_be_asked_for else "error",
         blame="unknown" if may_be_asked_for else "engine",
         spot=spot,
-        measures=[Measure(name="the end token's probability there", value=probability)],
+        measures=[Measure(name="the end token's probability there", value=probability)] if scores.knows(row) else [],
         out_of=replies,
         value=token if sign.id.startswith("eos") else round(probability, 6),
         token=ends.get(token),
@@ -215,7 +215,8 @@ def _is_a_chat(evidence: Evidence, exchange: Exchange) -> bool:
 def _model_goes_on(evidence: Evidence, scored: list[tuple[Exchange, Scores]]) -> list[Finding]:
     """A model that does not want to stop is no fault, but people take it for one."""
     own = [pair for pair in scored if pair[0].check != "agreement"]
-    asked = own or ([] if evidence.reference.is_chat_model else scored)
+    whole = [(e, scores) for e, scores in scored if not e.is_resumed and _end_is_known(evidence, scores)]
+    asked = own or ([] if evidence.reference.is_chat_model else whole)
     endless = [
         (exchange, scores)
         for exchange, scores in asked

@@ -114,9 +114,7 @@ def record(target: str | None, out: str, **options: Any) -> None:
             record_engine(target, chosen, progress) if target or chosen.launch else record_reference(chosen, progress)
         )
     save_baseline(baseline, out)
-    click.echo(
-        f"Wrote {out}: {sum(len(path.top_ids) for path in baseline.paths):,} tokens on {len(baseline.paths)} paths."
-    )
+    click.echo(f"Wrote {out}: {baseline.tokens:,} tokens on {len(baseline.paths)} paths.")
 
 
 COMMANDS = (run, audit, lint, record)

@@ -99,10 +99,13 @@ class Baseline(Record):
     def ends(self, path: RecordedPath) -> bool:
         return path.top_ids[-1][0] in self.end_tokens
 
+    def tokens_of(self, path: RecordedPath) -> int:
+        """Those that a run checks: the last row of a path only says what would follow, unless that is its end."""
+        return len(path.top_ids) - (not self.ends(path))
+
     @property
     def tokens(self) -> int:
-        """Those that a run can check: the last row of a path only says what would follow, unless that is its end."""
-        return sum(len(path.top_ids) - (not self.ends(path)) for path in self.paths)
+        return sum(map(self.tokens_of, self.paths))
 
     @property
     def has_rivals(self) -> bool:

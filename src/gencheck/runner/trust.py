@@ -1,10 +1,10 @@
 """Whether an engine is sound enough to record a baseline from."""
 
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 from gencheck.checks import text
+from gencheck.checks.defects.base import Defect
 from gencheck.engines.base import Engine
 from gencheck.model.card import ModelCard
 from gencheck.records.baseline import Baseline, save_baseline
@@ -17,9 +17,10 @@ from gencheck.runner.options import Options
 # The share of replies in which a small healthy model may show each. Anything else may show in one.
 _EXCUSED = {"loop": 0.6, "run-on": 0.6, "broken-text": 0.2, "empty": 0.25}
 _LEAST_AGREEMENT = 0.85
+_CHECK_IT = "check it with gencheck run"
 
 
-def _untrusted(target: str, problem: str, step: str = "check it with gencheck run") -> GencheckError:
+def _untrusted(target: str, problem: str, step: str = _CHECK_IT) -> GencheckError:
     return GencheckError(f"{target} cannot be trusted for a baseline, since {problem}; {step}.")
 
 
@@ -42,16 +43,21 @@ def require_sound_text(exchanges: list[Exchange], target: str, card: ModelCard |
     if len(answered) < 4 or 4 * len(failed) >= len(exchanges):
         error = next(exchange.reply.error for exchange in failed + exchanges if not exchange.answered)
         raise _untrusted(target, f"it answers only {len(answered)} of {len(exchanges)} requests ({error})")
-    defects = [defect for exchange in answered if (defect := text.defect_in(exchange))]
-    counts = Counter(defect.id if defect.id in _EXCUSED else "" for defect in defects)
-    for defect in defects:
-        kind = defect.id if defect.id in _EXCUSED else ""
-        if counts[kind] > max(1, _EXCUSED.get(kind, 0) * len(answered)):
-            raise _untrusted(target, f"a reply {defect.what}")
+    # Servers wrap a base model's chats in a stock template, which it then imitates.
+    for_chats = _CHECK_IT + ("" if card else ", or add --model if it serves a base model")
+    if defect := _inexcusable_defect(answered):
+        raw = [exchange for exchange in answered if not exchange.request.messages]
+        raise _untrusted(target, f"a reply {defect.what}", _CHECK_IT if _inexcusable_defect(raw) else for_chats)
     closed = [e for e in answered if e.notes["closed"] and e.request.messages and (not card or card.template)]
     if len(closed) > 2 and all(has_ended(e, card) is False and not _reasons(e) for e in closed):
-        step = "check it with gencheck run" + ("" if card else ", or add --model if it serves a base model")
-        raise _untrusted(target, "it never stops", step)
+        raise _untrusted(target, "it never stops", for_chats)
+
+
+def _inexcusable_defect(answered: list[Exchange]) -> Defect | None:
+    defects = [defect for exchange in answered if (defect := text.defect_in(exchange))]
+    kinds = [defect.id if defect.id in _EXCUSED else "" for defect in defects]
+    too_common = [kind for kind in kinds if kinds.count(kind) > max(1, _EXCUSED.get(kind, 0) * len(answered))]
+    return defects[kinds.index(too_common[0])] if too_common else None
 
 
 def _reasons(exchange: Exchange) -> bool:
