@@ -18,7 +18,7 @@ _FLOOR = 0.01
 # Only for showing precisions that were not simulated: noise relative to 8-bit weights.
 _RELATIVE = {"32": 0.015, "fp16": 0.055, "bf16": 0.45, "8": 1.0, "6": 2.3, "5": 4.0, "4": 6.8, "3": 12.0}
 
-# Where there are no weights to simulate with: half as much again as a 135M model shows, and larger ones show less.
+# Where there are no weights to simulate with: half as much again as SmolLM2-135M shows.
 UNSIMULATED_NOISE = {name: 0.14 * ratio for name, ratio in (_RELATIVE | {"fp8": 5, "7": 1.5, "2": 20}).items()}
 
 
