@@ -38,7 +38,8 @@ def test_the_whole_path_is_checked(baseline, tiny_reference, healthy, kind):
     assert (run.verdict, run.noise.agreement) == ("pass", 1)
     assert run.noise.tokens > 800
     with built_in(tiny_reference, "rope-base=10000") as url:
-        assert problems(gencheck.run(kind + url, baseline=baseline, precision="8"))[0] == "rope-base"
+        found = gencheck.run(kind + url, baseline=baseline, precision="8").findings[0]
+    assert (found.id, "--model fits" in found.evidence.notes[-1]) == ("rope-base", True)
 
 
 def test_a_baseline_needs_neither_torch_nor_transformers(baseline, healthy):

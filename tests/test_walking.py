@@ -46,6 +46,10 @@ def test_a_healthy_engine_passes_however_it_trims_its_text(noise, precision, say
     assert 600 < reached <= stored
 
 
+def test_a_fault_that_a_baseline_cannot_name_is_referred_to_the_model():
+    assert gencheck.run(Playback(1.5), baseline=RECORDED).findings[0].fix.startswith("Run it with --model in place of")
+
+
 def test_what_lies_past_a_fork_is_not_given_as_the_models_view(tmp_path):
     (base := tmp_path / "base.json").write_text(json.dumps(json.loads(RECORDED.read_text()) | {"is_chat_model": False}))
     run = gencheck.run(Playback(0.08), baseline=base)

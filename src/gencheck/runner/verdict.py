@@ -28,13 +28,23 @@ def conclude(run: Run, findings: Sequence[Finding], options: Options, *, has_ref
         finding.fix = finding.fix or fix_for(finding, run.engine.remedies, has_reference)
     run.findings = arranged(run.findings)
     run.cases = _cases(run)
-    if options.baseline and run.noise and run.noise.agreement < _ANOTHER_MODELS_AGREEMENT and run.findings:
-        run.findings[0].evidence.notes.append(f"Check that the engine runs {run.model}, as the baseline does.")
+    if options.baseline:
+        _add_what_a_baseline_cannot_tell(run)
     if any(map(run.fails_on, run.findings)):
         run.verdict = "fail"
     else:
         run.reason = _doubt(run, options, has_reference)
         run.verdict = "inconclusive" if run.reason else "pass"
+
+
+def _add_what_a_baseline_cannot_tell(run: Run) -> None:
+    if run.noise and run.noise.agreement < _ANOTHER_MODELS_AGREEMENT and run.findings:
+        run.findings[0].evidence.notes.append(f"Check that the engine runs {run.model}, as the baseline does.")
+    for finding in run.findings:
+        if finding.id == "unexplained" or "--weights" in finding.fix:
+            finding.fix = f"Run it with --model in place of --baseline, to look for more causes. {finding.fix}"
+        elif finding.id in ("rope-base", "rope-scale"):
+            finding.evidence.notes.append("A baseline holds one value of it; --model fits the engine's own.")
 
 
 def arranged(findings: Sequence[Finding]) -> list[Finding]:
