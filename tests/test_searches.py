@@ -95,14 +95,14 @@ def test_reports_say_why_a_combination_has_no_result(swept):
 @pytest.mark.parametrize(
     ("names", "rule", "left"),
     [
-        ("ab", ["--a", ""], ["--a --b"]),
-        ("abc", ["--a", ""], ["--a --b --c"]),
-        ("ab", {"a": "--a", "b": ""}, ["--a --b"]),
+        ("ab", ["--a", ""], ["--b", "--a --b"]),
+        ("abc", ["--a", ""], ["--c", "--b", "--b --c", "--a --b --c"]),
+        ("ab", {"a": "--a", "b": ""}, ["--b", "--a --b"]),
     ],
 )
 def test_an_excluded_value_that_several_axes_have_stands_for_any_of_them(swept, names, rule, left):
     trials = swept(lambda _: None, names, exclude=[rule]).trials
-    assert [trial.label for trial in trials if "--a" in trial.label] == left
+    assert [trial.label for trial in trials] == ["the defaults", *left]
 
 
 @pytest.mark.parametrize(

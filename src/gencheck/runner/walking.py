@@ -119,8 +119,7 @@ class BaselineSide(ModelSide):
             rows = path.resumable
         else:
             rows = [0] if info.can("messages") and path.messages else []
-        last = len(path.top_ids) - (1 if self.baseline.ends(path) else 2)
-        open_rows = [row for row in rows if row not in covered and row <= last]
+        open_rows = [row for row in rows if row not in covered and row < self.baseline.tokens_of(path)]
         if not info.slow_to_launch:
             return open_rows[:1]
         starts: list[int] = []
