@@ -5,7 +5,7 @@ import tempfile
 from contextlib import closing, nullcontext
 from pathlib import Path
 
-from gencheck.engines.server_kinds import SERVERS
+from gencheck.engines.servers.table import SERVERS
 from gencheck.engines.transport import Transport
 from rig.paths import HOME
 from tests.engines.real_servers import REAL_SERVERS

@@ -14,7 +14,7 @@ import pytest
 
 from gencheck.engines import script
 from gencheck.engines.base import EngineOptions
-from gencheck.engines.script_kinds import SCRIPTS
+from gencheck.engines.scripts.table import SCRIPTS
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError
 from gencheck.records.request import Request
 from tests.engines.contract import COUNTING, QUESTION, check_contract

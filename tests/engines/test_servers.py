@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from gencheck.engines.base import EngineOptions
-from gencheck.engines.library_kinds import LIBRARIES
+from gencheck.engines.libraries.table import LIBRARIES
 from gencheck.engines.registry import open_engine
-from gencheck.engines.script_kinds import SCRIPTS
-from gencheck.engines.server_kinds import SERVERS
+from gencheck.engines.scripts.table import SCRIPTS
+from gencheck.engines.servers.table import SERVERS
 from gencheck.engines.transport import Transport
 from gencheck.records.errors import EngineLost
 from gencheck.records.request import Request

@@ -6,11 +6,11 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from gencheck.engines.base import Engine, EngineOptions
-from gencheck.engines.library import LoadedEngine, WorkerEngine
-from gencheck.engines.library_kinds import LIBRARIES
-from gencheck.engines.script_kinds import SCRIPTS
+from gencheck.engines.libraries.library import LoadedEngine, WorkerEngine
+from gencheck.engines.libraries.table import LIBRARIES
+from gencheck.engines.scripts.table import SCRIPTS
 from gencheck.engines.server import ServerEngine
-from gencheck.engines.server_kinds import SERVERS
+from gencheck.engines.servers.table import SERVERS
 from gencheck.engines.transport import Transport
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.secrets import printable_command

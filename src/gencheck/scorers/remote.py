@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gencheck.engines.openai import model_cards, owned_by
+from gencheck.engines.servers.openai import model_cards, owned_by
 from gencheck.engines.transport import ErrorReply, Transport
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from gencheck.engines.counted_ids import without_incomplete_ids
-from gencheck.engines.openai import OPENAI_FEATURES, OpenAIServer, model_cards, owned_by
 from gencheck.engines.server import same_names, translated
-from gencheck.engines.spelling import no_top_k_as
+from gencheck.engines.servers.counted_ids import without_incomplete_ids
+from gencheck.engines.servers.openai import OPENAI_FEATURES, OpenAIServer, model_cards, owned_by
+from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import finish_reason, token_logprob
 from gencheck.records.engine_info import EngineInfo

@@ -3,10 +3,10 @@
 import json
 from typing import Any, ClassVar
 
-from gencheck.engines.openai import OPENAI_FIELDS, OpenAIServer
-from gencheck.engines.openapi import openapi
 from gencheck.engines.server import same_names, translated
-from gencheck.engines.spelling import no_top_k_as
+from gencheck.engines.servers.openai import OPENAI_FIELDS, OpenAIServer
+from gencheck.engines.servers.openapi import openapi
+from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.request import Request

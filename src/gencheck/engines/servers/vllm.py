@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from gencheck.engines.counted_ids import add_prompt_ids, without_incomplete_ids
-from gencheck.engines.openai import OPENAI_FEATURES, OpenAIServer, model_cards, owned_by
-from gencheck.engines.openapi import request_fields
-from gencheck.engines.spelling import no_top_k_as
+from gencheck.engines.servers.counted_ids import add_prompt_ids, without_incomplete_ids
+from gencheck.engines.servers.openai import OPENAI_FEATURES, OpenAIServer, model_cards, owned_by
+from gencheck.engines.servers.openapi import request_fields
+from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Reply

@@ -3,8 +3,8 @@
 import re
 from typing import Any, ClassVar
 
-from gencheck.engines.openai import OpenAIServer, model_cards
 from gencheck.engines.server import same_names, translated
+from gencheck.engines.servers.openai import OpenAIServer, model_cards
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import entry_logprob, finish_reason
 from gencheck.records.engine_info import EngineInfo

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from gencheck.engines.mii_base import MiiServer, mii_info, stop_field
-from gencheck.engines.openai import OpenAIServer, owned_by
 from gencheck.engines.server import same_names
-from gencheck.engines.spelling import greedy_as_top_k, no_top_k_as
+from gencheck.engines.servers.mii_base import MiiServer, mii_info, stop_field
+from gencheck.engines.servers.openai import OpenAIServer, owned_by
+from gencheck.engines.servers.spelling import greedy_as_top_k, no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.request import Request

@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gencheck.engines.base import Engine, EngineOptions
-from gencheck.engines.library_echo import EchoRemover
+from gencheck.engines.libraries.echo import EchoRemover
 from gencheck.engines.processes import end_process_tree, last_words, start_process
 from gencheck.engines.worker.main import GREETING, answer_all
 from gencheck.readers.openai_reply import finish_reason
@@ -28,7 +28,7 @@ from gencheck.records.precision import precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
 from gencheck.records.secrets import printable_command, without_secrets
 
-_WORKER = Path(__file__).parent / "worker"
+_WORKER = Path(__file__).parent.parent / "worker"
 _START_SECONDS = 120.0
 _LOAD_SECONDS = 3600.0
 _POLL_SECONDS = 0.2

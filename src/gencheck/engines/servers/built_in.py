@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gencheck.engines.openai import OpenAIServer, model_cards, owned_by
+from gencheck.engines.servers.openai import OpenAIServer, model_cards, owned_by
 from gencheck.engines.transport import Transport
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.precision import precision_of_dtype

@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from gencheck.engines.base import EngineOptions
-from gencheck.engines.command import model_for_script
-from gencheck.engines.example_script import ExampleScript
+from gencheck.engines.scripts.command import model_for_script
+from gencheck.engines.scripts.example_script import ExampleScript
 from gencheck.readers.habana import HABANA_PRINTOUT
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request, Settings

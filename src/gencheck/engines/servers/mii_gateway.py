@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 from urllib.parse import quote
 
-from gencheck.engines.mii_base import MiiServer, mii_info, stop_field
-from gencheck.engines.routed import RoutedServer
 from gencheck.engines.server import same_names, translated
-from gencheck.engines.spelling import no_top_k_as
+from gencheck.engines.servers.mii_base import MiiServer, mii_info, stop_field
+from gencheck.engines.servers.routed import RoutedServer
+from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import finish_reason
 from gencheck.records.engine_info import EngineInfo

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from gencheck.engines.base import EngineOptions
-from gencheck.engines.example_script import ExampleScript
+from gencheck.engines.scripts.example_script import ExampleScript
 from gencheck.readers.trtllm_run import TRTLLM_PRINTOUT
 from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Exchange, Reply

@@ -7,9 +7,9 @@ name that the model's own list of inputs has for it.
 from typing import Any, ClassVar
 from urllib.parse import quote
 
-from gencheck.engines.routed import RoutedServer
 from gencheck.engines.server import translated
-from gencheck.engines.spelling import greedy_as_top_k, no_top_k_as
+from gencheck.engines.servers.routed import RoutedServer
+from gencheck.engines.servers.spelling import greedy_as_top_k, no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.readers.echo import echo_length
 from gencheck.readers.openai_reply import finish_reason

@@ -2,9 +2,9 @@
 
 from typing import Any, ClassVar
 
-from gencheck.engines.counted_ids import add_prompt_ids
-from gencheck.engines.openai import OPENAI_FEATURES, OPENAI_FIELDS, OpenAIServer, model_cards, owned_by
 from gencheck.engines.server import same_names, translated
+from gencheck.engines.servers.counted_ids import add_prompt_ids
+from gencheck.engines.servers.openai import OPENAI_FEATURES, OPENAI_FIELDS, OpenAIServer, model_cards, owned_by
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import entry_logprob, finish_reason
 from gencheck.records.engine_info import EngineInfo

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from gencheck.engines.base import EngineOptions
-from gencheck.engines.script import ScriptEngine, exchanges_in
+from gencheck.engines.scripts.script import ScriptEngine, exchanges_in
 from gencheck.readers.echo import echo_length
 from gencheck.readers.sources import read_printed
 from gencheck.records.engine_info import EngineInfo

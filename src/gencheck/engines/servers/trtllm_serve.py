@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gencheck.engines.openai import OpenAIServer, owned_by
-from gencheck.engines.spelling import greedy_as_top_k, no_top_k_as
+from gencheck.engines.servers.openai import OpenAIServer, owned_by
+from gencheck.engines.servers.spelling import greedy_as_top_k, no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.request import Request

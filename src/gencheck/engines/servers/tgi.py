@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from gencheck.engines.counted_ids import without_incomplete_ids
-from gencheck.engines.openai import OpenAIServer
 from gencheck.engines.server import same_names, translated
-from gencheck.engines.spelling import no_top_k_as
+from gencheck.engines.servers.counted_ids import without_incomplete_ids
+from gencheck.engines.servers.openai import OpenAIServer
+from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import finish_reason, token_logprob
 from gencheck.records.engine_info import EngineInfo

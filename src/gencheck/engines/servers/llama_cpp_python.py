@@ -2,11 +2,11 @@
 
 from typing import Any, ClassVar
 
-from gencheck.engines.counted_ids import add_prompt_ids
-from gencheck.engines.openai import OPENAI_FIELDS, OpenAIServer, model_cards
-from gencheck.engines.openapi import openapi, request_fields
 from gencheck.engines.server import same_names
-from gencheck.engines.spelling import no_top_k_as
+from gencheck.engines.servers.counted_ids import add_prompt_ids
+from gencheck.engines.servers.openai import OPENAI_FIELDS, OpenAIServer, model_cards
+from gencheck.engines.servers.openapi import openapi, request_fields
+from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Reply

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gencheck.engines.base import Engine, EngineOptions
-from gencheck.engines.command import PROMPT_PLACEHOLDERS, Command, placeholders_in
-from gencheck.engines.habana import Habana
-from gencheck.engines.script import split_command
-from gencheck.engines.trtllm_run import TrtllmRun
+from gencheck.engines.scripts.command import PROMPT_PLACEHOLDERS, Command, placeholders_in
+from gencheck.engines.scripts.habana import Habana
+from gencheck.engines.scripts.script import split_command
+from gencheck.engines.scripts.trtllm_run import TrtllmRun
 
 _READY_FORMS = {"run_generation.py": Habana, "run.py": TrtllmRun}
 

@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from typing import ClassVar
 
 from gencheck.engines.base import EngineOptions
-from gencheck.engines.command import filled, model_for_script, placeholders_in
-from gencheck.engines.script import ScriptEngine
+from gencheck.engines.scripts.command import filled, model_for_script, placeholders_in
+from gencheck.engines.scripts.script import ScriptEngine
 from gencheck.readers.base import Reader, Unreadable
 from gencheck.records.errors import EngineLost, GencheckError
 from gencheck.records.exchange import Exchange, Reply

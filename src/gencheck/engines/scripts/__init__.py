@@ -1,0 +1,1 @@
+"""Engines that are started anew for each batch of prompts. `table` lists them."""
