@@ -1,10 +1,15 @@
 import os
+from contextlib import ExitStack
 
 import pytest
+import stamina
 from hypothesis import settings
 
 from gencheck.cli import exit_status_of
+from gencheck.records import secrets
 from rig.paths import SMOLLM
+from tests.mock_server import mock_server
+from tests.report_files import ReportFiles
 from tests.tiny import built_in, make_model, reference_of
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -16,6 +21,14 @@ def require(program):
     if not program.exists():
         missing = pytest.fail if os.environ.get("GENCHECK_REQUIRE_ENGINES") else pytest.skip
         missing(f"{program.parent.parent.name} is not installed; run `make engines`")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process_state():
+    """Retries do not wait, and no test knows another's API keys."""
+    secrets._learnt.clear()
+    with stamina.set_testing(True, attempts=100, cap=True):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +57,18 @@ def healthy(tiny_reference):
 @pytest.fixture(scope="session")
 def smollm():
     return reference_of(SMOLLM)
+
+
+@pytest.fixture
+def mock():
+    """Starts mock servers, each in the mode given."""
+    with ExitStack() as stack:
+        yield lambda mode="ok": stack.enter_context(mock_server(mode))
+
+
+@pytest.fixture
+def files(tmp_path):
+    return ReportFiles(tmp_path)
 
 
 @pytest.fixture

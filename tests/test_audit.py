@@ -12,7 +12,7 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
-from gencheck.scorers.evidence import Evidence
+from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.local import LocalScorer
 from gencheck.server.generator import Generator
 from tests.tiny import built_in, problems
@@ -115,8 +115,8 @@ def test_check_takes_token_ids(tiny_reference, tiny):
 def test_a_marked_token_is_widened_to_whole_characters(tiny_reference, row, begun):
     output = [tiny_reference.card.vocabulary.id_of(piece) for piece in ("a", "ðŁ", "ĺ", "Ģ", "b")]
     exchange = Exchange(id="1", request=Request.raw("Hi"), reply=Reply(token_ids=output))
-    evidence = Evidence([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener(), own_weights=False))
-    spot = evidence.spot(exchange, evidence.scores(exchange), row)
+    inputs = JudgeInput([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener(), own_weights=False))
+    spot = inputs.spot(exchange, inputs.scores(exchange), row)
     assert (spot.before, spot.marked, spot.after) == ("a", "😀", "b")
     assert spot.expected.startswith(begun + " ")
 

@@ -13,7 +13,7 @@ import pytest
 
 import gencheck
 from gencheck.engines.launching import free_port
-from gencheck.records.secrets import printable_command
+from gencheck.records.secrets import learn_keys, without_keys
 
 KEY = "sk-a-key-that-must-not-be-kept"
 MODELS = json.dumps({"data": [{"id": "served"}]})
@@ -23,7 +23,7 @@ REPLY = json.dumps(
 
 
 @contextmanager
-def server(answer):
+def server(answer, listing=200):
     """`answer(handler, count)` writes the reply to the count-th POST."""
     posts = []
 
@@ -35,7 +35,7 @@ def server(answer):
             self.wfile.write(body.encode())
 
         def do_GET(self):
-            self.send(*((200, MODELS) if self.path == "/v1/models" else (404, "")))
+            self.send(*((listing, MODELS) if self.path == "/v1/models" else (404, "")))
 
         def do_POST(self):
             posts.append(self.rfile.read(int(self.headers["Content-Length"])))
@@ -110,6 +110,22 @@ def test_a_mistake_on_the_command_line(command, arguments, words):
     assert_one_sentence(command(*(word.replace("1:{port}", f"1:{free_port()}") for word in arguments)), words)
 
 
+def test_a_gateway_that_fails_on_everything_may_want_a_key(command):
+    with server(lambda h, _: h.send(500, '{"error": "no"}'), listing=500) as (url, _):
+        assert_one_sentence(command("run", url), "needs an API key in GENCHECK_API_KEY")
+
+
+def test_a_url_without_a_command(command):
+    status, _, err = command("http://127.0.0.1:8080")
+    assert (status, "gencheck run http://127.0.0.1:8080 --model MODEL" in err) == (2, True)
+
+
+def test_unusable_weights_are_refused_before_the_engine_is_asked(command, tiny, tmp_path):
+    with server(lambda h, _: h.send(200, REPLY)) as (url, posts):
+        assert_one_sentence(command("run", url, "-m", tiny, "--weights", tmp_path), "holds no weights")
+    assert posts == []
+
+
 def test_a_wrong_served_name(command):
     with server(lambda h, _: h.send(200, REPLY)) as (url, _):
         assert_one_sentence(command("run", url, "--served-name", "other"), "set --served-name to served")
@@ -136,7 +152,8 @@ def test_the_key_is_sent_and_never_kept(command, monkeypatch, tmp_path):
     "form", ["--api-key {}", "use_auth_token='{}'", "api_key=['{}']", "{{'api_key': '{}'}}", "token={}", "//me:{}@host"]
 )
 def test_a_key_in_a_command_is_hidden(form):
-    shown = printable_command(f"serve --max_tokens 9 eos_token=x http:{form.format(KEY)}")
+    learn_keys(typed := f"serve --max_tokens 9 eos_token=x http:{form.format(KEY)}")
+    shown = without_keys(typed)
     assert KEY not in shown
     assert shown.startswith("serve --max_tokens 9 eos_token=x")
 

@@ -10,12 +10,14 @@ from pathlib import Path
 import click
 import pytest
 
+import gencheck
 from gencheck.checks.table import CHECKS
 from gencheck.cli import cli
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.sweep.specification import Specification
 from rig.generated_docs import DOCS, PAGES
 from rig.paths import SMOLLM
+from tests.playback import RECORDED, Playback
 from tests.tiny import built_in
 
 WRITTEN = [DOCS.parent / "README.md", *(page for page in sorted(DOCS.glob("*.md")) if page.name not in PAGES)]
@@ -72,3 +74,13 @@ def test_help_imports_nothing_heavy():
     code = "import sys; from gencheck.cli import exit_status_of; exit_status_of(['--help']); print(list(sys.modules))"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not any(f"'{name}'" in imported for name in ("torch", "numpy", "pydantic", "rich", "httpx2"))
+
+
+def test_the_ci_job_stops_an_engine_that_is_noisier_than_its_precision(monkeypatch, tmp_path):
+    (job,) = blocks("yaml")
+    assert job == (DOCS.parent / "examples" / "github-actions.yml").read_text()
+    _, name, *arguments = shlex.split(re.search(r"gencheck run.*?\.md", job, re.S)[0])
+    options = cli.commands[name].make_context(name, arguments).params
+    kept = {name: options[name] for name in ("precision", "junit", "html", "markdown")}
+    monkeypatch.chdir(tmp_path)
+    assert [gencheck.run(Playback(noise), baseline=RECORDED, **kept).exit_status for noise in (0.08, 0.45)] == [0, 1]

@@ -9,8 +9,8 @@ from gencheck.model.card import read_card
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.request import Request
-from gencheck.records.scores import Alteration, Replay
-from gencheck.reference.comparison import damaged_tensors
+from gencheck.records.scores import ModelChange, Replay
+from gencheck.reference.comparison import compare_tensors
 from gencheck.reference.placement import choose_placement, room_in_container
 from gencheck.scorers.local import LocalScorer
 from gencheck.server.generator import Generator
@@ -35,8 +35,8 @@ ARCHITECTURES = {
 }
 
 
-def assert_like_the_plain_pass(reference, model, alteration=Alteration()):  # noqa: B008
-    for replay, scores in zip(REPLAYS, reference.score([(replay, alteration) for replay in REPLAYS]), strict=True):
+def assert_like_the_plain_pass(reference, model, model_change=ModelChange()):  # noqa: B008
+    for replay, scores in zip(REPLAYS, reference.score([(replay, model_change) for replay in REPLAYS]), strict=True):
         with torch.no_grad():
             logits = model(torch.tensor([replay.prompt + replay.output])).logits[0, len(replay.prompt) - 1 :]
         np.testing.assert_allclose(scores.top_logits, logits.topk(scores.top_logits.shape[1]).values, atol=2e-3)
@@ -62,8 +62,8 @@ def test_streamed_weights_give_the_same_scores(name):
 
 def test_alterations_share_a_pass_and_equal_an_altered_model(tiny_reference, tmp_path):
     other = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, rope={"rope_theta": 500.0}))
-    assert_like_the_plain_pass(tiny_reference, other, Alteration(rope_base=500))
-    jobs = [(REPLAYS[0], change) for change in (Alteration(), Alteration(rope_scale=3), Alteration(window=4))]
+    assert_like_the_plain_pass(tiny_reference, other, ModelChange(rope_base=500))
+    jobs = [(REPLAYS[0], change) for change in (ModelChange(), ModelChange(rope_scale=3), ModelChange(window=4))]
     passes = []
     with tiny_reference.model.register_forward_pre_hook(lambda *_: passes.append(1)):
         scores = tiny_reference.score(jobs)
@@ -78,7 +78,7 @@ def test_a_gguf_file_on_its_own_is_the_same_model(name):
     text = "Steps:\n\n1. Mix 250 g, 世界"
     assert file.card.vocabulary.encode(text) == source.card.vocabulary.encode(text)
     assert file.card.end_tokens == source.card.end_tokens
-    ours, theirs = (reference.score([(REPLAYS[0], Alteration())])[0] for reference in (file, source))
+    ours, theirs = (reference.score([(REPLAYS[0], ModelChange())])[0] for reference in (file, source))
     np.testing.assert_allclose(ours.margins, theirs.margins, atol=0.1)
 
 
@@ -92,7 +92,7 @@ def test_a_gguf_file_on_its_own_is_the_same_model(name):
     ],
 )
 def test_damaged_tensors_are_named(damage, kind, tensor):
-    found = damaged_tensors(read_card(SMOLLM), str(gguf_file("f16", damage)), Listener())
+    found, _ = compare_tensors(read_card(SMOLLM), str(gguf_file("f16", damage)), Listener())
     assert {each.kind for each in found} == {kind}
     assert tensor in [each.tensor for each in found]
 

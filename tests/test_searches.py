@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gencheck.options import Options
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.run import Run, Trial
 from gencheck.reports import junit, markdown
-from gencheck.runner.options import Options
 from gencheck.sweep import bisection, matrix
 from gencheck.sweep.specification import Specification
 from gencheck.sweep.trying import Attempt

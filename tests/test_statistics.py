@@ -11,7 +11,7 @@ from gencheck.records.scores import NO_TOKEN, Scores
 from gencheck.reference.sampler import pick_token
 from gencheck.reference.summaries import summarise
 from gencheck.stats import budget
-from gencheck.stats.noise import Choices, break_point, excess_nats, fit_noise, wild_chance
+from gencheck.stats.noise import Choices, break_point, excess_nats, fit_noise, outlier_chance
 from gencheck.stats.penalties import REACHES, repeats
 from gencheck.stats.sampling import Sampler, departures
 
@@ -66,7 +66,7 @@ def test_one_token_never_fails_an_engine():
     choices = noisy_greedy(np.random.default_rng(1), 0.01)
     choices.margins[5] = 40
     assert excess_nats(choices, 0.05) == 0
-    assert wild_chance(choices, 2, 0.003) == 1
+    assert outlier_chance(choices, 2, 0.003) == 1
 
 
 @settings(max_examples=15)

@@ -14,10 +14,10 @@ import pytest
 
 import gencheck
 from gencheck.engines.launching import running
+from gencheck.options import Options
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Reply
-from gencheck.runner.options import Options
 from gencheck.sweep import matrix
 from gencheck.sweep.journal import key_of
 from gencheck.sweep.specification import Specification

@@ -5,14 +5,14 @@ import random
 import pytest
 
 import gencheck
+from gencheck.baseline.from_engine import record_engine
 from gencheck.engines.base import Engine
+from gencheck.options import Options
 from gencheck.records.baseline import save_baseline
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Reply
-from gencheck.runner.options import Options
-from gencheck.runner.recording_engine import record_engine
 from tests.playback import WORDS
 from tests.tiny import problems
 

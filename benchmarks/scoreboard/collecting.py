@@ -11,12 +11,12 @@ from benchmarks.scoreboard.top_five import TopFive
 from benchmarks.stopwatch import Stopwatch
 from gencheck.engines.registry import open_engine
 from gencheck.model.card import ModelCard, read_card
+from gencheck.options import Options
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.files import save_record
 from gencheck.records.request import NEUTRAL
 from gencheck.reference.options import ReferenceOptions
-from gencheck.runner.options import Options
 from gencheck.scorers.local import LocalScorer, load_reference
 
 

@@ -29,4 +29,4 @@ for name in sys.argv[1:] or (*WHOLE, *IN_PROCESS):
         measured.append(figure)
         print(" | ".join(figure), flush=True)
 if not sys.argv[1:]:
-    write_section("speed", table(("What", "Measured", "Target"), measured))
+    write_section("speed", table(("What", "Measured"), measured))

@@ -18,7 +18,7 @@ from gencheck.checks import prompts
 from gencheck.model.card import read_card
 from gencheck.records.events import Listener
 from gencheck.records.request import Message
-from gencheck.records.scores import Alteration, Replay
+from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.options import ReferenceOptions
 from gencheck.reference.replay import Reference
 from rig.ggufs import gguf_file
@@ -89,7 +89,7 @@ def replay(model: str, replies: str, tokens: str, max_memory: str, out: str) -> 
     random = Random(0)
     sequences = [tuple(random.choices(range(100, 49_000), k=int(tokens) + 8)) for _ in range(int(replies))]
     started = time.perf_counter()
-    scores = reference.score([(Replay(ids[:8], ids[8:]), Alteration()) for ids in sequences])
+    scores = reference.score([(Replay(ids[:8], ids[8:]), ModelChange()) for ids in sequences])
     Path(out).write_text(json.dumps({"seconds": time.perf_counter() - started, "logits": scores[0].chosen.tolist()}))
 
 

@@ -13,7 +13,6 @@ GENCHECK = [sys.executable, "-m", "gencheck"]
 class Figure(NamedTuple):
     what: str
     measured: str
-    target: str = ""
 
 
 class Cost(NamedTuple):

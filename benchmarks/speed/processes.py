@@ -13,11 +13,10 @@ from rig.servers import llama_server
 
 def start_up(folder: Path) -> Iterator[Figure]:
     (folder / "reply.txt").write_text("Hello.")
-    for what, arguments, target in (("--help", ["--help"], "0.3 s"), ("audit", ["audit", folder / "reply.txt"], "1 s")):
+    for what, arguments in (("--help", ["--help"]), ("audit", ["audit", folder / "reply.txt"])):
         yield Figure(
             f"`gencheck {what}`, start to end",
             f"{min(process_cost(*GENCHECK, *arguments) for _ in range(3)).seconds:.2f} s",
-            target,
         )
 
 
@@ -33,29 +32,29 @@ def large_log(folder: Path) -> Iterator[Figure]:
                 )
         cost = process_cost(*GENCHECK, "audit", path, "--html", folder / "page.html")
         measured = f"{path.stat().st_size / 1e6 / cost.seconds:.1f} MB/s, {cost.gigabytes * 1000:.0f} MB"
-        yield Figure(f"`audit` with no model, {count:,} replies", measured, "5 MB/s, flat" * (count > 10_000))
+        yield Figure(f"`audit` with no model, {count:,} replies", measured)
 
 
 def live_run(folder: Path) -> Iterator[Figure]:
     job("gguf_file")
     out, baseline = folder / "run.json", folder / "baseline.json"
     recording = process_cost(*GENCHECK, "record", "--model", SMOLLM, "--out", baseline)
-    yield Figure("`record`", f"{recording.seconds:.0f} s, {baseline.stat().st_size / 1000:.0f} KB", "500 KB")
-    with llama_server(HOME / "models" / "SmolLM2-135M-Instruct-Q8_0.gguf") as url:
-        for what, arguments, target in (
-            ("`run --depth quick`", ["--model", SMOLLM, "--depth", "quick"], "25 s, 2 GB"),
-            ("`run --baseline`", ["--baseline", baseline], "2 s"),
+    yield Figure("`record`", f"{recording.seconds:.0f} s, {baseline.stat().st_size / 1000:.0f} KB")
+    with llama_server(HOME / "gguf" / "SmolLM2-135M-Instruct-Q8_0.gguf") as url:
+        for what, arguments in (
+            ("`run --depth quick`", ["--model", SMOLLM, "--depth", "quick"]),
+            ("`run --baseline`", ["--baseline", baseline]),
         ):
             cost = process_cost(*GENCHECK, "run", url, *arguments, "--out", out)
             run = json.loads(out.read_text())
             waited = run["seconds"]["engine"]
             measured = f"{cost.seconds - waited:.1f} s, {cost.gigabytes:.2f} GB ({run['verdict']})"
-            yield Figure(f"{what} on llama-server, beyond waiting", measured, target)
+            yield Figure(f"{what} on llama-server, beyond waiting", measured)
 
 
 def four_bit_run(folder: Path) -> Iterator[Figure]:
     cost = process_cost(*GENCHECK, "audit", SAVED_RUNS / "q4.0.quick.json.gz", "--model", SMOLLM)
-    yield Figure("Judging a saved quick run of Q4_0", f"{cost.seconds:.1f} s, {cost.gigabytes:.2f} GB", "25 s, 2 GB")
+    yield Figure("Judging a saved quick run of Q4_0", f"{cost.seconds:.1f} s, {cost.gigabytes:.2f} GB")
 
 
 def audit_against_generation(folder: Path) -> Iterator[Figure]:
@@ -65,7 +64,7 @@ def audit_against_generation(folder: Path) -> Iterator[Figure]:
     ).seconds
     verdict = json.loads((folder / "run.json").read_text())["verdict"]
     measured = f"{auditing:.0f} s against {generating:.0f} s: {auditing / generating:.2f} ({verdict})"
-    yield Figure("`audit --model` of 64 replies of 96 tokens, against generating them", measured, "0.5")
+    yield Figure("`audit --model` of 64 replies of 96 tokens, against generating them", measured)
 
 
 def scaling(folder: Path) -> Iterator[Figure]:
@@ -75,7 +74,6 @@ def scaling(folder: Path) -> Iterator[Figure]:
         yield Figure(
             f"Replay of {replies} replies of 64 tokens",
             f"{seconds:.1f} s, {cost.gigabytes:.2f} GB",
-            "linear, flat" * (replies > 16),
         )
 
 
@@ -83,9 +81,7 @@ def large_models(folder: Path) -> Iterator[Figure]:
     wide, large, out = folder / "wide", folder / "large", folder / "scores.json"
     job("make_random_model", "wide", wide)
     peak = job("replay", wide, 1, 8000, 0, out).gigabytes
-    yield Figure(
-        "One reply of 8,000 tokens, 150,000-token vocabulary", f"{peak:.2f} GB", "far below its logits' 4.8 GB"
-    )
+    yield Figure("One reply of 8,000 tokens, 150,000-token vocabulary", f"{peak:.2f} GB")
     job("make_random_model", "large", large)
     size, results = sum(file.stat().st_size for file in large.glob("*.safetensors")) / 1e9, []
     for limit in (3 * 10**9, 0):
@@ -95,7 +91,6 @@ def large_models(folder: Path) -> Iterator[Figure]:
         yield Figure(
             f"A random model of {size:.1f} GB, {how}",
             f"{cost.gigabytes:.2f} GB, {results[-1]['seconds']:.1f} s",
-            "3 GB" * bool(limit),
         )
     difference = max(abs(a - b) for a, b in zip(results[0]["logits"], results[1]["logits"], strict=True))
-    yield Figure("… largest difference in a logit", f"{difference:.0e}", "the same scores")
+    yield Figure("… largest difference in a logit", f"{difference:.0e}")

@@ -12,7 +12,7 @@ from benchmarks.speed.measuring import Figure, fastest
 from benchmarks.stopwatch import Stopwatch
 from gencheck.model.card import read_card
 from gencheck.records.events import Listener
-from gencheck.records.scores import Alteration, Replay
+from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.matmul import linear
 from gencheck.reference.options import ReferenceOptions
 from gencheck.reference.replay import Reference
@@ -26,7 +26,7 @@ def replay() -> Iterator[Figure]:
     total, generated = sum(len(p) + len(o) for p, o in pairs), sum(len(output) for _, output in pairs)
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + o) for p, o in pairs], batch_first=True)
     reference = Reference(read_card(SMOLLM), ReferenceOptions(device="cpu"), Listener())
-    jobs = [(Replay(tuple(prompt), tuple(output)), Alteration()) for prompt, output in pairs]
+    jobs = [(Replay(tuple(prompt), tuple(output)), ModelChange()) for prompt, output in pairs]
     weights = [layer.weight for layer in model.model.modules() if isinstance(layer, torch.nn.Linear)]
     inputs = {width: torch.randn(total, width) for width in {weight.shape[1] for weight in weights}}
 
@@ -44,10 +44,8 @@ def replay() -> Iterator[Figure]:
     yield Figure("Plain padded replay", f"{plain:.1f} s")
     yield Figure("The weight multiplications alone: torch's default, and oneDNN", f"{limit:.2f} s, {best_limit:.2f} s")
     yield Figure("gencheck's replay", f"{ours:.2f} s")
-    yield Figure(
-        "… against the multiplications: default, oneDNN", f"{ours / limit:.2f}×, {ours / best_limit:.2f}×", "1.25×"
-    )
-    yield Figure("… faster than `generate`", f"{generating / ours:.1f}×", "4.5×")
+    yield Figure("… against the multiplications: default, oneDNN", f"{ours / limit:.2f}×, {ours / best_limit:.2f}×")
+    yield Figure("… faster than `generate`", f"{generating / ours:.1f}×")
 
 
 def diagnosis() -> Iterator[Figure]:
@@ -56,4 +54,4 @@ def diagnosis() -> Iterator[Figure]:
         gencheck.audit(SAVED_RUNS / f"{name}.0.quick.json.gz", model=SMOLLM, listener=watch)
         replaying, looking = watch.between("Replaying", "Looking"), watch.between("Looking", "Judging")
         measured = f"{looking / replaying:.1f} replays, {looking:.0f} s"
-        yield Figure(f"Diagnosis of the saved run `{name}`", measured, "15 replays")
+        yield Figure(f"Diagnosis of the saved run `{name}`", measured)

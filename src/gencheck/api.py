@@ -4,23 +4,24 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from gencheck.auditing.audit import audit_exchanges, audit_files
+from gencheck.options import Options
 from gencheck.readers.prompts import read_prompts
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
-from gencheck.records.files import describe_invalid
+from gencheck.records.files import describe_invalid, read_text
 from gencheck.records.request import Request, Settings
 from gencheck.records.run import Run
+from gencheck.records.secrets import learn_keys
 from gencheck.reports.formats import FORMATS, Outputs
 from gencheck.runner.against import run_both
-from gencheck.runner.audit import audit_exchanges, audit_files
-from gencheck.runner.examination import new_run
 from gencheck.runner.live import run_engine
-from gencheck.runner.options import Options
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Request
 """Text, token ids, or chat messages."""
@@ -33,34 +34,55 @@ def run(
     model: object = None,
     *,
     prompt: Prompt | None = None,
-    prompts: Sequence[Prompt] | str | PathLike[str] = (),
+    prompts: Sequence[Prompt | PathLike[str]] | str | PathLike[str] = (),
     listener: Listener | None = None,
     **keywords: Any,
 ) -> Run:
     """Probes a live engine: a URL, `KIND:ARGUMENT`, a loaded engine object or a function."""
+    learn_keys(target)
     settings, outputs, options = _sorted_out({"model": model, **keywords})
-    listed = read_prompts(fspath(prompts)) if isinstance(prompts, str | PathLike) else prompts
-    requests = [_request(each, settings) for each in ([] if prompt is None else [prompt]) + list(listed)]
-    if not requests and (settings or options.get("repeat", 1) != 1):
-        raise GencheckError("Sampling settings and --repeat apply to your own case; add --prompt or --prompts.")
-    if not all(request.has_prompt for request in requests):
-        raise GencheckError("A prompt is empty; give it some text.")
-    chosen = Options(**{"shrink": "markdown" in outputs.paths, **options}, requests=requests)
-    inputs = [chosen.baseline, chosen.weights, chosen.model, prompts if isinstance(prompts, str | PathLike) else None]
-    outputs.refuse_to_replace(inputs)
-    return outputs.of(
-        lambda: (run_engine if chosen.against is None else run_both)(target, chosen, listener or Listener())
-    )
+    listed = [
+        *([] if prompt is None else [prompt]),
+        *([Path(prompts)] if isinstance(prompts, str | PathLike) else prompts),
+    ]
+    files = [each for each in listed if isinstance(each, PathLike)]
+    outputs.refuse_to_replace([*files, *map(options.get, ("baseline", "weights", "model", "launch_log"))])
+
+    def judge() -> Run:
+        own = [
+            found for each in listed for found in (read_prompts(fspath(each)) if isinstance(each, PathLike) else [each])
+        ]
+        requests = [_request(each, settings) for each in own]
+        if not requests and (settings or options.get("repeat", 1) != 1):
+            raise GencheckError("Sampling settings and --repeat apply to your own prompts; add --prompt or --prompts.")
+        if not all(request.has_prompt for request in requests):
+            raise GencheckError("A prompt is empty; give it some text.")
+        chosen = Options(**{"shrink": "markdown" in outputs.paths, **options}, requests=requests)
+        typed = {"prompt": [each for each in listed if not isinstance(each, PathLike)], "prompts": files}
+        rerun = chosen.as_command("run", target, **typed, **settings, **outputs.paths)
+        return (run_engine if chosen.against is None else run_both)(target, chosen, listener or Listener(), rerun)
+
+    return outputs.of(judge)
 
 
 def audit(
-    *files: str | PathLike[str], prompt: Prompt | None = None, listener: Listener | None = None, **keywords: Any
+    *files: str | PathLike[str],
+    prompt: Prompt | PathLike[str] | None = None,
+    listener: Listener | None = None,
+    **keywords: Any,
 ) -> Run:
-    """Judges saved output. `prompt` and sampling settings supply what the files lack."""
+    """Judges saved output. `prompt` (text, or a Path to read) and sampling settings supply what the files lack."""
     settings, outputs, options = _sorted_out(keywords)
-    paths, given = [fspath(file) for file in files], _request(prompt or "", settings)
-    outputs.refuse_to_replace(paths)
-    return outputs.of(lambda: audit_files(paths, given, Options(**options), listener or Listener()))
+    paths, prompt_file = [fspath(file) for file in files], fspath(prompt) if isinstance(prompt, PathLike) else None
+    outputs.refuse_to_replace([*paths, prompt_file, *map(options.get, ("weights", "model"))])
+
+    def judge() -> Run:
+        chosen, given = Options(**options), _request(read_text(prompt_file) if prompt_file else prompt or "", settings)
+        typed = {"prompt_file": prompt_file} if prompt_file else {"prompt": prompt and [prompt]}
+        rerun = chosen.as_command("audit", *paths, **typed, **settings, **outputs.paths)
+        return audit_files(paths, given, chosen, listener or Listener(), rerun)
+
+    return outputs.of(judge)
 
 
 def check(
@@ -78,7 +100,7 @@ def check(
     reply = Reply(text=output) if isinstance(output, str) else Reply(token_ids=_ids(output))
     reply.finish_reason = finish_reason
     exchange, chosen = Exchange(id="1", request=_request(prompt, settings), reply=reply), Options(**options)
-    return outputs.of(lambda: audit_exchanges(new_run("audit", chosen), [exchange], chosen, Listener()))
+    return outputs.of(lambda: audit_exchanges([exchange], chosen, Listener()))
 
 
 def assert_passes(result: Run) -> Run:

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gencheck.engines import script
 from gencheck.engines.base import EngineOptions
+from gencheck.engines.scripts import script
 from gencheck.engines.scripts.table import SCRIPTS
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError
 from gencheck.records.request import Request

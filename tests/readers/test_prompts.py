@@ -32,6 +32,9 @@ def test_records_with_settings(write):
         ('{"seed": 1}', "either a prompt or messages"),
         ('{"prompt": "a', "not valid JSON"),
         ("[1]", "one JSON object"),
+        ('{"prompt": "a", "tools": []}', "cannot send tools"),
+        ('{"messages": [{"role": "assistant", "content": null, "tool_calls": [{}]}]}', "cannot send tools"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "cannot send images"),
     ],
 )
 def test_a_bad_line_is_named(write, line, complaint):
@@ -45,3 +48,16 @@ def test_a_bad_line_is_named(write, line, complaint):
 def test_too_few_and_too_many(write, content, complaint):
     with pytest.raises(GencheckError, match=complaint):
         read_prompts(write(content))
+
+
+def test_a_curl_command_is_not_taken_for_a_prompt(write):
+    with pytest.raises(GencheckError, match="it is a curl command"):
+        read_prompts(write("curl http://localhost:8000/v1/chat/completions -d '{}'\n"))
+    assert read_prompts(write("curl is a tool for\n")) == [Request(prompt="curl is a tool for")]
+
+
+def test_text_parts_are_joined_as_servers_join_them(write):
+    parts = '[{"type": "text", "text": "Paris?"}, {"type": "text", "text": "Answer"}]'
+    assert read_prompts(write(f'{{"messages": [{{"role": "user", "content": {parts}}}]}}')) == [
+        Request.chat("Paris?\nAnswer")
+    ]

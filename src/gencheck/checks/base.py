@@ -1,27 +1,42 @@
 """What a check is: something to ask, and a judge that works from exchanges and scores alone."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from gencheck.checks.probing import Probing
+from gencheck.checks.prober import Prober
 from gencheck.records.exchange import Exchange
-from gencheck.records.finding import Blame, Finding, Measure, Severity, Spot
-from gencheck.records.finding import Evidence as Shown
+from gencheck.records.finding import Blame, Evidence, Finding, Measure, Severity, Spot
 from gencheck.records.run import Depth, Noise, SettingReading
-from gencheck.scorers.evidence import Evidence
+from gencheck.scorers.judge_input import JudgeInput
 
 
 class Skip(Exception):
     """The check cannot be made. The message says why."""
 
 
-@dataclass
+class Inconclusive(Skip):
+    """The check cannot be made for a reason that leaves the engine in doubt, so the run cannot pass."""
+
+
+@dataclass(frozen=True)
 class Judgement:
     checked: str
-    findings: list[Finding] = field(default_factory=list)
+    """What was checked, with a `{}` for each of `counts`; or why it was not."""
+    findings: Sequence[Finding] = ()
     noise: Noise | None = None
-    sampling: list[SettingReading] = field(default_factory=list)
+    sampling: Sequence[SettingReading] = ()
+    counts: tuple[int, ...] = ()
+    """They add up over the batches of an audit. The first is the number of replies."""
+    outcome: Literal["made", "skipped", "inconclusive"] = "made"
+
+    @classmethod
+    def of_skip(cls, skip: Skip) -> "Judgement":
+        return cls(str(skip), outcome="inconclusive" if isinstance(skip, Inconclusive) else "skipped")
+
+    @property
+    def note(self) -> str:
+        return self.checked.format(*(f"{count:,}" for count in self.counts)) if self.counts else self.checked
 
 
 @dataclass(frozen=True)
@@ -29,8 +44,9 @@ class Check:
     name: str
     finds: tuple[str, ...]
     """Finding ids. ID:PARAMETER is that finding for one parameter alone."""
-    judge: Callable[[Evidence], Judgement]
-    ask: Callable[[Probing], None] | None = None
+    judge: Callable[[JudgeInput], Judgement] | None
+    """It changes nothing, so the order of the checks does not matter. None for one that is judged from the ledger."""
+    ask: Callable[[Prober], None] | None = None
     depth: Depth = "standard"
     """The lowest depth that runs it."""
     needs_reference: bool = True
@@ -49,7 +65,7 @@ def finding(
     fix: str = "",
     **params: Any,
 ) -> Finding:
-    shown = Shown(spot=spot, measures=list(measures), seen=len(exchanges) if out_of else None, out_of=out_of)
+    shown = Evidence(spot=spot, measures=list(measures), seen=len(exchanges) if out_of else None, out_of=out_of)
     ids = [exchange.id for exchange in exchanges]
     return Finding(
         id=finding_id,
@@ -63,14 +79,14 @@ def finding(
     )
 
 
-def require_sound_basics(evidence: Evidence) -> None:
-    if evidence.scorer and evidence.is_erratic:
-        raise Skip("the engine is already far off on ordinary prompts")
+def require_low_noise(inputs: JudgeInput) -> None:
+    if inputs.scorer and inputs.calibration.is_too_noisy:
+        raise Skip("the noise on the main prompts is already too high")
 
 
-def answered_by(evidence: Evidence, check: str) -> list[Exchange]:
+def answered_by(inputs: JudgeInput, check: str) -> list[Exchange]:
     """The check's own exchanges, of which there must be some."""
-    if exchanges := evidence.of(check):
+    if exchanges := inputs.of(check):
         return exchanges
-    errors = [exchange.reply.error for exchange in evidence.exchanges if exchange.check == check]
-    raise Skip(f"the engine did not take its requests ({errors[0]})" if errors else "its requests were not sent")
+    was_asked = any(exchange.check == check for exchange in inputs.exchanges)
+    raise Skip("the engine answered none of its requests" if was_asked else "its requests were not sent")

@@ -1,82 +1,89 @@
-"""Canaries alone, then beside neighbours. Each reply is judged by replay, not by equality."""
+"""The same requests alone, then in flight with others. Each reply is judged by replay, not by equality."""
+
+from http import HTTPStatus
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding, require_sound_basics
-from gencheck.checks.probing import Probe, Probing
+from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, answered_by, finding, require_low_noise
+from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.recall import Recall
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
-from gencheck.scorers.evidence import Evidence
+from gencheck.scorers.judge_input import JudgeInput
+from gencheck.stats.budget import Level
 from gencheck.stats.noise import overall_noise
 
 NAME = "concurrency"
 
 _TOKENS = 28
+_FEWEST_TOKENS_TO_MATCH = 4
 _ALONE, _TOGETHER = "alone", "together"
 
 
-def ask(probing: Probing) -> None:
-    info, random = probing.info, probing.random(NAME)
-    if probing.concurrency < 2 or not info.takes_concurrent_requests:
-        raise Skip("--concurrency is 1" if probing.concurrency < 2 else "the engine takes one request at a time")
+def ask(prober: Prober) -> None:
+    info, random = prober.info, prober.random(NAME)
+    if prober.plan.concurrency == 1 or not info.takes_concurrent_requests:
+        raise Skip("--concurrency is 1" if prober.plan.concurrency == 1 else "the engine takes one request at a time")
     shared = Recall(random, items=9)
-    canaries = [shared.prompt(1), prompts.open_texts(random)["tale"]]
+    repeated = [shared.prompt(1), prompts.open_texts(random)["tale"]]
 
     def request(text: str, **settings: object) -> Request:
         plain = Request.raw(text, temperature=0, max_tokens=_TOKENS)
-        return probing.spelled_out(plain.but(**settings) if info.takes_mixed_settings else plain)
+        return prober.with_neutral_settings(plain.but(**settings) if info.takes_mixed_settings else plain)
 
     streams = {"stream": True} if info.can("stream") else {}
-    probing.send(NAME, [Probe(_ALONE, request(canaries[0], **streams)), Probe(_ALONE, request(canaries[1]))])
-    for turn in range(4 if probing.deep else 2):
+    prober.send(NAME, [Probe(_ALONE, request(repeated[0], **streams)), Probe(_ALONE, request(repeated[1]))])
+    for turn in range(4 if prober.deep else 2):
         texts = list(prompts.open_texts(random).values())
         # Streams go first, so that the others arrive while one is running.
-        batch = [request(canaries[turn % 2], **streams)]
-        for place in range(1, probing.concurrency):
+        batch = [request(repeated[turn % 2], **streams)]
+        for place in range(1, prober.plan.concurrency):
             neighbours = (
                 request(shared.body(3) + " The next morning,", max_tokens=_TOKENS + 8, **streams),
                 request(Recall(random, items=9).prompt(turn), max_tokens=_TOKENS - 8),
                 request(random.choice(texts), temperature=1.2, max_tokens=_TOKENS // 2),
             )
             batch.append(neighbours[(place + turn - 1) % len(neighbours)])
-        probing.send_together(NAME, [Probe(_TOGETHER, member, {"batch": turn}) for member in batch])
+        prober.send_together(NAME, [Probe(_TOGETHER, member, {"batch": turn}) for member in batch])
 
 
-def judge(evidence: Evidence) -> Judgement:
-    exchanges = answered_by(evidence, NAME)
+def judge(inputs: JudgeInput) -> Judgement:
+    exchanges = answered_by(inputs, NAME)
     alone = [exchange for exchange in exchanges if exchange.probe == _ALONE]
     together = [exchange for exchange in exchanges if exchange.probe == _TOGETHER]
     if not alone or not together:
         raise Skip("the engine refused requests under load")
-    findings = _cut_off(evidence, alone, together)
+    findings = _cut_off(inputs, alone, together)
     if not findings:
-        require_sound_basics(evidence)
-        if evidence.misfits(alone):
-            raise Skip("the engine is wrong on the canaries even alone")
-        findings = _misfit(evidence, together)
+        require_low_noise(inputs)
+        level = inputs.budget.level(NAME, tests=len(together) + 2)
+        if inputs.exceeds_noise(alone, level):
+            raise Inconclusive("the engine is wrong on its prompts even when they are sent alone")
+        findings = _wrong_under_load(inputs, together, level)
     return Judgement(f"{len(together)} requests in flight with others", findings)
 
 
-def _cut_off(evidence: Evidence, alone: list[Exchange], together: list[Exchange]) -> list[Finding]:
+def _cut_off(inputs: JudgeInput, alone: list[Exchange], together: list[Exchange]) -> list[Finding]:
     if all(exchange.reply.finish_reason for exchange in alone):
         cut = [exchange for exchange in together if not exchange.reply.finish_reason]
         if cut:
             summary = "A second request cuts a running reply off: it ends with no finish reason."
             return [finding("batching", summary, cut, out_of=len(together), value=len(cut), kind="cut off")]
-    # 429 and 503 are an open "not now".
-    failed = [e for e in evidence.exchanges if e.probe == _TOGETHER and e.reply.error_status == 500]
+    # 429 and 503 only say that the engine is busy.
+    failed = [
+        e for e in inputs.exchanges if e.probe == _TOGETHER and e.reply.error_status == HTTPStatus.INTERNAL_SERVER_ERROR
+    ]
     if failed:
         summary = f"The engine fails on requests only when others are in flight: {failed[0].reply.error}."
         return [finding("batching", summary, failed, severity="warning", value=len(failed), kind="errors")]
     return []
 
 
-def _misfit(evidence: Evidence, together: list[Exchange]) -> list[Finding]:
+def _wrong_under_load(inputs: JudgeInput, together: list[Exchange], level: Level) -> list[Finding]:
     greedy = [exchange for exchange in together if exchange.greedy]
-    bad = [exchange for exchange in greedy if evidence.misfits([exchange])]
-    swapped = [(exchange, other) for exchange in greedy if (other := _true_owner(evidence, exchange, together))]
-    if not bad and not evidence.misfits(greedy) and len(swapped) < 2:
+    bad = [exchange for exchange in greedy if inputs.exceeds_noise([exchange], level)]
+    swapped = [(exchange, other) for exchange in greedy if (other := _true_owner(inputs, exchange, together))]
+    if not bad and not inputs.exceeds_noise(greedy, level) and len(swapped) <= 1:
         return []
     involved = [exchange for exchange, _ in swapped] or bad or greedy
     summary = "The engine is right on a request alone, but wrong when others are in flight."
@@ -84,14 +91,14 @@ def _misfit(evidence: Evidence, together: list[Exchange]) -> list[Finding]:
         summary = (
             f"With several requests in flight, the reply to {swapped[0][0].id} fits the prompt of {swapped[0][1].id}."
         )
-    scale = overall_noise(evidence.choices(involved))
+    scale = overall_noise(inputs.choices(involved))
     return [
         finding(
             "batching",
             summary,
             involved,
-            spot=evidence.worst_spot(involved),
-            measures=[Measure(name="noise beside others", value=scale, limit=evidence.tolerance)],
+            spot=inputs.worst_spot(involved),
+            measures=[Measure(name="noise beside others", value=scale, limit=inputs.calibration.tolerance)],
             out_of=len(together),
             value=round(scale, 3),
             kind="a neighbour's reply" if swapped else "wrong tokens",
@@ -99,15 +106,19 @@ def _misfit(evidence: Evidence, together: list[Exchange]) -> list[Finding]:
     ]
 
 
-def _true_owner(evidence: Evidence, exchange: Exchange, together: list[Exchange]) -> Exchange | None:
-    own = evidence.choices([exchange]).margins
-    if own.max(initial=0) < evidence.firm:
+def _true_owner(inputs: JudgeInput, exchange: Exchange, together: list[Exchange]) -> Exchange | None:
+    own = inputs.choices([exchange]).margins
+    if own.max(initial=0) < inputs.calibration.decisive_margin:
         return None
     for other in together:
         if other is not exchange and other.notes == exchange.notes:
             moved = exchange.model_copy(update={"request": other.request.but(settings=exchange.request.settings)})
-            theirs = evidence.choices([moved]).margins
-            if len(theirs) > 4 and theirs.max() < evidence.firm and theirs.sum() < own.sum() / 3:
+            theirs = inputs.choices([moved]).margins
+            if (
+                len(theirs) > _FEWEST_TOKENS_TO_MATCH
+                and theirs.max() < inputs.calibration.decisive_margin
+                and theirs.sum() < own.sum() / 3
+            ):
                 return other
     return None
 

@@ -1,42 +1,68 @@
-"""An engine's own errors on sound requests are evidence."""
+"""Errors and refusals. They are judged from the whole ledger, so no other check can drop one."""
 
 from collections.abc import Sequence
 
 from gencheck.checks.base import Check, Judgement, Skip, finding
-from gencheck.records.exchange import Exchange
-from gencheck.records.finding import Finding
-from gencheck.scorers.evidence import ORDINARY, Evidence
+from gencheck.checks.prober import Prober
+from gencheck.records.coverage import MAIN_GROUPS, SAVED_REPLIES, Count, Coverage, group_of
+from gencheck.records.exchange import MAIN_CHECKS, Exchange
+from gencheck.records.finding import Finding, Severity
+from gencheck.stats.thresholds import FAILING_SHARE, FEWEST_FAILURES_IN_A_GROUP
 
 NAME = "errors"
 
 
-def judge(evidence: Evidence) -> Judgement:
-    asked = [exchange for exchange in evidence.exchanges if exchange.check in ORDINARY and not exchange.reply.refused]
-    if not asked:
-        raise Skip("the engine took no request")
-    failed = [exchange for exchange in asked if not exchange.answered]
-    if not failed:
-        return Judgement(f"{len(asked)} requests answered")
-    # The many short requests that resume a baseline's paths must not dilute a route that always fails.
-    whole = [exchange for exchange in asked if not exchange.is_resumed]
-    if 4 * len(failed_whole := [exchange for exchange in whole if not exchange.answered]) >= len(whole) > 0:
-        return Judgement(f"{len(asked)} requests", [of_failures(failed_whole, len(failed_whole), len(whole))])
-    return Judgement(f"{len(asked)} requests", [of_failures(failed, len(failed), len(asked))])
+def ask_again_after_an_error(prober: Prober) -> None:
+    """If the last request failed, one that was answered before shows whether the engine has stopped answering."""
+    answered = next((e for e in prober.exchanges if e.check in MAIN_CHECKS and e.answered and not e.is_own), None)
+    if answered and not prober.exchanges[-1].answered and prober.exchanges[-1].check not in MAIN_CHECKS:
+        prober.send_one(NAME, "answered before", answered.request.but(max_tokens=1))
 
 
-def of_failures(examples: Sequence[Exchange], failed: int, asked: int) -> Finding:
-    # A small model sometimes writes bytes that make no character, and some servers then refuse their own reply.
-    on_bad_bytes = all("\ufffd" in (e.reply.error or "") and e.check == "agreement" for e in examples)
-    made = finding(
-        "engine-error",
-        f"The engine fails on sound requests: {examples[0].reply.error}.",
-        examples,
-        severity="error" if 4 * failed >= asked else "info" if on_bad_bytes else "warning",
-        out_of=asked,
-        value=round(failed / asked, 4),
-    )
-    made.evidence.seen = failed
+def judge(coverage: Coverage, examples: Sequence[Exchange]) -> Judgement:
+    """`examples` are some of the exchanges that the ledger counts as failed, refused or retried."""
+    if not coverage.asked:
+        raise Skip("no request was sent")
+    failed = [e for e in examples if not e.answered and not e.reply.refused]
+    # A saved request that was refused may have been the client's mistake.
+    refused = [e for e in examples if e.reply.refused and group_of(e) != SAVED_REPLIES]
+    findings = [_failures(coverage, failed)] if failed else []
+    if refused:
+        summary = f"The engine refuses ordinary requests: {refused[0].reply.error}."
+        findings.append(_counted("refused", summary, refused, coverage.count("refused"), coverage, "warning"))
+    if is_unreliable(coverage) and not failed:
+        summary = "Many requests were answered only on a retry, after HTTP 502, 503, 504 or a reset."
+        findings.append(_counted("engine-error", summary, examples, coverage.retried, coverage, "warning"))
+    unanswered = coverage.count("error", "refused", "invalid-utf8", "no-reply")
+    return Judgement(f"{unanswered or 'none'} of {coverage.asked:,} requests failed", findings)
+
+
+def is_unreliable(coverage: Coverage) -> bool:
+    return coverage.retried >= FEWEST_FAILURES_IN_A_GROUP and coverage.retried > FAILING_SHARE * coverage.asked
+
+
+def _failures(coverage: Coverage, examples: list[Exchange]) -> Finding:
+    def fails(count: Count, *reasons: str, fewest: int = 1) -> bool:
+        return count.count(*reasons) >= max(fewest, FAILING_SHARE * count.due)
+
+    main = [count for group, count in coverage.groups.items() if group in MAIN_GROUPS]
+    in_a_group = any(fails(count, "error", fewest=FEWEST_FAILURES_IN_A_GROUP) for count in main)
+    is_error = in_a_group or fails(coverage, "error", "invalid-utf8")
+    examples = sorted(examples, key=lambda exchange: exchange.reply.failed_on_invalid_utf8)
+    # A small model now and then writes bytes that make no character, whichever engine runs it.
+    is_models = not coverage.count("error") and not any(exchange.is_own for exchange in examples)
+    summary = f"The engine fails on valid requests: {examples[0].reply.error}."
+    severity: Severity = "error" if is_error else "info" if is_models else "warning"
+    return _counted("engine-error", summary, examples, coverage.count("error", "invalid-utf8"), coverage, severity)
+
+
+def _counted(
+    finding_id: str, summary: str, examples: Sequence[Exchange], seen: int, coverage: Coverage, severity: Severity
+) -> Finding:
+    value, is_answered = round(seen / coverage.asked, 4), examples[0].answered or examples[0].reply.refused
+    made = finding(finding_id, summary, examples, severity=severity, out_of=coverage.asked, value=value)
+    made.evidence.seen, made.blame = seen, "unknown" if is_answered else "engine"
     return made
 
 
-CHECK = Check(NAME, ("engine-error",), judge, depth="quick", needs_reference=False)
+CHECK = Check(NAME, ("engine-error", "refused"), None, depth="quick", needs_reference=False)

@@ -1,76 +1,80 @@
-"""max_tokens at and around the natural end, a rightful long run of one token, and the usage counts."""
+"""max_tokens at and around the natural end, a long repeat of one token that is asked for, and the usage counts."""
 
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
-from gencheck.checks.probing import Probe, Probing
+from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
 from gencheck.records.scores import Scores
-from gencheck.scorers.evidence import Evidence, Scored
+from gencheck.scorers.judge_input import JudgeInput, Scored
+from gencheck.stats.thresholds import CUT_SHORT_SHARE
 
 NAME = "limits"
 
 _RUN_TOKENS = 56
+_SHORTEST_USEFUL_REPLY = 12  # Characters. A shorter one leaves no room for limits before its end.
 _RUN = "a long run"
 
 
-def ask(probing: Probing) -> None:
-    if not probing.info.can("max_tokens"):
+def ask(prober: Prober) -> None:
+    if not prober.info.can("max_tokens"):
         raise Skip("the engine takes no max_tokens")
-    ended = [e for e in probing.sent("agreement") if e.reply.finish_reason == "stop" and e.reply.text.strip()]
+    ended = [e for e in prober.sent("agreement") if e.reply.finish_reason == "stop" and e.reply.text.strip()]
     probes = []
-    for exchange in sorted(ended, key=lambda e: (len(e.reply.text) < 12, len(e.reply.text)))[
-        : 3 if probing.deep else 1
+    for exchange in sorted(ended, key=lambda e: (len(e.reply.text) < _SHORTEST_USEFUL_REPLY, len(e.reply.text)))[
+        : 3 if prober.deep else 1
     ]:
-        count = len(probing.card.vocabulary.encode_continuation(exchange.reply.text)) if probing.card else 4
+        count = len(prober.card.vocabulary.encode_continuation(exchange.reply.text)) if prober.card else 4
         limits = sorted({1, max(1, count - 2), count, count + 1, count + 3})
         probes += [Probe("around the end", exchange.request.but(max_tokens=limit)) for limit in limits]
     if not probes:
         probes += [
-            Probe("cut short", e.request.but(max_tokens=n)) for e in probing.sent("agreement")[:1] for n in (1, 7)
+            Probe("cut short", e.request.but(max_tokens=n)) for e in prober.sent("agreement")[:1] for n in (1, 7)
         ]
     # A penalty would rightly end the run, so the settings are spelled out.
-    for unit in (" 0", "0", " na") if probing.deep else ("0", " na"):
+    for unit in (" 0", "0", " na") if prober.deep else ("0", " na"):
         run = Request.raw(f"Output:{unit * 100}", temperature=0, max_tokens=_RUN_TOKENS)
-        probes.append(Probe(_RUN, probing.spelled_out(run)))
-    probing.send(NAME, probes)
+        probes.append(Probe(_RUN, prober.with_neutral_settings(run)))
+    prober.send(NAME, probes)
 
 
-def judge(evidence: Evidence) -> Judgement:
-    scored = evidence.scored(answered_by(evidence, NAME))
-    findings = [found for pair in scored if (found := _problem(evidence, *pair))]
-    findings += _usage(evidence, scored + evidence.scored(evidence.of("agreement")))
+def judge(inputs: JudgeInput) -> Judgement:
+    scored = inputs.scored(answered_by(inputs, NAME))
+    findings = [found for pair in scored if (found := _problem(inputs, *pair))]
+    findings += _usage(inputs, scored + inputs.scored(inputs.of("agreement")))
     return Judgement(f"{len(scored)} limits, and the usage counts", findings)
 
 
-def _problem(evidence: Evidence, exchange: Exchange, scores: Scores) -> Finding | None:
+def _problem(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> Finding | None:
     reply, limit = exchange.reply, exchange.token_limit or 0
-    spot = evidence.spot(exchange, scores, min(scores.count, limit))
+    spot = inputs.spot(exchange, scores, min(scores.count, limit))
     if scores.count > limit + 1 + (0 if reply.token_ids else limit // 4):
         summary = f"The engine writes {scores.count} tokens when max_tokens is {limit}."
         return finding("parameter-ignored", summary, [exchange], spot=spot, parameter="max_tokens", value=scores.count)
-    goes_on = evidence.reference.first_end(scores) is None and scores.end_lead[-1] < -evidence.firm - 2
-    if not goes_on or not scores.usable[:-1].all() or evidence.is_erratic:
+    goes_on = (
+        inputs.reference.first_end(scores) is None and scores.end_lead[-1] < -inputs.calibration.decisive_margin - 2
+    )
+    if not goes_on or not scores.usable[:-1].all() or inputs.calibration.is_too_noisy:
         return None
     measure = Measure(name="the end token's probability there", value=float(scores.end_probability[-1]))
-    if exchange.probe == _RUN and scores.count < 0.8 * limit and reply.finish_reason != "length":
-        summary = f"The engine cuts a rightful run of one token off after {scores.count} of {limit} tokens."
+    if exchange.probe == _RUN and scores.count < CUT_SHORT_SHARE * limit and reply.finish_reason != "length":
+        summary = f"The engine cuts off a repeat of one token after {scores.count} of {limit}; the model would go on."
         return finding("early-stop", summary, [exchange], spot=spot, measures=[measure], value=scores.count)
     if (
         scores.count >= limit
         and reply.finish_reason == "stop"
-        and evidence.reference.piece(scores.top_ids[-1, 0]).strip()
+        and inputs.reference.piece(scores.top_ids[-1, 0]).strip()
     ):
         summary = "The engine reports the finish reason stop for a reply that max_tokens cut off."
         return finding("finish-reason", summary, [exchange], spot=spot, measures=[measure], value=limit)
     return None
 
 
-def _usage(evidence: Evidence, scored: list[Scored]) -> list[Finding]:
+def _usage(inputs: JudgeInput, scored: list[Scored]) -> list[Finding]:
     """Whether the end token counts is a convention, and a text may be tokenised in more than one way."""
     counted = [(e, s) for e, s in scored if e.reply.completion_tokens is not None and s.usable[:-1].all()]
     wrong = [(e, s) for e, s in counted if abs((e.reply.completion_tokens or 0) - s.count) > 2 + s.count // 10]
-    if not evidence.engine.counts_are_exact or len(wrong) < max(3, len(counted) / 2):
+    if not inputs.engine.counts_are_exact or len(wrong) < max(3, len(counted) / 2):
         return []
     exchange, scores = wrong[0]
     summary = f"The engine counts {exchange.reply.completion_tokens} completion tokens for a reply of {scores.count}."

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding, require_sound_basics
-from gencheck.checks.probing import Probe, Probing
+from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding, require_low_noise
+from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import PENALTIES, Request, Route
-from gencheck.scorers.evidence import Evidence
-from gencheck.stats import budget
+from gencheck.scorers.judge_input import JudgeInput
+from gencheck.stats import budget, thresholds
+from gencheck.stats.budget import Level
 from gencheck.stats.noise import Choices
 from gencheck.stats.penalties import as_requested
 from gencheck.stats.sampling import Sampler, edges
@@ -23,63 +24,64 @@ _PENALTIES = {"repetition_penalty": 2.0, "presence_penalty": 2.0, "frequency_pen
 _TRUNCATIONS = {"top_k": 2, "top_p": 0.05, "min_p": 0.7}
 _HOT = 2.0
 _EXTRA_TOKENS = 10
+_SAME_SEED_TRIES = 4
 
-Verdict = Callable[[Evidence, list[Exchange]], bool | None]
+ParameterTest = Callable[[JudgeInput, list[Exchange], Level], bool | None]
 """True if the parameter was ignored, False if it was obeyed, None if the replies cannot tell."""
 
 
-def ask(probing: Probing) -> None:
-    for route, offered in probing.info.offers.items():
+def ask(prober: Prober) -> None:
+    for route, offered in prober.info.offers.items():
         probes = [
-            Probe(name, probing.spelled_out(request, route), notes)
-            for name, request, notes in _requests(probing, route)
+            Probe(name, prober.with_neutral_settings(request, route), notes)
+            for name, request, notes in _requests(prober, route)
             if name in offered
         ]
-        probing.send(NAME, probes)
+        prober.send(NAME, probes)
 
 
-def _requests(probing: Probing, route: Route) -> Iterator[tuple[str, Request, dict[str, object]]]:
-    random, scale = probing.random(NAME), 2 if probing.deep else 1
+def _requests(prober: Prober, route: Route) -> Iterator[tuple[str, Request, dict[str, object]]]:
+    random, scale = prober.random(NAME), 2 if prober.deep else 1
     story = Request.raw(prompts.open_texts(random)["diary"])
-    if ending := _firmest_ending(probing, route):
-        count = ending.reply.completion_tokens or probing.token_count(ending.reply.text)
+    if ending := _surest_ending(prober, route):
+        count = ending.reply.completion_tokens or prober.token_count(ending.reply.text)
         longer = ending.request.but(max_tokens=count + _EXTRA_TOKENS)
         yield "ignore_eos", longer.but(ignore_eos=True), {}
         yield "min_tokens", longer.but(min_tokens=count + _EXTRA_TOKENS - 2), {}
-    if probing.card:
-        token = probing.card.vocabulary.encode_continuation(f" {random.choice(prompts.NOUNS)}")[0]
+    if prober.card:
+        token = prober.card.vocabulary.encode_continuation(f" {random.choice(prompts.NOUNS)}")[0]
         yield "logit_bias", story.but(temperature=0, max_tokens=3, logit_bias={token: 100}), {}
     for name, value in _PENALTIES.items():
         # A presence penalty is the weakest, so it needs the most tokens.
         tokens = scale * (56 if name == "presence_penalty" else 28)
-        yield name, _most_repetitive(probing, route, name, tokens).but(max_tokens=tokens, **{name: value}), {}
+        yield name, _most_repetitive(prober, route, name, tokens).but(max_tokens=tokens, **{name: value}), {}
     for name, value in _TRUNCATIONS.items():
-        # A little heat only: top-p may act after it, and would then keep many tokens.
+        # A mild temperature: top-p may act after it, and would then keep many tokens.
         yield name, story.but(temperature=1.3, max_tokens=16 * scale, seed=random.randrange(2**31), **{name: value}), {}
     first, second = random.randrange(2**31), random.randrange(2**31)
-    for seed in (first, first, first, first, second):
+    for seed in (*[first] * _SAME_SEED_TRIES, second):
         yield "seed", story.but(temperature=_HOT, max_tokens=5, seed=seed), {}
     yield "n", story.but(temperature=1.0, max_tokens=4, n=2), {}
 
 
-def _sendable(probing: Probing, route: Route) -> list[Exchange]:
-    return [e for e in probing.sent("agreement") if e.request.messages or probing.info.can("prompt", route=route)]
+def _sendable(prober: Prober, route: Route) -> list[Exchange]:
+    return [e for e in prober.sent("agreement") if e.request.messages or prober.info.can("prompt", route=route)]
 
 
-def _firmest_ending(probing: Probing, route: Route) -> Exchange | None:
-    ended = [exchange for exchange in _sendable(probing, route) if exchange.reply.finish_reason == "stop"]
-    scored = probing.evidence.scored(ended) if probing.evidence else []
+def _surest_ending(prober: Prober, route: Route) -> Exchange | None:
+    ended = [exchange for exchange in _sendable(prober, route) if exchange.reply.finish_reason == "stop"]
+    scored = prober.calibrated.scored(ended) if prober.calibrated else []
     if scored:
         return max(scored, key=lambda pair: pair[1].end_lead.max() - 0.1 * pair[1].count)[0]
     return min(ended, key=lambda exchange: len(exchange.reply.text), default=None)
 
 
-def _most_repetitive(probing: Probing, route: Route, name: str, tokens: int) -> Request:
+def _most_repetitive(prober: Prober, route: Route, name: str, tokens: int) -> Request:
     """The probe whose reply the penalty would change most."""
-    exchanges = _sendable(probing, route)
+    exchanges = _sendable(prober, route)
     if not exchanges:
         raise Skip("no ordinary request was answered")
-    scored = probing.evidence.scored(exchanges) if probing.evidence else []
+    scored = prober.calibrated.scored(exchanges) if prober.calibrated else []
     if not scored:
         return max(exchanges, key=lambda exchange: len(exchange.reply.text)).request
     penalised = scored[0][0].request.but(**{name: _PENALTIES[name]}).settings
@@ -88,7 +90,7 @@ def _most_repetitive(probing: Probing, route: Route, name: str, tokens: int) -> 
     ].request
 
 
-def _stopped_anyway(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
+def _stopped_anyway(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
     reply, settings = exchanges[0].reply, exchanges[0].request.settings
     count = reply.completion_tokens or len(reply.token_ids or [])
     if settings.ignore_eos:
@@ -96,47 +98,47 @@ def _stopped_anyway(evidence: Evidence, exchanges: list[Exchange]) -> bool | Non
     return count < (settings.min_tokens or 0) - 2 if count else None
 
 
-def _bias_ignored(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
+def _bias_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
     (token,) = exchanges[0].request.settings.logit_bias or {}
-    return evidence.reference.text([token]).strip() not in exchanges[0].reply.text
+    return inputs.reference.text([token]).strip() not in exchanges[0].reply.text
 
 
-def _penalty_ignored(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
-    obeying, ignoring = (
-        evidence.scores(exchanges[0], evidence.assumption.but(obeys_penalties=o)) for o in (True, False)
-    )
-    if obeying is None or ignoring is None or not evidence.reference.has_logits:
+def _penalty_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
+    obeying, ignoring = (inputs.scores(exchanges[0], inputs.hypothesis.but(obeys_penalties=o)) for o in (True, False))
+    if obeying is None or ignoring is None or not inputs.reference.has_logits:
         return None
     rows = obeying.usable & (ignoring.top_logits[:, 0] > ignoring.end_logit)
-    with_it, without = (Choices.of([s.only(rows)]).log_likelihoods(evidence.tolerance) for s in (obeying, ignoring))
+    with_it, without = (
+        Choices.of([s.only(rows)]).log_likelihoods(inputs.calibration.tolerance) for s in (obeying, ignoring)
+    )
     gain = float(np.clip(without - with_it, -5, 5).sum())
-    return True if gain > budget.nats("parameter") else False if gain < -2 else None
+    return True if gain > level.nats else False if gain < -thresholds.OBEYED_PENALTY_NATS else None
 
 
-def _truncation_ignored(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
-    draws, asked = evidence.choices(exchanges), Sampler.asked(exchanges[0].request.settings)
+def _truncation_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
+    draws, asked = inputs.choices(exchanges), Sampler.asked(exchanges[0].request.settings)
     if not len(draws):
         return None
     loosest = np.minimum(edges(draws, asked), edges(draws, asked.but(temperature_first=False)))
-    outside = int((-draws.margins < loosest - 2 * evidence.tolerance).sum())
-    return budget.poisson_tail(outside, 0.02 * len(draws)) < budget.level("parameter")
+    outside = int((-draws.margins < loosest - 2 * inputs.calibration.tolerance).sum())
+    return budget.poisson_tail(outside, thresholds.TRUNCATION_LEAK * len(draws)) < level.p_value
 
 
-def _seed_ignored(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
+def _seed_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
     """A warm cache rounds differently and can turn a seed's draw, so one seed must give a new reply every time."""
     *same_seed, _ = texts = [exchange.reply.text for exchange in exchanges]
-    if len(same_seed) < 4:
+    if len(same_seed) < _SAME_SEED_TRIES:
         return None
     if len(set(texts)) == 1:  # Every seed gives the same reply, which only matters if it was sampled.
-        return bool((evidence.choices(exchanges[:1]).margins > evidence.firm).sum() > 1) or None
+        return bool((inputs.choices(exchanges[:1]).margins > inputs.calibration.decisive_margin).sum() > 1) or None
     return len(set(same_seed)) == len(same_seed)
 
 
-def _n_ignored(evidence: Evidence, exchanges: list[Exchange]) -> bool | None:
+def _n_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
     return not exchanges[0].reply.other_texts
 
 
-_VERDICTS: dict[str, Verdict] = {
+_TESTS: dict[str, ParameterTest] = {
     **dict.fromkeys(("ignore_eos", "min_tokens"), _stopped_anyway),
     **dict.fromkeys(PENALTIES, _penalty_ignored),
     **dict.fromkeys(_TRUNCATIONS, _truncation_ignored),
@@ -146,31 +148,32 @@ _VERDICTS: dict[str, Verdict] = {
 }
 
 
-def judge(evidence: Evidence) -> Judgement:
+def judge(inputs: JudgeInput) -> Judgement:
     groups: dict[tuple[str, str | None], list[Exchange]] = defaultdict(list)
-    for exchange in answered_by(evidence, NAME):
+    for exchange in answered_by(inputs, NAME):
         groups[exchange.probe, exchange.request.route].append(exchange)
-    require_sound_basics(evidence)
-    verdicts = {key: _VERDICTS[key[0]](evidence, group) for key, group in groups.items()}
+    require_low_noise(inputs)
+    level = inputs.budget.level(NAME, tests=len(groups))
+    ignored = {key: _TESTS[key[0]](inputs, group, level) for key, group in groups.items()}
     findings = []
     for (name, route), group in groups.items():
-        if verdicts[name, route]:
-            where = (
-                f" on its {'OpenAI' if route == 'openai' else 'own'} route" if len(evidence.engine.offers) > 1 else ""
-            )
+        if ignored[name, route]:
+            where = f" on its {'OpenAI' if route == 'openai' else 'own'} route" if len(inputs.engine.offers) > 1 else ""
             value = getattr(group[0].request.settings, name)
-            spot = evidence.worst_spot(group) if name in PENALTIES else None
+            spot = inputs.worst_spot(group) if name in PENALTIES else None
             summary = f"The engine accepts {name}{where}, but it has no effect."
             findings.append(
                 finding("parameter-ignored", summary, group, spot=spot, parameter=name, value=value, route=route)
             )
-    judged = {name for (name, _), verdict in verdicts.items() if verdict is not None}
-    refused = {e.probe for e in evidence.exchanges if e.check == NAME and not e.answered} - judged
-    unclear = {name for name, _ in verdicts} - judged
-    absent = set(_VERDICTS) - judged - refused - unclear
+    judged = {name for (name, _), result in ignored.items() if result is not None}
+    refused = {e.probe for e in inputs.exchanges if e.check == NAME and not e.answered} - judged
+    unclear = {name for name, _ in ignored} - judged
+    absent = set(_TESTS) - judged - refused - unclear
     skipped = {"refused": refused, "too close to call": unclear, "not offered or no input for it": absent}
     notes = [f"{reason}: {', '.join(sorted(names))}" for reason, names in skipped.items() if names]
-    return Judgement("; ".join([", ".join(sorted(judged)) or "none", *notes]), findings)
+    if not judged:
+        raise Skip("; ".join(notes))
+    return Judgement("; ".join([", ".join(sorted(judged)), *notes]), findings)
 
 
-CHECK = Check(NAME, tuple(f"parameter-ignored:{name}" for name in _VERDICTS), judge, ask)
+CHECK = Check(NAME, tuple(f"parameter-ignored:{name}" for name in _TESTS), judge, ask)

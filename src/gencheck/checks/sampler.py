@@ -1,93 +1,103 @@
 """The sampler that the engine really applies, beside the one that was asked for."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from random import Random
 from typing import Any
 
 import numpy as np
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Judgement, Skip, finding, require_sound_basics
-from gencheck.checks.probing import Probe, Probing
+from gencheck.checks.base import Check, Judgement, Skip, finding, require_low_noise
+from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import NEUTRAL, Request
 from gencheck.records.run import SettingReading
-from gencheck.scorers.evidence import Evidence
-from gencheck.stats import budget, sampling
+from gencheck.scorers.judge_input import JudgeInput
+from gencheck.stats import sampling
 from gencheck.stats.noise import Choices
 from gencheck.stats.penalties import REACHES, fit_penalty
 from gencheck.stats.sampling import Sampler
+from gencheck.stats.thresholds import FEWEST_DRAWS
 
 NAME = "sampler"
 
 SPELLED_OUT, PLAIN, TRUNCATED = "every setting spelled out", "a plain client", "with truncation"
-_TOKENS, _FEWEST_DRAWS = 80, 100
-_DERAILING, _DERAILED_NATS = 4, 8.0
+_TOKENS = 80
+_MOST_GROUPS = 8
+# Noise moves the edges of a truncation, which favours a wrong sampler by this much a draw for each logit of noise.
+_NATS_OF_NOISE = 0.02
+_GARBLED_TOKENS, _GARBLED_NATS = 4, 8.0
 _FINEST_NOISE = 0.03
 
 
-def ask(probing: Probing) -> None:
-    if not probing.info.can("temperature"):
+def ask(prober: Prober) -> None:
+    if not prober.info.can("temperature"):
         raise Skip("the engine takes no temperature")
-    random, count = probing.random(NAME), 16 if probing.deep else 7
+    random, count = prober.random(NAME), 16 if prober.deep else 7
     plan = {SPELLED_OUT: {"temperature": 0.7}, PLAIN: {"temperature": 1.0}}
-    if probing.deep:
+    if prober.deep:
         wanted = {"top_k": 20, "top_p": 0.9}
-        plan[TRUNCATED] = {"temperature": 0.9, **{name: v for name, v in wanted.items() if probing.info.can(name)}}
+        plan[TRUNCATED] = {"temperature": 0.9, **{name: v for name, v in wanted.items() if prober.info.can(name)}}
     for client, settings in plan.items():
         probes = []
         for index in range(count):
-            request = _open_request(probing, random, index).but(max_tokens=_TOKENS, **settings)
+            request = _open_request(prober, random, index).but(max_tokens=_TOKENS, **settings)
             # Some engines start every request from one seed unless they are given another.
-            request = request.but(seed=random.randrange(2**31)) if probing.info.can("seed") else request
-            probes.append(Probe(client, request if client == PLAIN else probing.spelled_out(request)))
-        probing.send(NAME, probes)
+            request = request.but(seed=random.randrange(2**31)) if prober.info.can("seed") else request
+            probes.append(Probe(client, request if client == PLAIN else prober.with_neutral_settings(request)))
+        prober.send(NAME, probes)
 
 
-def _open_request(probing: Probing, random: Random, index: int) -> Request:
-    if probing.chats:
+def _open_request(prober: Prober, random: Random, index: int) -> Request:
+    if prober.chats:
         return Request(messages=prompts.open_chats(random)[("story", "letter", "explanation")[index % 3]])
     return Request(prompt=prompts.open_texts(random)[("tale", "diary", "essay", "review")[index % 4]])
 
 
-def judge(evidence: Evidence) -> Judgement:
-    if not evidence.reference.has_logits:
+def judge(inputs: JudgeInput) -> Judgement:
+    if not inputs.reference.has_logits:
         raise Skip("it needs the reference's whole distribution")
     groups: dict[tuple[str, str], list[Exchange]] = defaultdict(list)
-    for exchange in [*evidence.of(NAME), *evidence.ordinary]:
+    for exchange in [*inputs.of(NAME), *inputs.main_replies]:
         settings = exchange.request.settings
         if not exchange.greedy:
             client = exchange.probe if exchange.check == NAME else "your requests"
             groups[client, repr(settings.model_dump(include={"temperature", *NEUTRAL}))].append(exchange)
-    draws = {key: _draws(evidence, group) for key, group in groups.items()}
-    enough = [key for key in groups if len(draws[key]) >= _FEWEST_DRAWS][:8]
+    draws = {key: _draws(inputs, group) for key, group in groups.items()}
+    enough = [key for key in groups if len(draws[key]) >= FEWEST_DRAWS][:_MOST_GROUPS]
     if not enough:
-        raise Skip(f"it takes {_FEWEST_DRAWS} sampled tokens with the same settings")
-    require_sound_basics(evidence)
-    judgement = Judgement(f"{sum(len(draws[key]) for key in enough):,} sampled tokens")
-    for key in enough:
-        _judge_group(evidence, key[0], groups[key], draws[key], judgement)
-    judgement.sampling += _penalty_readings(evidence)
-    return judgement
+        raise Skip(f"it takes {FEWEST_DRAWS} sampled tokens with the same settings")
+    require_low_noise(inputs)
+    nats = inputs.budget.level(NAME, tests=len(enough) * (1 + len(sampling.TRUNCATIONS))).nats
+    judged = [pair for key in enough for pair in _judge_group(inputs, key[0], groups[key], draws[key], nats)]
+    return Judgement(
+        "{} replies, {} sampled tokens",
+        [found for _, found in judged if found],
+        sampling=[*(reading for reading, _ in judged), *_penalty_readings(inputs)],
+        counts=(sum(len(groups[key]) for key in enough), sum(len(draws[key]) for key in enough)),
+    )
 
 
-def _draws(evidence: Evidence, group: list[Exchange]) -> Choices:
-    """Once a text has derailed it no longer tokenises as it was drawn, which would look like more heat."""
+def _draws(inputs: JudgeInput, group: list[Exchange]) -> Choices:
+    """Once a text is garbled it no longer tokenises as it was drawn, which would look like a higher temperature."""
     kept = []
-    for exchange, scores in evidence.scored(group):
-        surprise = np.cumsum(np.pad(scores.log_total - scores.chosen, (_DERAILING, 0)))
-        derailed = np.logical_or.accumulate(
-            surprise[_DERAILING:] - surprise[:-_DERAILING] > _DERAILING * _DERAILED_NATS
+    for exchange, scores in inputs.scored(group):
+        surprise = np.cumsum(np.pad(scores.log_total - scores.chosen, (_GARBLED_TOKENS, 0)))
+        garbled = np.logical_or.accumulate(
+            surprise[_GARBLED_TOKENS:] - surprise[:-_GARBLED_TOKENS] > _GARBLED_TOKENS * _GARBLED_NATS
         )
-        sound = np.ones_like(derailed) if exchange.reply.token_ids else ~np.pad(derailed[:-1], (1, 0))
-        kept.append(evidence.reference.comparable(scores).only(sound))
+        sound = np.ones_like(garbled) if exchange.reply.token_ids else ~np.pad(garbled[:-1], (1, 0))
+        kept.append(inputs.reference.noise_rows(scores).only(sound))
     return Choices.of(kept)
 
 
-def _judge_group(evidence: Evidence, client: str, group: list[Exchange], draws: Choices, judgement: Judgement) -> None:
-    settings, noise = group[0].request.settings, max(evidence.noise, _FINEST_NOISE)
-    asked, needed = Sampler.asked(settings), budget.nats("sampler") + 0.02 * noise * len(draws)
+def _judge_group(
+    inputs: JudgeInput, client: str, group: list[Exchange], draws: Choices, nats: float
+) -> Iterator[tuple[SettingReading, Finding | None]]:
+    settings, noise = group[0].request.settings, max(inputs.calibration.noise, _FINEST_NOISE)
+    asked, needed = Sampler.asked(settings), nats + _NATS_OF_NOISE * noise * len(draws)
     if settings.temperature is None:  # Unknown, so it is estimated and not assumed.
         asked = sampling.fit_sampler(draws, asked, {"temperature"}, noise).sampler
     fit, gains = sampling.departures(draws, asked, noise, needed)
@@ -98,14 +108,13 @@ def _judge_group(evidence: Evidence, client: str, group: list[Exchange], draws: 
         reading = SettingReading(
             client=client, name=name, asked=getattr(settings, name), applied=round(value, 3), low=low, high=high
         )
-        judgement.sampling.append(reading)
         is_known = group[0].check != "" or reading.asked is not None
-        if name in gains and is_known and (reading.asked is not None or name != "temperature"):
-            judgement.findings.append(_finding(evidence, reading, group, gains[name], needed))
+        is_fault = name in gains and is_known and (reading.asked is not None or name != "temperature")
+        yield reading, _finding(inputs, reading, group, gains[name], needed) if is_fault else None
 
 
-def _finding(evidence: Evidence, reading: SettingReading, group: list[Exchange], gain: float, needed: float) -> Finding:
-    name, card = reading.name, evidence.reference.card
+def _finding(inputs: JudgeInput, reading: SettingReading, group: list[Exchange], gain: float, needed: float) -> Finding:
+    name, card = reading.name, inputs.reference.card
     label, value = name.replace("_", "-"), reading.applied
     measures = [
         Measure(name=f"{label} applied", value=value),
@@ -133,7 +142,7 @@ def _finding(evidence: Evidence, reading: SettingReading, group: list[Exchange],
         return finding(label, summary, group, severity="info", blame="model", measures=measures, **params)
     summary = f"The engine applies {label} of about {value:.2g} to requests that do not set it."
     made = finding(label, summary, group, severity="warning", blame="settings", measures=measures, **params)
-    reported = {n: v for n, v in evidence.engine.defaults.items() if n in sampling.TRUNCATIONS and v != NEUTRAL[n]}
+    reported = {n: v for n, v in inputs.engine.defaults.items() if n in sampling.TRUNCATIONS and v != NEUTRAL[n]}
     if reported:
         listed = ", ".join(f"{n} {v:g}" for n, v in reported.items())
         made.evidence.notes.append(f"The engine reports the defaults {listed}; the tightest hides the others.")
@@ -146,14 +155,14 @@ def _is_looser(name: str, applied: float, asked: float) -> bool:
     return applied > asked if name == "top_p" else applied < asked
 
 
-def _penalty_readings(evidence: Evidence) -> list[SettingReading]:
+def _penalty_readings(inputs: JudgeInput) -> list[SettingReading]:
     """Greedy replies measure a penalty far better than sampled ones."""
-    plain = [exchange for exchange in evidence.greedy if exchange.request.settings.repetition_penalty is None]
-    scored = evidence.scored(plain, evidence.assumption.but(hidden_penalty=None))
+    plain = [exchange for exchange in inputs.greedy if exchange.request.settings.repetition_penalty is None]
+    scored = inputs.scored(plain, inputs.hypothesis.but(hidden_penalty=None))
     if not scored:
         return []
-    hidden = evidence.assumption.hidden_penalty
-    replies = [evidence.reference.comparable(scores) for _, scores in scored]
+    hidden = inputs.hypothesis.hidden_penalty
+    replies = [inputs.reference.noise_rows(scores) for _, scores in scored]
     fit = fit_penalty(replies, "repetition_penalty", [hidden.reach if hidden else REACHES[0]], with_interval=True)
     name = "repetition_penalty"
     return [

@@ -5,13 +5,13 @@ import re
 import numpy as np
 
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
-from gencheck.checks.forks import is_firm_at
-from gencheck.checks.probing import Probe, Probing
+from gencheck.checks.forks import is_decided_at
+from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
 from gencheck.records.texts import shared_length
-from gencheck.scorers.evidence import Evidence, text_spot
+from gencheck.scorers.judge_input import JudgeInput, text_spot
 
 NAME = "streams"
 
@@ -23,49 +23,55 @@ _LINES = {
     "spaces before punctuation": ("Wait , what ? It 's true ! ", "Oui ! Non ? Ah , bon . "),
     "line separators": ("one\u2028two\u0085three ",),
 }
+# A token limit may cut a character or a space off the end.
+_CUT_CHARACTERS = 2
+# Logprobs are compared only where the token was in doubt, since a certain one has about 0 either way.
+_DOUBTFUL_LOGPROB, _FEWEST_DOUBTFUL, _CERTAIN_LOGPROB = -0.2, 6, 1e-3
 _FRAGILE = re.compile(r"[^\x21-\x7e]")
 
 
-def ask(probing: Probing) -> None:
-    info, random = probing.info, probing.random(NAME)
+def ask(prober: Prober) -> None:
+    info, random = prober.info, prober.random(NAME)
     routes = [route for route in info.offers if info.can("stream", route=route) or info.can("logprobs", route=route)]
     if not routes:
         raise Skip("the engine offers neither streams nor logprobs")
-    for index, (topic, lines) in enumerate(list(_LINES.items())[: None if probing.deep else 3]):
+    for index, (topic, lines) in enumerate(list(_LINES.items())[: None if prober.deep else 3]):
         # Emoji show the most, so they go to every route.
-        for route in routes if probing.deep or index == 0 else [routes[index % len(routes)]]:
+        for route in routes if prober.deep or index == 0 else [routes[index % len(routes)]]:
             line = random.choice(lines)
             request = Request.raw((line * 5).rstrip(), temperature=0, max_tokens=_TOKENS)
-            request = probing.spelled_out(request, route)
-            base = probing.send_one(NAME, topic, request)
+            request = prober.with_neutral_settings(request, route)
+            base = prober.send_one(NAME, topic, request)
             forms = [{"stream": True}, {"logprobs": True}, {"stream": True, "logprobs": True}]
             offered = [form for form in forms if info.can(*form, route=route)]
-            probing.send(NAME, [Probe(topic, request.but(**form), {"base": base.id}) for form in offered])
-    story = next((e.request for e in probing.sent("agreement") if not e.notes.get("closed")), None)
+            prober.send(NAME, [Probe(topic, request.but(**form), {"base": base.id}) for form in offered])
+    story = next((e.request for e in prober.sent("agreement") if not e.notes.get("closed")), None)
     if story and info.can("logprobs"):
-        probing.send_one(NAME, "logprobs", probing.spelled_out(story.but(logprobs=True, max_tokens=32)))
+        prober.send_one(NAME, "logprobs", prober.with_neutral_settings(story.but(logprobs=True, max_tokens=32)))
 
 
-def judge(evidence: Evidence) -> Judgement:
-    exchanges = {exchange.id: exchange for exchange in answered_by(evidence, NAME)}
+def judge(inputs: JudgeInput) -> Judgement:
+    exchanges = {exchange.id: exchange for exchange in answered_by(inputs, NAME)}
     pairs = [(e, exchanges[e.notes["base"]]) for e in exchanges.values() if e.notes.get("base") in exchanges]
-    findings = [found for pair in pairs if (found := _mismatch(evidence, *pair))]
+    findings = [found for pair in pairs if (found := _mismatch(inputs, *pair))]
     checked = f"{len(pairs)} other forms of the same requests"
     for exchange in exchanges.values():
-        if exchange.probe == "logprobs" and (distance := _logprob_distance(evidence, exchange)) is not None:
+        if exchange.probe == "logprobs" and (distance := _logprob_distance(inputs, exchange)) is not None:
             checked += ", and the logprobs"
-            if distance > (limit := 2 * evidence.tolerance):
+            if distance > (limit := 2 * inputs.calibration.tolerance):
                 measure = Measure(name="median distance, nats", value=distance, limit=limit)
                 summary = "The logprobs that the engine reports are not the model's."
                 findings.append(finding("logprobs", summary, [exchange], measures=[measure], value=round(distance, 3)))
     return Judgement(checked, findings)
 
 
-def _mismatch(evidence: Evidence, exchange: Exchange, base: Exchange) -> Finding | None:
+def _mismatch(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding | None:
     # A limit may fall inside a character, and space at either end is a convention.
     text, whole = (e.reply.text.rstrip("\ufffd").strip() for e in (exchange, base))
     fork = shared_length(text, whole)
-    is_tail_of_limit = fork == min(len(text), len(whole)) and abs(len(text) - len(whole)) <= 2 and fork > 0
+    is_tail_of_limit = (
+        fork == min(len(text), len(whole)) and abs(len(text) - len(whole)) <= _CUT_CHARACTERS and fork > 0
+    )
     if text == whole or is_tail_of_limit or "\ufffd" in whole[: fork + 1]:
         return None
     lost_or_damaged = _FRAGILE.sub("", text) == _FRAGILE.sub("", whole) and (
@@ -73,7 +79,9 @@ def _mismatch(evidence: Evidence, exchange: Exchange, base: Exchange) -> Finding
     )
     same_count = exchange.reply.finish_reason == base.reply.finish_reason == "length"
     lead = len(base.reply.text) - len(base.reply.text.lstrip())
-    if not (lost_or_damaged and same_count and len(whole) - fork > 2) and not is_firm_at(evidence, base, lead + fork):
+    if not (lost_or_damaged and same_count and len(whole) - fork > _CUT_CHARACTERS) and not is_decided_at(
+        inputs, base, lead + fork
+    ):
         return None
     settings = exchange.request.settings
     form = " and ".join(name for name in ("stream", "logprobs") if getattr(settings, name))
@@ -88,19 +96,19 @@ def _is_subsequence(short: str, long: str) -> bool:
     return all(character in remaining for character in short)
 
 
-def _logprob_distance(evidence: Evidence, exchange: Exchange) -> float | None:
-    scores, entries = evidence.scores(exchange), exchange.reply.logprobs or []
-    if scores is None or evidence.is_erratic:
+def _logprob_distance(inputs: JudgeInput, exchange: Exchange) -> float | None:
+    scores, entries = inputs.scores(exchange), exchange.reply.logprobs or []
+    if scores is None or inputs.calibration.is_too_noisy:
         return None
     pairs = []
     for row, entry in enumerate(entries[: scores.count]):
-        spelled = evidence.reference.text([scores.output[row]]).strip()
+        spelled = inputs.reference.text([scores.output[row]]).strip()
         if not (entry.text.strip().lstrip("Ġ▁") == spelled or entry.text == f"token_id:{scores.output[row]}"):
             break
         pairs.append((-99.0 if entry.logprob is None else entry.logprob, scores.chosen[row] - scores.log_total[row]))
     # Some engines report them after the sampler, where a greedy token has probability 1.
-    doubtful = [abs(theirs - ours) for theirs, ours in pairs if ours < -0.2]
-    if len(doubtful) < 6 or all(abs(theirs) < 1e-3 for theirs, _ in pairs):
+    doubtful = [abs(theirs - ours) for theirs, ours in pairs if ours < _DOUBTFUL_LOGPROB]
+    if len(doubtful) < _FEWEST_DOUBTFUL or all(abs(theirs) < _CERTAIN_LOGPROB for theirs, _ in pairs):
         return None
     return float(np.median(doubtful))
 

@@ -4,11 +4,11 @@ import json
 
 from gencheck.checks import prompts
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
-from gencheck.checks.probing import Probe, Probing
+from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
-from gencheck.scorers.evidence import Evidence, text_spot
+from gencheck.scorers.judge_input import JudgeInput, text_spot
 
 NAME = "structured"
 
@@ -16,30 +16,30 @@ _PROMPT = "In one plain sentence, with no JSON, say why the sky is blue."
 _TOP_LEVEL = "a schema at the top level of response_format"
 
 
-def ask(probing: Probing) -> None:
-    routes = [route for route in probing.info.offers if probing.info.can("json_schema", route=route)]
+def ask(prober: Prober) -> None:
+    routes = [route for route in prober.info.offers if prober.info.can("json_schema", route=route)]
     if not routes:
         raise Skip("the engine takes no JSON schema")
-    key, *values = probing.random(NAME).sample(prompts.NOUNS, 3)
+    key, *values = prober.random(NAME).sample(prompts.NOUNS, 3)
     properties = {key: {"type": "string", "enum": values}, "sure": {"type": "boolean"}}
     schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-    plain = (Request.chat if probing.chats else Request.raw)(_PROMPT, temperature=0, max_tokens=40)
+    plain = (Request.chat if prober.chats else Request.raw)(_PROMPT, temperature=0, max_tokens=40)
     probes, notes = [], {"key": key, "values": values}
     for route in routes:
-        request = probing.fitted(plain.but(json_schema=schema), route)
+        request = prober.for_route(plain.but(json_schema=schema), route)
         if request.messages or route != "openai":  # OpenAI defines response_format for chats only.
             probes += [Probe("enforced", request, notes), Probe("cut off", request.but(max_tokens=3), notes)]
-    if probing.chats and probing.info.can("top_level_schema"):
+    if prober.chats and prober.info.can("top_level_schema"):
         extra = {"response_format": {"type": "json_schema", "schema": schema}}
         probes.append(Probe(_TOP_LEVEL, plain.but(route="openai", extra=extra), notes))
     if not probes:
         raise Skip("the engine takes a JSON schema only with chats, and the model has no chat template")
-    probing.send(NAME, probes)
+    prober.send(NAME, probes)
 
 
-def judge(evidence: Evidence) -> Judgement:
+def judge(inputs: JudgeInput) -> Judgement:
     # While a model reasons, the schema does not yet apply.
-    exchanges = [e for e in answered_by(evidence, NAME) if e.reply.reasoning is None and "<think>" not in e.reply.text]
+    exchanges = [e for e in answered_by(inputs, NAME) if e.reply.reasoning is None and "<think>" not in e.reply.text]
     if not exchanges:
         raise Skip("the model was still reasoning at the limit")
     return Judgement(f"{len(exchanges)} replies under a schema", [f for e in exchanges if (f := _problem(e))])

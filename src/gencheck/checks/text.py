@@ -8,50 +8,60 @@ import numpy as np
 from gencheck.checks.base import Check, Judgement, Skip, finding
 from gencheck.checks.defects import find_defect
 from gencheck.checks.defects.base import Defect, Sample
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import MAIN_CHECKS, Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.scores import Scores
-from gencheck.scorers.assumption import DECLARED
 from gencheck.scorers.base import Scorer
-from gencheck.scorers.evidence import Evidence, prompt_key, text_spot
-from gencheck.stats import budget, sampling
-from gencheck.stats.noise import Choices, excess_nats, fit_noise, wild_chance
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.scorers.judge_input import JudgeInput, prompt_key, text_spot
+from gencheck.stats import sampling, thresholds
+from gencheck.stats.budget import Level
+from gencheck.stats.noise import Choices, excess_nats, fit_noise, outlier_chance
 
 NAME = "text"
 
 Seen = tuple[Exchange, Defect]
 
 _JUDGED_BY_STOPPING = ("eos-ignored", "eos-padding", "early-stop")
+# Markers and turns have other rules inside reasoning.
+_ALSO_IN_REASONING = ("constant-token", "loop", "salad", "broken-text")
+# Greedy decoding makes a healthy small model do these now and then.
+_SMALL_MODELS_DO = ("loop", "run-on", "broken-text")
 # On how many prompts it must show. A small model may well get stuck on one.
 _BEYOND_DOUBT = {"constant-token": 3, "eos-ignored": 1, "eos-padding": 1}
-# Sound text costs even a small model 2 to 4 nats a token.
-_STRETCH, _SALAD_NATS = 16, 7.5
-_HOTTEST_DEFAULT = 1.2
-# Unlikely draws tokenise again into still less likely tokens.
-_RETOKENISED_HEAT = 1.5
 
 
 def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | None:
     reply, request = exchange.reply, exchange.request
-    if not reply.text.strip() and (reply.reasoning is not None or reply.tool_calls or request.settings.stop):
+    if reply.reasoning and reply.reasoning.strip():
+        sample = Sample(reply.reasoning, request.text, "stop" if reply.text else reply.finish_reason, end_tokens)
+        if (defect := find_defect(sample)) and defect.id in _ALSO_IN_REASONING:
+            return defect._replace(what=f"{defect.what} in its reasoning", in_reasoning=True)
+    met_a_stop_string = request.settings.stop and reply.finish_reason != "length"
+    if not reply.text.strip() and (reply.reasoning is not None or reply.tool_calls or met_a_stop_string):
         return None
     if not reply.text and reply.token_ids and not end_tokens:  # Ids that nobody could decode.
         return None
     defect = find_defect(Sample(reply.text, request.text, reply.finish_reason, end_tokens))
+    if defect and defect.id in (*_JUDGED_BY_STOPPING, "run-on"):
+        return None if request.settings.ignore_eos or request.settings.min_tokens else defect
     return None if defect and defect.id == "empty" and exchange.is_resumed else defect
 
 
 def unlikely_stretch(scorer: Scorer, scores: Scores) -> Defect | None:
     """Salad in one script, which only a model can tell: a stretch in which no token follows from those before it."""
     known = scores.usable[: scorer.first_end(scores) or scores.count]
-    if not scorer.scores_any_text or len(known) < _STRETCH:
+    if not scorer.scores_any_text or len(known) < thresholds.SALAD_TOKENS:
         return None
     surprise = np.where(known, np.minimum(scores.log_total - scores.chosen, 12)[: len(known)], 0)
-    stretches = np.flatnonzero(np.convolve(surprise, np.ones(_STRETCH), "valid") > _STRETCH * _SALAD_NATS)
+    stretches = np.flatnonzero(
+        np.convolve(surprise, np.ones(thresholds.SALAD_TOKENS), "valid")
+        > thresholds.SALAD_TOKENS * thresholds.SALAD_NATS
+    )
     if not len(stretches):
         return None
     start, onset_end, end = (
-        len(scorer.text(scores.output[:row])) for row in (stretches[0], stretches[0] + _STRETCH, None)
+        len(scorer.text(scores.output[:row])) for row in (stretches[0], stretches[0] + thresholds.SALAD_TOKENS, None)
     )
     return Defect("salad", start, end, "turns into words that do not follow from each other", onset_end)
 
@@ -61,51 +71,85 @@ def without_reference(seen: Sequence[Seen], replies: int) -> list[Finding]:
     return [_finding(group, replies, "unknown") for group in _by_id(seen)]
 
 
-def beyond_doubt(evidence: Evidence) -> list[Finding]:
+def _not_replayed(seen: Sequence[Seen], replies: int) -> list[Finding]:
+    def is_excusable(group: list[Seen]) -> bool:
+        return group[0][1].id in _SMALL_MODELS_DO and not any(exchange.is_own for exchange, _ in group)
+
+    return [
+        _finding(group, replies, "unknown").model_copy(
+            update={"severity": "warning" if is_excusable(group) else "error"}
+        )
+        for group in _by_id(seen)
+    ]
+
+
+def _far_past_the_limit(inputs: JudgeInput, replies: list[Exchange]) -> list[Finding]:
+    """It needs no tokenizer, so it also covers baselines and text alone."""
+
+    def is_too_long(exchange: Exchange) -> bool:
+        most = thresholds.WORDS_A_TOKEN * (exchange.token_limit or 0) + thresholds.SPARE_WORDS
+        return bool(exchange.token_limit and len(exchange.reply.text.split(None, most)) > most)
+
+    # A saved reply may hold its prompt too, or come from a continued generation.
+    asked = [exchange for exchange in replies if exchange.check] if inputs.engine.can("max_tokens") else []
+    if not (long := list(filter(is_too_long, asked))):
+        return []
+    words, limit = len(long[0].reply.text.split()), long[0].token_limit
+    summary = f"The engine writes {words:,} words when max_tokens is {limit}."
+    return [finding("parameter-ignored", summary, long, out_of=len(replies), parameter="max_tokens", value=words)]
+
+
+def beyond_doubt(inputs: JudgeInput) -> list[Finding]:
     """What needs no weights to be believed."""
-    groups = [group for group in _by_id(_seen(evidence)) if group[0][1].id in _BEYOND_DOUBT]
+    groups = [group for group in _by_id(_seen(inputs)) if group[0][1].id in _BEYOND_DOUBT]
     certain = [
         group
         for group in groups
         if len({prompt_key(exchange) for exchange, _ in group}) >= _BEYOND_DOUBT[group[0][1].id]
     ]
-    return [_finding(group, len(evidence.ordinary), "unknown") for group in certain]
+    return [_finding(group, len(inputs.main_replies), "unknown") for group in certain]
 
 
-def judge(evidence: Evidence) -> Judgement:
-    # Broken text in a reply that was set aside is a symptom of the cause that was named.
-    replies, seen = len(evidence.ordinary), [pair for pair in _seen(evidence) if pair[0].id not in evidence.set_aside]
-    if not replies:
-        raise Skip("there is no reply")
+def judge(inputs: JudgeInput) -> Judgement:
+    replies = _replies(inputs)
+    if not any(e.reply.text or e.reply.reasoning or not e.reply.token_ids or inputs.end_tokens for e in replies):
+        raise Skip("there is no reply with text")
+    # Broken text in an excluded reply is a symptom of the cause that was named.
+    seen = [pair for pair in _seen(inputs) if pair[0].id not in inputs.excluded]
     flagged = {exchange.id for exchange, _ in seen}
-    others = evidence.scored([exchange for exchange in evidence.ordinary if exchange.id not in flagged])
-    seen += [
-        (exchange, defect) for exchange, found in others if (defect := unlikely_stretch(evidence.reference, found))
-    ]
-    scores = {exchange.id: found for exchange, found in evidence.scored([exchange for exchange, _ in seen])}
-    findings = without_reference([pair for pair in seen if pair[0].id not in scores], replies)
+    others = inputs.scored([exchange for exchange in inputs.main_replies if exchange.id not in flagged])
+    seen += [(exchange, defect) for exchange, found in others if (defect := unlikely_stretch(inputs.reference, found))]
+    scores = {e.id: found for e, found in inputs.scored([e for e, _ in seen if not e.request.settings.constrained])}
+    findings = _not_replayed([pair for pair in seen if pair[0].id not in scores], len(replies))
     scored = [
-        (e, defect) for e, defect in seen if e.id in scores and not _is_past_the_end(evidence, scores[e.id], defect)
+        (e, defect) for e, defect in seen if e.id in scores and not _is_past_the_end(inputs, scores[e.id], defect)
     ]
-    for group in _by_id(scored):
-        if group[0][1].id not in _JUDGED_BY_STOPPING:
-            findings += _with_reference(evidence, group, replies)
-    return Judgement(f"{replies} replies", findings)
+    groups = [group for group in _by_id(scored) if group[0][1].id not in _JUDGED_BY_STOPPING]
+    parts = [
+        part for group in groups for greedy in (True, False) if (part := [p for p in group if p[0].greedy == greedy])
+    ]
+    level = inputs.budget.level(NAME, tests=2 * len(parts))
+    findings += [made for part in parts if (made := _blamed(inputs, part, len(replies), level))]
+    return Judgement("{} replies", findings + _far_past_the_limit(inputs, replies), counts=(len(replies),))
 
 
-def _is_past_the_end(evidence: Evidence, scores: Scores, defect: Defect) -> bool:
+def _replies(inputs: JudgeInput) -> list[Exchange]:
+    return inputs.of(*MAIN_CHECKS)
+
+
+def _is_past_the_end(inputs: JudgeInput, scores: Scores, defect: Defect) -> bool:
     """Whatever follows an ignored end token is a symptom of that."""
-    end = evidence.reference.first_end(scores)
+    end = inputs.reference.first_end(scores)
     return (
         end is not None
         and end < scores.count - 1
-        and len(evidence.reference.text(scores.output[:end])) <= defect.start + 2
+        and len(inputs.reference.text(scores.output[:end])) <= defect.start + 2
     )
 
 
-def _seen(evidence: Evidence) -> list[Seen]:
-    ends = tuple(evidence.end_tokens.values())
-    return [(exchange, defect) for exchange in evidence.ordinary if (defect := defect_in(exchange, ends))]
+def _seen(inputs: JudgeInput) -> list[Seen]:
+    ends = tuple(inputs.end_tokens.values())
+    return [(exchange, defect) for exchange in _replies(inputs) if (defect := defect_in(exchange, ends))]
 
 
 def _by_id(seen: Sequence[Seen]) -> list[list[Seen]]:
@@ -123,7 +167,9 @@ def _finding(group: list[Seen], replies: int, blame: Blame, verdict: str = "") -
         [exchange for exchange, _ in group],
         severity="info" if blame == "model" else "error",
         blame=blame,
-        spot=text_spot(exchange, defect.start, defect.end),
+        spot=text_spot(
+            exchange, defect.start, defect.end, text=exchange.reply.reasoning if defect.in_reasoning else None
+        ),
         out_of=replies,
         value=round(len(group) / replies, 4),
         token=defect.token,
@@ -134,86 +180,79 @@ def _finding(group: list[Seen], replies: int, blame: Blame, verdict: str = "") -
     return made
 
 
-def _with_reference(evidence: Evidence, group: list[Seen], replies: int) -> list[Finding]:
-    findings = []
-    for is_greedy in (True, False):
-        part = [pair for pair in group if pair[0].greedy == is_greedy]
-        if part and (made := _blamed(evidence, part, replies, is_greedy)):
-            findings.append(made)
-    return findings
-
-
-def _blamed(evidence: Evidence, group: list[Seen], replies: int, is_greedy: bool) -> Finding | None:
+def _blamed(inputs: JudgeInput, group: list[Seen], replies: int, level: Level) -> Finding | None:
     defect = group[0][1]
-    if defect.id in ("broken-text", "leaked-token") and _differs_from_its_tokens(evidence, group):
-        return _finding(group, replies, "engine", ", though the tokens behind it are sound")
-    onsets = [_onset(evidence, *pair) for pair in group]
+    if defect.id in ("broken-text", "leaked-token") and _differs_from_its_tokens(inputs, group):
+        return _finding(group, replies, "engine", ", though the tokens behind it are right")
+    onsets = [_onset(inputs, *pair) for pair in group]
     choices = Choices.of(onsets)
-    if not _is_models_own(evidence, group, choices, is_greedy):
+    if not _is_models_own(inputs, group, choices, level):
         made = _finding(group, replies, "engine", ", which the model would not do")
         (exchange, _), onset = group[0], onsets[0]
         margins = np.where(onset.usable, onset.margins, 0)
-        made.evidence.spot = evidence.spot(exchange, onset, int(np.argmax(margins >= 0.5 * margins.max())))
+        made.evidence.spot = inputs.spot(exchange, onset, int(np.argmax(margins >= 0.5 * margins.max())))
         scale = fit_noise(choices).scale
-        made.evidence.measures = [Measure(name="noise at the onset", value=scale, limit=evidence.allowance.outer_limit)]
+        made.evidence.measures = [Measure(name="noise at the onset", value=scale, limit=inputs.calibration.fail_at)]
         return made
-    if evidence.assumption != DECLARED and not _is_models_own(
-        evidence, group, Choices.of([_onset(evidence.under(DECLARED), *pair) for pair in group]), is_greedy
+    if inputs.hypothesis != NO_FAULT and not _is_models_own(
+        inputs, group, Choices.of([_onset(inputs, *pair, NO_FAULT) for pair in group]), level
     ):
         if all(exchange.check == "agreement" for exchange, _ in group):
             return None
         made = _finding(group, replies, "engine", ", as a result of the cause named here")
         return made.model_copy(update={"severity": "warning"})
-    if not evidence.reference.scores_any_text:
+    if not inputs.reference.scores_any_text:
         return None
-    if is_greedy:
+    if group[0][0].greedy:
         return _finding(group, replies, "model", ", but the model itself starts the same way")
     made = _finding(group, replies, "model", ", but every token up to there is a fair draw from the model")
     made.evidence.measures = [Measure(name="temperature that fits the draws", value=fit_noise(choices).scale)]
     return made
 
 
-def _onset(evidence: Evidence, exchange: Exchange, defect: Defect) -> Scores:
+def _onset(inputs: JudgeInput, exchange: Exchange, defect: Defect, hypothesis: Hypothesis | None = None) -> Scores:
     """Fed a loop, the reference continues it too, so only the way into it counts."""
-    scores = evidence.scores(exchange)
+    scores = inputs.scores(exchange, hypothesis)
     assert scores
     if defect.id == "empty" and not exchange.reply.text and scores.count <= 1:
         is_first = np.arange(len(scores.tokens)) == 0
         ended = exchange.reply.finish_reason != "length"
         chosen = scores.end_logit if ended else scores.top_logits[:, -1] - 10
         return Scores(**{**vars(scores), "usable": is_first, "chosen": chosen})
-    reach = len(exchange.reply.text[: max(defect.onset_end, defect.start + 1)].encode("utf-8", "replace"))
-    reach += len((exchange.reply.reasoning or "").encode("utf-8", "replace"))
-    offsets = np.cumsum([0, *(len(evidence.reference.piece(token)) for token in scores.output)])
+    reasoning = exchange.reply.reasoning or ""
+    onset_end = max(defect.onset_end, defect.start + 1) + (0 if defect.in_reasoning else len(reasoning))
+    reach = len((reasoning + exchange.reply.text)[:onset_end].encode("utf-8", "replace"))
+    offsets = np.cumsum([0, *(len(inputs.reference.piece(token)) for token in scores.output)])
     return scores.only(np.arange(len(scores.tokens)) < np.searchsorted(offsets, reach) + 2)
 
 
-def _is_models_own(evidence: Evidence, group: list[Seen], onsets: Choices, is_greedy: bool) -> bool:
-    settings, allowance = group[0][0].request.settings, evidence.allowance
-    heat = 0.0 if is_greedy else _HOTTEST_DEFAULT if settings.temperature is None else settings.temperature
+def _is_models_own(inputs: JudgeInput, group: list[Seen], onsets: Choices, level: Level) -> bool:
+    exchange, limit = group[0][0], inputs.calibration.fail_at
+    if not exchange.greedy:
+        asked = exchange.request.settings.temperature
+        temperature = thresholds.HOTTEST_DEFAULT if asked is None else asked
+        limit = sampling.honest_temperatures(temperature, limit)[1]
+        if temperature > thresholds.HOTTEST_DEFAULT and not exchange.reply.token_ids:
+            limit *= thresholds.RETOKENISED_HEAT
+    kind = 0 if exchange.greedy else 1
+    decisive = thresholds.ONSET_DECISIVE_LIMITS[kind] * limit + thresholds.ONSET_DECISIVE_FLOOR * exchange.greedy
+    # One token never fails an engine, but one that leads straight into broken text is more than one token.
+    if onsets.margins.max(initial=0) > decisive and not inputs.reference.has_experts:
+        return False
+    margin = thresholds.ONSET_OUTLIER_LIMITS[kind] * limit + 1
+    has_outliers = outlier_chance(onsets, margin, thresholds.OUTLIER_RATE_IN_BROKEN_TEXT) < level.p_value
+    return not has_outliers and excess_nats(onsets, limit, spare_a_reply=False) <= level.nats
 
-    def strays(noise: float) -> bool:
-        limit = noise if is_greedy else sampling.honest_temperatures(heat, noise)[1]
-        if heat > _HOTTEST_DEFAULT and not group[0][0].reply.token_ids:
-            limit *= _RETOKENISED_HEAT
-        worst = float(onsets.margins.max(initial=0))
-        # One token never fails an engine, but one that leads straight into broken text is more than one token.
-        lone = worst > (10 * limit + 4 if is_greedy else 24 * limit) and not evidence.reference.has_experts
-        wild = wild_chance(onsets, (6 if is_greedy else 14) * limit + 1, 0.01) < budget.level("noise")
-        return lone or wild or excess_nats(onsets, limit, spare_a_reply=False) > budget.nats("noise")
 
-    return not (strays(allowance.limit) and strays(allowance.outer_limit))
-
-
-def _differs_from_its_tokens(evidence: Evidence, group: list[Seen]) -> bool:
+def _differs_from_its_tokens(inputs: JudgeInput, group: list[Seen]) -> bool:
     """The fault is then in the detokeniser. With no ids, only greedy replies tell: a draw may be any byte."""
     for exchange, defect in group:
         reply = exchange.reply
         if reply.token_ids:
-            spelled = reply.model_copy(update={"text": evidence.reference.text(reply.token_ids)})
+            spelled = reply.model_copy(update={"text": inputs.reference.text(reply.token_ids)})
             if not defect_in(exchange.model_copy(update={"reply": spelled})):
                 return True
-        elif exchange.greedy and reply.text.count("\ufffd", defect.start, defect.start + 2) == 2 and len(group) > 1:
+        elif exchange.greedy and reply.text.startswith("\ufffd\ufffd", defect.start) and len(group) > 1:
             return True  # Each byte of one character was decoded on its own.
     return False
 

@@ -1,6 +1,8 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
+import io
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -8,7 +10,8 @@ import threading
 import click
 
 from gencheck.cli import inspecting, judging, serving, sweeping
-from gencheck.records.errors import GencheckError
+from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.secrets import learn_keys, without_keys
 
 COULD_NOT_RUN, INTERRUPTED = 2, 3
 
@@ -36,7 +39,11 @@ def exit_status_of(arguments: list[str]) -> int:
     try:
         return cli.main(arguments, "gencheck", standalone_mode=False) or 0
     except click.ClickException as error:
-        error.show()
+        learn_keys(shlex.join(arguments))
+        error.show(message := io.StringIO())
+        click.echo(without_keys(message.getvalue()), err=True, nl=False)
+        if arguments and "://" in arguments[0]:
+            click.echo(without_keys(f"Try: gencheck run {arguments[0]} --model MODEL"), err=True)
         return stop or error.exit_code
     except click.Abort:
         click.echo("Interrupted.", err=True)
@@ -46,13 +53,12 @@ def exit_status_of(arguments: list[str]) -> int:
     except Exception as error:
         if os.environ.get("GENCHECK_DEBUG"):
             raise
-        from gencheck.records.secrets import without_secrets
         from gencheck.reports.text import one_line
 
-        bug = f"gencheck itself failed ({error!r:.300}); run again with GENCHECK_DEBUG=1, and report it."
-        click.echo(
-            f"Error: {one_line(without_secrets(str(error) if isinstance(error, GencheckError) else bug))}", err=True
+        bug = (
+            f"gencheck itself failed ({first_line(repr(error), 300)}); run again with GENCHECK_DEBUG=1, and report it."
         )
+        click.echo(f"Error: {one_line(error if isinstance(error, GencheckError) else GencheckError(bug))}", err=True)
         return skip or COULD_NOT_RUN
 
 

@@ -23,9 +23,9 @@ def report(first: str, second: str | None, **options: Any) -> None:
     from gencheck.reports.changes import describe_changes
     from gencheck.reports.terminal import new_console, print_run
 
-    outputs, run = outputs_of(options), load_run(second or first)
-    outputs.refuse_to_replace([first, second or first])
-    outputs.write(run)
+    outputs = outputs_of(options)
+    outputs.refuse_to_replace([first, second])
+    run = outputs.of(lambda: load_run(second or first))
     if second:
         for line in describe_changes(load_run(first), run):
             click.echo(textwrap.fill(line, _WIDTH, subsequent_indent="  "))

@@ -1,6 +1,7 @@
 """run, audit, lint and record."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,11 +17,11 @@ GIT_BISECT_SKIP, GIT_BISECT_STOP = 125, 128
 @shared.judging
 @shared.baseline
 @shared.depth
-@click.option("--prompt", multiple=True, metavar="TEXT", help="Your own case, which is sent first.")
-@click.option("--prompts", metavar="FILE", help="Your own cases: text lines, or JSONL with settings.")
+@click.option("--prompt", multiple=True, metavar="TEXT", help="Your own prompt, which is sent first.")
+@click.option("--prompts", metavar="FILE", help="Your own prompts: text lines, or JSONL with settings.")
 @shared.raw
 @shared.sampling
-@click.option("--repeat", type=click.IntRange(1, 10_000), help="Send each of your cases this many times.")
+@click.option("--repeat", type=click.IntRange(1, 10_000), help="Send each of your prompts this many times.")
 @click.option("--against", metavar="TARGET", help="Send the same requests to a second engine too.")
 @click.option("--concurrency", type=click.IntRange(1, 64), help="The most requests in flight at once (4).")
 @click.option("--collect-only", is_flag=True, help="Only collect replies into --out, for audit to judge elsewhere.")
@@ -33,17 +34,15 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
 
     TARGET is a URL, or KIND:ARGUMENT such as transformers:MODEL, llama-cpp:FILE, python:module:function or
     cmd:COMMAND. An API key is read from GENCHECK_API_KEY or OPENAI_API_KEY. The sampling options apply to
-    your own case.
+    your own prompts.
     """
     from gencheck import api
-    from gencheck.cli.screen import outputs_of, reported
-    from gencheck.readers.prompts import read_prompts
+    from gencheck.cli.screen import reported
     from gencheck.records.errors import GencheckError
 
     if options["collect_only"] and not options["out"]:
         raise GencheckError("--collect-only would lose what it collects; add --out FILE.")
-    outputs_of(dict(options)).refuse_to_replace([prompts])
-    cases: list[api.Prompt] = [*prompt, *(read_prompts(prompts) if prompts else [])]
+    cases: list[str | Path] = [*prompt, *([Path(prompts)] if prompts else [])]
     result = reported(lambda listener: api.run(target, prompts=cases, listener=listener, **options))
     if git_bisect and result.verdict == "inconclusive":
         return GIT_BISECT_STOP if result.was_cancelled else GIT_BISECT_SKIP
@@ -67,11 +66,10 @@ def audit(files: tuple[str, ...], prompt: str | None, prompt_file: str | None, *
     """
     from gencheck import api
     from gencheck.cli.screen import judged
-    from gencheck.records.files import read_text
 
     if not files and sys.stdin.isatty():
         raise click.UsageError("Name a file, or pipe the output in.")
-    text = read_text(prompt_file) if prompt_file else prompt
+    text = Path(prompt_file) if prompt_file else prompt
     return judged(lambda listener: api.audit(*(files or ["-"]), prompt=text, listener=listener, **options))
 
 
@@ -81,12 +79,13 @@ def audit(files: tuple[str, ...], prompt: str | None, prompt_file: str | None, *
 @shared.trust
 @shared.outputs
 def lint(name: str, **options: Any) -> int:
-    """Check a model's own files for end-token, template and tokenizer traps."""
+    """Check a model's own files for errors in end tokens, template, tokenizer and tensors."""
     from gencheck.cli.screen import judged, outputs_of
+    from gencheck.options import Options
     from gencheck.runner.linting import lint_model
-    from gencheck.runner.options import Options
 
     outputs = outputs_of(options)
+    outputs.refuse_to_replace([name, options["model"]])
     return judged(lambda listener: outputs.of(lambda: lint_model(name, Options(**options), listener)))
 
 
@@ -100,19 +99,20 @@ def lint(name: str, **options: Any) -> int:
 @shared.loading
 def record(target: str | None, out: str, **options: Any) -> None:
     """Write a baseline, for run --baseline."""
+    from gencheck.baseline.from_engine import record_engine
+    from gencheck.baseline.from_reference import record_reference
     from gencheck.cli.screen import Progress, given
+    from gencheck.options import Options
     from gencheck.records.baseline import save_baseline
-    from gencheck.records.files import require_writable
-    from gencheck.runner.options import Options
-    from gencheck.runner.recording import record_reference
-    from gencheck.runner.recording_engine import record_engine
+    from gencheck.reports.formats import Outputs
 
-    require_writable(out)
     chosen = Options(**given(options))
+    Outputs({"out": out}).refuse_to_replace([chosen.model, chosen.launch_log])
     with Progress() as progress:
-        baseline = (
-            record_engine(target, chosen, progress) if target or chosen.launch else record_reference(chosen, progress)
-        )
+        if target or chosen.launch:
+            baseline = record_engine(target, chosen, progress)
+        else:
+            baseline = record_reference(chosen.for_scorer(), chosen.seed, progress)
     save_baseline(baseline, out)
     click.echo(f"Wrote {out}: {baseline.tokens:,} tokens on {len(baseline.paths)} paths.")
 

@@ -8,7 +8,7 @@ from rich.text import Text
 from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.run import Run
-from gencheck.records.secrets import without_secrets
+from gencheck.records.secrets import without_keys
 from gencheck.reports.formats import FORMATS, Outputs
 from gencheck.reports.terminal import new_console, print_run
 from gencheck.reports.text import one_line
@@ -33,16 +33,16 @@ class Progress(Listener):
 
     def stage(self, text: str) -> None:
         if self._status:
-            self._status.update(Text(one_line(without_secrets(text))))
+            self._status.update(Text(one_line(without_keys(text))))
         elif (topic := text.partition(":")[0]) not in self._said and not any(char.isdigit() for char in topic[-2:]):
             self._said.add(topic)
             self.note(f"{topic}…")
 
     def note(self, text: str) -> None:
-        self._console.print(Text(one_line(without_secrets(text)), "dim"))
+        self._console.print(Text(one_line(without_keys(text)), "dim"))
 
     def found(self, finding: Finding) -> None:
-        self._console.print(Text(one_line(without_secrets(f"Seen so far: {finding.id}. {finding.summary}")), "yellow"))
+        self._console.print(Text(one_line(without_keys(f"Seen so far: {finding.id}. {finding.summary}")), "yellow"))
 
 
 def reported(judge: Callable[[Listener], Run]) -> Run:

@@ -49,9 +49,9 @@ def generate(
 ) -> None:
     """Print the reference's own reply. It is greedy unless a temperature is given."""
     from gencheck.cli.screen import given
+    from gencheck.model.prompts import as_chat_if_plain
     from gencheck.records.request import Request
     from gencheck.reports.text import safe
-    from gencheck.runner.asking import as_meant
 
     if not (text := text or prompt):
         raise GencheckError("There is no prompt; give one as the argument.")
@@ -59,9 +59,9 @@ def generate(
     from gencheck.server.generator import Generator
 
     generator, card = Generator(reference, planted), reference.card
-    request = as_meant(
-        Request.raw(text, **{"temperature": 0, **given(options)}), card, raw=raw, chats=bool(card.template)
-    )
+    request = Request.raw(text, **{"temperature": 0, **given(options)})
+    if card.template and not raw:
+        request = as_chat_if_plain(request, card)
     for step in generator.steps(generator.prompt_ids(request), request.settings):
         click.echo(safe(step.text), nl=step.finish_reason is not None)
 

@@ -14,7 +14,7 @@ from gencheck.cli import options as shared
 def matrix(file: str, **options: Any) -> int:
     """Run flag combinations, and find the smallest bad set."""
     from gencheck.cli.screen import given, judged, outputs_of
-    from gencheck.runner.options import Options
+    from gencheck.options import Options
     from gencheck.sweep.matrix import run_matrix
     from gencheck.sweep.specification import read_specification
 
@@ -37,12 +37,12 @@ def matrix(file: str, **options: Any) -> int:
 def bisect(target: str | None, versions: str, setup: str | None, finding: str | None, **options: Any) -> int:
     """Find the first bad version of an engine."""
     from gencheck.cli.screen import given, judged, outputs_of
-    from gencheck.runner.options import Options
+    from gencheck.options import Options
     from gencheck.sweep.bisection import run_bisection
 
     outputs, listed = outputs_of(options), [version.strip() for version in versions.split(",") if version.strip()]
     chosen = Options(**given(options))
-    outputs.refuse_to_replace([chosen.baseline, chosen.weights, chosen.model])
+    outputs.refuse_to_replace([chosen.baseline, chosen.weights, chosen.model, chosen.launch_log])
     return judged(lambda listener: outputs.of(lambda: run_bisection(listed, target, setup, finding, chosen, listener)))
 
 

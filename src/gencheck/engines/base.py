@@ -11,7 +11,7 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Reply
 from gencheck.records.request import Request
-from gencheck.records.secrets import printable_command
+from gencheck.records.secrets import ApiKey, learn_keys
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -27,6 +27,7 @@ class EngineOptions:
     """The interpreter under which a library engine or a script runs."""
     constructor: Mapping[str, Any] = field(default_factory=dict)
     """Passed to a library engine's constructor."""
+    key: ApiKey = field(default_factory=ApiKey)
 
 
 def parse_engine_options(pairs: Sequence[str]) -> dict[str, Any]:
@@ -35,9 +36,8 @@ def parse_engine_options(pairs: Sequence[str]) -> dict[str, Any]:
     for pair in pairs:
         name, found, text = pair.partition("=")
         if not found or not name.strip():
-            raise GencheckError(
-                f"{printable_command(pair)} is no engine option; write NAME=VALUE, such as n_gpu_layers=0."
-            )
+            learn_keys(pair, f"--{pair}")
+            raise GencheckError(f"{pair} is no engine option; write NAME=VALUE, such as n_gpu_layers=0.")
         try:
             options[name.strip()] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
         except (ValueError, RecursionError):

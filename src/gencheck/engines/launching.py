@@ -25,7 +25,7 @@ from gencheck.engines.processes import (
 )
 from gencheck.records.errors import EngineDidNotStart, GencheckError
 from gencheck.records.files import require_writable
-from gencheck.records.secrets import printable_command
+from gencheck.records.secrets import learn_keys, without_keys
 
 _LEAST_WAIT_FACTOR = 3  # Loading takes longer than any one reply.
 _MARK_VARIABLE = "GENCHECK_LAUNCH"
@@ -55,6 +55,7 @@ def _needs_a_shell(command: str) -> bool:
 
 @contextmanager
 def running(command: str, log: IO[bytes], *, ends_strays: bool = False) -> Iterator[subprocess.Popen[bytes]]:
+    learn_keys(command)
     words, environment = _with_environment(command)
     if _needs_a_shell(command):
         words, environment = ["sh", "-c", command], dict(os.environ)
@@ -91,8 +92,7 @@ def launched(command: str, target: object, path: Path, timeout: float) -> Iterat
     url = address[address.find("http") :] if "http" in address else f"http://{address}"
     name = Path(_with_environment(command)[0][0]).name
     if _is_ready(url):
-        shown = printable_command(url)
-        raise GencheckError(f"Another server already answers at {shown}; stop it, or launch with {{port}}.")
+        raise GencheckError(f"Another server already answers at {url}; stop it, or launch with {{port}}.")
     with cleaning_up_on_sigterm(), tempfile.TemporaryFile() as log, ExitStack() as stack:
         stack.callback(_keep, log, path)
         process = stack.enter_context(running(command.replace("{port}", port), log, ends_strays=True))
@@ -111,7 +111,7 @@ def _keep(log: IO[bytes], path: Path) -> None:
     """Servers print their own arguments, keys among them."""
     log.seek(0)
     with path.open("w", encoding="utf-8") as kept:
-        kept.writelines(printable_command(line.decode("utf-8", "replace")) for line in log)
+        kept.writelines(without_keys(line.decode("utf-8", "replace"), words_too=True) for line in log)
 
 
 def _is_ready(url: str) -> bool:

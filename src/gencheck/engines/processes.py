@@ -12,7 +12,6 @@ from typing import IO, Any
 import psutil
 
 from gencheck.records.errors import GencheckError, first_line
-from gencheck.records.secrets import without_secrets
 
 _GRACE_SECONDS = 3.0
 
@@ -94,4 +93,4 @@ def last_words(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
     lines = [line for line in log.read().decode("utf-8", "replace").splitlines() if line.strip()]
     errors = [line for line in lines if "error" in line.lower()]
-    return first_line(without_secrets((errors or lines or ["it printed nothing"])[-1]))
+    return first_line((errors or lines or ["it printed nothing"])[-1])

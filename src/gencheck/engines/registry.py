@@ -13,13 +13,14 @@ from gencheck.engines.server import ServerEngine
 from gencheck.engines.servers.table import SERVERS
 from gencheck.engines.transport import Transport
 from gencheck.records.errors import GencheckError, first_line
-from gencheck.records.secrets import printable_command
+from gencheck.records.secrets import learn_keys
 
 ENTRY_POINT_GROUP = "gencheck.engines"
 
 
 def open_engine(target: object, options: EngineOptions) -> Engine:
     """`target` is a URL, `KIND:ARGUMENT`, an Engine, or a library's loaded object."""
+    learn_keys(target, repr(dict(options.constructor)))
     if isinstance(target, Engine):
         return target
     if not isinstance(target, str):
@@ -27,20 +28,20 @@ def open_engine(target: object, options: EngineOptions) -> Engine:
     if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", target):
         target = f"http://{target}"
     if re.match("https?://", target, re.I):
-        return _recognise(Transport(target, options.timeout), options)
+        return _recognise(Transport(target, options.timeout, options.key), options)
     kind, _, argument = target.partition(":")
     plugins = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
     kinds = [*LIBRARIES, *SCRIPTS, *SERVERS, *plugins]
     if kind not in kinds or not argument:
         raise GencheckError(
-            f"{printable_command(target)} is not a target; give a URL such as http://127.0.0.1:8080, "
-            f"or KIND:ARGUMENT with one of {', '.join(kinds)}."
+            f"{target} is not a target; give a URL such as http://127.0.0.1:8080, "
+            f"python:MODULE:FUNCTION or cmd:COMMAND for any engine, or KIND:ARGUMENT with one of {', '.join(kinds)}."
         )
     if kind in LIBRARIES:
         return WorkerEngine(kind, LIBRARIES[kind].backend, argument, options)
     adapter = SCRIPTS.get(kind) or SERVERS.get(kind) or _load_plugin(plugins[kind])
     if _is_server(adapter):
-        return adapter(Transport(argument, options.timeout), options)  # type: ignore[arg-type]
+        return adapter(Transport(argument, options.timeout, options.key), options)  # type: ignore[arg-type]
     return adapter(argument, options)  # type: ignore[arg-type]
 
 

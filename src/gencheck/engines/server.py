@@ -42,13 +42,14 @@ class ServerEngine(Engine):
     def generate(self, request: Request) -> Reply:
         path, body = self.encode(request)
         body |= request.extra
-        started = time.monotonic()
+        started, failures = time.monotonic(), list[Exception]()
         try:
             if request.settings.stream:
-                events = self.transport.post_for_events(path, body, request.abort_after)
+                events = self.transport.post_for_events(path, body, request.abort_after, failures)
             else:
-                events = [self.transport.post(path, body)]
+                events = [self.transport.post(path, body, failures)]
             reply = self._decoded(request, events)
+            reply.retried = bool(failures)
         except ErrorReply as error:
             reply = Reply(error=str(error), refused=error.refused)
         reply.seconds = round(time.monotonic() - started, 3)

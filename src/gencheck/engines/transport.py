@@ -1,24 +1,30 @@
-"""HTTP to an engine: time-outs, size limits, the API key, and the few retries that are safe."""
+"""HTTP to an engine: time-outs, size limits, the API key, and retries after a transient failure."""
 
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice, takewhile
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
 import stamina
 
 from gencheck.engines.streams import event_data
+from gencheck.records.background import in_background
 from gencheck.records.errors import EngineError, EngineLost, GencheckError, first_line
-from gencheck.records.secrets import HIDDEN, KEY_VARIABLES, api_key, printable_command
+from gencheck.records.exchange import TRANSIENT_STATUSES
+from gencheck.records.secrets import ApiKey, learn_keys
 
 MAX_REPLY_BYTES = 64 * 2**20
 _LOOK_SECONDS = 15.0
 _ATTEMPTS = 4
 _LONGEST_RETRY_WAIT = 30.0
 _ROUTE_ENDINGS = ("/chat/completions", "/completions", "/models")
+_RESETS = (httpx2.RemoteProtocolError, httpx2.ReadError, httpx2.WriteError)
+
+Read = TypeVar("Read")
 
 # Retries are routine here, and stamina's default hook would log each one.
 stamina.instrumentation.set_on_retry_hooks([])
@@ -43,11 +49,12 @@ def is_local(url: str) -> bool:
 
 
 class Transport:
-    def __init__(self, url: str, timeout: float) -> None:
-        self.timeout = timeout
-        self._key = api_key()
+    def __init__(self, url: str, timeout: float, key: ApiKey | None = None) -> None:
+        learn_keys(url)
+        self.timeout, self.key = timeout, key or ApiKey()
+        self._key = self.key.value
         if self._key and not (self._key.isascii() and self._key.isprintable()):
-            raise GencheckError(f"The API key holds characters that HTTP cannot carry; check {KEY_VARIABLES[0]}.")
+            raise GencheckError(f"The API key holds characters that HTTP cannot carry; check {self.key.variables[0]}.")
         try:
             parts = urlsplit(url)
             if not parts.hostname or parts.port == 0:
@@ -66,15 +73,18 @@ class Transport:
                 limits=httpx2.Limits(max_keepalive_connections=0),
             )
         except (ValueError, httpx2.InvalidURL) as error:
-            shown = printable_command(url)
-            raise GencheckError(f"{shown} is not a usable URL ({error}); write it as http://HOST:PORT.") from None
-        self.url = printable_command(root)
+            raise GencheckError(f"{url} is not a usable URL ({error}); write it as http://HOST:PORT.") from None
+        self.url = root.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
         self._given = parts._replace(path=path.removesuffix("/v1"))
         self._seen: dict[str, Any] = {}
+        self.failed_looks: dict[str, int] = {}
+        """From a path to the HTTP status of its error."""
 
     def above(self, ending: str) -> "Transport":
         """For this URL without the end of its path, with the same credentials and query."""
-        return Transport(self._given._replace(path=self._given.path.removesuffix(ending)).geturl(), self.timeout)
+        return Transport(
+            self._given._replace(path=self._given.path.removesuffix(ending)).geturl(), self.timeout, self.key
+        )
 
     @property
     def has_key(self) -> bool:
@@ -87,20 +97,18 @@ class Transport:
         """A harmless GET, remembered: the JSON, else the text, or None if the route gives an error."""
         if fresh or path not in self._seen:
             try:
-                with self._open("GET", path, None, min(self.timeout, _LOOK_SECONDS)) as chunks:
-                    text = b"".join(chunks).decode("utf-8", "replace")
-                self._seen[path] = _json_or_text(text)
-            except ErrorReply:
-                self._seen[path] = None
+                self._seen[path] = _json_or_text(self._call("GET", path, None, _text, []))
+            except ErrorReply as error:
+                self._seen[path], self.failed_looks[path] = None, error.status
         return self._seen[path]
 
     def look_object(self, path: str) -> dict[str, Any]:
         found = self.look(path)
         return found if isinstance(found, dict) else {}
 
-    def post(self, path: str, body: Any) -> Any:
-        with self._open("POST", path, body, self.timeout) as chunks:
-            return self._parse(b"".join(chunks).decode("utf-8", "replace"))
+    def post(self, path: str, body: Any, failures: list[Exception] | None = None) -> Any:
+        """`failures` gets the server errors and resets that were retried."""
+        return self._parse(self._call("POST", path, body, _text, [] if failures is None else failures))
 
     def post_if_offered(self, path: str, body: Any) -> Any:
         """For routes that only add information."""
@@ -109,16 +117,14 @@ class Transport:
         except (ErrorReply, GencheckError):
             return None
 
-    def post_for_events(self, path: str, body: Any, abort_after: int | None = None) -> list[Any]:
-        events: list[Any] = []
-        with self._open("POST", path, body, self.timeout) as chunks:
-            for data in event_data(chunks):
-                if data.strip() == "[DONE]":
-                    break
-                events.append(self._parse(data))
-                if len(events) == abort_after:
-                    break
-        return events
+    def post_for_events(
+        self, path: str, body: Any, abort_after: int | None = None, failures: list[Exception] | None = None
+    ) -> list[Any]:
+        def read(chunks: Iterator[bytes]) -> list[Any]:
+            events = takewhile(lambda data: data.strip() != "[DONE]", event_data(chunks))
+            return list(map(self._parse, islice(events, abort_after)))
+
+        return self._call("POST", path, body, read, [] if failures is None else failures)
 
     def _parse(self, text: str) -> Any:
         parsed = _json_or_text(text)
@@ -133,31 +139,41 @@ class Transport:
     def _message(self, body: Any) -> str:
         while isinstance(body, dict) and (inner := body.get("error") or body.get("message") or body.get("detail")):
             body = inner
-        text = str(body or "no message")
-        return first_line(text.replace(self._key, HIDDEN) if self._key else text, 300)
+        is_page = isinstance(body, str) and body.lstrip().startswith("<")
+        return "an HTML page" if is_page else first_line(body or "no message", 300)
 
-    @contextmanager
-    def _open(self, method: str, path: str, body: Any, timeout: float) -> Iterator[Iterator[bytes]]:
-        try:
-            for attempt in stamina.retry_context(on=_worth_retrying, attempts=_ATTEMPTS, timeout=None, wait_jitter=0.1):
-                with attempt:
-                    response = self._send(method, path, body, timeout)
+    def _call(
+        self, method: str, path: str, body: Any, read: Callable[[Iterator[bytes]], Read], failures: list[Exception]
+    ) -> Read:
+        timeout = self.timeout if method == "POST" else min(self.timeout, _LOOK_SECONDS)
+
+        @stamina.retry(on=_worth_retrying, attempts=_ATTEMPTS, timeout=None, wait_jitter=0.1)
+        def attempt() -> Read:
             try:
-                yield self._bounded(response, timeout)
-            finally:
-                response.close()
-        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            raise EngineLost(
+                with closing(self._send(method, path, body, timeout)) as response:
+                    return read(self._bounded(response, timeout))
+            except (ErrorReply, *_RESETS) as error:
+                if not (isinstance(error, ErrorReply) and error.refused):  # A rate limit is no failure.
+                    failures.append(error)
+                raise
+
+        try:
+            return attempt()
+        except (httpx2.HTTPError, TimeoutError) as error:
+            # A server that crashes first resets the connection, and then refuses the retry.
+            reset = next((failure for failure in failures if isinstance(failure, _RESETS)), None)
+            raise self._lost(reset or error, timeout) from None
+
+    def _lost(self, error: Exception, timeout: float) -> EngineLost:
+        if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
+            return EngineLost(
                 f"Cannot connect to {self.url} ({first_line(error)}); check that the server is running there."
-            ) from None
-        except httpx2.TimeoutException:
-            raise EngineLost(
+            )
+        if isinstance(error, httpx2.TimeoutException | TimeoutError):
+            return EngineLost(
                 f"{self.url} gave no reply within {timeout:g} s; check the server's log, or raise --timeout."
-            ) from None
-        except httpx2.HTTPError as error:
-            raise EngineLost(
-                f"{self.url} cut its reply off ({self._message(str(error))}); see in its log whether it crashed."
-            ) from None
+            )
+        return EngineLost(f"{self.url} cut its reply off ({first_line(error)}); see in its log whether it crashed.")
 
     def _send(self, method: str, path: str, body: Any, timeout: float) -> httpx2.Response:
         request = self._client.build_request(
@@ -167,20 +183,19 @@ class Transport:
             headers={} if body is None else {"Content-Type": "application/json"},
             timeout=httpx2.Timeout(timeout, connect=min(timeout, 5.0)),
         )
-        response = self._client.send(request, stream=True)
+        # The client's own time-out starts again with each byte, so headers that trickle in would outlast it.
+        response = in_background(lambda: self._client.send(request, stream=True)).result(timeout)
         status = response.status_code
         if status < 300:
             return response
-        try:
-            text = b"".join(self._bounded(response, timeout)).decode("utf-8", "replace")
-        finally:
-            response.close()
+        with closing(response):
+            text = _text(self._bounded(response, timeout))
         # A gateway may forbid routes that it does not know, so only the routes that we need count.
         if status in (401, 403) and method == "POST":
             problem = "refused the API key" if self._key else "wants an API key"
-            raise EngineError(f"{self.url} {problem} (HTTP {status}); put the right one in {KEY_VARIABLES[0]}.")
-        if method == "POST" and (status < 400 or text.lstrip().startswith("<")) and status not in (404, 405, 429, 500):
-            raise EngineLost(f"{self.url} sent a web page or redirect (HTTP {status}); give the engine's own URL.")
+            raise EngineError(f"{self.url} {problem} (HTTP {status}); put the right one in {self.key.variables[0]}.")
+        if method == "POST" and status < 400:
+            raise EngineLost(f"{self.url} sent a redirect (HTTP {status}); give the engine's own URL.")
         wait = response.headers.get("Retry-After", "")
         raise ErrorReply(status, self._message(_json_or_text(text)), float(wait) if wait.isdecimal() else None)
 
@@ -198,9 +213,13 @@ class Transport:
 
 
 def _worth_retrying(error: BaseException) -> bool | float:
-    if isinstance(error, ErrorReply) and error.status == 429:
+    if isinstance(error, ErrorReply) and error.status in TRANSIENT_STATUSES:
         return min(error.retry_after, _LONGEST_RETRY_WAIT) if error.retry_after else True
-    return isinstance(error, httpx2.ConnectError)
+    return isinstance(error, (httpx2.ConnectError, *_RESETS))
+
+
+def _text(chunks: Iterator[bytes]) -> str:
+    return b"".join(chunks).decode("utf-8", "replace")
 
 
 def _json_or_text(text: str) -> Any:

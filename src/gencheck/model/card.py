@@ -5,6 +5,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -110,9 +111,10 @@ class ModelCard:
             "config.json": None if self.gguf else self.config.get("eos_token_id", self.declared("eos_token_id")),
             "the tokenizer": None if self.gguf else self.vocabulary.id_of(self.token_named("eos_token")),
             "the GGUF file": gguf_declarations.end_ids_of(self.gguf) if self.gguf else None,
-            TEMPLATE_SOURCE: self._turn_end(),
         }
         listed = {source: ids if isinstance(ids, list) else [ids] for source, ids in sources.items()}
+        closing = self._turn_closing()
+        listed[TEMPLATE_SOURCE] = ([t for t in closing if any(t in ids for ids in listed.values())] or closing)[:1]
         valid = {
             s: [i for i in ids if isinstance(i, int) and 0 <= i < self.vocabulary.size] for s, ids in listed.items()
         }
@@ -126,16 +128,24 @@ class ModelCard:
         ids = sorted({token for ids in self.end_ids_by_source.values() for token in ids})
         return {token: self.vocabulary.decode([token]) for token in ids}
 
-    def _turn_end(self) -> int | None:
-        if not self.template:
-            return None
-        chat = [Message(role="user", content="Name an animal."), Message(role="assistant", content=_ANSWER)]
+    def _turn_closing(self) -> list[int]:
+        """The special tokens that close a reply. Some templates add an EOS token after the last turn alone."""
+        question = Message(role="user", content="Name an animal.")
+        chat = [question, Message(role="assistant", content=_ANSWER)]
+        last, earlier = (
+            self._special_tokens_after_the_answer(chat),
+            self._special_tokens_after_the_answer([*chat, question]),
+        )
+        return [token for token in last if token in earlier] or last[:1]
+
+    def _special_tokens_after_the_answer(self, chat: list[Message]) -> list[int]:
         try:
-            _, found, closing = self.template.render(chat, generation_prompt=False).rpartition(_ANSWER)
+            text = self.template.render(chat, generation_prompt=False) if self.template else ""
         except TemplateRefuses:
-            return None
-        first = self.vocabulary.encode_continuation(closing.lstrip())[:1]
-        return first[0] if found and first and first[0] in self.vocabulary.added else None
+            return []
+        _, found, closing = text.rpartition(_ANSWER)
+        tokens = self.vocabulary.encode_continuation(closing.lstrip()) if found else []
+        return list(takewhile(self.vocabulary.added.__contains__, tokens))
 
     @property
     def context_length(self) -> int | None:

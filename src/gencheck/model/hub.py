@@ -41,6 +41,13 @@ def has_weights(folder: Path) -> bool:
     return any(next(folder.glob(pattern), None) for pattern in _WEIGHT_FORMATS)
 
 
+def require_weights(name: str) -> None:
+    """For --weights, before the engine is asked anything."""
+    path = Path(name).expanduser()
+    if not (path.is_file() or any(path.glob("*.safetensors"))):
+        raise GencheckError(f"{name} holds no weights; give --weights a GGUF file or a folder of safetensors files.")
+
+
 def weights_folder(name: str, folder: Path, listener: Listener) -> Path:
     if folder == Path(name).expanduser():
         if has_weights(folder):

@@ -33,6 +33,9 @@ _PARTS = {
     "system": "system system_prompt",
     "messages": "messages conversation conversations chat",
     "prompt_ids": "prompt_token_ids prompt_ids input_ids input_token_ids",
+    "tools": "tools functions",
+    "images": "images image_data",
+    "tool_calls": "tool_calls",
     "choices": "choices",
     "echoed": "generated_text text_output",
     "text": "completion response output reply generation output_text response_text completion_text model_output "

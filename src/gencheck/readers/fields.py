@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from gencheck.readers.base import TOO_DEEP, BadLine, Unreadable
 from gencheck.readers.echo import without_bos, without_echo
-from gencheck.readers.field_names import SETTINGS, parts_of
-from gencheck.readers.openai_reply import content_text, finish_reason, read_openai_reply
+from gencheck.readers.field_names import SETTINGS, part_named, parts_of
+from gencheck.readers.openai_reply import content_text, finish_reason, omitted_from, read_openai_reply
 from gencheck.records.errors import first_line
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.files import describe_invalid
@@ -65,6 +65,8 @@ def _read_inner(record: dict[Any, Any], line: int, parts: Parts) -> list[Exchang
         items = list(_read(records, line, shared))
         if any(isinstance(item, Exchange) for item in items):
             return items
+    if any(value is None and part_named(name) in ("text", "echoed") for name, value in record.items()):
+        return list(exchanges_of(parts | {"text": ""}))
     raise NoReply(record)
 
 
@@ -103,7 +105,8 @@ def _samples(parts: Parts) -> list[Parts]:
         return [parts]
     turns = _messages(parts.get("messages"))
     if turns and turns[-1].role == "assistant" and "custom_id" not in parts:
-        return [parts | {"messages": parts["messages"][:-1], "text": turns[-1].content}]
+        calls = parts["messages"][-1].get("tool_calls")
+        return [parts | {"messages": parts["messages"][:-1], "text": turns[-1].content, "tool_calls": calls}]
     return []
 
 
@@ -149,15 +152,18 @@ def _reply(parts: Parts) -> Reply:
     text, reason = parts.get("echoed", parts.get("text")), parts.get("finish_reason")
     if isinstance(reason, dict):
         reason = reason.get("type")
-    return Reply(
+    reply = Reply(
         text=str(text) if isinstance(text, int | float) else text or "",
         token_ids=_ids(parts.get("token_ids")) or _ids_among_tokens(parts.get("tokens")),
         finish_reason=finish_reason(reason) if isinstance(reason, str) else None,
         prompt_tokens=prompt_tokens,
         completion_tokens=completion_tokens,
         reasoning=parts.get("reasoning") or None,
+        tool_calls=bool(parts.get("tool_calls")),
         error=None if text else _failure(parts),
     )
+    reply.refused = (reply.error_status or 0) // 100 == 4
+    return reply
 
 
 def _count(value: Any) -> int | None:
@@ -186,7 +192,7 @@ def _messages(value: Any) -> list[Message] | None:
     turns = [{str(name).lower(): field for name, field in turn.items()} for turn in value]
     roles = [(turn.get("role") or turn.get("from") or "").strip().lower() for turn in turns]
     return [
-        Message(role=_ROLES.get(role, role), content=content_text(turn.get("content", turn.get("value"))))
+        Message(role=_ROLES.get(role, role), content=content_text(turn.get("content", turn.get("value")), "\n"))
         for role, turn in zip(roles, turns, strict=True)
     ]
 
@@ -205,7 +211,12 @@ def request_of(parts: Parts) -> Request:
         prompt = without_bos(prompt)
     if prompt and not messages and parts.get("system") and isinstance(parts["system"], str):
         messages = [Message(role="system", content=parts["system"]), Message(role="user", content=prompt)]
-    return Request(prompt=None if messages else prompt, messages=messages, prompt_ids=ids, settings=_settings(parts))
+    request = Request(prompt=None if messages else prompt, messages=messages, prompt_ids=ids, settings=_settings(parts))
+    if parts.get("images") or parts.get("tools"):
+        request.omitted = "image" if parts.get("images") else "tools"
+    elif _is_list_of(dict, turns := parts.get("messages") or parts.get("prompt") or []) and messages:
+        request.omitted = omitted_from(turns)
+    return request
 
 
 def _settings(parts: Parts) -> Settings:

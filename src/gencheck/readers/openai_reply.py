@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from gencheck.records.exchange import Reply, TokenLogprob
 
@@ -56,6 +56,8 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
                 prompt_ids = choice.get("prompt_token_ids") or prompt_ids
                 ids += choice.get("token_ids") or choice.get("response_token_ids") or []
                 logprobs += _logprobs(choice.get("logprobs") or {})
+    if reason == "content_filter" and not texts.get(0):
+        return Reply(error="a content filter withheld the reply", refused=True, finish_reason=reason)
     withheld = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     return Reply(
         text=texts.pop(0, ""),
@@ -71,11 +73,20 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
     )
 
 
-def content_text(content: Any) -> str:
+def content_text(content: Any, between: str = "") -> str:
     """A message's content, which may be a list of parts."""
     if isinstance(content, list):
-        return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+        return between.join(part if isinstance(part, str) else part.get("text") or "" for part in content)
     return content or ""
+
+
+def omitted_from(turns: Sequence[dict[str, Any]]) -> Literal["image", "tools"] | None:
+    """What these messages hold besides text."""
+    parts = [part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"]]
+    kinds = [str(part.get("type")) for part in parts if isinstance(part, dict) and "text" not in part]
+    if any(turn.get("tool_calls") or turn.get("role") == "tool" for turn in turns) or any("tool" in k for k in kinds):
+        return "tools"
+    return "image" if kinds or any(turn.get("images") for turn in turns) else None
 
 
 def _logprobs(block: dict[str, Any]) -> Iterator[TokenLogprob]:

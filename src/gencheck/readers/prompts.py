@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from gencheck.readers.base import MAX_RECORD_CHARS, NOT_UTF8, BadLine, Unreadable, undecoded_bytes, whole_text
 from gencheck.readers.field_names import SETTINGS, part_named
 from gencheck.readers.json_lines import json_values
-from gencheck.readers.openai_reply import content_text
+from gencheck.readers.openai_reply import content_text, omitted_from
 from gencheck.readers.text_files import lines_of, name_of
 from gencheck.records.errors import GencheckError
 from gencheck.records.files import describe_invalid
@@ -23,6 +23,11 @@ _OWN_FIELDS = ("prompt", "messages", "prompt_ids", *Settings.model_fields)
 # So that a saved reply, or the body of an API request, can be asked again as it is.
 _IGNORED_PARTS = ("id", "custom_id", "text", "echoed", "token_ids", "tokens", "finish_reason")
 _IGNORED_NAMES = ("model", "name", "kind", "note", "comment")
+_CANNOT_SEND = {
+    "tools": "gencheck cannot send tools or tool calls",
+    "image": "gencheck cannot send images, audio or files",
+}
+_CURL = re.compile(r"\s*(\$ )?curl\s+(-|['\"]?(https?://|localhost|\d))")
 
 
 def read_prompts(path: str) -> list[Request]:
@@ -50,6 +55,8 @@ def read_prompts(path: str) -> list[Request]:
 
 
 def _text_record(number: int, line: str) -> dict[str, str] | BadLine:
+    if _CURL.match(line):
+        return BadLine(number, "it is a curl command, where its JSON body is needed")
     return BadLine(number, NOT_UTF8) if undecoded_bytes(line) else {"prompt": line}
 
 
@@ -64,7 +71,9 @@ def _request(record: Any) -> Request:
         settings["stop"] = [settings["stop"]]
     try:
         if isinstance(turns := fields.get("messages"), list):
-            fields["messages"] = [turn | {"content": content_text(turn["content"])} for turn in turns]
+            if omitted := omitted_from(turns):
+                raise Unreadable(_CANNOT_SEND[omitted])
+            fields["messages"] = [turn | {"content": content_text(turn["content"], "\n")} for turn in turns]
         request = Request(**fields, settings=Settings(**settings))
     except ValidationError as error:
         raise Unreadable(describe_invalid(error)) from None
@@ -84,6 +93,8 @@ def _fields(record: dict[str, Any], is_outer: bool = True) -> dict[str, Any]:
             fields[name if name in _OWN_FIELDS else str(part)] = value
         elif part in ("group", "asked") and isinstance(value, dict) and is_outer:
             fields |= _fields(value, is_outer=False)
+        elif part in ("tools", "images"):
+            raise Unreadable(_CANNOT_SEND["tools" if part == "tools" else "image"])
         elif part not in _IGNORED_PARTS and name not in _IGNORED_NAMES:
             hint = "".join(f", but {near} is" for near in get_close_matches(name, _OWN_FIELDS, n=1))
             raise Unreadable(f"{written[:40]!r} is not a setting{hint}")

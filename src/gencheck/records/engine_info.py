@@ -15,6 +15,8 @@ class EngineInfo(Record):
     served_name: str | None = None
     precision: Precision | None = None
     """As the engine reports it, or as its size implies."""
+    weight_file: str | None = None
+    """The GGUF file that it serves, if it says."""
     weight_bytes: int | None = None
     parameters: int | None = None
     context_limit: int | None = None

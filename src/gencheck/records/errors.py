@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from gencheck.records.secrets import without_keys
+
 if TYPE_CHECKING:
     from gencheck.records.run import Run
 
@@ -11,6 +13,9 @@ class GencheckError(Exception):
 
     run: "Run | None" = None
     """What had been collected by then."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_keys(message, words_too=True))
 
 
 class EngineError(GencheckError):
@@ -28,5 +33,5 @@ class EngineDidNotStart(EngineError):
 def first_line(problem: object, limit: int = 200) -> str:
     """Someone else's message, cut down so that it fits inside one of our sentences."""
     lines = str(problem).strip().splitlines() or [type(problem).__name__]
-    line = lines[0].strip().rstrip(".")
+    line = without_keys(lines[0], words_too=True).strip().rstrip(".")  # A key that is cut off could not be found.
     return line if len(line) <= limit else line[: limit - 1] + "…"

@@ -10,7 +10,12 @@ from gencheck.records.request import Request
 
 OWN_CASE = "case"
 """The `check` of the user's own requests."""
+FIX = "fix"
+"""The `check` of a request that is sent again with a fix."""
+MAIN_CHECKS = (OWN_CASE, "agreement", "")
+"""The `check` of the user's own requests, the built-in greedy probes, and output read from a file."""
 REDACTED = "[redacted]"
+TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
 class TokenLogprob(Record):
@@ -47,6 +52,8 @@ class Reply(Record):
     error: str | None = None
     refused: bool = False
     """The error is an open refusal of the request (HTTP 4xx), not a failure of the engine."""
+    retried: bool = False
+    """An earlier try ended in a server error or a reset."""
     seconds: float | None = None
     call: Call | None = None
 
@@ -54,6 +61,11 @@ class Reply(Record):
     def error_status(self) -> int | None:
         """The HTTP status with which `error` starts, if it does."""
         return int(match[1]) if (match := re.match(r"HTTP (\d{3})", self.error or "")) else None
+
+    @property
+    def failed_on_invalid_utf8(self) -> bool:
+        """A model may write bytes that make no character. llama-server then fails to parse its own reply."""
+        return not self.refused and "\ufffd" in (self.error or "")
 
 
 class ScoredToken(Record):
@@ -76,6 +88,8 @@ class Exchange(Record):
     """The part that this request plays in its check."""
     notes: dict[str, Any] = Field(default_factory=dict)
     """What the check's judge needs to know about the probe."""
+    derived_from: str | None = None
+    """The exchange whose prompt this one repeats."""
     request: Request
     reply: Reply
     tokens: list[ScoredToken] | None = None
@@ -96,12 +110,22 @@ class Exchange(Record):
 
     @property
     def is_redacted(self) -> bool:
-        return self.request.prompt == self.reply.text == REDACTED
+        """Its text was left out of a run file, or a key in it was hidden."""
+        return self.request.prompt == self.reply.text == REDACTED or bool(self.notes.get("held_key"))
 
     @property
     def greedy(self) -> bool:
         """By its settings, or by its tokens where the settings are unknown."""
         return self.request.settings.greedy or bool(self.notes.get("seems_greedy"))
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """All that its scores depend on, as a key."""
+        request, reply = self.request, self.reply
+        turns = tuple((message.role, message.content) for message in request.messages or ())
+        asked = turns, request.prompt, tuple(request.prompt_ids or ()), request.omitted, bool(request.settings.stop)
+        ending = reply.finish_reason, reply.completion_tokens, reply.tool_calls, reply.error
+        return *asked, self.greedy, reply.text, reply.reasoning, tuple(reply.token_ids or ()), *ending
 
     @property
     def token_limit(self) -> int | None:

@@ -4,15 +4,18 @@ import codecs
 import json
 import math
 import os
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from gencheck.records.base import Record
+from gencheck.records.coverage import JUDGED, SAVED_REPLIES, Coverage, group_of, reason_of_error
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.run import FORMAT, Run
-from gencheck.records.secrets import without_secrets
+from gencheck.records.secrets import without_keys_within
 
 MAX_FILE_BYTES = 512 * 2**20
 
@@ -47,7 +50,7 @@ def require_writable(path: str | Path) -> None:
 
 def write_atomically(path: str | Path, text: str) -> None:
     place = Path(path)
-    content = without_secrets(text).encode("utf-8", "backslashreplace")
+    content = text.encode("utf-8", "backslashreplace")
     try:
         if place.exists() and not place.is_file():  # A pipe or /dev/stdout must not be replaced.
             place.write_bytes(content)
@@ -65,7 +68,7 @@ def write_atomically(path: str | Path, text: str) -> None:
 
 def save_record(record: Record, path: str | Path, *, exclude_none: bool = False) -> None:
     # The json module escapes lone surrogates, on which pydantic's own writer raises.
-    fields = _finite(record.model_dump(exclude_none=exclude_none))
+    fields = _finite(without_keys_within(record.model_dump(exclude_none=exclude_none)))
     lines = [f"{json.dumps(name)}: {_one_item_a_line(value)}" for name, value in fields.items()]
     write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -114,7 +117,20 @@ def read_json(path: str | Path) -> Any:
 
 
 def parse_run(fields: Any, source: object) -> Run:
-    return parse_record(Run, fields, source=source, what="run file", marker="verdict", newest=FORMAT)
+    run = parse_record(Run, fields, source=source, what="run file", marker="verdict", newest=FORMAT)
+    for part in filter(None, (run, run.against)):
+        if "coverage" not in part.model_fields_set:
+            part.coverage = _coverage_of_an_earlier_release(part)
+    return run
+
+
+def _coverage_of_an_earlier_release(run: Run) -> Coverage:
+    """Its file shows which requests were answered and which lines were unreadable, but not which were replayed."""
+    counts = Counter((group_of(e), JUDGED if e.answered else reason_of_error(e.reply)) for e in run.exchanges)
+    counts[SAVED_REPLIES, JUDGED] += max(0, run.replies - len(run.exchanges))
+    more = re.fullmatch(r"and ([\d,]+) more", run.unreadable[-1]) if run.unreadable else None
+    counts[SAVED_REPLIES, "unreadable"] += len(run.unreadable) + (int(more[1].replace(",", "")) - 1 if more else 0)
+    return Coverage.of_counts(counts)
 
 
 def load_run(path: str | Path) -> Run:

@@ -78,3 +78,16 @@ class Finding(Record):
     fix: str = ""
     fix_trial: FixTrial | None = None
     reproduction: Reproduction | None = None
+
+    @property
+    def is_cause(self) -> bool:
+        """It was confirmed by giving the reference the same fault."""
+        return "gain" in self.params
+
+    @property
+    def example(self) -> str | None:
+        """The exchange that reports show."""
+        return self.evidence.spot.exchange if self.evidence.spot else next(iter(self.exchanges), None)
+
+    def fails(self, *, strict: bool) -> bool:
+        return self.severity == "error" or (strict and self.severity == "warning")

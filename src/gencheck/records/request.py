@@ -65,7 +65,7 @@ class Settings(Record):
         return any(getattr(self, name) not in (None, NEUTRAL[name]) for name in PENALTIES)
 
     @property
-    def steered(self) -> bool:
+    def constrained(self) -> bool:
         """Whether something besides the model and the sampler picks the tokens."""
         return bool(self.logit_bias or self.json_schema or self.ignore_eos or self.min_tokens)
 
@@ -83,6 +83,8 @@ class Request(Record):
     """Fields in the engine's own words, added to the body as they are."""
     abort_after: int | None = None
     """Hang up after this many stream events."""
+    omitted: Literal["image", "tools"] | None = None
+    """What a saved request held besides text. Its reply cannot be replayed without it."""
 
     @classmethod
     def chat(cls, text: str, **settings: Any) -> Self:

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from gencheck.records.base import Record
+from gencheck.records.coverage import Coverage
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
@@ -19,6 +20,9 @@ Depth = Literal["quick", "standard", "deep"]
 CANCELLED = "The run was interrupted"
 """How `interrupted` starts after Ctrl-C, as against an engine that died."""
 
+ONLY_COLLECTED = "The replies were only collected"
+"""How `reason` starts after --collect-only."""
+
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
@@ -27,6 +31,12 @@ class CheckResult(Record):
     status: Literal["pass", "fail", "skipped"]
     note: str = ""
     """What was checked, or why it was not."""
+    inconclusive: bool = False
+    """It keeps the run from passing. Its status is then `skipped`."""
+
+    @property
+    def outcome(self) -> str:
+        return "inconclusive" if self.inconclusive else self.status
 
 
 class Noise(Record):
@@ -64,6 +74,8 @@ class CaseResult(Record):
     seen: dict[str, int] = Field(default_factory=dict)
     """For each finding id, in how many of the replies it shows."""
     unanswered: int = 0
+    not_judged: dict[str, int] = Field(default_factory=dict)
+    """From reason to count, as in the run's coverage."""
 
 
 class Difference(Record):
@@ -95,12 +107,18 @@ class Run(Record):
     verdict: Verdict = "inconclusive"
     reason: str = ""
     """Why the verdict is inconclusive, or the outcome of a sweep."""
+    next_command: str | None = None
+    """The command that would settle an inconclusive run."""
+    coverage: Coverage = Field(default_factory=Coverage)
+    not_checked: list[str] = Field(default_factory=list)
+    """What a pass could not see."""
     findings: list[Finding] = Field(default_factory=list)
     checks: list[CheckResult] = Field(default_factory=list)
     engine: EngineInfo = Field(default_factory=EngineInfo)
     launch: str | None = None
     """The command that started the engine."""
     model: str | None = None
+    baseline: str | None = None
     weights: str | None = None
     precision: Precision | None = None
     """The precision that the user promised."""
@@ -137,8 +155,16 @@ class Run(Record):
     def was_cancelled(self) -> bool:
         return (self.interrupted or "").startswith(CANCELLED)
 
+    def ended_by(self, error: Exception) -> "Run":
+        """What a file says when the command exits with 2. A fault that was found before still stands."""
+        verdict = "fail" if self.verdict == "fail" else "inconclusive"
+        reason = self.reason if verdict == "fail" else str(error)
+        return self.model_copy(
+            update={"verdict": verdict, "reason": reason, "interrupted": str(error), "not_checked": []}
+        )
+
     def fails_on(self, finding: Finding) -> bool:
-        return finding.severity == "error" or (self.strict and finding.severity == "warning")
+        return finding.fails(strict=self.strict)
 
     def finding(self, finding_id: str) -> Finding | None:
         return next((finding for finding in self.findings if finding.id == finding_id), None)

@@ -24,7 +24,7 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Alteration:
+class ModelChange:
     """A change to the reference's arithmetic."""
 
     rope_base: float | None = None
@@ -39,11 +39,11 @@ class Alteration:
     """A precision to simulate."""
 
     @property
-    def rotary_part(self) -> "Alteration":
+    def rotary_part(self) -> "ModelChange":
         return replace(self, window=None, rounding=None)
 
 
-Job = tuple[Replay, Alteration]
+Job = tuple[Replay, ModelChange]
 
 
 @dataclass(frozen=True)

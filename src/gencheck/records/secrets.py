@@ -1,33 +1,120 @@
-"""Keeps API keys out of files and logs."""
+"""Keeps API keys out of files, reports and logs.
 
+A key is learnt from the environment, a command or a URL, and is then hidden wherever it shows: an engine may echo it.
+"""
+
+import json
 import os
 import re
+from base64 import b64encode
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
-KEY_VARIABLES = ("GENCHECK_API_KEY", "OPENAI_API_KEY")
 HIDDEN = "[hidden]"
 
-# A shorter key is a placeholder such as EMPTY, and replacing it would damage ordinary text.
-_SHORTEST_SECRET = 8
-_SECRET_VARIABLES = (*KEY_VARIABLES, "HF_TOKEN")
-_SECRET_NAME = r"api[-_]?key|(?:hf|auth|access|api)[-_]?token|secret|password"
-# A bare `token` is looked for only as an argument, since logs are full of tokens that are no secret.
-_SECRET_ARGUMENT = re.compile(
-    rf"""((?:(?:{_SECRET_NAME})(?:["']?\s*[=:]\s*|\s+)|\btoken(?:=|\s+))\[?["']?)[^\s"'&]+""", re.I
-)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_MODEL_TOKEN = r"(?:eos|bos|eot|pad|unk|sep|cls|mask|end|stop|start|special|per|first|last)[-_]token"
+_KEY_NAME = rf"(?![\w.-]*{_MODEL_TOKEN}\b)(?:[\w.-]*[-_.]|api|access)?(?:keys?|token|secret|password|passwd|auth|hft)"
+_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"'&;|<>()\[\]{}]+)"""
+_TYPED_KEYS = [
+    re.compile(pattern, re.I)
+    for pattern in (
+        rf"""(?<![\w.-]){_KEY_NAME}["']?\s*[=:]\s*\[?((?!bearer\b){_VALUE}(?:,\s*{_VALUE}(?![\w\s]*[=:]))*)""",
+        # vLLM takes several keys after one flag.
+        rf"""(?<![\w.-])(?=-){_KEY_NAME}\s+((?!-){_VALUE}(?:[ \t]+(?![\d.]+(?:\s|$))\w[\w+=-]*(?![^\s"']))*)""",
+        rf"(?:\bbearer|authorization\W+(?!bearer)\w+)\s+({_VALUE})",
+        r"\b((?:sk|gh[pousr]|hf|gsk|nvapi|xai)[-_](?=[\w-]*\d)[\w-]{20,})",
+    )
+]
+_URL_CREDENTIALS = re.compile(r"://([^/\s]+)@")
+_BEFORE_A_KEY = r"(?i:keys?|token|secret|passw(?:or)?d|auth|hft|bearer|basic)\W{1,5}|://(?:[^/\s:@]*:)?"
+_SHORTEST_KEY, _LONGEST_WORD = 8, 15
+
+_learnt: set[str] = set()
 
 
-def api_key() -> str | None:
-    return next((key for name in KEY_VARIABLES if (key := os.environ.get(name, "").strip())), None)
+@dataclass(frozen=True)
+class ApiKey:
+    """Where the key for one server comes from."""
+
+    variables: tuple[str, ...] = ("GENCHECK_API_KEY", "OPENAI_API_KEY")
+
+    @classmethod
+    def for_second_server(cls, variable: str, target: object, first: object) -> "ApiKey":
+        """The first server's key goes nowhere else. `first` is None if there is no other server."""
+        is_only_server = first is None or _origin(first) == _origin(target)
+        return cls((variable, *(cls().variables if is_only_server else ())))
+
+    @property
+    def value(self) -> str | None:
+        return next((key for name in self.variables if (key := os.environ.get(name, "").strip())), None)
 
 
-def without_secrets(text: str) -> str:
-    for name in _SECRET_VARIABLES:
-        if len(secret := os.environ.get(name, "").strip()) >= _SHORTEST_SECRET:
-            text = text.replace(secret, HIDDEN)
-    return text
+def _origin(target: object) -> str:
+    match = re.search(r"https?://[^/?\s]+", str(target), re.I)
+    return urlsplit(match[0]).netloc.rpartition("@")[2] if match else str(target)
 
 
-def printable_command(command: str) -> str:
-    """A target or command line, without the credentials that were typed into it."""
-    return without_secrets(_SECRET_ARGUMENT.sub(rf"\1{HIDDEN}", _URL_CREDENTIALS.sub("", command)))
+def learn_keys(*typed: object) -> None:
+    """From commands, targets and engine options, and from the environment, which a launched server inherits."""
+    keys = [value.strip() for name, value in os.environ.items() if re.fullmatch(_KEY_NAME, name, re.I)]
+    keys += [key for text in typed if isinstance(text, str) for key in _keys_in(text)]
+    forms = (
+        form for key in keys for form in (key, unquote(key), quote(key, "", errors="replace"), json.dumps(key)[1:-1])
+    )
+    _learnt.update(form for form in forms if form.strip() and form not in HIDDEN)
+
+
+def _keys_in(text: str) -> Iterator[str]:
+    for values in (match[1] for pattern in _TYPED_KEYS for match in pattern.finditer(text)):
+        for value in re.findall(_VALUE, values):
+            yield from (key.strip() for key in value.strip("\"'").split(",") if not key.startswith("$"))
+    for credentials in _URL_CREDENTIALS.findall(text):
+        user, _, password = credentials.partition(":")
+        yield password or user
+        yield b64encode(unquote(f"{user}:{password}").encode("utf-8", "replace")).decode()
+
+
+def _is_ordinary(key: str) -> bool:
+    """A placeholder such as EMPTY or `anything`, which a prompt or a reply may well hold."""
+    is_word = key.isalpha() and (key.islower() or key.isupper() or key.istitle())
+    return len(key) < _SHORTEST_KEY or (is_word and len(key) <= _LONGEST_WORD)
+
+
+@lru_cache(maxsize=4)
+def _hider(keys: frozenset[str], words_too: bool) -> Callable[[str], str]:
+    ordinary = [key for key in keys if _is_ordinary(key) and not (words_too and len(key) >= _SHORTEST_KEY)]
+    anywhere = sorted(keys - set(ordinary), key=len, reverse=True)
+    word = rf"(?<!\w)(?:{'|'.join(map(re.escape, sorted(ordinary, key=len, reverse=True)))})(?!\w)"
+    either = rf"(?:{word}|{re.escape(HIDDEN)})"
+    as_a_key = re.compile(rf"({_BEFORE_A_KEY})({either}(?:[\s,'\"]{{1,4}}{either})*)")
+
+    def hide(text: str) -> str:
+        for key in anywhere:
+            text = text.replace(key, HIDDEN)
+        if any(key in text for key in ordinary):
+            return as_a_key.sub(lambda match: match[1] + re.sub(word, HIDDEN, match[2]), text)
+        return text
+
+    return hide
+
+
+def without_keys(text: str, *, words_too: bool = False) -> str:
+    """A key that is an ordinary word is hidden only where it stands as a key, unless `words_too`."""
+    return _hider(frozenset(_learnt), words_too)(text)
+
+
+def without_keys_within(value: Any) -> Any:
+    """The same for every string in plain data."""
+    hide = _hider(frozenset(_learnt), False)
+
+    def walk(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {walk(name): walk(inner) for name, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return type(item)(map(walk, item))
+        return hide(item) if isinstance(item, str) else item
+
+    return walk(value)

@@ -1,1 +1,1 @@
-"""The torch model, its alterations and its plain decoder."""
+"""The torch model, the changes that can be made to it, and its plain decoder."""

@@ -11,7 +11,7 @@ from gencheck.records.events import Listener
 from gencheck.reference.loading import empty_model, source_weights
 from gencheck.reference.rounding import round_in_blocks
 from gencheck.reference.streaming import row_slices
-from gencheck.reference.weights import EVERY_ROW, GgufWeights, Weights, open_weights
+from gencheck.reference.weights import EVERY_ROW, GgufWeights, SafetensorsWeights, Weights, open_weights
 
 # Real quantisers differ from plain rounding in block size and weighting, but not by this much.
 _ROOM = 2.5
@@ -31,7 +31,8 @@ class Damage:
     """For `swapped`: the tensor whose values it has."""
 
 
-def damaged_tensors(card: ModelCard, path: str, listener: Listener) -> list[Damage]:
+def compare_tensors(card: ModelCard, path: str, listener: Listener) -> tuple[list[Damage], list[str]]:
+    """The damaged tensors, and the names of those that could not be compared."""
     source, engine, model = source_weights(card, listener), open_weights(path), empty_model(card)
     vocabulary_layers = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
     lacking = [name for name, _ in model.named_parameters() if not source.stored_name(name)]
@@ -52,8 +53,17 @@ def damaged_tensors(card: ModelCard, path: str, listener: Listener) -> list[Dama
             if damage := _compare(name, source, engine, rows):
                 found[name] = damage
                 break
+    # Experts are stored one by one, and joined only as the model loads.
+    used = {source.stored_name(name) for name, _ in model.named_parameters(remove_duplicate=False)}
+    apart = (
+        [n for n in source.stored_names if n not in used] if lacking and isinstance(source, SafetensorsWeights) else []
+    )
+    not_compared = [name for name in apart if not engine.stored_name(name)] if apart else lacking
+    for name in apart:
+        if name not in not_compared and (damage := _compare(name, source, engine, EVERY_ROW)):
+            found[name] = damage
     changed = [name for name, damage in found.items() if damage.kind == "changed"]
-    return [_as_swap(name, damage, changed, source, engine) for name, damage in found.items()]
+    return [_as_swap(name, damage, changed, source, engine) for name, damage in found.items()], not_compared
 
 
 def _error(seen: torch.Tensor, expected: torch.Tensor) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencheck.records.scores import Alteration
+from gencheck.records.scores import ModelChange
 from gencheck.reference.replay import Reference
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -17,8 +17,8 @@ _PADDING = -1
 class Decoder:
     """Rows may start at different lengths only if the model can be packed, since it then obeys position ids."""
 
-    def __init__(self, reference: Reference, alteration: Alteration = Alteration()) -> None:  # noqa: B008 - frozen
-        self._reference, self._alteration = reference, alteration
+    def __init__(self, reference: Reference, model_change: ModelChange = ModelChange()) -> None:  # noqa: B008 - frozen
+        self._reference, self._alteration = reference, model_change
         self._cache: dict[str, Any] = {}
         self._seen: torch.Tensor | None = None
         takes_it = "logits_to_keep" in inspect.signature(reference.model.forward).parameters

@@ -16,7 +16,7 @@ class _Reached(Exception):
 
 class Head:
     def __init__(self, loaded: Loaded) -> None:
-        self._layer, self._supply = loaded.model.get_output_embeddings(), loaded.supply
+        self._layer, self._loader = loaded.model.get_output_embeddings(), loaded.loader
         config = loaded.model.config.get_text_config()
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
@@ -24,7 +24,7 @@ class Head:
     @classmethod
     def of(cls, loaded: Loaded) -> Self | None:
         layer = loaded.model.get_output_embeddings()
-        return cls(loaded) if type(layer) is torch.nn.Linear and (loaded.supply or not layer.weight.is_meta) else None
+        return cls(loaded) if type(layer) is torch.nn.Linear and (loaded.loader or not layer.weight.is_meta) else None
 
     def input_of(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         """Runs the model as far as this layer."""
@@ -41,16 +41,16 @@ class Head:
 
     def logits(self, rows: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
         weight, bias = self._layer.weight, self._layer.bias
-        if not rounding and not self._supply:
+        if not rounding and not self._loader:
             logits = linear(rows, weight)
         else:
             rows = rounding.operand(rows) if rounding and rounding.precision != "fp8" else rows
             logits = rows.new_empty(len(rows), weight.shape[0])
             for part in row_slices(weight):
-                values = self._supply.read(weight, part) if self._supply else weight[part]
+                values = self._loader.read(weight, part) if self._loader else weight[part]
                 logits[:, part] = linear(rows, rounding.weight(values, is_head=True) if rounding else values)
         if bias is not None:
-            logits += self._supply.read(bias) if self._supply else bias
+            logits += self._loader.read(bias) if self._loader else bias
         if self._scale != 1:
             logits *= self._scale
         if self._cap:

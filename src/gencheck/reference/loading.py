@@ -16,7 +16,7 @@ from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
 from gencheck.reference.options import ReferenceOptions
 from gencheck.reference.placement import WORKING_BYTES, Placement, choose_placement, free_memory
-from gencheck.reference.streaming import SLICE_PARAMETERS, Supply
+from gencheck.reference.streaming import SLICE_PARAMETERS, WeightLoader
 from gencheck.reference.weights import GgufWeights, SafetensorsWeights, Weights, open_weights
 
 
@@ -25,7 +25,7 @@ class Loaded:
     model: Any
     placement: Placement
     parameters: int
-    supply: Supply | None = None
+    loader: WeightLoader | None = None
     """Set while the weights are streamed."""
     rope_divisors: Any = None
 
@@ -73,22 +73,26 @@ def _load(card: ModelCard, options: ReferenceOptions, listener: Listener) -> Loa
     largest = max(*sizes, min(parameters, SLICE_PARAMETERS))
     placement = choose_placement(parameters, largest, free_memory(), options.device, options.dtype, options.max_memory)
     weights = open_weights(options.weights) if options.weights else source_weights(card, listener)
-    supply = Supply(model, weights, placement)
-    if options.weights and supply.missing:
-        raise GencheckError(f"{options.weights} lacks {supply.missing[0]}; check that it was made from {card.name}.")
-    readable = not supply.missing and not card.declared("quantization_config")
+    loader = WeightLoader(model, weights, placement)
+    if options.weights and loader.missing:
+        if weights.path.is_dir():  # transformers joins the experts that a checkpoint stores one by one.
+            return Loaded(_load_with_transformers(card, weights, placement, options), placement, parameters)
+        raise GencheckError(f"{options.weights} lacks {loader.missing[0]}; check that it was made from {card.name}.")
+    readable = not loader.missing and not card.declared("quantization_config")
     if not options.weights and not (readable and (_is_read_here(card) or placement.streamed)):
         return Loaded(_load_with_transformers(card, weights, placement, options), placement, parameters)
     if placement.streamed:
-        supply.stream()
+        loader.stream()
     else:
-        supply.fill()
+        loader.fill()
     divisors = GgufWeights(card.gguf).rope_divisors() if card.gguf else None
-    return Loaded(model, placement, parameters, supply if placement.streamed else None, divisors)
+    return Loaded(model, placement, parameters, loader if placement.streamed else None, divisors)
 
 
 def _load_with_transformers(card: ModelCard, weights: Weights, placement: Placement, options: ReferenceOptions) -> Any:
-    arguments: dict[str, Any] = {"gguf_file": weights.path.name} if card.gguf else {}
+    arguments: dict[str, Any] = {"gguf_file": weights.path.name} if weights.path.is_file() else {}
+    if options.weights:
+        arguments["config"] = empty_model(card).config
     offload = None
     if placement.streamed:  # Checkpoints that need converting as they load are left to accelerate's offload.
         offload = tempfile.TemporaryDirectory(prefix="gencheck-offload-")
@@ -97,13 +101,15 @@ def _load_with_transformers(card: ModelCard, weights: Weights, placement: Placem
     elif placement.device != "cpu":
         arguments["device_map"] = placement.device
     model, report = AutoModelForCausalLM.from_pretrained(
-        card.folder if card.gguf else weights.path,
+        card.folder if weights.path.is_file() else weights.path,
         dtype=placement.dtype,
         trust_remote_code=card.trust_remote_code,
         output_loading_info=True,
         **arguments,
     )
     if missing := sorted(report["missing_keys"]):  # They would be random, and the engine would get the blame.
-        raise GencheckError(f"{card.name} lacks the tensor {missing[0]}; give a whole causal language model.")
+        raise GencheckError(
+            f"{options.weights or card.name} lacks the tensor {missing[0]}; give a whole causal language model."
+        )
     model.offload_folder = offload
     return model.eval()

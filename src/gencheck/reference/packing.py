@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from gencheck.records.scores import Alteration
+from gencheck.records.scores import ModelChange
 
 _ATTENTION = "gencheck_packed"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
@@ -23,7 +23,7 @@ class Branch:
     own: slice
     path: list[int]
     """The slots of the whole sequence."""
-    alteration: Alteration
+    model_change: ModelChange
     _views: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     def view(self, window: int, device: torch.device) -> tuple[Any, Any]:
@@ -46,27 +46,27 @@ class Pack:
         self.branches: list[Branch] = []
         self._children: dict[tuple[object, int], int] = {}
 
-    def _shared(self, sequence: tuple[int, ...], alteration: Alteration) -> list[int]:
+    def _shared(self, sequence: tuple[int, ...], model_change: ModelChange) -> list[int]:
         path: list[int] = []
         for token in sequence:
-            if (slot := self._children.get((path[-1] if path else alteration, token))) is None:
+            if (slot := self._children.get((path[-1] if path else model_change, token))) is None:
                 break
             path.append(slot)
         return path
 
-    def growth(self, sequence: tuple[int, ...], alteration: Alteration) -> int:
-        return len(sequence) - len(self._shared(sequence, alteration))
+    def growth(self, sequence: tuple[int, ...], model_change: ModelChange) -> int:
+        return len(sequence) - len(self._shared(sequence, model_change))
 
-    def add(self, sequence: tuple[int, ...], alteration: Alteration) -> list[int]:
+    def add(self, sequence: tuple[int, ...], model_change: ModelChange) -> list[int]:
         """Returns the slot of each token."""
-        path, start = self._shared(sequence, alteration), len(self.tokens)
+        path, start = self._shared(sequence, model_change), len(self.tokens)
         for position in range(len(path), len(sequence)):
-            self._children[path[-1] if path else alteration, sequence[position]] = len(self.tokens)
+            self._children[path[-1] if path else model_change, sequence[position]] = len(self.tokens)
             path.append(len(self.tokens))
             self.tokens.append(sequence[position])
             self.positions.append(position)
         if len(self.tokens) > start:
-            self.branches.append(Branch(slice(start, len(self.tokens)), path, alteration))
+            self.branches.append(Branch(slice(start, len(self.tokens)), path, model_change))
         return path
 
 
@@ -90,7 +90,7 @@ def _attend(_module: Any, query: Any, key: Any, value: Any, _mask: Any = None, *
     _, heads, length, _ = query.shape
     result = query.new_empty(1, length, heads, value.shape[-1])
     for branch in _current.get().branches:
-        window = branch.alteration.window
+        window = branch.model_change.window
         slots, mask = branch.view((options.get("sliding_window") or 0) if window is None else window, query.device)
         result[:, branch.own] = scaled_dot_product_attention(
             query[:, :, branch.own],

@@ -12,7 +12,7 @@ import torch
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.scores import NO_TOKEN, Alteration, Job, Replay, Scores
+from gencheck.records.scores import NO_TOKEN, Job, ModelChange, Replay, Scores
 from gencheck.reference.head import Head
 from gencheck.reference.loading import load_model
 from gencheck.reference.matmul import use_fastest_products
@@ -43,9 +43,9 @@ class Reference:
     def vocabulary_size(self) -> int:
         return int(self.model.get_input_embeddings().weight.shape[0])
 
-    def can(self, alteration: Alteration) -> bool:
-        alters_rope = alteration.rotary_part != Alteration()
-        return (self.rotary.can_be_altered or not alters_rope) and (self.can_pack or alteration.window is None)
+    def can(self, model_change: ModelChange) -> bool:
+        alters_rope = model_change.rotary_part != ModelChange()
+        return (self.rotary.can_be_altered or not alters_rope) and (self.can_pack or model_change.window is None)
 
     def score(self, jobs: Sequence[Job]) -> list[Scores]:
         scores: dict[Job, Scores] = {}
@@ -60,34 +60,34 @@ class Reference:
     def _batches(self, jobs: list[Job]) -> Iterator[tuple[list[Job], Pack | None]]:
         groups: dict[object, list[Job]] = defaultdict(list)
         rope, window = self.card.rope, self.card.window
-        for replay, alteration in jobs:
+        for replay, model_change in jobs:
             length = len(replay.prompt) + len(replay.output)
             # How a model applies its own window is for its own code to say.
-            if not self.can_pack or (window and length > window and alteration.window is None):
-                yield [(replay, alteration)], None
+            if not self.can_pack or (window and length > window and model_change.window is None):
+                yield [(replay, model_change)], None
             else:  # LongRoPE picks its factors by the longest sequence in the pass.
                 is_long = bool(rope and rope.trained_length and length > rope.trained_length)
-                groups[alteration.rounding, is_long].append((replay, alteration))
+                groups[model_change.rounding, is_long].append((replay, model_change))
         limit = _STREAMED_PACK_TOKENS if self.placement.streamed else _PACK_TOKENS
         for group in groups.values():
             batch: list[Job] = []
             pack = Pack()
-            for replay, alteration in sorted(group, key=lambda job: (repr(job[1]), job[0].prompt)):
+            for replay, model_change in sorted(group, key=lambda job: (repr(job[1]), job[0].prompt)):
                 sequence = replay.prompt + replay.output
-                growth = pack.growth(sequence, alteration)
+                growth = pack.growth(sequence, model_change)
                 saves_much = len(sequence) - growth > limit / 4 and len(pack.tokens) < len(sequence) + limit
                 if batch and len(pack.tokens) + growth > limit and not saves_much:
                     yield batch, pack
                     batch, pack = [], Pack()
-                pack.add(sequence, alteration)
-                batch.append((replay, alteration))
+                pack.add(sequence, model_change)
+                batch.append((replay, model_change))
             yield batch, pack
 
     def _score_batch(self, batch: list[Job], pack: Pack | None) -> list[Scores]:
-        first, alteration = batch[0]
-        rounding = Rounding(alteration.rounding) if alteration.rounding else None
+        first, model_change = batch[0]
+        rounding = Rounding(model_change.rounding) if model_change.rounding else None
         tokens = pack.tokens if pack else list(first.prompt + first.output)
-        states = self._forward(tokens, pack, alteration, rounding)
+        states = self._forward(tokens, pack, model_change, rounding)
         parts: dict[Job, dict[str, np.ndarray]] = {}
         for whole in {replay.whole_distribution for replay, _ in batch}:
             jobs = [job for job in batch if job[0].whole_distribution == whole]
@@ -101,12 +101,14 @@ class Reference:
                 parts[job] = {name: values[rows] for name, values in fields.items()}
         return [_scores(job[0], parts[job]) for job in batch]
 
-    def _forward(self, tokens: list[int], pack: Pack | None, alteration: Alteration, rounding: Rounding | None) -> Any:
+    def _forward(
+        self, tokens: list[int], pack: Pack | None, model_change: ModelChange, rounding: Rounding | None
+    ) -> Any:
         """The output layer's input for each token, or the logits if that layer cannot be taken apart."""
         inputs = {"input_ids": torch.tensor([tokens], device=self.placement.device), "use_cache": False}
         with ExitStack() as changes:
-            spans = [(branch.own, branch.alteration) for branch in pack.branches] if pack else []
-            changes.enter_context(self.rotary.altered(spans or [(slice(None), alteration)]))
+            spans = [(branch.own, branch.model_change) for branch in pack.branches] if pack else []
+            changes.enter_context(self.rotary.altered(spans or [(slice(None), model_change)]))
             if rounding:
                 changes.enter_context(rounding.applied(self.model))
             if pack:
@@ -132,8 +134,8 @@ class Reference:
     def _keep_only_what_matches_the_plain_pass(self) -> None:
         """Packing and the separate output layer assume things of an architecture, so each is tried first."""
         tokens = tuple(self.vocabulary_size * step // 13 for step in range(1, 13))
-        job = (Replay(tokens[:3], tokens[3:8]), Alteration())
-        neighbour = (Replay((*tokens[:2], 0), tokens[8:]), Alteration())
+        job = (Replay(tokens[:3], tokens[3:8]), ModelChange())
+        neighbour = (Replay((*tokens[:2], 0), tokens[8:]), ModelChange())
         with torch.inference_mode():
             plain = self.model(torch.tensor([tokens[:8]], device=self.placement.device), use_cache=False).logits[0, 2:]
         if not plain.isfinite().all():

@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 
-from gencheck.records.scores import Alteration
+from gencheck.records.scores import ModelChange
 
-Span = tuple[slice, Alteration]
+Span = tuple[slice, ModelChange]
+
+
+def _tensors(output: Any) -> tuple[Any, ...]:
+    """Most models give cosines and sines; some give one complex tensor."""
+    return output if isinstance(output, tuple) else (output,)
 
 
 class Rotary:
@@ -30,11 +35,11 @@ class Rotary:
 
     @contextmanager
     def altered(self, spans: Sequence[Span]) -> Iterator[None]:
-        """Each span of the input gets its own alteration, so that several candidates share a pass."""
-        changed = [(span, change.rotary_part) for span, change in spans if change.rotary_part != Alteration()]
+        """Each span of the input gets its own change, so that several candidates share a pass."""
+        changed = [(span, change.rotary_part) for span, change in spans if change.rotary_part != ModelChange()]
 
         def substitute(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-            parts = [part.clone() for part in output]
+            parts = [part.clone() for part in _tensors(output)]
             hidden, *rest = args
             named = dict(kwargs)
             positions = named.pop("position_ids") if "position_ids" in named else rest.pop(0)
@@ -42,9 +47,9 @@ class Rotary:
                 scaled = positions / change.rope_scale if change.rope_scale else positions
                 others = self._rebuilt(module, change).to(hidden.device)(hidden, scaled, *rest, **named)
                 for span in (span for span, wanted in changed if wanted == change):
-                    for part, other in zip(parts, others, strict=True):
+                    for part, other in zip(parts, _tensors(others), strict=True):
                         part[:, span] = other[:, span]
-            return tuple(parts)
+            return tuple(parts) if isinstance(output, tuple) else parts[0]
 
         hooks = [module.register_forward_hook(substitute, with_kwargs=True) for module in self._modules if changed]
         try:
@@ -53,7 +58,7 @@ class Rotary:
             for hook in hooks:
                 hook.remove()
 
-    def _rebuilt(self, module: Any, change: Alteration) -> Any:
+    def _rebuilt(self, module: Any, change: ModelChange) -> Any:
         config = copy.deepcopy(module.config)
         parameters = config.rope_parameters.get("full_attention") or config.rope_parameters
         if change.rope_base:

@@ -18,7 +18,7 @@ def row_slices(weight: torch.Tensor) -> list[slice]:
     return [slice(start, min(start + step, weight.shape[0])) for start in range(0, weight.shape[0], step)]
 
 
-class Supply:
+class WeightLoader:
     """A model's parameters, found in a file by identity so that tied ones are read once."""
 
     def __init__(self, model: nn.Module, weights: Weights, placement: Placement) -> None:

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
+from gencheck.model.hub import require_weights
 from gencheck.records.errors import GencheckError, first_line
 
 EVERY_ROW = slice(None)
@@ -40,6 +41,10 @@ class SafetensorsWeights(Weights):
                     self._files |= dict.fromkeys(opened.keys(), file)
             except (SafetensorError, OSError) as error:
                 raise GencheckError(f"Cannot read {file} ({first_line(error)}); download it again.") from None
+
+    @property
+    def stored_names(self) -> list[str]:
+        return list(self._files)
 
     def stored_name(self, name: str) -> str | None:
         # Some checkpoints were saved from the bare model, without its prefix.
@@ -105,6 +110,5 @@ def open_weights(name: str) -> Weights:
     path = Path(name).expanduser()
     if is_gguf(name):
         return GgufWeights(read_gguf(path))
-    if not (path.is_file() or any(path.glob("*.safetensors"))):
-        raise GencheckError(f"{name} holds no weights; give --weights a GGUF file or a folder of safetensors files.")
+    require_weights(name)
     return SafetensorsWeights(path)

@@ -13,9 +13,15 @@ def describe_changes(old: Run, new: Run) -> list[str]:
         was, now = (f"{f.severity}, value {f.params.get('value')}" for f in (before[key], after[key]))
         lines.append(f"Still there: {key[0]}" + ("." if was == now else f" (was {was}; now {now})."))
     facts = [
-        {"Engine": words.engine_words(run), "Model": run.model, "Depth": run.depth, "Seed": run.seed}
+        {
+            "Coverage": run.coverage.in_words("judged"),
+            "Engine": words.engine_words(run),
+            "Model": run.model,
+            "Depth": run.depth,
+            "Seed": run.seed,
+        }
         | {"Noise": run.noise and f"{run.noise.measured:.3f}"}
-        | {f"Check {check.name}": check.status for check in run.checks}
+        | {f"Check {check.name}": check.outcome for check in run.checks if check.name != "coverage"}
         | run.versions
         for run in (old, new)
     ]

@@ -39,6 +39,13 @@ def render(run: Run) -> str:
 
 def _sections(run: Run) -> Iterator[str]:
     yield f"# {run.verdict.upper()}: {_prose(words.headline(run))}"
+    yield _prose(words.coverage_line(run))
+    if run.interrupted and run.interrupted != run.reason:
+        yield _prose(f"The run ended early: {run.interrupted}")
+    if run.next_command:
+        yield from ("Next:", _block(run.next_command, "sh"))
+    if run.not_checked:
+        yield from ("Not checked:", "\n".join(f"- {_prose(line)}" for line in run.not_checked))
     facts = {
         "Engine": words.engine_words(run) if run.engine.kind != "unknown" else None,
         "Launched with": run.launch,
@@ -66,10 +73,10 @@ def _sections(run: Run) -> Iterator[str]:
         yield from ("## Sampling", _table(["Client", "Setting", "Asked", "Applied", "95% interval"], rows))
     if run.against:
         yield f"## The same requests to {_prose(words.engine_words(run.against))}"
-        yield _prose(f"{run.against.verdict.upper()}: {words.headline(run.against)}")
+        yield _prose(f"{run.against.verdict.upper()}: {words.headline(run.against)} {words.coverage_line(run.against)}")
         yield _table(["Difference", "Here", "There"], [[d.what, d.here, d.there] for d in run.differences])
     if run.checks:
-        yield from ("## Checks", _table(["Check", "Result", ""], [[c.name, c.status, c.note] for c in run.checks]))
+        yield from ("## Checks", _table(["Check", "Result", ""], [[c.name, c.outcome, c.note] for c in run.checks]))
 
 
 def _trials(run: Run) -> Iterator[str]:
@@ -85,7 +92,7 @@ def _trials(run: Run) -> Iterator[str]:
 
 def _finding(run: Run, finding: Finding) -> Iterator[str]:
     evidence = finding.evidence
-    yield f"## {finding.severity}: {_prose(finding.id)} ({words.BLAME[finding.blame]})"
+    yield f"## {finding.severity}: {_prose(finding.id)} ({words.blame(finding)})"
     yield _prose(finding.summary)
     facts = [
         words.seen_line(finding),

@@ -1,57 +1,117 @@
-"""A run without the user's own prompts and replies. The built-in probes hold nothing private."""
+"""A run without the user's own text. Only what is listed here as safe is kept, so a new field cannot leak."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from gencheck.records.catalogue import CATALOGUE
-from gencheck.records.exchange import REDACTED, Exchange, Reply
+from gencheck.records.exchange import FIX, OWN_CASE, REDACTED, Exchange
 from gencheck.records.finding import Finding
-from gencheck.records.request import Request
-from gencheck.records.run import Run
+from gencheck.records.request import Request, Settings
+from gencheck.records.run import CaseResult, Run
 
-_QUOTED = re.compile(r"(?<!\w)'.*'(?!\w)|\".*\"")
+_SAFE_IN_A_RUN = (
+    *("format", "command", "verdict", "coverage", "not_checked", "checks", "engine", "launch", "model", "baseline"),
+    *("weights", "precision", "reference", "depth", "seed", "strict", "noise", "sampling", "culprit", "replies"),
+    *("started", "seconds", "versions"),
+)
+_SAFE_IN_A_REPLY = ("prompt_tokens", "completion_tokens", "seconds", "refused", "retried", "tool_calls")
+_SAFE_IN_EVIDENCE = ("measures", "seen", "out_of", "fit")
+# Their summaries are made of numbers and of names from the model's files, and quote no prompt or reply.
+_SAFE_TOPICS = ("Prompt", "Forward pass", "Sampler")
+_SAFE_IF_THE_ENGINES_FAULT = ("eos-ignored", "eos-suppressed", "eos-padding", "finish-reason", "usage")
+_QUOTES_A_PROMPT = ("bos",)
+_SHORTEST_QUOTE = 12
 
 
 def redacted(run: Run) -> Run:
-    run = run.model_copy(deep=True)
-    own_prompts = {exchange.request.text for exchange in run.exchanges if exchange.is_own}
-    # A fix is tried on the same prompt, which may have been put in a template.
-    private = {
-        exchange.id
-        for exchange in run.exchanges
-        if exchange.is_own or (exchange.check == "fix" and any(p in exchange.request.text for p in own_prompts))
-    }
-    run.exchanges = [_emptied(exchange) if exchange.id in private else exchange for exchange in run.exchanges]
-    for finding in run.findings:
-        if private & set(finding.exchanges) or run.command == "audit":
-            _redact_finding(finding, private)
-        if private:  # The shortest prompt is shown, which may be the user's.
-            finding.evidence.prompts = None
-    for case in run.cases:
-        case.prompt = REDACTED
-    if private:
-        run.differences = [d for d in run.differences if d.what not in ("bos", "chat-template", "tokenizer")]
-    run.unreadable = [line.partition(": ")[0] for line in run.unreadable]
-    run.against = run.against and redacted(run.against)
-    return run
+    private = _private_ids(run)
+    names = {old: old if _is_numbered(old) else f"reply-{place}" for place, old in enumerate(private, 1)}
+    has_own_text = bool(private) or run.command == "audit"
+    safe = _only(run, _SAFE_IN_A_RUN)
+    # An error may quote the request that caused it.
+    safe.interrupted = run.interrupted and (run.interrupted if run.was_cancelled else f"The error is {REDACTED}.")
+    is_worded_here = not has_own_text or any(check.inconclusive for check in run.checks)
+    safe.reason = run.reason and (safe.interrupted or (run.reason if is_worded_here else REDACTED))
+    safe.next_command = None if has_own_text or run.interrupted else run.next_command
+    safe.exchanges = [_emptied(e, names[e.id]) if e.id in private else e for e in run.exchanges]
+    safe.findings = [_redacted_finding(found, run, names) if has_own_text else found for found in run.findings]
+    safe.cases = [
+        CaseResult(prompt=REDACTED, **case.model_dump(include={"exchanges", "seen", "unanswered", "not_judged"}))
+        for case in run.cases
+    ]
+    safe.trials = run.trials  # A sweep sends the built-in probes alone.
+    safe.differences = [d for d in run.differences if not has_own_text or d.what not in CATALOGUE]
+    safe.unreadable = [match[0] for line in run.unreadable if (match := re.match(r".*?, line \d+|and \S+ more$", line))]
+    safe.against = run.against and redacted(run.against)
+    return safe
 
 
-def _emptied(exchange: Exchange) -> Exchange:
-    settings = exchange.request.settings.model_copy(update={"stop": None, "json_schema": None})
-    counts = exchange.reply.model_dump(
-        include={"finish_reason", "prompt_tokens", "completion_tokens", "seconds", "refused"}
+def _only(record: Any, names: tuple[str, ...]) -> Any:
+    return type(record)(**{name: getattr(record, name) for name in names})
+
+
+def _private_ids(run: Run) -> dict[str, None]:
+    """In their order: the user's own exchanges, their repeats, and probes that were answered with the user's text."""
+    own = [exchange for exchange in run.exchanges if exchange.is_own]
+    own_ids, texts = {e.id for e in own}, {text.strip() for e in own for text in (e.request.text, e.reply.text)}
+    quotes = [text for text in texts if len(text) >= _SHORTEST_QUOTE]
+
+    def is_private(exchange: Exchange) -> bool:
+        if exchange.is_own or exchange.derived_from in own_ids:
+            return True
+        if exchange.check == FIX and not exchange.derived_from:  # Earlier releases did not note what a fix repeats.
+            return bool(own)
+        answer = exchange.reply.text + (exchange.reply.error or "")
+        return any(quote in answer for quote in quotes)
+
+    return dict.fromkeys(exchange.id for exchange in run.exchanges if is_private(exchange))
+
+
+def _is_numbered(name: str) -> bool:
+    """By gencheck. Any other id came from the user's file."""
+    return bool(re.fullmatch(rf"(?:{OWN_CASE}|{FIX}|agreement|reply)-\d{{1,6}}", name))
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if isinstance(value, int | float)}
+
+
+def _emptied(exchange: Exchange, name: str) -> Exchange:
+    old, reply = exchange.reply, _only(exchange.reply, _SAFE_IN_A_REPLY)
+    reply.text, reply.finish_reason = REDACTED, old.finish_reason if old.finish_reason in ("stop", "length") else None
+    reply.error = old.error and (f"HTTP {old.error_status}: {REDACTED}" if old.error_status else REDACTED)
+    request = Request(prompt=REDACTED, settings=Settings(**_numbers(exchange.request.settings.given())))
+    probe = exchange.probe if exchange.check == OWN_CASE else ""
+    return Exchange(id=name, check=exchange.check, probe=probe, request=request, reply=reply)
+
+
+def _redacted_finding(finding: Finding, run: Run, names: Mapping[str, str]) -> Finding:
+    public = {exchange.id for exchange in run.exchanges} - names.keys()
+    # A large audit lists ids whose exchanges it does not keep.
+    ids = [names.get(name, name) for name in finding.exchanges if name in names or name in public]
+    entry, evidence = CATALOGUE.get(finding.id), _only(finding.evidence, _SAFE_IN_EVIDENCE)
+    is_worded_safely = public.issuperset(finding.exchanges) or (
+        (entry and entry.topic in _SAFE_TOPICS and finding.id not in _QUOTES_A_PROMPT)
+        or (finding.id in _SAFE_IF_THE_ENGINES_FAULT and finding.blame == "engine")
     )
-    reply = Reply(text=REDACTED, error=exchange.reply.error and REDACTED, **counts)
-    return Exchange(
-        id=exchange.id, check=exchange.check, request=Request(prompt=REDACTED, settings=settings), reply=reply
+    safe = Finding(
+        id=finding.id,
+        severity=finding.severity,
+        blame=finding.blame,
+        summary=entry.meaning if entry else REDACTED,
+        params=_numbers(finding.params),
+        exchanges=ids,
+        evidence=evidence,
+        fix=entry.general_fix if entry and finding.fix and finding.blame != "model" else "",
     )
-
-
-def _redact_finding(finding: Finding, private: set[str]) -> None:
-    spot = finding.evidence.spot
-    if (spot.exchange if spot else next(iter(finding.exchanges), None)) in private:
-        finding.evidence.spot = finding.reproduction = None
-    if CATALOGUE[finding.id].topic == "Text":
-        finding.summary = _QUOTED.sub(REDACTED, finding.summary)
-        finding.params.pop("token", None)
-    if finding.id == "engine-error":
-        finding.summary = CATALOGUE[finding.id].meaning
+    if is_worded_safely:
+        safe.summary, safe.params, safe.fix, safe.fix_trial = (
+            finding.summary,
+            finding.params,
+            finding.fix,
+            finding.fix_trial,
+        )
+    if finding.example in public:
+        evidence.spot, safe.reproduction = finding.evidence.spot, finding.reproduction
+    return safe

@@ -12,7 +12,6 @@ from rich.text import Text
 from gencheck.records.exchange import OWN_CASE
 from gencheck.records.finding import Finding, PromptDifference, Spot
 from gencheck.records.run import Run
-from gencheck.records.secrets import without_secrets
 from gencheck.records.texts import shared_length
 from gencheck.reports import text as words
 
@@ -26,6 +25,10 @@ _STYLES = {
 }
 _AROUND = 50
 _MOST_LISTED = 5
+
+
+class _Command(Text):
+    """It stays on one line, so that it can be pasted."""
 
 
 def new_console(**options: object) -> Console:
@@ -51,8 +54,8 @@ def finding_as_text(finding: Finding) -> str:
 def _print(parts: Iterable[RenderableType], console: Console) -> None:
     with console.capture() as captured:
         for part in parts:
-            console.print(part)
-    console.file.write("".join(line.rstrip() + "\n" for line in without_secrets(captured.get()).splitlines()))
+            console.print(part, soft_wrap=isinstance(part, _Command))
+    console.file.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
 def _plain(parts: Iterable[RenderableType]) -> str:
@@ -77,12 +80,17 @@ def _labelled(rows: Iterable[tuple[str, Text | str]], indent: int = 0, width: in
 
 def _parts(run: Run) -> Iterator[RenderableType]:
     yield Text.assemble((run.verdict.upper(), _STYLES[run.verdict]), "  ", _line(words.headline(run), "bold"))
+    yield _line(words.coverage_line(run))
     if run.interrupted and run.interrupted != run.reason:
         yield _line(f"The run ended early: {run.interrupted}")
+    if run.next_command:
+        yield _Command(f"Next: {words.one_line(run.next_command)}")
+    if run.not_checked:
+        yield from ("", _labelled(("Not checked" * (place == 0), line) for place, line in enumerate(run.not_checked)))
     if run.cases:
         yield ""
         cases = [f"{case.prompt[:40]!r}{'…' * (len(case.prompt) > 40)}: {words.case_line(case)}" for case in run.cases]
-        yield _labelled(("Your case", line) for line in _some(cases, 2 * _MOST_LISTED))
+        yield _labelled(("Your prompt", line) for line in _some(cases, 2 * _MOST_LISTED))
     if run.trials:
         yield from ("", _trials(run))
     for finding in run.findings:
@@ -102,7 +110,7 @@ def _some(lines: list[str], most: int) -> list[str]:
 
 def _finding_parts(finding: Finding) -> Iterator[RenderableType]:
     evidence = finding.evidence
-    aside = ", ".join(filter(None, (words.BLAME[finding.blame], words.seen_line(finding))))
+    aside = ", ".join(filter(None, (words.blame(finding), words.seen_line(finding))))
     yield Text.assemble(
         (finding.severity, _STYLES[finding.severity]), " ", _line(finding.id, "bold"), (f"  {aside}", "dim")
     )
@@ -179,16 +187,18 @@ def _facts(run: Run) -> Iterator[tuple[str, Text | str]]:
     yield "Noise", words.noise_line(run)
     for label, lines in (("No result", words.trial_notes(run)), ("Bad line", run.unreadable)):
         yield from ((label, line) for line in _some(lines, _MOST_LISTED))
-    made = [f"{check.name}: {check.note}" for check in run.checks if check.status != "skipped"]
-    if run.verdict == "fail":
-        made = [", ".join(check.name for check in run.checks if check.status != "skipped")]
-    reasons: dict[str, list[str]] = {}
-    for check in run.checks:
-        if check.status == "skipped":
-            reasons.setdefault(check.note, []).append(check.name)
-    skipped = [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]
-    for label, lines in (("Checked", made), ("Skipped", skipped)):
-        yield from ((label if index == 0 else "", line) for index, line in enumerate(lines))
+    checks = [check for check in run.checks if check.name not in ("coverage", run.command)]  # The opening lines.
+    for outcome, label in (
+        ("fail", "Failed"),
+        ("inconclusive", "Inconclusive"),
+        ("pass", "Passed"),
+        ("skipped", "Skipped"),
+    ):
+        by_note: dict[str, list[str]] = {}
+        for check in (check for check in checks if check.outcome == outcome):
+            by_note.setdefault("" if (outcome, run.verdict) == ("pass", "fail") else check.note, []).append(check.name)
+        lines = [": ".join(filter(None, (", ".join(names), note))) for note, names in by_note.items()]
+        yield from ((label * (place == 0), line) for place, line in enumerate(lines))
     if "engine" in run.seconds:
         yield "Time", f"{run.seconds['total']:.0f} s, {run.seconds['engine']:.0f} s of them waiting for the engine"
 

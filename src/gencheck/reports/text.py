@@ -3,17 +3,17 @@
 import re
 from typing import Any
 
+from gencheck.records.coverage import Count
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import CaseResult, Run, SettingReading, Trial
-from gencheck.records.secrets import without_secrets
 
 # Controls, surrogates, line separators, direction marks, and what XML forbids.
 _UNSAFE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
 )
 
-BLAME = {
+_BLAME = {
     "engine": "the engine's fault",
     "settings": "a setting",
     "model": "the model's own doing",
@@ -21,9 +21,13 @@ BLAME = {
 }
 
 
+def blame(finding: Finding) -> str:
+    return "the weight file's fault" if (finding.id, finding.blame) == ("weights", "engine") else _BLAME[finding.blame]
+
+
 def safe(text: object) -> str:
     """Line ends and tabs stay; whatever could act on a terminal or reorder a page is spelled out."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], without_secrets(str(text)))
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def one_line(text: object) -> str:
@@ -73,12 +77,14 @@ def trial_notes(run: Run) -> list[str]:
 
 
 def case_line(case: CaseResult) -> str:
-    total = len(case.exchanges)
-    seen = "; ".join(f"{name} seen in {count} of {total}" for name, count in case.seen.items())
-    answered = total - case.unanswered
-    if not answered:
-        return seen or "the engine did not answer it"
-    return seen or f"not seen in {answered} {'try' if answered == 1 else 'tries'}"
+    total, not_judged = len(case.exchanges), case.not_judged or {"error": case.unanswered}
+    judged = total - sum(not_judged.values())
+    parts = [f"{name} seen in {count} of {total}" for name, count in case.seen.items()]
+    if judged and not parts:
+        parts.append(f"no fault in {judged} {'reply' if judged == 1 else 'replies'}")
+    if judged < total:
+        parts.append(f"judged {Count(asked=total, judged=judged, not_judged=not_judged).in_words()}")
+    return "; ".join(parts)
 
 
 def engine_words(run: Run) -> str:
@@ -92,13 +98,21 @@ def headline(run: Run) -> str:
         return run.reason
     failing = list(dict.fromkeys(finding.id for finding in run.findings if run.fails_on(finding)))
     if run.command == "lint":
-        return f"The model's files hold traps: {', '.join(failing)}." if failing else "The model's files hold no error."
+        return (
+            f"The model's files hold errors: {', '.join(failing)}." if failing else "The model's files hold no error."
+        )
     if failing:
         what = "The engine does not generate what the model should" if run.reference else "The output is broken"
         return f"{what}: {', '.join(failing)}."
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
     return ("The engine generates what the model should" if run.reference else "No broken text was found") + but + "."
+
+
+def coverage_line(run: Run) -> str:
+    what = {"audit": "replies", "lint": "checks", "matrix": "runs", "bisect": "runs"}.get(run.command, "requests")
+    retried = f"; {run.coverage.retried:,} needed a retry" if run.coverage.retried else ""
+    return f"Judged {run.coverage.in_words(what)}{retried}."
 
 
 def noise_line(run: Run) -> str:

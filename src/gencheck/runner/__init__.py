@@ -1,1 +1,1 @@
-"""Ask, score, diagnose, judge and follow up."""
+"""A run against a live engine, with a model or a baseline, and lint."""

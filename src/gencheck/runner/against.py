@@ -2,30 +2,36 @@
 
 from dataclasses import replace
 
-from gencheck.checks.probing import Probing
+from gencheck.auditing.earlier_runs import audit_run
+from gencheck.checks.base import Skip
+from gencheck.checks.prober import Prober
+from gencheck.engines.opening import opened
+from gencheck.judging.loading import ScorerLoader
+from gencheck.judging.rerun import Rerun
+from gencheck.options import Options
 from gencheck.records.errors import EngineLost, GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import FIX, Exchange
 from gencheck.records.run import CANCELLED, Difference, Run, SettingReading
-from gencheck.runner.audit import audit_run
-from gencheck.runner.examination import new_run
-from gencheck.runner.live import opened, run_engine
-from gencheck.runner.model_side import ModelSide
-from gencheck.runner.options import Options
+from gencheck.records.secrets import ApiKey
+from gencheck.runner.live import run_engine
 
 _PROMPT_CAUSES = ("bos", "chat-template", "tokenizer")
 # These need requests in flight together, or were chosen for the first engine's own faults and routes.
-_NOT_RESENT = ("concurrency", "fix", "stops", "parameters", "structured")
+_NOT_RESENT = ("concurrency", FIX, "stops", "parameters", "structured")
+_ROOM_BETWEEN_INTERVALS = 1.02
 
 
-def run_both(target: object, options: Options, listener: Listener) -> Run:
-    # What is known of the first engine's weights says nothing of the second's.
-    second = replace(options, launch=None, weights=None, precision=None, served_name=None, engine_options={})
-    run = run_engine(target, options, listener)
+def run_both(target: object, options: Options, listener: Listener, rerun: Rerun | None = None) -> Run:
+    run = run_engine(target, options, listener, rerun)
     if run.interrupted:
         return run
+    # What is known of the first engine's weights says nothing of the second's.
+    second = replace(
+        options, model=run.model, launch=None, weights=None, precision=None, served_name=None, engine_options={}
+    )
     try:
-        run.against = _same_requests(run, replace(second, model=run.model), listener)
+        run.against = _same_requests(run, target or options.launch, second, listener)
     except GencheckError as error:
         error.run = run
         raise
@@ -33,21 +39,24 @@ def run_both(target: object, options: Options, listener: Listener) -> Run:
     return run
 
 
-def _same_requests(run: Run, options: Options, listener: Listener) -> Run:
-    collected = new_run("run", options)
-    with opened(options.against, options, listener) as engine:
-        collected.engine, collected.depth, collected.seed = engine.info, run.depth, run.seed
-        probing = Probing(engine, ModelSide(options, listener).card, [], listener)
+def _same_requests(run: Run, first: object, options: Options, listener: Listener) -> Run:
+    collected, source = options.new_run("run"), options.for_scorer(first)
+    key = ApiKey.for_second_server("GENCHECK_AGAINST_API_KEY", options.against, first)
+    with opened(options.against, replace(options.for_engine, key=key), None, listener) as engine:
+        collected.engine, prober = engine.info, Prober(engine, ScorerLoader(source, listener).card, listener)
         try:
             for exchange in run.exchanges:
                 if exchange.check not in _NOT_RESENT:
-                    sent = probing.send_one(exchange.check, exchange.probe, exchange.request.but(route=None))
+                    sent = prober.send_one(exchange.check, exchange.probe, exchange.request.but(route=None))
                     collected.exchanges.append(
                         exchange.model_copy(update={"request": sent.request, "reply": sent.reply})
                     )
         except (EngineLost, KeyboardInterrupt) as error:
             collected.interrupted = str(error) or f"{CANCELLED}."
-    return audit_run(collected, options, listener)
+    skip = Skip("its requests are not sent to a second engine")
+    not_asked = {check.name: skip for check in run.checks if check.name in _NOT_RESENT}
+    rerun = replace(options, against=None).as_command("run", options.against)
+    return audit_run(collected, options, listener, rerun, source=source, not_asked=not_asked)
 
 
 def _prompt_differences(here: Run, there: Run) -> list[Difference]:
@@ -93,4 +102,4 @@ def _overlap(first: SettingReading, second: SettingReading) -> bool:
     def span(reading: SettingReading) -> list[float]:
         return [float("inf") if reading.name == "top_k" and end <= 0 else end for end in (reading.low, reading.high)]
 
-    return span(first)[0] <= span(second)[1] * 1.02 and span(second)[0] <= span(first)[1] * 1.02
+    return max(span(first)[0], span(second)[0]) <= min(span(first)[1], span(second)[1]) * _ROOM_BETWEEN_INTERVALS

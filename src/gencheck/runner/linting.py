@@ -1,19 +1,22 @@
 """Checks a model's own files. It fetches no weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from gencheck.diagnosis.weights import compare_weights
+from gencheck.checks.base import Judgement, Skip
+from gencheck.checks.weights import NAME, compare_weights
+from gencheck.judging.pipeline import conclude
+from gencheck.judging.tally import Tally
 from gencheck.lint import conversion, declarations, end_tokens
 from gencheck.model.card import ModelCard, read_card
 from gencheck.model.hub import has_weights
 from gencheck.model.template import TemplateRefuses
+from gencheck.options import Options
 from gencheck.records.catalogue import CATALOGUE
+from gencheck.records.coverage import JUDGED, Coverage
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.finding import SEVERITIES, Finding
-from gencheck.records.run import CheckResult, Run
-from gencheck.runner.examination import new_run
-from gencheck.runner.options import Options
+from gencheck.records.run import Run
 
 RULES: dict[str, Callable[[ModelCard], Iterable[Finding]]] = {
     "end tokens": end_tokens.disagreements,
@@ -26,35 +29,36 @@ RULES: dict[str, Callable[[ModelCard], Iterable[Finding]]] = {
 
 def lint_model(name: str, options: Options, listener: Listener) -> Run:
     """`options.model` is the source of a GGUF file."""
-    run, card, rules = (
-        new_run("lint", options),
-        read_card(name, trust_remote_code=options.trust_remote_code),
-        dict(RULES),
-    )
-    run.model = name
-    if options.model:
-        if not card.gguf:
-            raise GencheckError(f"--model names the source of a GGUF file, and {name} is none; leave it out.")
-        source = read_card(options.model, trust_remote_code=options.trust_remote_code)
-        rules["header against its source"] = lambda file: conversion.differences(file, source)
-        if source.gguf or has_weights(source.folder):
-            rules["tensors against their source"] = lambda _: compare_weights(source, name, listener)
-        else:
-            run.checks.append(
-                CheckResult(name="tensors", status="skipped", note="the source's weights are not on this machine")
-            )
-    for rule, find in rules.items():
-        try:
-            findings = list(find(card))
-        except TemplateRefuses as error:
-            findings = [Finding(id="chat-template", blame="model", summary=str(error))]
-        run.findings += findings
-        note = f"{len(findings)} found" if findings else "nothing found"
-        run.checks.append(
-            CheckResult(name=rule, status="fail" if any(map(run.fails_on, findings)) else "pass", note=note)
-        )
+    card = read_card(name, trust_remote_code=options.trust_remote_code)
+    if options.model and not card.gguf:
+        raise GencheckError(f"--model names the source of a GGUF file, and {name} is none; leave it out.")
+    source = read_card(options.model, trust_remote_code=options.trust_remote_code) if options.model else None
+    judgements = {rule: _judged(find, card) for rule, find in RULES.items()} | dict(_of_a_gguf(card, source, listener))
+    outcomes = (JUDGED if judgement.outcome == "made" else "skipped" for judgement in judgements.values())
+    run, tally = options.new_run("lint"), Tally(Coverage.of(("model files", each) for each in outcomes), judgements)
+    run.model, run.findings = name, sorted(tally.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     for finding in run.findings:
         finding.fix = finding.fix or ("" if finding.severity == "info" else CATALOGUE[finding.id].fix)
-    run.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    run.verdict = "fail" if any(map(run.fails_on, run.findings)) else "pass"
-    return run
+    return conclude(run, tally, options.for_judging())
+
+
+def _judged(find: Callable[[ModelCard], Iterable[Finding]], card: ModelCard) -> Judgement:
+    try:
+        findings = list(find(card))
+    except TemplateRefuses as error:
+        findings = [Finding(id="chat-template", blame="model", summary=str(error))]
+    return Judgement(f"{len(findings)} found" if findings else "nothing found", findings)
+
+
+def _of_a_gguf(card: ModelCard, source: ModelCard | None, listener: Listener) -> Iterator[tuple[str, Judgement]]:
+    if not source:
+        if card.gguf:
+            yield "tensors", Judgement.of_skip(Skip("give --model SOURCE to compare them with the source model's"))
+        return
+    yield "header against its source", _judged(lambda file: conversion.differences(file, source), card)
+    if source.gguf or has_weights(source.folder):
+        for name, judgement in compare_weights(source, card.name, listener).items():
+            yield "tensors against their source" if name == NAME else name, judgement
+    else:
+        note = f"the source's weights are not on this machine; hf download {source.name} fetches them"
+        yield "tensors", Judgement.of_skip(Skip(note))

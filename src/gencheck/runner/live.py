@@ -1,93 +1,137 @@
-"""A run against a live engine: ask, score, diagnose, try the fixes, ask the rest, judge."""
+"""A run against a live engine: ask, calibrate, let the checks ask, judge, follow up, conclude."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
-from gencheck.checks import path
-from gencheck.checks.probing import Probing
+from gencheck.checks import errors, text
+from gencheck.checks.base import Check, Skip
+from gencheck.checks.prober import Prober
 from gencheck.checks.table import selected
-from gencheck.engines.base import Engine
-from gencheck.engines.launching import launched, log_path
-from gencheck.engines.registry import model_of, open_engine, takes_constructor_options
-from gencheck.records.errors import EngineLost, GencheckError
+from gencheck.engines.opening import opened
+from gencheck.engines.registry import model_of
+from gencheck.followup import fixes, reproduction
+from gencheck.followup.steps import follow_up
+from gencheck.judging.loading import ScorerLoader
+from gencheck.judging.pipeline import Criteria, calibrate, conclude, judge, list_findings, tally_of_causes
+from gencheck.judging.rerun import Rerun
+from gencheck.judging.tally import Tally
+from gencheck.judging.verdict import COVERAGE, Doubt
+from gencheck.options import Options
+from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.run import CANCELLED, Run
-from gencheck.runner import asking, fixes, reproduction
-from gencheck.runner.examination import Examination, new_run
-from gencheck.runner.model_side import ModelSide
-from gencheck.runner.options import Options
-from gencheck.runner.walking import BaselineSide
+from gencheck.records.exchange import OWN_CASE
+from gencheck.records.run import CANCELLED, ONLY_COLLECTED, Run
+from gencheck.runner.baseline_run import BaselineRun
+from gencheck.runner.model_run import ModelRun, OwnPrompts
+
+_Kind = ModelRun | BaselineRun
 
 
-def run_engine(target: object, options: Options, listener: Listener) -> Run:
-    options = replace(options, model=options.model or (None if options.baseline else model_of(target)))
-    options = replace(options, depth="quick") if options.baseline else options
-    run, started = new_run("run", options), time.monotonic()
-    side = BaselineSide(options, listener) if options.baseline else ModelSide(options, listener)
-    checks = selected(options.depth, options.only) + ([path.CHECK] if options.baseline else [])
-    examination = Examination(run, checks, side, listener)
-    card, run.model = side.card, side.model_name
-    with opened(target, options, listener) as engine, _keeping_what_was_collected(run):
-        run.engine = engine.info
-        probing = Probing(engine, card, run.exchanges, listener, options.seed, options.depth, options.concurrency)
-        side.start(engine.info)
-        with _surviving_the_engine(run):
-            asking.ask_first(probing, side, options)
-        probing.evidence = examination.diagnose()
-        with _surviving_the_engine(run):
-            if not run.interrupted:
-                if asking.ask_remaining_probes(probing, options):
-                    probing.evidence = examination.diagnose()
-                fixes.send_fixes(probing, examination.first_findings())
-                probing.evidence = examination.weigh_fixes()
-                examination.ask(probing)
-        examination.judge()
-        with _surviving_the_engine(run):
-            reproduction.attach(run, examination.evidence, probing if options.shrink and not run.interrupted else None)
-        run.seconds = {"total": round(time.monotonic() - started, 1), "engine": round(probing.seconds_waited, 1)}
+def run_engine(target: object, options: Options, listener: Listener, rerun: Rerun | None = None) -> Run:
+    started, criteria = time.monotonic(), options.for_judging(rerun or options.as_command("run", target))
+    if options.baseline:
+        options = replace(options, depth="quick")
+        kind: _Kind = BaselineRun(options.baseline or "", options.model, options.precision)
+    else:
+        options = replace(options, model=options.model or model_of(target))
+        own = OwnPrompts(options.requests, options.raw, options.repeat)
+        loader = ScorerLoader(options.for_scorer(target), listener)
+        kind = ModelRun(loader, own, criteria, collect_only=options.collect_only)
+    run, checks = options.new_run("run"), [*selected(options.depth, options.only), *kind.own_checks]
+    with opened(target, options.for_engine, options.for_launch, listener) as engine:
+        run.model, run.engine = kind.model_name, engine.info
+        prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges)
+        with _keeping_what_was_collected(run, prober, criteria):
+            kind.start(engine.info)
+            if options.collect_only:
+                _collect(run, prober, kind, checks, criteria)
+            else:
+                _ask_and_judge(run, prober, kind, checks, criteria, shrink=options.shrink)
+        run.engine = prober.info
+        run.seconds = {"total": round(time.monotonic() - started, 1), "engine": round(prober.seconds_waited, 1)}
     return run
 
 
-@contextmanager
-def opened(target: object, options: Options, listener: Listener) -> Iterator[Engine]:
-    if target is None and not options.launch:
-        raise GencheckError("There is nothing to check; give a URL, KIND:ARGUMENT, or --launch with a command.")
-    with ExitStack() as stack:
-        if options.launch:
-            log = log_path(options.launch_log)
-            listener.note(f"Starting the server; its log will be in {log}.")
-            target = stack.enter_context(launched(options.launch, target, log, options.timeout))
-        if options.engine_options and isinstance(target, str) and not takes_constructor_options(target):
-            listener.note("Engine options go to a library's constructor, so this target does not use them.")
-        listener.stage("Reaching the engine")
-        engine = open_engine(target, options.for_engine)
-        yield engine if engine is target else stack.enter_context(engine)
+def _ask_and_judge(
+    run: Run, prober: Prober, kind: _Kind, checks: Sequence[Check], criteria: Criteria, *, shrink: bool
+) -> None:
+    listener, not_asked = prober.listener, dict[str, Skip]()
+    with prober.until_lost():
+        kind.ask(prober)
 
+    diagnosis = calibrate(kind.inputs(prober), criteria, listener)
+    with prober.until_lost():
+        fixes.send_neutral_penalty(prober, diagnosis)
+    diagnosis = fixes.with_penalty_settled(diagnosis, prober.exchanges)
+    prober.calibrated = diagnosis.inputs
 
-@contextmanager
-def _surviving_the_engine(run: Run) -> Iterator[None]:
-    """If the engine dies, what it had answered is still judged."""
+    with prober.until_lost():
+        _let_checks_ask(prober, kind, checks, criteria, not_asked)
+    inputs = diagnosis.inputs.with_exchanges(prober.exchanges)
+    tally = judge(inputs, checks, listener, not_asked) + tally_of_causes(diagnosis, kind.weights_judgements)
+
+    with prober.until_lost():
+        fixes.send_fixes(prober, tally.findings)
+    tally += judge(inputs.with_exchanges(prober.exchanges[len(inputs.exchanges) :]), (), listener)
+    tally += Tally.of_lost(prober.without_reply)
+    inputs, run.reference = (
+        inputs.with_exchanges(prober.exchanges),
+        inputs.scorer.description if inputs.scorer else None,
+    )
+    list_findings(run, tally)
     try:
-        yield
-    except EngineLost as error:
-        if not any(exchange.answered for exchange in run.exchanges):
-            raise
-        run.interrupted = str(error)
-        if run.verdict == "pass":
-            run.verdict, run.reason = "inconclusive", run.interrupted
+        follow_up(run.findings, inputs, criteria.deadline(), listener)
+        with prober.until_lost():
+            reproduction.shrink(run.findings if shrink else (), inputs, prober)
+        run.interrupted = prober.lost
+    except KeyboardInterrupt:  # Everything has been judged.
+        run.interrupted = f"{CANCELLED}."
+    conclude(run, tally, criteria)
+
+
+def _collect(run: Run, prober: Prober, kind: _Kind, checks: Sequence[Check], criteria: Criteria) -> None:
+    with prober.until_lost():
+        kind.ask(prober)
+        prober.calibrated = kind.inputs(prober)
+        _let_checks_ask(prober, kind, checks, criteria, {})
+    run.interrupted = prober.lost
+    _conclude_unjudged(run, prober, criteria, Doubt(COVERAGE, run.interrupted or f"{ONLY_COLLECTED}.", "audit"))
+
+
+def _let_checks_ask(
+    prober: Prober, kind: _Kind, checks: Sequence[Check], criteria: Criteria, not_asked: dict[str, Skip]
+) -> None:
+    inputs = prober.calibrated
+    writes_garbage = inputs and inputs.scorer and inputs.calibration.is_too_noisy and text.beyond_doubt(inputs)
+    for check in checks:
+        try:
+            if check.ask:
+                kind.require_support(check)
+                if writes_garbage:
+                    raise Skip("the engine writes garbage on ordinary prompts")
+                if list(criteria.only) != [OWN_CASE]:
+                    check.ask(prober)
+        except Skip as skip:
+            not_asked[check.name] = skip
+    errors.ask_again_after_an_error(prober)
+
+
+def _conclude_unjudged(run: Run, prober: Prober, criteria: Criteria, doubt: Doubt) -> None:
+    tally = Tally.of_unjudged(run.exchanges, "collected") + Tally.of_lost(prober.without_reply)
+    conclude(run, Tally(tally.coverage, cases=tally.cases), criteria, [doubt])
 
 
 @contextmanager
-def _keeping_what_was_collected(run: Run) -> Iterator[None]:
+def _keeping_what_was_collected(run: Run, prober: Prober, criteria: Criteria) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        run.interrupted = f"{CANCELLED}; gencheck audit can judge what its run file holds."
-        if run.verdict != "fail":
-            run.verdict, run.reason = "inconclusive", run.interrupted
+        run.interrupted = f"{CANCELLED}."
+        can_audit = run.exchanges and not run.baseline and criteria.rerun.options.get("out")
+        _conclude_unjudged(run, prober, criteria, Doubt(COVERAGE, run.interrupted, "audit" if can_audit else "again"))
     except GencheckError as error:
-        run.verdict, run.reason = "inconclusive", str(error)
+        _conclude_unjudged(run, prober, criteria, Doubt(COVERAGE, str(error)))
         error.run = run if run.exchanges else None
         raise

@@ -18,7 +18,7 @@ _WORTH_A_REPLAY = 1.0
 
 
 @dataclass
-class Reading:
+class AlignedReply:
     """One reply's tokens, and what is still doubtful about them."""
 
     replay: Replay
@@ -28,6 +28,8 @@ class Reading:
     doubtful: set[int] = field(default_factory=set)
     known_until: int | None = None
     settled_until: int = 0
+    is_cut: bool = False
+    """Its end lies beyond the model's context, and is not replayed."""
 
     def restrict(self, scores: Scores) -> Scores:
         known = np.arange(len(scores.tokens)) < (len(scores.tokens) if self.known_until is None else self.known_until)
@@ -43,7 +45,7 @@ class Aligner:
         self._ends = set(end_ids)
         self._unseen = vocabulary.special | self._ends
 
-    def settle(self, readings: list[Reading]) -> None:
+    def settle(self, readings: list[AlignedReply]) -> None:
         for _ in range(_ROUNDS):
             current = self._score([reading.replay for reading in readings])
             offers = [(r, s, self._next_offer(r, s)) for r, s in zip(readings, current, strict=True)]
@@ -59,7 +61,7 @@ class Aligner:
             if offer := self._next_offer(reading, scores):
                 reading.known_until = offer[0]
 
-    def _next_offer(self, reading: Reading, scores: Scores) -> tuple[int, tuple[int, ...]] | None:
+    def _next_offer(self, reading: AlignedReply, scores: Scores) -> tuple[int, tuple[int, ...]] | None:
         """The first row that may have been the reference's own choice after all, and the tokens if it was."""
         output, piece = reading.replay.output, self._vocabulary.piece
         for row in range(reading.settled_until, len(output) if reading.known_until is None else reading.known_until):
@@ -93,7 +95,7 @@ class Aligner:
                 break
         return None
 
-    def _decide(self, reading: Reading, row: int, current: Scores, other: Scores) -> None:
+    def _decide(self, reading: AlignedReply, row: int, current: Scores, other: Scores) -> None:
         inserted = int(other.tokens[row])
         before, after = self._cost(current, row), self._cost(other, row, forgive_unseen=True)
         if inserted in self._unseen:

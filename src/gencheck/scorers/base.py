@@ -7,7 +7,7 @@ from functools import lru_cache
 from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
 from gencheck.records.scores import Scores
-from gencheck.scorers.assumption import DECLARED, Assumption
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
 from gencheck.stats.penalties import as_requested
 
 _LOOP_CONTEXT = 6
@@ -30,11 +30,15 @@ class Scorer(ABC):
     def piece(self, token: int) -> bytes: ...
 
     @abstractmethod
-    def can(self, assumption: Assumption) -> bool: ...
+    def can(self, hypothesis: Hypothesis) -> bool: ...
 
     @abstractmethod
-    def logits(self, exchanges: Sequence[Exchange], assumptions: Sequence[Assumption]) -> list[list[Scores | None]]:
-        """Before penalties: one list for each assumption, with None for a reply that cannot be scored."""
+    def logits(self, exchanges: Sequence[Exchange], hypotheses: Sequence[Hypothesis]) -> list[list[Scores | None]]:
+        """Before penalties: one list for each hypothesis, with None for a reply that cannot be scored."""
+
+    @abstractmethod
+    def why_not_scored(self, exchange: Exchange) -> str | None:
+        """For an answered request: one of the ledger's reasons, or None if the whole reply can be scored."""
 
     @abstractmethod
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
@@ -47,19 +51,17 @@ class Scorer(ABC):
     def forget(self) -> None:  # noqa: B027 - only a scorer that remembers has anything to do
         """Drops remembered scores, so that a long audit keeps its memory flat."""
 
-    def score(self, exchanges: Sequence[Exchange], assumption: Assumption = DECLARED) -> list[Scores | None]:
-        return self.score_under(exchanges, [assumption])[0]
+    def score(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis = NO_FAULT) -> list[Scores | None]:
+        return self.score_under(exchanges, [hypothesis])[0]
 
-    def score_under(
-        self, exchanges: Sequence[Exchange], assumptions: Sequence[Assumption]
-    ) -> list[list[Scores | None]]:
-        """Several assumptions share their passes over the weights."""
+    def score_under(self, exchanges: Sequence[Exchange], hypotheses: Sequence[Hypothesis]) -> list[list[Scores | None]]:
+        """Several hypotheses share their passes over the weights."""
         return [
             [
-                scores and _penalised(scores, exchange, assumption)
+                scores and _penalised(scores, exchange, hypothesis)
                 for scores, exchange in zip(row, exchanges, strict=True)
             ]
-            for row, assumption in zip(self.logits(exchanges, assumptions), assumptions, strict=True)
+            for row, hypothesis in zip(self.logits(exchanges, hypotheses), hypotheses, strict=True)
         ]
 
     def text(self, tokens: Sequence[int]) -> str:
@@ -68,27 +70,27 @@ class Scorer(ABC):
     def first_end(self, scores: Scores) -> int | None:
         return next((row for row, token in enumerate(scores.output) if token in self.end_tokens), None)
 
-    def comparable(self, scores: Scores) -> Scores:
-        """Only the rows that measure noise: not the decision to stop, nor what follows it, nor a loop's echoes."""
+    def noise_rows(self, scores: Scores) -> Scores:
+        """The rows that measure noise: not the decision to stop, nor what follows it, nor a loop's repeats."""
         rows = scores.top_logits[:, 0] > scores.end_logit
         if (end := self.first_end(scores)) is not None:
             rows[end:] = False
-        rows[list(_echoes(tuple(scores.output)))] = False
+        rows[list(_repeated_rows(tuple(scores.output)))] = False
         return scores.only(rows)
 
 
 @lru_cache(maxsize=1024)
-def _echoes(output: tuple[int, ...]) -> tuple[int, ...]:
+def _repeated_rows(output: tuple[int, ...]) -> tuple[int, ...]:
     """The rows whose last few tokens have come before."""
     first: dict[tuple[int, ...], int] = {}
     rows = range(_LOOP_CONTEXT, len(output))
     return tuple(row for row in rows if first.setdefault(output[row - _LOOP_CONTEXT : row], row) != row)
 
 
-def _penalised(scores: Scores, exchange: Exchange, assumption: Assumption) -> Scores:
-    settings, hidden = exchange.request.settings, assumption.hidden_penalty
+def _penalised(scores: Scores, exchange: Exchange, hypothesis: Hypothesis) -> Scores:
+    settings, hidden = exchange.request.settings, hypothesis.hidden_penalty
     if hidden:
         name = next((n for n in ("presence_penalty", "frequency_penalty") if getattr(hidden, n)), "repetition_penalty")
-        if assumption.penalty_is_forced or getattr(settings, name) is None:
+        if hypothesis.penalty_is_forced or getattr(settings, name) is None:
             scores = hidden.applied(scores)
-    return as_requested(scores, settings) if settings.penalised and assumption.obeys_penalties else scores
+    return as_requested(scores, settings) if settings.penalised and hypothesis.obeys_penalties else scores

@@ -12,7 +12,7 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import Reply
 from gencheck.records.precision import precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
-from gencheck.records.scores import Alteration, Job, Scores
+from gencheck.records.scores import Job, ModelChange, Scores
 from gencheck.reference.options import ReferenceOptions
 from gencheck.reference.sampler import pick_token
 from gencheck.scorers.replaying import ReplayScorer
@@ -40,8 +40,8 @@ class _Announcing:
         rate = _OPERATIONS_A_SECOND["cpu" if reference.placement.device == "cpu" else "accelerator"]
         self._seconds_a_token = 2 * reference.parameters / rate
 
-    def can(self, alteration: Alteration) -> bool:
-        return self.reference.can(alteration)
+    def can(self, model_change: ModelChange) -> bool:
+        return self.reference.can(model_change)
 
     def score(self, jobs: Sequence[Job]) -> list[Scores]:
         tokens = sum(len(replay.prompt) + len(replay.output) for replay, _ in jobs)

@@ -11,10 +11,12 @@ from gencheck.engines.transport import ErrorReply, Transport
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Exchange
-from gencheck.records.scores import NO_TOKEN, Alteration, Job, Replay, Scores
-from gencheck.scorers.allowance import UNSIMULATED_NOISE
-from gencheck.scorers.assumption import Assumption
+from gencheck.records.scores import NO_TOKEN, Job, ModelChange, Replay, Scores
+from gencheck.records.secrets import ApiKey, without_keys
+from gencheck.scorers.alignment import AlignedReply
+from gencheck.scorers.hypothesis import Hypothesis
 from gencheck.scorers.replaying import ReplayScorer
+from gencheck.stats.thresholds import UNSIMULATED_NOISE
 
 _TOP = 20  # vLLM's default limit.
 _AT_ONCE = 4
@@ -31,8 +33,8 @@ class _PromptLogprobs:
         self._model = card.name if card.name in served or not served else served[0]
         self._is_sglang = owned_by(transport, "sglang")
 
-    def can(self, alteration: Alteration) -> bool:
-        return alteration == Alteration()
+    def can(self, model_change: ModelChange) -> bool:
+        return model_change == ModelChange()
 
     def score(self, jobs: Sequence[Job]) -> list[Scores]:
         with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -88,14 +90,18 @@ class _PromptLogprobs:
 class RemoteScorer(ReplayScorer):
     has_logits = False
 
-    def can(self, assumption: Assumption) -> bool:
-        return super().can(assumption) and assumption.hidden_penalty is None
+    def can(self, hypothesis: Hypothesis) -> bool:
+        return super().can(hypothesis) and hypothesis.hidden_penalty is None
+
+    def _first_reading(self, exchange: Exchange) -> AlignedReply | str:
+        text = exchange.request.text + exchange.reply.text + (exchange.reply.reasoning or "")
+        return super()._first_reading(exchange) if without_keys(text) == text else "key"
 
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
         return UNSIMULATED_NOISE[precision]
 
 
-def remote_scorer(url: str, card: ModelCard, timeout: float) -> RemoteScorer:
-    transport = Transport(url, timeout)
+def remote_scorer(url: str, card: ModelCard, timeout: float, key: ApiKey) -> RemoteScorer:
+    transport = Transport(url, timeout, key)
     # The deployment is taken to run at 16 bits.
     return RemoteScorer(card, _PromptLogprobs(transport, card), f"prompt logprobs of {transport.url}", ["bf16"])

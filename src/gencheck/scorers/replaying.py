@@ -9,12 +9,15 @@ import numpy as np
 from gencheck.model.card import ModelCard
 from gencheck.model.template import TemplateRefuses
 from gencheck.model.vocabulary import valid_text
+from gencheck.records.coverage import reason_of_error
 from gencheck.records.exchange import Exchange, Reply
-from gencheck.records.scores import Alteration, Job, Replay, Scores
-from gencheck.scorers.alignment import Aligner, Reading
-from gencheck.scorers.assumption import DECLARED, Assumption, WrongSlot
+from gencheck.records.scores import Job, ModelChange, Replay, Scores
+from gencheck.scorers.alignment import AlignedReply, Aligner
 from gencheck.scorers.base import Scorer
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, WrongSlot, changed_model
+from gencheck.scorers.prompt_edits import with_edits
 from gencheck.stats.noise import noise_between
+from gencheck.stats.thresholds import UNSIMULATED_NOISE
 
 MAX_REPLAYED_TOKENS = 32_768
 _SIMULATED_TOKENS = 360
@@ -24,7 +27,7 @@ _THINK, _THOUGHT = "<think>", "</think>"
 class Backend(Protocol):
     def score(self, jobs: Sequence[Job]) -> list[Scores]: ...
 
-    def can(self, alteration: Alteration) -> bool: ...
+    def can(self, model_change: ModelChange) -> bool: ...
 
 
 class ReplayScorer(Scorer):
@@ -38,45 +41,51 @@ class ReplayScorer(Scorer):
         self._own_precisions = own_precisions
         self._aligner = Aligner(card.vocabulary, list(card.end_tokens), self._score_plainly)
         self._scores: dict[Job, Scores] = {}
-        # An exchange is kept beside its reading, so that its identity cannot be reused.
-        self._readings: dict[int, tuple[Exchange, Reading | None]] = {}
+        self._readings: dict[tuple[object, ...], AlignedReply | str] = {}
+        """By an exchange's content: its tokens, or why it has none."""
 
     def piece(self, token: int) -> bytes:
         return self.card.vocabulary.piece(token)
 
-    def can(self, assumption: Assumption) -> bool:
-        return self.backend.can(assumption.alteration)
+    def can(self, hypothesis: Hypothesis) -> bool:
+        return self.backend.can(hypothesis.model_change)
 
     def forget(self) -> None:
         self._scores.clear()
         self._readings.clear()
 
-    def logits(self, exchanges: Sequence[Exchange], assumptions: Sequence[Assumption]) -> list[list[Scores | None]]:
+    def logits(self, exchanges: Sequence[Exchange], hypotheses: Sequence[Hypothesis]) -> list[list[Scores | None]]:
         readings = self._read(exchanges)
         plans = [
             [
                 self._jobs(exchange, reading, a) if reading else []
                 for exchange, reading in zip(exchanges, readings, strict=True)
             ]
-            for a in assumptions
+            for a in hypotheses
         ]
         self._run([job for plan in plans for jobs in plan for job in jobs])
         return [
             [
-                reading.restrict(self._assembled(jobs, assumption.slot)) if reading and jobs else None
+                reading.restrict(self._assembled(jobs, hypothesis.slot)) if reading and jobs else None
                 for reading, jobs in zip(readings, plan, strict=True)
             ]
-            for assumption, plan in zip(assumptions, plans, strict=True)
+            for hypothesis, plan in zip(hypotheses, plans, strict=True)
         ]
 
+    def why_not_scored(self, exchange: Exchange) -> str | None:
+        reading = self._readings.get(exchange.content) or self._first_reading(exchange)
+        return reading if isinstance(reading, str) else "too-long" if reading.is_cut else None
+
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
-        scored = [(e, self.comparable(s)) for e, s in zip(exchanges, self.score(exchanges), strict=True) if s]
+        scored = [(e, self.noise_rows(s)) for e, s in zip(exchanges, self.score(exchanges), strict=True) if s]
         sample: list[tuple[Exchange, Scores]] = []
         for exchange, scores in sorted(scored, key=lambda pair: -pair[1].usable.sum() / len(pair[1].prompt) ** 0.2):
             if sum(kept.usable.sum() for _, kept in sample) < _SIMULATED_TOKENS:
                 sample.append((exchange, scores))
-        exact, rounded = self.logits([e for e, _ in sample], [DECLARED, DECLARED.altering(rounding=precision)])
-        return noise_between([self.comparable(s) for s in exact if s], [s for s in rounded if s])
+        if not any(scores.usable.any() for _, scores in sample):
+            return UNSIMULATED_NOISE[precision]
+        exact, rounded = self.logits([e for e, _ in sample], [NO_FAULT, changed_model(rounding=precision)])
+        return noise_between([self.noise_rows(s) for s in exact if s], [s for s in rounded if s])
 
     def own_noise(self, exchanges: Sequence[Exchange]) -> float:
         return float(np.linalg.norm([self.expected_noise(precision, exchanges) for precision in self._own_precisions]))
@@ -86,22 +95,20 @@ class ReplayScorer(Scorer):
             self._scores.update(zip(missing, self.backend.score(missing), strict=True))
 
     def _score_plainly(self, replays: list[Replay]) -> list[Scores]:
-        jobs = [(replay, Alteration()) for replay in replays]
+        jobs = [(replay, ModelChange()) for replay in replays]
         self._run(jobs)
         return [self._scores[job] for job in jobs]
 
-    def _jobs(self, exchange: Exchange, reading: Reading, assumption: Assumption) -> list[Job]:
-        ids = list(reading.replay.prompt)
-        for edit in assumption.edits:
-            ids = edit.apply(exchange, ids) or ids
+    def _jobs(self, exchange: Exchange, reading: AlignedReply, hypothesis: Hypothesis) -> list[Job]:
+        ids = with_edits(hypothesis.edits, self.card, exchange, list(reading.replay.prompt))
         replay = replace(reading.replay, prompt=tuple(ids))
         replays = [replay]
-        if slot := assumption.slot:
+        if slot := hypothesis.slot:
             for row in range(min(slot.tokens, len(replay.output) or 1)):
                 context = replay.prompt + replay.output[:row]
                 moved = context + slot.padding if slot.padding else context[:-1] or context
                 replays.append(replace(replay, prompt=moved, output=replay.output[row : row + 1]))
-        return [(self._within_context(replay), assumption.alteration) for replay in replays]
+        return [(self._within_context(replay), hypothesis.model_change) for replay in replays]
 
     def _assembled(self, jobs: list[Job], slot: WrongSlot | None) -> Scores:
         whole, *heads = (self._scores[job] for job in jobs)
@@ -120,36 +127,47 @@ class ReplayScorer(Scorer):
         prompt = replay.prompt[-limit:]
         return replace(replay, prompt=prompt, output=replay.output[: limit - len(prompt)])
 
-    def _read(self, exchanges: Sequence[Exchange]) -> list[Reading | None]:
-        new = {id(e): (e, self._first_reading(e)) for e in exchanges if id(e) not in self._readings}
-        self._score_plainly([reading.replay for _, reading in new.values() if reading])
-        self._aligner.settle([reading for e, reading in new.values() if reading and not e.reply.token_ids])
-        self._readings |= new
-        return [self._readings[id(exchange)][1] for exchange in exchanges]
+    def _read(self, exchanges: Sequence[Exchange]) -> list[AlignedReply | None]:
+        keys = [exchange.content for exchange in exchanges]
+        unread = {key: exchange for key, exchange in zip(keys, exchanges, strict=True) if key not in self._readings}
+        new = {key: self._first_reading(exchange) for key, exchange in unread.items()}
+        aligned = {key: reading for key, reading in new.items() if isinstance(reading, AlignedReply)}
+        self._score_plainly([reading.replay for reading in aligned.values()])
+        self._aligner.settle([reading for key, reading in aligned.items() if not unread[key].reply.token_ids])
+        self._readings.update(new)
+        return [reading if isinstance(reading := self._readings[key], AlignedReply) else None for key in keys]
 
-    def _first_reading(self, exchange: Exchange) -> Reading | None:
+    def _first_reading(self, exchange: Exchange) -> AlignedReply | str:
+        """The reply's tokens, or the ledger's reason why it cannot be replayed."""
         request, reply, vocabulary = exchange.request, exchange.reply, self.card.vocabulary
-        if not exchange.answered or not request.has_prompt or reply.tool_calls:
-            return None
+        if not exchange.answered:
+            return reason_of_error(reply)
+        if reply.tool_calls or request.omitted:
+            return request.omitted or "tool-call"
         try:
-            prompt = tuple(self.card.prompt_ids(request))
+            prompt = tuple(self.card.prompt_ids(request)) if request.has_prompt else ()
         except TemplateRefuses:
-            return None
-        text = None if reply.token_ids else self._whole_text(reply, prompt)
-        output = tuple(reply.token_ids or vocabulary.encode_continuation(text or ""))
-        size = max(self.card.declared("vocab_size") or 0, vocabulary.size)
-        replay = self._within_context(Replay(prompt, output, whole_distribution=not exchange.greedy))
-        if not prompt or replay.prompt != prompt or not all(0 <= token < size for token in prompt + output):
-            return None
-        if reply.token_ids:
-            return Reading(replay)
+            return "chat-template"
+        if not prompt:
+            return "no-prompt"
+        text = "" if reply.token_ids else self._whole_text(reply, prompt)
         if text is None:
-            return None
+            return "reasoning-withheld"
+        output = tuple(reply.token_ids or vocabulary.encode_continuation(text))
+        size = max(self.card.declared("vocab_size") or 0, vocabulary.size)
+        if not all(0 <= token < size for token in prompt + output):
+            return "unknown-ids"
+        replay = self._within_context(Replay(prompt, output, whole_distribution=not exchange.greedy))
+        if replay.prompt != prompt:
+            return "too-long"
+        if reply.token_ids:
+            return AlignedReply(replay, is_cut=replay.output != output)
         spare = reply.completion_tokens - len(output) if reply.completion_tokens else None
         if spare and spare > 8 + len(output) / 4 and request.messages and not reply.reasoning and self._reasons():
-            return None  # Reasoning was withheld without a word.
+            return "reasoning-withheld"  # The engine counts far more tokens than it shows.
         # One spare token is the end token of a reply that stopped.
-        reading = Reading(replay, None if spare is None else max(0, spare - (reply.finish_reason == "stop")))
+        reading = AlignedReply(replay, None if spare is None else max(0, spare - (reply.finish_reason == "stop")))
+        reading.is_cut = replay.output != output
         reading.known_until = self._readable_tokens(text, replay.output)
         if request.settings.stop:
             reading.doubtful.add(len(output) - 1)  # A stop string may have cut it.

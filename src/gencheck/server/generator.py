@@ -9,7 +9,7 @@ import numpy as np
 
 from gencheck.records.errors import GencheckError
 from gencheck.records.request import DEFAULT_MAX_TOKENS, Request, Settings
-from gencheck.records.scores import Alteration, Replay
+from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.decoder import Decoder
 from gencheck.reference.replay import Reference
 from gencheck.reference.sampler import pick_token
@@ -33,7 +33,7 @@ class Generator:
     def __init__(self, reference: Reference, faults: Mapping[str, Any] | None = None) -> None:
         self.reference, self.card, self.faults = reference, reference.card, dict(faults or {})
         scale = self.faults.get("rope-scale")
-        self._alteration = Alteration(
+        self._alteration = ModelChange(
             rope_base=self.faults.get("rope-base"),
             rope_scale=None if scale == 1 else scale,
             rope_scaling="none" if scale == 1 else None,

@@ -1,33 +1,50 @@
-"""The false-alarm budget of one run, and each test's share of it.
+"""The false-alarm budget of one run or file, and each test's share of it.
 
-The shares are fixed in advance and add up to the whole, whichever checks run. Every test is made once, on all of its
-data: stopping early only ends the asking, and only on evidence that is no matter of chance.
+The shares are fixed in advance and add up to the whole, whichever checks run. A check divides its share by the number
+of tests that it makes, and an audit divides it again by its number of batches (Bonferroni).
 """
 
 import math
+from dataclasses import dataclass
 
 WHOLE_RUN = 0.01
 
-# For each family: its share, and the most tests that a deep run makes of it.
-SHARES: dict[str, tuple[float, int]] = {
-    "noise": (0.001, 4),
-    "cause": (0.003, 40),
-    "stopping": (0.001, 4),
-    "sampler": (0.001, 16),
-    "parameter": (0.001, 24),
-    "state": (0.003, 24),
+SHARES = {
+    "cause": 0.003,
+    "noise": 0.001,
+    "stopping": 0.001,
+    "sampler": 0.001,
+    "parameters": 0.001,
+    "own prompts": 0.0005,
+    "text": 0.0005,
+    "greedy": 0.0005,
+    "cache": 0.0005,
+    "concurrency": 0.0005,
+    "length": 0.0005,
 }
 
 
-def level(family: str) -> float:
-    """The p-value below which one test of this family may accuse."""
-    share, tests = SHARES[family]
-    return share / tests
+@dataclass(frozen=True)
+class Level:
+    """How sure one test has to be before it accuses."""
+
+    p_value: float
+
+    @property
+    def nats(self) -> float:
+        """As a log-likelihood ratio, which a true null exceeds with probability e^-nats at most."""
+        return -math.log(self.p_value)
+
+    def shared_by(self, tests: int) -> "Level":
+        return Level(self.p_value / max(1, tests))
 
 
-def nats(family: str) -> float:
-    """The same as a log-likelihood ratio, which a true null exceeds with probability e^-nats at most."""
-    return -math.log(level(family))
+@dataclass(frozen=True)
+class Budget:
+    batches: int = 1
+
+    def level(self, family: str, tests: int) -> Level:
+        return Level(SHARES[family] / self.batches).shared_by(tests)
 
 
 def poisson_tail(count: int, mean: float) -> float:

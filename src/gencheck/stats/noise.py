@@ -93,10 +93,10 @@ def fit_noise(choices: Choices, floor: float | None = None) -> Fit:
 
 
 def overall_noise(choices: Choices) -> float:
-    """As fit_noise, but far-off tokens count in full once there are too many to be accidents."""
+    """As fit_noise, but outliers count in full once there are too many to be accidents."""
     scale = fit_noise(choices).scale
-    far_off = int((choices.margins > max(10 * scale, _CLOSE_CALL)).sum()) if choices.rivals.shape[1] <= _RIVALS else 0
-    return fit_noise(choices, floor=1e-30).scale if far_off >= max(3, 0.01 * len(choices)) else scale
+    outliers = int((choices.margins > max(10 * scale, _CLOSE_CALL)).sum()) if choices.rivals.shape[1] <= _RIVALS else 0
+    return fit_noise(choices, floor=1e-30).scale if outliers >= max(3, 0.01 * len(choices)) else scale
 
 
 def excess_nats(choices: Choices, limit: float, *, spare_a_reply: bool = True) -> float:
@@ -108,9 +108,9 @@ def excess_nats(choices: Choices, limit: float, *, spare_a_reply: bool = True) -
     return float(gains.sum() - (gains.max() if spare_a_reply and len(gains) >= 4 else 0))
 
 
-def wild_chance(choices: Choices, wild_margin: float, rate: float) -> float:
-    """The chance of so many far-off tokens, if a healthy engine makes them at `rate`. One alone never counts."""
-    count = int((choices.margins > wild_margin).sum())
+def outlier_chance(choices: Choices, margin: float, rate: float) -> float:
+    """The chance of so many outliers, if a healthy engine makes them at `rate`. One alone never counts."""
+    count = int((choices.margins > margin).sum())
     return poisson_tail(count, rate * len(choices)) if count > 1 else 1.0
 
 
@@ -131,7 +131,7 @@ def noise_between(exact: Sequence[Scores], rounded: Sequence[Scores]) -> float:
 
 
 def break_point(positions: Ints, margins: Floats, scale: float) -> int | None:
-    """The position from which disagreement is gross, if it is ordinary before."""
+    """The position from which disagreement is large, if it is ordinary before."""
     order = np.argsort(positions, kind="stable")
     surprise = np.minimum(margins[order] / scale, 8) - 0.7
     after = np.cumsum(surprise[::-1])[::-1]

@@ -11,6 +11,7 @@ from gencheck.records.request import Settings
 from gencheck.records.scores import Floats
 from gencheck.stats.noise import Choices
 from gencheck.stats.search import interval, maximise
+from gencheck.stats.thresholds import TRUNCATION_LEAK
 
 TRUNCATIONS: dict[str, tuple[float, ...]] = {
     "top_k": (0, 120, 100, 80, 64, 50, 40, 30, 25, 20, 15, 10, 8, 5, 4, 3, 2),
@@ -19,8 +20,6 @@ TRUNCATIONS: dict[str, tuple[float, ...]] = {
 }
 COLDEST, HOTTEST = 0.02, 5.0
 
-# The share of draws that may cross a truncation edge, since noise moves the edge itself.
-_LEAK = 0.02
 _OUTLIER_PROBABILITY = 1e-9
 
 
@@ -66,12 +65,12 @@ def log_likelihood(draws: Choices, sampler: Sampler, noise: float) -> float:
         edge, softness = edges(draws, sampler).astype(np.float32), 2 * max(noise, 0.02)
         kept = (weights * (1 + np.tanh((draws.rivals - edge[:, None]) / softness))).sum(axis=1)
         truncated = chosen * (1 + np.tanh((-draws.margins - edge) / softness)) / kept
-        probability = (1 - _LEAK) * truncated + _LEAK * probability
+        probability = (1 - TRUNCATION_LEAK) * truncated + TRUNCATION_LEAK * probability
     return float(np.log(probability + _OUTLIER_PROBABILITY).sum(dtype=np.float64))
 
 
 def honest_temperatures(asked: float, noise: float) -> tuple[float, float]:
-    """What a correct engine may seem to use: quantisation looks like heat."""
+    """What a correct engine may seem to use: quantisation looks like a higher temperature."""
     return max(COLDEST, 0.88 * asked), 1.06 * math.hypot(asked, 1.6 * noise)
 
 
@@ -130,7 +129,9 @@ def departures(draws: Choices, asked: Sampler, noise: float, needed: float) -> t
         if value(best) - value(free) < needed:
             break
         free = best
-    for name in sorted(free, key=lambda name: name != "temperature"):  # Truncation can pass for cold at first.
+    for name in sorted(
+        free, key=lambda name: name != "temperature"
+    ):  # At first, truncation can look like a lower temperature.
         if value(free) - value(free - {name}) < needed:
             free -= {name}
     return fits[free], {name: value(free) - value(free - {name}) for name in sorted(free)}

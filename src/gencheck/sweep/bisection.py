@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 from gencheck.checks.table import named
 from gencheck.engines.launching import running
 from gencheck.engines.processes import last_words
+from gencheck.options import Options
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.run import CANCELLED, Run, Trial
-from gencheck.runner.examination import new_run
-from gencheck.runner.options import Options
 from gencheck.sweep.trying import Attempt, attempt, blame, close
 
 _SETUP_SECONDS = 3600
@@ -36,7 +35,7 @@ def run_bisection(
     _validate(versions, [options.launch, target, options.python, setup], follow, options)
     if follow and not options.baseline:
         options = replace(options, only=[*options.only, follow])
-    run, bisection = new_run("bisect", options), _Bisection(versions, target, setup, follow, options, listener)
+    run, bisection = options.new_run("bisect"), _Bisection(versions, target, setup, follow, options, listener)
     run.culprit, run.model = [], run.model or options.baseline
     try:
         while not bisection.concludes(run):

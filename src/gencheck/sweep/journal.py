@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from gencheck.engines.processes import words_of
+from gencheck.options import Options
 from gencheck.records.errors import GencheckError
 from gencheck.records.files import save_record
-from gencheck.runner.options import Options
 from gencheck.sweep.trying import Attempt
 
 

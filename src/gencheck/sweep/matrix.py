@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from functools import partial
 
+from gencheck.options import Options
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.run import CANCELLED, Run
-from gencheck.runner.examination import new_run
-from gencheck.runner.options import Options
+from gencheck.stats.thresholds import LEAST_JUDGED_IN_A_GROUP
 from gencheck.sweep.flag_search import FlagSearch
 from gencheck.sweep.journal import Journal, key_of
 from gencheck.sweep.specification import Combination, ModelEntry, Specification
@@ -23,7 +23,7 @@ def run_matrix(specification: Specification, path: str, options: Options, listen
         raise GencheckError(f"{path} excludes every combination; remove an exclusion.")
     if specification.depth != "quick" and any(entry.baseline for entry in specification.entries):
         listener.note("A baseline covers the quick checks only; for the others, give model instead.")
-    run, attempts = new_run("matrix", options), _Attempts(specification, options, listener, Journal(path))
+    run, attempts = options.new_run("matrix"), _Attempts(specification, options, listener, Journal(path))
     run.culprit, run.model = [], ", ".join(entry.name for entry in specification.entries)
     run.strict = run.strict or specification.strict
     try:
@@ -37,22 +37,24 @@ def run_matrix(specification: Specification, path: str, options: Options, listen
     except KeyboardInterrupt:
         run.interrupted = f"{CANCELLED}; the same command goes on from here."
         run.reason = run.reason or run.interrupted
-        return run
     except GencheckError as error:
         run.reason, error.run = run.reason or str(error), run if attempts.listed else None
         raise
+    else:
+        attempts.journal.discard()
+        if not run.reason:
+            _conclude_without_a_failure(run, attempts.listed, specification)
     finally:
         close(run, attempts.listed)
         attempts.journal.discard_if_empty()
-    attempts.journal.discard()
-    if not run.reason:
-        _conclude_without_a_failure(run, specification)
     return run
 
 
-def _conclude_without_a_failure(run: Run, specification: Specification) -> None:
-    counts, tried = Counter[str](trial.outcome for trial in run.trials), len(run.trials)
-    run.verdict = "pass" if counts["pass"] and not counts["inconclusive"] else "inconclusive"
+def _conclude_without_a_failure(run: Run, attempts: list[Attempt], specification: Specification) -> None:
+    """An engine may rightly refuse some combinations of flags, but not most of them."""
+    counts, tried = Counter[str](result.trial.outcome for result in attempts), len(attempts)
+    is_enough = counts["pass"] >= LEAST_JUDGED_IN_A_GROUP * tried
+    run.verdict = "pass" if is_enough and not counts["inconclusive"] else "inconclusive"
     rest = [f"{counts[name]} {words}" for name, words in _WITHOUT_A_RESULT.items() if counts[name]]
     run.reason = "; ".join([f"{counts['pass']} of {tried} combinations pass", *rest]) + "."
     if specification.is_covered_in_part:

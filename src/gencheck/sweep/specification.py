@@ -15,12 +15,12 @@ from pydantic import ConfigDict, Field, PrivateAttr, ValidationError, field_vali
 from gencheck.checks.table import is_a_name
 from gencheck.engines.base import DEFAULT_TIMEOUT, parse_engine_options
 from gencheck.engines.registry import takes_constructor_options
+from gencheck.options import Options
 from gencheck.records.base import Record
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.files import describe_invalid, read_text
 from gencheck.records.precision import Precision
 from gencheck.records.run import Depth
-from gencheck.runner.options import Options
 
 Combination = dict[str, str]
 

@@ -8,20 +8,23 @@ from pydantic import Field
 from gencheck.checks import agreement
 from gencheck.checks.table import not_made
 from gencheck.engines.launching import log_path
+from gencheck.judging.verdict import COVERAGE
+from gencheck.options import Options
 from gencheck.records.base import Record
 from gencheck.records.catalogue import CATALOGUE
+from gencheck.records.coverage import JUDGED, Coverage
 from gencheck.records.errors import EngineDidNotStart, EngineError
 from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.run import CheckResult, Run, Trial
-from gencheck.records.secrets import printable_command
 from gencheck.runner.live import run_engine
-from gencheck.runner.options import Options
 
 
 class Attempt(Record):
     trial: Trial
     checks: list[CheckResult] = Field(default_factory=list)
+    not_checked: list[str] = Field(default_factory=list)
+    next_command: str | None = None
     run: Run | None = None
     """Kept where it failed."""
 
@@ -56,7 +59,7 @@ def attempt(
     target: object, options: Options, values: dict[str, str], listener: Listener, follow: str | None = None
 ) -> Attempt:
     """With `follow` (a finding id, or ID:PARAMETER), only that finding makes it a failure."""
-    values, started = {name: printable_command(value) for name, value in values.items()}, time.monotonic()
+    started = time.monotonic()
     result = Attempt(trial=Trial(values=values, model=options.model or options.baseline, outcome="inconclusive"))
     trial, log = result.trial, log_path(options.launch_log) if options.launch else None
     try:
@@ -81,6 +84,7 @@ def _record(result: Attempt, run: Run, follow: str | None) -> None:
     bad = _followed(run, follow) if follow else [finding for finding in run.findings if run.fails_on(finding)]
     run.findings = bad + [finding for finding in run.findings if finding not in bad]
     trial, result.checks, result.run = result.trial, run.checks, run if bad else None
+    result.not_checked, result.next_command = run.not_checked, run.next_command
     trial.note = "" if bad else _doubt(run, follow)
     trial.findings = list(dict.fromkeys(finding.id for finding in bad))
     trial.outcome = "fail" if bad else "inconclusive" if trial.note else "pass"
@@ -112,11 +116,22 @@ def blame(sweep: Run, failure: Attempt, culprit: list[str], reason: str) -> None
     assert failure.run
     for name in ("findings", "exchanges", "engine", "launch", "model", "noise", "reference", "checks"):
         setattr(sweep, name, getattr(failure.run, name))
-    sweep.verdict, sweep.reason = "fail", printable_command(reason)
-    sweep.culprit = list(map(printable_command, culprit))
+    sweep.verdict, sweep.reason = "fail", reason
+    sweep.culprit = culprit
 
 
 def close(sweep: Run, attempts: list[Attempt]) -> None:
     sweep.trials = [result.trial for result in attempts]
-    sweep.checks = sweep.checks or next((result.checks for result in attempts if result.passed), [])
+    sweep.coverage = Coverage.of((sweep.command, JUDGED if each.is_judged else each.trial.outcome) for each in attempts)
+    passed = [result for result in attempts if result.passed]
+    # A run that passes may fail on another finding than the one that is followed.
+    checks = sweep.checks or [c for result in passed[:1] for c in result.checks if c.outcome in ("pass", "skipped")]
+    own = CheckResult(name=sweep.command, status="skipped", note=sweep.reason, inconclusive=True)
+    if sweep.verdict != "inconclusive":
+        own.status, own.inconclusive = sweep.verdict, False
+    sweep.checks = [own, *(check for check in checks if check.name != COVERAGE)]
+    if sweep.verdict == "pass":
+        sweep.not_checked = list(dict.fromkeys(line for result in passed for line in result.not_checked))
+    elif sweep.verdict == "inconclusive":
+        sweep.next_command = next(filter(None, (result.next_command for result in attempts)), None)
     sweep.seconds = {"total": round(sum(trial.seconds for trial in sweep.trials), 1)}

@@ -22,5 +22,7 @@ class Defect(NamedTuple):
     what: str
     """Completes "The reply …"."""
     onset_end: int = 0
-    """For a repetition: where its first echo ends. From there on any model would continue it."""
+    """For a repetition: where its first repeat ends. From there on any model would continue it."""
     token: str | None = None
+    in_reasoning: bool = False
+    """Its offsets are those of the reply's reasoning, not of its content."""

@@ -62,10 +62,12 @@ def _was_asked_for(unit: str, sample: Sample) -> bool:
 
 def exact_loop(sample: Sample) -> Defect | None:
     text = sample.text.rstrip("\ufffd")
-    found = _periodic_tail(text) if len(text) >= 16 else None
-    if found:
+    # Whatever saved or printed the reply may have put white space after it.
+    for body in dict.fromkeys((text, text.rstrip())):
+        if len(body) < 16 or not (found := _periodic_tail(body)):
+            continue
         start, period = found
-        unit, span = text[start : start + period], len(text) - start
+        unit, span = body[start : start + period], len(body) - start
         if span >= _least_span(unit, start, sample.ended_itself) and not _was_asked_for(unit, sample):
             return _stuck(unit, start, len(sample.text))
     # A run that the reply recovered from has to be longer than any rule or indentation.

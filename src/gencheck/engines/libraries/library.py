@@ -26,7 +26,6 @@ from gencheck.records.exchange import Reply
 from gencheck.records.files import describe_invalid
 from gencheck.records.precision import precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
-from gencheck.records.secrets import printable_command, without_secrets
 
 _WORKER = Path(__file__).parent.parent / "worker"
 _START_SECONDS = 120.0
@@ -64,7 +63,7 @@ class LibraryEngine(Engine):
 
 def _reply(answer: dict[str, Any], seconds: float) -> Reply:
     reason = finish_reason(answer.get("finish_reason"))
-    error = answer.get("error") and without_secrets(answer["error"])
+    error = answer.get("error")
     return Reply.model_validate({**answer, "finish_reason": reason, "error": error, "seconds": seconds})
 
 
@@ -84,7 +83,7 @@ class LoadedEngine(LibraryEngine):
 
 class WorkerEngine(LibraryEngine):
     def __init__(self, kind: str, backend: str, argument: str, options: EngineOptions) -> None:
-        self._target, self._timeout = printable_command(f"{kind}:{argument}"), options.timeout
+        self._target, self._timeout = f"{kind}:{argument}", options.timeout
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the worker
         python = options.python or sys.executable
         try:
@@ -101,7 +100,7 @@ class WorkerEngine(LibraryEngine):
         threading.Thread(target=self._read_answers, daemon=True).start()
         try:
             super().__init__(kind, self._target, self._load(backend, argument, options))
-            self.info.constructor = [printable_command(f"{n}={v!r}") for n, v in options.constructor.items()]
+            self.info.constructor = [f"{n}={v!r}" for n, v in options.constructor.items()]
         except BaseException:
             self.close()
             raise

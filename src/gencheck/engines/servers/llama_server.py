@@ -41,9 +41,9 @@ _REMEDIES = {
     "context-shift": "Start llama-server with --no-context-shift and a larger -c.",
     "prompt-truncated": "Start llama-server with a larger -c and with --no-context-shift.",
     "cache": 'Send "cache_prompt": false, and start llama-server without --cache-reuse.',
-    "batching": "Start llama-server with -np 1 until it is mended.",
-    "unexplained": "Pass the GGUF file as --weights to tell a damaged file from wrong arithmetic, "
-    "and try llama-server with -ngl 0, -fa off and no -ctk or -ctv.",
+    "batching": "Start llama-server with -np 1 until it is fixed.",
+    "unexplained": "Look for damaged tensors with gencheck lint FILE.gguf --model MODEL. If there are none, "
+    "try llama-server with -ngl 0, -fa off and no -ctk or -ctv.",
     "constant-token": "Pass the GGUF file as --weights to look for NaN, and try llama-server with -ngl 0 and -fa off.",
 }
 
@@ -67,6 +67,7 @@ class LlamaServer(OpenAIServer):
             version=props.get("build_info"),
             served_name=self.served_name(),
             precision=precision_of_bits(8 * size / parameters) if size and parameters else None,
+            weight_file=props.get("model_path") or None,
             weight_bytes=size,
             parameters=parameters,
             context_limit=generation.get("n_ctx") or None,

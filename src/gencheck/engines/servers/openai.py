@@ -1,11 +1,14 @@
 """Any OpenAI-compatible server. Adapters for particular servers extend this one."""
 
+import re
+from http import HTTPStatus
 from typing import Any, ClassVar
 
 from gencheck.engines.server import ServerEngine, same_names, translated
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import read_openai_reply
 from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import EngineError
 from gencheck.records.exchange import Reply
 from gencheck.records.request import Request
 
@@ -14,6 +17,7 @@ OPENAI_FIELDS = same_names(
 )
 OPENAI_FEATURES = ["messages", "prompt", "stream", "logprobs", "json_schema"]
 COMMON_EXTENSIONS = same_names("top_k", "min_p", "repetition_penalty", "stop_token_ids", "ignore_eos", "min_tokens")
+_NEWER_LIMIT = "max_completion_tokens"
 
 
 def model_cards(transport: Transport) -> list[dict[str, Any]]:
@@ -25,9 +29,17 @@ def owned_by(transport: Transport, owner: str) -> bool:
     return any(card.get("owned_by") == owner for card in model_cards(transport))
 
 
+def _wants_the_newer_limit(reply: Reply) -> bool:
+    """vLLM also names it when a limit is too large for the context, which is another matter."""
+    error, was_sent = reply.error or "", reply.call and "max_tokens" in reply.call.body
+    return bool(was_sent and _NEWER_LIMIT in error and re.search("support|deprecated|instead", error, re.I))
+
+
 class OpenAIServer(ServerEngine):
     fields: ClassVar[dict[str, str]] = OPENAI_FIELDS | COMMON_EXTENSIONS
     """How settings are spelled. Probes use only those that `describe` offers; the rest serve the user's own case."""
+    _limit_field = "max_tokens"
+    _has_answered = False
 
     @classmethod
     def recognises(cls, transport: Transport) -> bool:
@@ -52,6 +64,8 @@ class OpenAIServer(ServerEngine):
         else:
             body["prompt"] = self.raw_prompt(request)
         body |= translated(settings, self.fields)
+        if "max_tokens" in body:
+            body[self._limit_field] = body.pop("max_tokens")
         if settings.logprobs:
             count = settings.top_logprobs or 1
             body |= {"logprobs": True, "top_logprobs": count} if request.messages else {"logprobs": count}
@@ -61,6 +75,20 @@ class OpenAIServer(ServerEngine):
         if settings.stream:
             body["stream"] = True
         return "/v1/chat/completions" if request.messages else "/v1/completions", body
+
+    def generate(self, request: Request) -> Reply:
+        reply = super().generate(request)
+        if reply.refused and _wants_the_newer_limit(reply):
+            self._limit_field = _NEWER_LIMIT
+            reply = super().generate(request)
+        self._has_answered |= reply.error is None
+        statuses = reply.error_status or 0, self.transport.failed_looks.get("/v1/models", 0)
+        if not self._has_answered and not reply.refused and min(statuses) >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise EngineError(
+                f"{self.transport.url} fails even to list its models ({reply.error}); "
+                f"see its log, and whether it needs an API key in {self.transport.key.variables[0]}."
+            )
+        return reply
 
     def raw_prompt(self, request: Request) -> str | list[int] | None:
         use_ids = request.prompt_ids and (request.prompt is None or self.info.can("prompt_ids"))

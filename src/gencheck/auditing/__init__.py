@@ -1,0 +1,1 @@
+"""Saved output, judged in batches."""

@@ -1,0 +1,50 @@
+"""What saved output does not say is estimated from the tokens, not assumed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gencheck.model.prompts import as_chat_if_plain
+from gencheck.records.exchange import Exchange
+from gencheck.scorers.base import Scorer
+from gencheck.stats.noise import Choices, fit_noise
+
+_SAMPLE = 8
+# Below this, sampling cannot be told from rounding, and need not be.
+_GREEDY_NOISE = 0.25
+
+
+def infer_settings(exchanges: Sequence[Exchange], scorer: Scorer, *, raw: bool) -> None:
+    card = scorer.card
+    assert card
+    for exchange in exchanges:
+        if exchange.reply.token_ids and not exchange.reply.text:
+            exchange.reply.text = card.vocabulary.decode(exchange.reply.token_ids, keep_special=False)
+    if card.template and not raw:
+        _infer_form([e for e in exchanges if e.request.prompt and not e.check], scorer)
+    unknown = [e for e in exchanges if e.request.settings.temperature is None and not e.greedy and not e.check]
+    choices = _choices(scorer, [_as_greedy(exchange) for exchange in unknown[:_SAMPLE]])
+    if len(choices) and fit_noise(choices).scale < _GREEDY_NOISE:
+        for exchange in unknown:
+            exchange.notes["seems_greedy"] = True
+
+
+def _as_greedy(exchange: Exchange) -> Exchange:
+    """A copy that is scored without the costly tail."""
+    return exchange.model_copy(update={"notes": {**exchange.notes, "seems_greedy": True}})
+
+
+def _choices(scorer: Scorer, exchanges: Sequence[Exchange]) -> Choices:
+    return Choices.of([scorer.noise_rows(scores) for scores in scorer.score(exchanges) if scores])
+
+
+def _infer_form(exchanges: list[Exchange], scorer: Scorer) -> None:
+    """A saved prompt may be what the model saw, or a user's message that the engine put in the template."""
+    plain = [e for e in exchanges if as_chat_if_plain(e.request, scorer.card) is not e.request]
+    plain = [exchange for exchange in plain if not exchange.notes.get("echoes_prompt")]
+    as_raw = [_as_greedy(exchange) for exchange in plain[:_SAMPLE]]
+    as_chat = [e.model_copy(update={"request": as_chat_if_plain(e.request, scorer.card)}) for e in as_raw]
+    raw_cost, chat_cost = (np.minimum(_choices(scorer, form).margins, 8).sum() for form in (as_raw, as_chat))
+    if chat_cost < raw_cost:
+        for exchange in plain:
+            exchange.request = as_chat_if_plain(exchange.request, scorer.card)

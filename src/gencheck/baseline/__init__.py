@@ -1,0 +1,1 @@
+"""Recording a baseline, from the reference or from a trusted engine."""

@@ -1,0 +1,1 @@
+"""Candidate causes, one family a file. `table` lists them, and `search` tries them."""

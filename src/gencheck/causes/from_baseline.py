@@ -1,0 +1,77 @@
+"""The causes that a baseline can name: those recorded in it, and chats that the engine counts differently."""
+
+from collections.abc import Sequence
+
+from gencheck.causes.search_round import Cause, SearchRound
+from gencheck.records.exchange import Exchange
+from gencheck.records.finding import PromptDifference
+from gencheck.scorers.baseline import BaselineScorer
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.stats import thresholds
+
+_FEWEST_PROMPTS = 6
+
+
+def propose(search: SearchRound) -> list[Cause]:
+    scorer = search.inputs.reference
+    if not isinstance(scorer, BaselineScorer):
+        return []
+    causes = [
+        Cause(c.id, c.summary, Hypothesis(recorded=c.name), c.params, is_approximate=True)
+        for c in scorer.baseline.causes
+    ]
+    return search.best_of(causes)
+
+
+def by_symptom(search: SearchRound, found: Sequence[Cause]) -> list[Cause]:
+    return _changed_chats(search) + _wrong_starts(search)
+
+
+def _changed_chats(search: SearchRound) -> list[Cause]:
+    scorer = search.inputs.reference
+    if not isinstance(scorer, BaselineScorer) or not search.inputs.engine.counts_are_exact:
+        return []
+    chats = [(e, scorer.baseline.paths[e.notes["path"]]) for e in search.inputs.main_replies if e.request.messages]
+    counted = [(e, path) for e, path in chats if e.reply.prompt_tokens and path.prompt_ids]
+    other = [
+        (e, path)
+        for e, path in counted
+        if abs((e.reply.prompt_tokens or 0) - len(path.prompt_ids or [])) > thresholds.DATE_TOKENS
+    ]
+    if len(other) < max(2, len(counted) / 2):
+        return []
+    exchange, path = other[0]
+    seen, expected = exchange.reply.prompt_tokens, len(path.prompt_ids or [])
+    summary = f"The engine renders chats differently from the model's template: {seen} prompt tokens for {expected}."
+    text = exchange.reply.prompt_ids and scorer.text(exchange.reply.prompt_ids)
+    return [
+        Cause(
+            "chat-template",
+            summary,
+            NO_FAULT,
+            {"value": seen, "expected": expected},
+            prompts=PromptDifference(expected=path.prompt or "", seen=text) if text else None,
+            excludes=frozenset(e.id for e, _ in other),
+        )
+    ]
+
+
+def _wrong_starts(search: SearchRound) -> list[Cause]:
+    scorer = search.inputs.reference
+    if not isinstance(scorer, BaselineScorer):
+        return []
+    firsts = [exchange for exchange in search.inputs.main_replies if exchange.notes["row"] == 0]
+
+    def starts_wrongly(exchange: Exchange) -> bool:
+        path, reply = scorer.baseline.paths[exchange.notes["path"]], exchange.reply
+        if reply.token_ids:
+            return reply.token_ids[0] in path.wrong_starts
+        is_right = reply.text.startswith(scorer.text(path.top_ids[0][:1]))
+        return not is_right and any(reply.text.startswith(scorer.text([token]) or "\0") for token in path.wrong_starts)
+
+    if len(firsts) < _FEWEST_PROMPTS or sum(map(starts_wrongly, firsts)) < thresholds.WRONG_POSITION_SHARE * len(
+        firsts
+    ):
+        return []
+    summary = "The engine picks tokens from the logits of a padding slot or a neighbour, not of the last real token."
+    return [Cause("wrong-position", summary, NO_FAULT, excludes=frozenset(e.id for e in search.inputs.main_replies))]

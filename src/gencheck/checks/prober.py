@@ -1,0 +1,186 @@
+"""How checks talk to the engine. Every exchange is kept as soon as it is made."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from gencheck.engines.base import Engine
+from gencheck.model.card import ModelCard
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import EngineError, EngineLost
+from gencheck.records.events import Listener
+from gencheck.records.exchange import TRANSIENT_STATUSES, Exchange, Reply
+from gencheck.records.request import NEUTRAL, Request, Route
+from gencheck.records.run import Depth
+from gencheck.scorers.judge_input import JudgeInput
+
+_NO_SUCH_ROUTE = (404, 405, 501)
+# Each has been through all of its retries, so asking on would only take long.
+_MOST_BUSY_IN_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    request: Request
+    notes: dict[str, Any] = field(default_factory=dict)
+    derived_from: str | None = None
+
+
+@dataclass(frozen=True)
+class ProbePlan:
+    seed: int = 0
+    depth: Depth = "standard"
+    concurrency: int = 4
+
+
+@dataclass
+class Prober:
+    engine: Engine
+    card: ModelCard | None
+    listener: Listener = field(default_factory=Listener)
+    plan: ProbePlan = field(default_factory=ProbePlan)
+    exchanges: list[Exchange] = field(default_factory=list)
+    calibrated: JudgeInput | None = None
+    """The main replies, once they have been scored. Later checks choose their probes by them."""
+    after_reply: Callable[[], None] = lambda: None
+    seconds_waited: float = 0.0
+    lost: str | None = None
+    """Why the engine can no longer be asked."""
+    without_reply: list[Exchange] = field(default_factory=list)
+    """The requests that were in flight then."""
+    missing_routes: set[tuple[Route, str]] = field(default_factory=set)
+    """Routes that turned out not to take `messages`, or `prompt`."""
+
+    @property
+    def info(self) -> EngineInfo:
+        info = self.engine.info
+        if not self.missing_routes:
+            return info
+        offers = {
+            r: [name for name in names if (r, name) not in self.missing_routes] for r, names in info.offers.items()
+        }
+        return info.model_copy(update={"offers": offers})
+
+    @property
+    def deep(self) -> bool:
+        return self.plan.depth == "deep"
+
+    @property
+    def chats(self) -> bool:
+        return self.card.template is not None if self.card else self.info.can("messages")
+
+    def random(self, topic: str) -> random.Random:
+        """One stream for each topic, so that a check asks the same whichever others run."""
+        return random.Random(f"{self.plan.seed}:{topic}")
+
+    def sent(self, check: str) -> list[Exchange]:
+        return [exchange for exchange in self.exchanges if exchange.check == check and exchange.answered]
+
+    def token_count(self, text: str) -> int:
+        return len(self.card.encode_raw(text)) if self.card else len(text) // 3
+
+    def for_route(self, request: Request, route: Route | None = None) -> Request:
+        """In a form that the engine takes: a chat is rendered for one that has no chat route, and the reverse."""
+        info = self.info
+        if request.messages and self.card and not info.can("messages", route=route):
+            request = request.but(messages=None, prompt=self.card.as_raw_prompt(request.messages))
+        elif request.prompt and not info.can("prompt", route=route) and info.can("messages", route=route):
+            request = Request.chat(request.prompt).but(settings=request.settings)
+        if request.prompt and self.card and info.can("prompt_ids") and not info.can("prompt"):
+            request = request.but(prompt_ids=self.card.prompt_ids(request))
+        route = route or (info.route_for(request) if self.missing_routes else None)
+        return request.but(route=route) if route else request
+
+    def with_neutral_settings(self, request: Request, route: Route | None = None) -> Request:
+        """With every sampler setting that the engine offers given, so that none of its defaults apply."""
+        request = self.for_route(request, route)
+        unset = {name: value for name, value in NEUTRAL.items() if getattr(request.settings, name) is None}
+        offered = self.info.offers[route := self.info.route_for(request.but(**unset))]
+        return request.but(route=route, **{name: value for name, value in unset.items() if name in offered})
+
+    def send(self, check: str, probes: Sequence[Probe]) -> list[Exchange]:
+        exchanges = []
+        for exchange in self._collect(check, probes, self.engine.generate_each):
+            exchanges.append(exchange)
+            self._give_up_if_busy()
+        for index, exchange in enumerate(exchanges):
+            if self._shows_a_missing_route(exchange) and self.for_route(probes[index].request) != exchange.request:
+                self.exchanges.remove(exchange)
+                exchanges[index] = self.send(check, [probes[index]])[0]
+        return exchanges
+
+    def send_one(self, check: str, name: str, request: Request, **notes: Any) -> Exchange:
+        return self.send(check, [Probe(name, request, notes)])[0]
+
+    def send_together(self, check: str, probes: Sequence[Probe]) -> list[Exchange]:
+        return list(self._collect(check, probes, self.engine.generate_together))
+
+    def require_an_answer(self) -> None:
+        """An engine that refuses everything was most likely addressed wrongly, which is no verdict on it."""
+        if not self.exchanges or not all(exchange.reply.refused for exchange in self.exchanges):
+            return
+        error, status = self.exchanges[0].reply.error or "", self.exchanges[0].reply.error_status
+        step = "check the URL" if status in _NO_SUCH_ROUTE else "see its log"
+        if "model" in error.lower():
+            step = "set --served-name to the name that it serves"
+        raise EngineError(f"{self.info.target} refused every request ({error}); {step}.")
+
+    @contextmanager
+    def until_lost(self) -> Iterator[None]:
+        """If the engine dies, what it had answered is still judged."""
+        try:
+            yield
+        except EngineLost as error:
+            if not any(exchange.answered for exchange in self.exchanges):
+                raise
+            self.lost = str(error)
+
+    def _collect(
+        self, check: str, probes: Sequence[Probe], ask: Callable[[list[Request]], Iterable[Reply]]
+    ) -> Iterator[Exchange]:
+        if self.lost:
+            raise EngineLost(self.lost)
+        first = 1 + max((int(e.id.rpartition("-")[2]) for e in self.exchanges if e.check == check), default=0)
+        requests = [self.for_route(probe.request) for probe in probes]
+        replies = _lazily(ask, requests)
+        for number, (probe, request) in enumerate(zip(probes, requests, strict=True), first):
+            self.listener.stage(f"Asking the engine: {check}, request {number}")
+            exchange = Exchange(id=f"{check}-{number}", check=check, probe=probe.name, request=request, reply=Reply())
+            exchange.notes, exchange.derived_from, started = dict(probe.notes), probe.derived_from, time.monotonic()
+            self.without_reply.append(exchange)
+            exchange.reply = reply = next(replies)
+            self.without_reply.pop()
+            self.seconds_waited += time.monotonic() - started
+            if reply.token_ids and not reply.text and self.card:
+                reply.text = self.card.vocabulary.decode(reply.token_ids, keep_special=False)
+            self.exchanges.append(exchange)
+            self.after_reply()
+            yield exchange
+
+    def _give_up_if_busy(self) -> None:
+        latest = [exchange.reply for exchange in self.exchanges[-_MOST_BUSY_IN_A_ROW:]]
+        if sum(reply.error_status in TRANSIENT_STATUSES for reply in latest) == _MOST_BUSY_IN_A_ROW:
+            step = "try again when it is less busy" if latest[-1].refused else "check that the engine behind it runs"
+            raise EngineLost(f"{self.info.target} keeps answering {latest[-1].error}; {step}.")
+
+    def _shows_a_missing_route(self, exchange: Exchange) -> bool:
+        """Some servers have only the chat route, or only the other. One that has answered before is not missing."""
+        if exchange.reply.error_status not in _NO_SUCH_ROUTE or "model" in (exchange.reply.error or "").lower():
+            return False
+        route, form = place = self._place(exchange.request)
+        has_answered = any(other.answered and self._place(other.request) == place for other in self.exchanges)
+        if not has_answered and self.info.can("prompt" if form == "messages" else "messages"):
+            self.missing_routes.add((route, form))
+        return place in self.missing_routes
+
+    def _place(self, request: Request) -> tuple[Route, str]:
+        return self.engine.info.route_for(request), "messages" if request.messages else "prompt"
+
+
+def _lazily(ask: Callable[[list[Request]], Iterable[Reply]], requests: list[Request]) -> Iterator[Reply]:
+    """Nothing is sent until the first reply is wanted."""
+    yield from ask(requests)

@@ -1,0 +1,135 @@
+"""Stop strings, cut from the engine's own output."""
+
+import re
+
+from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
+from gencheck.checks.forks import row_at
+from gencheck.checks.prober import Probe, Prober
+from gencheck.records.exchange import Exchange
+from gencheck.records.finding import Finding
+from gencheck.records.request import Request
+from gencheck.records.texts import shared_length
+from gencheck.scorers.judge_input import JudgeInput, text_spot
+
+NAME = "stops"
+
+_TOKENS = 20
+_ABSENT = "§¤"
+_LONGEST_TOKEN = 16
+_LEAD_IN = 4  # Characters before a word, so that a stop string can start inside the token before it.
+_PROMPTS = (
+    "January, February, March, April,",
+    "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, Monday, Tuesday,",
+)
+# These do not start and end with a token, so an engine that matches token ids cannot see them.
+_UNALIGNED = ("across tokens", "inside a token", "two at once")
+
+
+def ask(prober: Prober) -> None:
+    if not prober.info.can("stop"):
+        raise Skip("the engine takes no stop strings")
+    routes = [route for route in prober.info.offers if prober.info.can("stop", route=route)]
+    for index, route in enumerate(routes if prober.deep else routes[:1]):
+        for prompt in _PROMPTS if prober.deep else [prober.random(NAME).choice(_PROMPTS)]:
+            route = route if index or prober.info.can("prompt", route=route) else routes[-1]
+            request = prober.with_neutral_settings(Request.raw(prompt, temperature=0, max_tokens=_TOKENS), route)
+            base = prober.send_one(NAME, "no stop", request)
+            streams = (None, True) if prober.info.can("stream", route=route) else (None,)
+            probes = [
+                Probe(name, request.but(stop=stops, stream=stream), {"base": base.id})
+                for name, stops in _stop_strings(base.reply.text).items()
+                for stream in streams
+                if prober.info.stops_on_text or name not in _UNALIGNED
+            ]
+            prober.send(NAME, probes)
+    _ask_near_the_natural_end(prober)
+
+
+def _ask_near_the_natural_end(prober: Prober) -> None:
+    ended = [
+        e
+        for e in prober.sent("agreement")
+        if e.reply.finish_reason == "stop" and len(e.reply.text.strip()) > 2 * _LEAD_IN
+    ]
+    if ended:
+        request = prober.with_neutral_settings(min(ended, key=lambda exchange: len(exchange.reply.text)).request)
+        base = prober.send_one(NAME, "no stop", request)
+        stop = base.reply.text.rstrip()[-4:] + _ABSENT
+        streams = (None, True) if prober.info.can("stream", route=request.route) else (None,)
+        probes = [
+            Probe("a near miss at the end", request.but(stop=[stop], stream=s), {"base": base.id}) for s in streams
+        ]
+        prober.send(NAME, probes)
+
+
+def _stop_strings(text: str) -> dict[str, list[str]]:
+    words = [
+        word for word in re.finditer(r"(?<= )[A-Za-z]{4,}", text) if text.find(word[0][1:-1]) > word.start() > _LEAD_IN
+    ]
+    if not words or not text.isascii():
+        return {}
+    word = words[min(1, len(words) - 1)]
+    start, end = word.span()
+    return {
+        "a whole word": [text[start - 1 : end]],
+        "across tokens": [text[start - _LEAD_IN : start + 2]],
+        "inside a token": [word[0][1:-1]],
+        "two at once": [word[0][2:], text[start - 3 : end]],
+        "a near miss": [text[start - 3 : end] + _ABSENT],
+        "a near miss at the limit": [text[-5:] + _ABSENT],
+    }
+
+
+def judge(inputs: JudgeInput) -> Judgement:
+    exchanges = {exchange.id: exchange for exchange in answered_by(inputs, NAME)}
+    probes = [exchange for exchange in exchanges.values() if exchange.notes.get("base") in exchanges]
+    if not probes:
+        raise Skip("the reply had no word to cut a stop string from")
+    findings = [found for e in probes if (found := _problem(inputs, e, exchanges[e.notes["base"]]))]
+    return Judgement(f"{len(probes)} stop strings", findings)
+
+
+def _problem(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding | None:
+    stops, reply = exchange.request.settings.stop or [], exchange.reply
+    text, whole = reply.text.lstrip(), base.reply.text.lstrip()
+    stripped = len(reply.text) - len(text)
+    manner = f"{exchange.probe}{', streamed' if exchange.request.settings.stream else ''}"
+
+    def problem(summary: str, start: int, end: int, expected: str, finding_id: str = "stop-string") -> Finding:
+        spot = text_spot(exchange, stripped + start, stripped + end, expected)
+        return finding(finding_id, f"{summary} ({manner}).", [exchange], spot=spot, stop=stops, probe=exchange.probe)
+
+    # Keeping the stop string, and the rest of its token, is a convention.
+    for stop in stops:
+        if (place := text.find(stop)) >= 0 and len(text) > place + len(stop) + _LONGEST_TOKEN:
+            made = problem(f"The engine goes on past the stop string {stop!r}", place, place + len(stop), "the end")
+            return made.model_copy(update={"severity": "warning"}) if exchange.probe in _UNALIGNED else made
+    if shared_length(text, whole) < len(text.rstrip()):
+        return None  # The reply forked from the one that the stop strings were cut from.
+    places = [place for stop in stops if (place := whole.find(stop)) >= 0]
+    owed = whole[: min(places, default=len(whole))].rstrip()
+    if len(text) < len(owed) and not _may_end_here(inputs, base, len(base.reply.text) - len(whole) + len(text)):
+        summary = f"The engine loses text when it is given the stop string {stops[0]!r}"
+        made = problem(summary, len(text), len(text), owed[len(text) :])
+        if exchange.request.settings.stream and reply.finish_reason == "length":  # The client is told that it was cut.
+            made.severity = "warning"
+            made.summary = (
+                f"When max_tokens ends a stream, text held back for a possible stop string is lost ({manner})."
+            )
+        return made
+    if places and len(text) <= max(places) < len(whole) - _LONGEST_TOKEN and reply.finish_reason == "length":
+        summary = "The engine reports the finish reason length for a reply that a stop string ended"
+        return problem(summary, len(text), len(text), "stop", "finish-reason")
+    return None
+
+
+def _may_end_here(inputs: JudgeInput, base: Exchange, character: int) -> bool:
+    scores = inputs.scores(base)
+    return bool(
+        scores
+        and scores.end_lead[min(row_at(inputs, base, scores, character), scores.count)]
+        > -inputs.calibration.decisive_margin
+    )
+
+
+CHECK = Check(NAME, ("stop-string",), judge, ask, needs_reference=False)

@@ -1,1 +1,0 @@
-"""Candidate faults, one family a file, and the search among them."""

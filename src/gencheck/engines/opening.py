@@ -1,0 +1,34 @@
+"""From what the user named to an engine that is ready, after launching it if need be."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from gencheck.engines.base import Engine, EngineOptions
+from gencheck.engines.launching import launched, log_path
+from gencheck.engines.registry import open_engine, takes_constructor_options
+from gencheck.records.errors import GencheckError
+from gencheck.records.events import Listener
+from gencheck.records.secrets import learn_keys
+
+
+class Launch(NamedTuple):
+    command: str
+    log: str | None = None
+
+
+@contextmanager
+def opened(target: object, options: EngineOptions, launch: Launch | None, listener: Listener) -> Iterator[Engine]:
+    if target is None and not launch:
+        raise GencheckError("There is nothing to check; give a URL, KIND:ARGUMENT, or --launch with a command.")
+    learn_keys(target)
+    with ExitStack() as stack:
+        if launch:
+            log = log_path(launch.log)
+            listener.note(f"Starting the server; its log will be in {log}.")
+            target = stack.enter_context(launched(launch.command, target, log, options.timeout))
+        if options.constructor and isinstance(target, str) and not takes_constructor_options(target):
+            listener.note("Engine options go to a library's constructor, so this target does not use them.")
+        listener.stage("Reaching the engine")
+        engine = open_engine(target, options)
+        yield engine if engine is target else stack.enter_context(engine)

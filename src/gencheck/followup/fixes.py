@@ -1,0 +1,153 @@
+"""Where a request can apply a fix, sends it and sees whether the fault goes away."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gencheck.causes.search import Diagnosis
+from gencheck.causes.search_round import compare
+from gencheck.checks import end_token, sampler
+from gencheck.checks.prober import Probe, Prober
+from gencheck.records.exchange import FIX, Exchange
+from gencheck.records.finding import Finding, FixTrial
+from gencheck.records.request import NEUTRAL, Request
+from gencheck.scorers.judge_input import JudgeInput
+from gencheck.stats.thresholds import FORCED_PENALTY_NATS
+
+_RESENT = 3
+_PENALTY = "repetition-penalty"
+_TRUNCATIONS = {"top-k": "top_k", "top-p": "top_p", "min-p": "min_p"}
+_TEMPLATED = {"prompt": "rendered with the model's own template"}
+
+Settings = dict[str, Any]
+
+
+class _Fix(NamedTuple):
+    settings: Callable[[Prober, Finding], Settings | None]
+    """None if this engine cannot take it."""
+    has_worked: Callable[[JudgeInput, Finding, list[Exchange]], bool]
+
+
+def _is_generic(prober: Prober) -> bool:
+    """An unknown OpenAI-compatible server may well take the usual extensions."""
+    return prober.info.kind == "openai"
+
+
+def _stop_on_the_end_token(prober: Prober, finding: Finding) -> Settings | None:
+    info, params = prober.info, finding.params
+    if not params.get("token") or "end_ids" not in params:  # A baseline from an engine does not know the token.
+        return None
+    if info.can("stop_tokens"):
+        return {"stop_tokens": params["end_tokens"]}
+    is_visible = any(params["token"] in e.reply.text for e in prober.exchanges if e.id in finding.exchanges)
+    if info.can("stop_token_ids") or (_is_generic(prober) and not is_visible):
+        return {"stop_token_ids": params["end_ids"]}
+    return {"stop": [params["token"]]} if is_visible and info.can("stop") else None
+
+
+def _stops_now(inputs: JudgeInput, _: Finding, resent: list[Exchange]) -> bool:
+    problems = [end_token.stop_problem(inputs, *pair) for pair in inputs.scored(resent)]
+    return not any(problem and problem.id.startswith("eos") for problem in problems)
+
+
+def _stop_string(prober: Prober, finding: Finding) -> Settings | None:
+    return {"stop": [finding.params["stop"]]} if "stop" in finding.params and prober.info.can("stop") else None
+
+
+def _meets_the_stop_string(_: JudgeInput, finding: Finding, resent: list[Exchange]) -> bool:
+    stop = finding.params.get("stop", "")
+    return any(e.reply.finish_reason != "length" and stop not in e.reply.text.strip() for e in resent)
+
+
+def _own_template(prober: Prober, finding: Finding) -> Settings | None:
+    return _TEMPLATED if finding.severity != "info" and prober.card and prober.info.can("prompt") else None
+
+
+def _agrees_now(inputs: JudgeInput, _: Finding, resent: list[Exchange]) -> bool:
+    return not inputs.exceeds_noise(resent, inputs.budget.level("noise", tests=1), inputs.hypothesis.but(edits=()))
+
+
+_FIXES = {
+    "eos-ignored": _Fix(_stop_on_the_end_token, _stops_now),
+    "run-on": _Fix(_stop_string, _meets_the_stop_string),
+    "chat-template": _Fix(_own_template, _agrees_now),
+}
+
+
+def send_fixes(prober: Prober, findings: Sequence[Finding]) -> None:
+    for name, fix in _FIXES.items():
+        for finding in (finding for finding in findings if finding.id == name):
+            if settings := fix.settings(prober, finding):
+                _resend(prober, finding, settings)
+                break
+
+
+def _resend(prober: Prober, finding: Finding, settings: Settings) -> None:
+    by_id = {exchange.id: exchange for exchange in prober.exchanges}
+    probes = [
+        Probe(finding.id, request, source.notes | {"settings": settings}, derived_from=source.id)
+        for source in (by_id[name] for name in finding.exchanges[:_RESENT])
+        if (request := _with_fix(prober, source.request, settings))
+    ]
+    prober.send(FIX, probes)
+
+
+def _with_fix(prober: Prober, request: Request, settings: Settings) -> Request | None:
+    if settings is not _TEMPLATED:
+        info = prober.info
+        only_raw = request.messages and info.can(*settings) and not info.can("messages", *settings)
+        return (_with_fix(prober, request, _TEMPLATED) or request if only_raw else request).but(**settings)
+    if not request.messages or not prober.card:
+        return None
+    return request.but(messages=None, prompt=prober.card.as_raw_prompt(request.messages))
+
+
+def _resent(inputs: JudgeInput, finding: Finding) -> list[Exchange]:
+    """Those that can be scored, since the others would show no fault either way."""
+    return [exchange for exchange, _ in inputs.scored([e for e in inputs.of(FIX) if e.probe == finding.id])]
+
+
+def _trial(resent: list[Exchange], *, cured: bool) -> FixTrial:
+    return FixTrial(settings=resent[0].notes["settings"], cured=cured, exchanges=[exchange.id for exchange in resent])
+
+
+def send_neutral_penalty(prober: Prober, diagnosis: Diagnosis) -> None:
+    for finding in diagnosis.findings:
+        is_a_default = finding.id == _PENALTY and finding.severity == "warning"
+        if is_a_default and (_is_generic(prober) or prober.info.can(finding.params["parameter"])):
+            _resend(prober, finding, {finding.params["parameter"]: NEUTRAL[finding.params["parameter"]]})
+
+
+def with_penalty_settled(diagnosis: Diagnosis, exchanges: Sequence[Exchange]) -> Diagnosis:
+    """This fix is part of the calibration: a penalty that cannot be turned off holds for every later probe too."""
+    inputs = diagnosis.inputs.with_exchanges(exchanges)
+    penalty = next((finding for finding in diagnosis.findings if finding.id == _PENALTY), None)
+    if not penalty or not (resent := _resent(inputs, penalty)):
+        return replace(diagnosis, inputs=inputs)
+    forced, noise_rows = inputs.hypothesis.but(penalty_is_forced=True), inputs.reference.noise_rows
+    gain = compare(*([noise_rows(s) for _, s in inputs.scored(resent, h)] for h in (inputs.hypothesis, forced))).gain
+    settled = penalty.model_copy(update={"fix_trial": _trial(resent, cured=gain < 0)})
+    if gain > FORCED_PENALTY_NATS and inputs.engine.can(penalty.params["parameter"]):
+        settled.severity, settled.blame = "error", "engine"
+        settled.summary = penalty.summary.replace("that was not asked for", "even when asked for none")
+    findings = tuple(settled if finding is penalty else finding for finding in diagnosis.findings)
+    return replace(diagnosis, inputs=inputs.under(forced, inputs.excluded) if gain >= 0 else inputs, findings=findings)
+
+
+def attach_trials(inputs: JudgeInput, findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        if finding.id in _TRUNCATIONS and finding.params.get("asked") is None:
+            finding.fix_trial = _neutral_value_trial(inputs, finding, findings) or finding.fix_trial
+        elif finding.id in _FIXES and (resent := _resent(inputs, finding)):
+            finding.fix_trial = _trial(resent, cured=_FIXES[finding.id].has_worked(inputs, finding, resent))
+
+
+def _neutral_value_trial(inputs: JudgeInput, finding: Finding, findings: Sequence[Finding]) -> FixTrial | None:
+    """The sampler check has already sent it."""
+    asked, name = inputs.of(sampler.NAME), _TRUNCATIONS[finding.id]
+    sent = [e for e in asked if e.probe == sampler.SPELLED_OUT and getattr(e.request.settings, name) is not None]
+    if not sent or not any(e.probe == sampler.PLAIN and e.id in finding.exchanges for e in asked):
+        return None
+    persists = any(other.id == finding.id and sent[0].id in other.exchanges for other in findings)
+    settings = {key: value for key, value in sent[0].request.settings.given().items() if key in _TRUNCATIONS.values()}
+    return FixTrial(settings=settings, cured=not persists, exchanges=[exchange.id for exchange in sent])

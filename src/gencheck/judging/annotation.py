@@ -1,0 +1,50 @@
+"""Keeps, with the replies that a report may show, what the reference thought of each token."""
+
+import codecs
+from collections.abc import Sequence
+
+import numpy as np
+
+from gencheck.records.exchange import ScoredToken
+from gencheck.records.finding import Finding
+from gencheck.records.scores import Scores
+from gencheck.scorers.base import Scorer
+from gencheck.scorers.hypothesis import NO_FAULT
+from gencheck.scorers.judge_input import JudgeInput
+
+_MOST_REPLIES, _PER_FINDING = 60, 8
+_MOST_TOKENS = 2048
+_ALTERNATIVES = 3
+
+
+def annotate(findings: Sequence[Finding], inputs: JudgeInput) -> None:
+    if not (scorer := inputs.scorer):
+        return
+    named = [name for finding in findings for name in finding.exchanges[:_PER_FINDING]]
+    wanted = list(dict.fromkeys([*named, *(exchange.id for exchange in inputs.main_replies)]))[:_MOST_REPLIES]
+    shown = [exchange for exchange in inputs.exchanges if exchange.id in wanted and not exchange.is_redacted]
+    for exchange, declared, assumed in zip(
+        shown, *scorer.score_under(shown, [NO_FAULT, inputs.hypothesis]), strict=True
+    ):
+        if declared:
+            exchange.tokens = _tokens(scorer, declared, assumed if inputs.hypothesis != NO_FAULT else None)
+
+
+def _tokens(scorer: Scorer, declared: Scores, assumed: Scores | None) -> list[ScoredToken]:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    margins, chances = declared.margins, np.exp(declared.top_logits[:, :_ALTERNATIVES] - declared.log_total[:, None])
+    other_margins = assumed.margins if assumed else margins
+    tokens = []
+    for row, token in enumerate(declared.output[:_MOST_TOKENS]):
+        is_known = bool(declared.usable[row])
+        best = zip(declared.top_ids[row].tolist(), chances[row].tolist(), strict=False)
+        tokens.append(
+            ScoredToken(
+                text=decoder.decode(scorer.piece(token)),
+                margin=round(float(margins[row]), 2) if is_known else None,
+                margin_under_cause=round(float(other_margins[row]), 2) if assumed and assumed.usable[row] else None,
+                expected=[(scorer.text([rival]), round(chance, 3)) for rival, chance in best] if is_known else [],
+                end=token in scorer.end_tokens,
+            )
+        )
+    return tokens

@@ -1,0 +1,79 @@
+"""What keeps a run from passing besides its ledger, and the command that would settle each."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from gencheck.checks import agreement, baseline
+from gencheck.checks.base import Judgement
+from gencheck.checks.table import not_made
+from gencheck.judging.rerun import Rerun
+from gencheck.judging.verdict import COVERAGE, Doubt, Remedy
+from gencheck.model.gguf_file import is_gguf
+from gencheck.records.run import Run
+from gencheck.stats.thresholds import FEWEST_TOKENS
+
+
+def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]) -> Iterator[Doubt]:
+    if run.interrupted:
+        yield Doubt(COVERAGE, run.interrupted, "again" if run.unreadable else "live")
+    if run.command == "run" and judgements and not run.reference:
+        yield Doubt(agreement.NAME, "Without --model or --baseline, only the text could be checked.", "model")
+    yield from _too_much_noise(run, judgements)
+    measured = judgements.get(agreement.NAME)
+    if run.reference and measured and measured.outcome != "made" and not _sampled_replies_will_do(run):
+        yield Doubt(agreement.NAME, f"There is too little evidence: {measured.note}.", "more tokens")
+    for name, judgement in judgements.items():
+        if judgement.outcome == "inconclusive":
+            remedy: Remedy = "model" if name == baseline.NAME else "weights"
+            yield Doubt(name, f"The check {name} was inconclusive: {judgement.note}.", remedy)
+    if skipped := not_made(only, run.checks):
+        reason = f"The check {skipped.name} could not be made: {skipped.note}."
+        yield Doubt(skipped.name, reason, "model" if "--model" in skipped.note else "again")
+
+
+def _too_much_noise(run: Run, judgements: Mapping[str, Judgement]) -> Iterator[Doubt]:
+    """It may be a quantised KV cache, or damage. Neither is a pass, even where a test cannot rule chance out."""
+    noise = run.noise
+    left = noise and (noise.measured if noise.under_causes is None else noise.under_causes)
+    if noise and left and left > noise.limit:
+        reason = f"The noise is {left:.3f}, over its limit of {noise.limit:.3f}."
+        if run.finding("unexplained"):
+            yield Doubt(agreement.NAME, f"{reason} The weights may be damaged, or the KV cache quantised.", "weights")
+        else:
+            yield Doubt(agreement.NAME, f"{reason} On {noise.tokens:,} tokens that may be chance.", "more tokens")
+    for name, judgement in judgements.items():
+        if any(found.id == "unexplained" for found in judgement.findings):
+            yield Doubt(name, "Some replies differ from the model's by more than the noise limit.", "weights")
+
+
+def _sampled_replies_will_do(run: Run) -> bool:
+    """The user's own replies need no greedy ones beside them, if enough of their tokens are the model's."""
+    excused = {name for finding in run.findings if finding.blame == "model" for name in finding.exchanges}
+    tokens = sum(len(exchange.tokens or ()) for exchange in run.exchanges if exchange.id in excused)
+    return bool((run.sampling or tokens >= FEWEST_TOKENS) and (run.command == "audit" or run.cases))
+
+
+def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
+    """Words in capitals are for the user to fill in."""
+    if not rerun.words:
+        return None
+    model, is_live = run.model or "MODEL", rerun.words[0] == "run"
+    with_model, live = rerun.but(model=model, baseline=None), Rerun(("run", "URL"), {"model": model})
+    if remedy == "weights" and run.engine.weight_file and not run.weights and not is_gguf(model):
+        return lint_command(run.engine.weight_file, model)
+    deeper = with_model.but(only=None) if rerun.options.get("only") else with_model.but(depth="deep")
+    commands: dict[Remedy, Rerun] = {
+        "again": rerun,
+        "audit": Rerun(("audit", rerun.options.get("out") or "RUN.json")),
+        "live": rerun if is_live else live,
+        "model": with_model,
+        "more tokens": deeper if is_live else live,
+        "prompt": rerun if is_live else rerun.but(prompt_file="PROMPT.txt"),
+        # If the weights were compared, what is left is the engine's own arithmetic or its KV cache.
+        "weights": rerun.but(precision="BITS") if run.weights else with_model.but(weights="WEIGHTS", reference=None),
+    }
+    return str(commands[remedy])
+
+
+def lint_command(file: str, model: str) -> str:
+    return shlex.join(["gencheck", "lint", file, "--model", model])

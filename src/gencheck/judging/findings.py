@@ -1,0 +1,105 @@
+"""Puts findings in order, each fault once, and gives each its fix."""
+
+from collections.abc import Iterable
+from string import Formatter
+
+from gencheck.records.catalogue import CATALOGUE
+from gencheck.records.finding import SEVERITIES, Finding
+from gencheck.records.run import Noise, Run
+
+# Each of these is a closer account of the same disagreement as `unexplained`.
+_ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply")
+_TOLD_APART_BY = {"parameter-ignored": "parameter", "weights": "kind", "rope-scale": "scaling"}
+_ANOTHER_MODELS_AGREEMENT = 0.7
+_FOR_THE_MODEL = "This is no fault of the engine. Change the sampling settings, or use a larger model."
+_WITHOUT_REFERENCE = "Add --model to learn whether the model would write this too. "
+
+
+def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -> list[Finding]:
+    """Copies, so that the follow-up can add to them."""
+    listed = _arranged([finding.model_copy(deep=True) for finding in findings])
+    for finding in listed:
+        finding.fix = finding.fix or fix_for(finding, run.engine.remedies, has_reference=run.reference is not None)
+    if run.baseline:
+        _add_what_a_baseline_cannot_tell(listed, run.model, noise)
+    return listed
+
+
+def fault_key(finding: Finding) -> object:
+    return finding.id, finding.params.get(_TOLD_APART_BY.get(finding.id, ""))
+
+
+def _add_what_a_baseline_cannot_tell(findings: list[Finding], model: str | None, noise: Noise | None) -> None:
+    if noise and noise.agreement < _ANOTHER_MODELS_AGREEMENT and findings:
+        findings[0].evidence.notes.append(f"Check that the engine runs {model}, as the baseline does.")
+    for finding in findings:
+        if finding.id == "unexplained" or "--weights" in finding.fix:
+            finding.fix = f"Run it with --model in place of --baseline, to look for more causes. {finding.fix}"
+        elif finding.id in ("rope-base", "rope-scale"):
+            finding.evidence.notes.append("A baseline holds one value of it; --model fits the engine's own.")
+
+
+def _arranged(findings: list[Finding]) -> list[Finding]:
+    """Worst first, causes before their symptoms, and each fault once."""
+    merged: dict[object, Finding] = {}
+    for finding in sorted(findings, key=_rank):
+        first = merged.setdefault(fault_key(finding), finding)
+        # Broken text that is the engine's fault on some prompts is not excused on the others.
+        if first is not finding and (first.severity == finding.severity or CATALOGUE[first.id].topic == "Text"):
+            first.exchanges = list(dict.fromkeys(first.exchanges + finding.exchanges))
+            if first.evidence.seen and first.evidence.out_of:
+                first.evidence.seen = min(max(first.evidence.seen, len(first.exchanges)), first.evidence.out_of)
+    kept = list(merged.values())
+    unexplained = merged.get(("unexplained", None))
+    if unexplained and any(map(_accounts_for_noise, kept)):
+        kept.remove(unexplained)
+    elif unexplained and unexplained.severity == "error":
+        for symptom in [finding for finding in kept if _is_minor_symptom(finding)]:
+            unexplained.evidence.notes.append(f"{symptom.id} shows too, in {', '.join(symptom.exchanges[:3])}.")
+            kept.remove(symptom)
+    return kept
+
+
+def _is_widespread(finding: Finding) -> bool:
+    return 3 * (finding.evidence.seen or 0) >= (finding.evidence.out_of or 0)
+
+
+def _accounts_for_noise(finding: Finding) -> bool:
+    is_about_greedy = not finding.params.get("asked")
+    return (
+        finding.id in _ACCOUNT_FOR_NOISE and finding.severity == "error" and is_about_greedy and _is_widespread(finding)
+    )
+
+
+def _is_minor_symptom(finding: Finding) -> bool:
+    """Broken text on a few built-in probes, from an engine that is wrong everywhere."""
+    on_probes = all(name.startswith("agreement-") for name in finding.exchanges)
+    return CATALOGUE[finding.id].topic == "Text" and on_probes and not _is_widespread(finding)
+
+
+def _rank(finding: Finding) -> tuple[int, int, float, int, str]:
+    if finding.id in ("weights", "eos-ignored"):
+        place = 0
+    elif finding.is_cause:
+        place = 1
+    elif finding.id == "unexplained":
+        place = 3
+    else:  # Broken text in most replies says more than the noise does; in a few, less.
+        is_occasional = 2 * (finding.evidence.seen or 0) < (finding.evidence.out_of or 0)
+        place = 4 if CATALOGUE[finding.id].topic == "Text" and is_occasional else 2
+    size = -finding.params.get("gain", 0), -(finding.evidence.seen or len(finding.exchanges))
+    return SEVERITIES.index(finding.severity), place, *size, finding.id
+
+
+def fix_for(finding: Finding, remedies: dict[str, str], *, has_reference: bool) -> str:
+    entry = CATALOGUE[finding.id]
+    if finding.blame == "model" and entry.topic == "Text":
+        return _FOR_THE_MODEL
+    if finding.severity == "info":
+        return ""
+    opening = _WITHOUT_REFERENCE if finding.blame == "unknown" and not has_reference and entry.topic == "Text" else ""
+    for template in (remedies.get(finding.id, ""), entry.fix):
+        needed = {name for _, name, _, _ in Formatter().parse(template) if name}
+        if template and all(finding.params.get(name) is not None for name in needed):
+            return opening + template.format_map(finding.params)
+    return entry.general_fix

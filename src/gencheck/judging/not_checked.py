@@ -1,0 +1,50 @@
+"""What a pass could not see. It is said under the headline."""
+
+from collections.abc import Iterator
+
+from gencheck.checks import weights
+from gencheck.checks.table import CHECKS
+from gencheck.judging.doubts import lint_command
+from gencheck.model.gguf_file import is_gguf
+from gencheck.records.coverage import CHATS, RAW_PROMPTS
+from gencheck.records.precision import describe_precision
+from gencheck.records.run import Run
+from gencheck.scorers.calibration import OWN_WEIGHTS
+
+
+def not_checked(run: Run) -> Iterator[str]:
+    for check in run.checks:
+        if check.status == "skipped" and (run.command == "lint" or check.name == weights.NOT_COMPARED):
+            yield f"{check.name.capitalize()}: {check.note}."
+    if run.command == "lint":
+        return
+    if not run.reference:
+        yield "Whether the model would write these tokens. Only the text was checked; add --model."
+        return
+    yield from _of_the_weights(run)
+    for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):
+        if run.command == "run" and run.coverage.groups.keys() & {CHATS, RAW_PROMPTS} == {CHATS, RAW_PROMPTS} - {group}:
+            yield f"{what}: none was sent."
+    made = {check.name for check in run.checks if check.status != "skipped"}
+    if run.command == "run" and (left := [check.name for check in CHECKS if check.name not in made]):
+        listed = {check.name for check in run.checks}
+        why = "a baseline leaves them out" if run.baseline else "see Skipped" if listed >= set(left) else "see --depth"
+        yield f"The checks {', '.join(left)} ({why})."
+
+
+def _of_the_weights(run: Run) -> Iterator[str]:
+    model, noise = run.model or "", run.noise
+    if is_gguf(model):
+        yield f"A bad conversion, since the GGUF file was its own reference. Run {lint_command(model, 'SOURCE')}"
+    if not noise:
+        yield "Small faults in the forward pass, since there were too few greedy tokens to measure the noise."
+    elif noise.limit_for == OWN_WEIGHTS:
+        return
+    elif not (run.precision or run.engine.precision):
+        yield (
+            "Faults within the noise of 4-bit weights. The engine's precision is unknown, so that limit was assumed; "
+            f"its noise looks like {describe_precision(noise.looks_like)}. Give --precision if it is finer than 4 bits."
+        )
+    elif noise.limit_for != "32" and not run.weights:
+        step = "--model and --weights compare" if run.baseline else "--weights compares"
+        yield f"Faults within the noise of {describe_precision(noise.limit_for)}; {step} each tensor."

@@ -1,0 +1,132 @@
+"""Calibrate, judge, conclude: the steps that a live run, an audit and lint share."""
+
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from gencheck.causes.search import Diagnosis, diagnose
+from gencheck.checks import agreement, errors
+from gencheck.checks.base import Check, Judgement, Skip
+from gencheck.checks.table import CHECKS
+from gencheck.judging import ledger
+from gencheck.judging.doubts import doubts_of, next_command
+from gencheck.judging.findings import for_the_report
+from gencheck.judging.not_checked import not_checked
+from gencheck.judging.rerun import Rerun
+from gencheck.judging.tally import Tally
+from gencheck.judging.verdict import COVERAGE, Doubt, decide
+from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange
+from gencheck.records.finding import Finding
+from gencheck.records.precision import Precision
+from gencheck.records.run import CaseResult, CheckResult, Run
+from gencheck.scorers.judge_input import JudgeInput
+
+NEEDS_MODEL = "it needs --model"
+CAUSES = "causes"
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """What the user has said about the judging."""
+
+    precision: Precision | None = None
+    only: Sequence[str] = ()
+    time_budget: float | None = None
+    rerun: Rerun = field(default_factory=Rerun)
+
+    def deadline(self) -> float:
+        return time.monotonic() + (float("inf") if self.time_budget is None else self.time_budget)
+
+
+def calibrate(inputs: JudgeInput, criteria: Criteria, listener: Listener) -> Diagnosis:
+    """Measures the noise and looks for its causes, once. Every judge then reads the result."""
+    if not inputs.scorer:
+        return Diagnosis(inputs)
+    listener.stage("Replaying the replies through the reference")
+    inputs.scored(inputs.main_replies)
+    return diagnose(inputs.calibrated(criteria.precision), criteria.deadline(), listener)
+
+
+def judge(inputs: JudgeInput, checks: Iterable[Check], listener: Listener, not_asked: Mapping[str, Skip] = {}) -> Tally:
+    judgements = {}
+    for check in checks:
+        if check.judge:
+            listener.stage(f"Judging: {check.name}")
+            try:
+                if check.name in not_asked:
+                    raise not_asked[check.name]
+                if check.needs_reference and not inputs.scorer:
+                    raise Skip(NEEDS_MODEL)
+                judgements[check.name] = check.judge(inputs)
+            except Skip as skip:
+                judgements[check.name] = Judgement.of_skip(skip)
+    made = {name for name, judgement in judgements.items() if judgement.outcome == "made"}
+    return Tally.of(ledger.entries(inputs.exchanges, inputs.scorer, made), judgements)
+
+
+def tally_of_causes(diagnosis: Diagnosis, weights: Mapping[str, Judgement]) -> Tally:
+    """The search and the comparison of the weights are made once, however many batches are judged."""
+    if not diagnosis.inputs.scorer:
+        return Tally(judgements={CAUSES: Judgement.of_skip(Skip(NEEDS_MODEL))})
+    judgements = {CAUSES: Judgement("prompt, positions and penalties", diagnosis.findings), **weights}
+    if diagnosis.not_tried:
+        judgements["other causes"] = Judgement.of_skip(Skip("; ".join(diagnosis.not_tried)))
+    return Tally(judgements=judgements)
+
+
+def _judgements(tally: Tally) -> dict[str, Judgement]:
+    """In the order of the table of checks, in whatever order they were made."""
+    judgements, order = dict(tally.judgements), [check.name for check in CHECKS]
+    if tally.troubled or agreement.NAME in judgements:
+        with suppress(Skip):
+            judgements[errors.NAME] = errors.judge(tally.coverage, tally.troubled)
+    return dict(sorted(judgements.items(), key=lambda item: order.index(item[0]) if item[0] in order else len(order)))
+
+
+def list_findings(run: Run, tally: Tally) -> None:
+    """Before the follow-up, which adds to them."""
+    judgements = _judgements(tally).values()
+    run.noise = next((judgement.noise for judgement in judgements if judgement.noise), None)
+    run.sampling = [reading for judgement in judgements for reading in judgement.sampling]
+    run.findings = for_the_report((found for judgement in judgements for found in judgement.findings), run, run.noise)
+
+
+def conclude(run: Run, tally: Tally, criteria: Criteria, doubts: Sequence[Doubt] = ()) -> Run:
+    """Writes the verdict, and everything that has to agree with it. Nothing changes them afterwards."""
+    judgements = _judgements(tally)
+    run.coverage, run.replies = tally.coverage, tally.coverage.judged
+    by_id = {exchange.id: exchange for exchange in run.exchanges}
+    run.cases = [_with_findings(case, by_id, run.findings) for case in tally.cases]
+    run.checks = [CheckResult(name=COVERAGE, status="pass", note=run.coverage.in_words("judged"))]
+    run.checks += [_result(run, name, judgement, judgements.get(CAUSES)) for name, judgement in judgements.items()]
+    doubts = [*doubts, *doubts_of(run, tally.judgements, criteria.only)]
+    run.verdict, doubts = decide(run.findings, run.coverage, doubts, strict=run.strict)
+    for check in run.checks:
+        if check.status != "fail" and any(doubt.check == check.name for doubt in doubts):
+            check.status, check.inconclusive = "skipped", True
+    if run.verdict == "inconclusive":
+        run.reason, run.next_command = doubts[0].reason, next_command(run, doubts[0].remedy, criteria.rerun)
+    elif run.verdict == "pass":
+        run.not_checked = list(not_checked(run))
+    run.versions |= {name: sys.modules[name].__version__ for name in ("torch", "transformers") if name in sys.modules}
+    return run
+
+
+def _result(run: Run, name: str, judgement: Judgement, causes: Judgement | None) -> CheckResult:
+    findings: list[Finding] = list(judgement.findings)
+    if name == agreement.NAME and causes:  # It is judged under the causes, but they are why the engine disagrees.
+        findings += causes.findings
+    if failing := dict.fromkeys(finding.id for finding in findings if run.fails_on(finding)):
+        return CheckResult(name=name, status="fail", note=", ".join(failing))
+    return CheckResult(name=name, status="pass" if judgement.outcome == "made" else "skipped", note=judgement.note)
+
+
+def _with_findings(case: CaseResult, by_id: Mapping[str, Exchange], findings: Sequence[Finding]) -> CaseResult:
+    """Identical replies are judged once, and count as often as they came."""
+    replies = {name: (by_id[name].reply.text, by_id[name].reply.error) for name in case.exchanges if name in by_id}
+    shown = {found.id: {replies[name] for name in replies if name in found.exchanges} for found in findings}
+    seen = {name: sum(reply in texts for reply in replies.values()) for name, texts in shown.items() if texts}
+    return case.model_copy(update={"seen": seen})

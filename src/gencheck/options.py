@@ -1,0 +1,127 @@
+"""Everything that a user can say about a run. Each place that needs some of it gets a small value."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, get_args
+
+from gencheck.checks.prober import ProbePlan
+from gencheck.engines.base import DEFAULT_TIMEOUT, EngineOptions
+from gencheck.engines.opening import Launch
+from gencheck.judging.loading import ScorerSource
+from gencheck.judging.pipeline import Criteria
+from gencheck.judging.rerun import Rerun
+from gencheck.records.errors import GencheckError
+from gencheck.records.precision import PRECISIONS, Precision
+from gencheck.records.request import Request
+from gencheck.records.run import Depth, Run
+from gencheck.records.secrets import ApiKey, learn_keys
+from gencheck.reference.options import DTYPES, ReferenceOptions
+
+MOST_CONCURRENCY = 64
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str | None = None
+    """A Hugging Face name, a folder or a GGUF file."""
+    weights: str | None = None
+    precision: Precision | None = None
+    baseline: str | None = None
+    reference: str | None = None
+    """The URL of a trusted vLLM or SGLang deployment that scores the tokens."""
+    device: str | None = None
+    dtype: str | None = None
+    max_memory: int | None = None
+    trust_remote_code: bool = False
+
+    served_name: str | None = None
+    python: str | None = None
+    engine_options: Mapping[str, Any] = field(default_factory=dict)
+    timeout: float = DEFAULT_TIMEOUT
+    launch: str | None = None
+    launch_log: str | None = None
+
+    requests: Sequence[Request] = ()
+    """The user's own case."""
+    raw: bool = False
+    """Send the user's prompts as they are, even to a chat model."""
+    repeat: int = 1
+    depth: Depth = "standard"
+    only: Sequence[str] = ()
+    seed: int = 0
+    concurrency: int = 4
+    collect_only: bool = False
+    against: object = None
+
+    strict: bool = False
+    time_budget: float | None = None
+    shrink: bool = False
+    """Look for the smallest request that shows each fault."""
+
+    def __post_init__(self) -> None:
+        learn_keys(self.launch, self.reference, self.against, repr(dict(self.engine_options)))
+        for name, allowed in (("depth", get_args(Depth)), ("precision", PRECISIONS), ("dtype", DTYPES)):
+            if getattr(self, name) not in (None, *allowed):
+                raise GencheckError(f"{getattr(self, name)!r} is no {name}; choose from {', '.join(allowed)}.")
+        if self.repeat < 1 or not 1 <= self.concurrency <= MOST_CONCURRENCY or not self.timeout > 0:
+            raise GencheckError(f"repeat and timeout must be positive, and concurrency from 1 to {MOST_CONCURRENCY}.")
+        for name in ("weights", "reference", "collect_only", "requests", "against"):
+            if self.baseline and getattr(self, name):
+                option = "--prompt" if name == "requests" else f"--{name.replace('_', '-')}"
+                raise GencheckError(f"--baseline cannot be combined with {option}; use --model instead.")
+        inputs = [Path(name).resolve() for name in (self.baseline, self.model, self.weights) if name]
+        if self.launch_log and Path(self.launch_log).resolve() in inputs:
+            raise GencheckError(f"{self.launch_log} is also an input, and would be lost; log to another file.")
+        if self.weights and self.reference:
+            raise GencheckError("--weights needs a reference on this machine; leave --reference out.")
+
+    @property
+    def for_engine(self) -> EngineOptions:
+        return EngineOptions(self.model, self.served_name, self.timeout, self.python, self.engine_options)
+
+    @property
+    def for_launch(self) -> Launch | None:
+        return Launch(self.launch, self.launch_log) if self.launch else None
+
+    @property
+    def for_probes(self) -> ProbePlan:
+        return ProbePlan(self.seed, self.depth, self.concurrency)
+
+    def for_scorer(self, target: object = None) -> ScorerSource:
+        """`target` is the engine under test, whose API key the reference does not get."""
+        local = ReferenceOptions(self.device, self.dtype, self.max_memory, self.weights)
+        key = ApiKey.for_second_server("GENCHECK_REFERENCE_API_KEY", self.reference, target or self.launch)
+        return ScorerSource(
+            self.model or self.weights, local, self.trust_remote_code, self.reference, key, self.timeout
+        )
+
+    def for_judging(self, rerun: Rerun | None = None) -> Criteria:
+        return Criteria(self.precision, self.only, self.time_budget, rerun or Rerun())
+
+    def as_command(self, *words: object, **others: Any) -> Rerun:
+        """`others` are the keywords that are no field here, such as the prompts and the files to write."""
+        defaults, names = Options(), [each.name for each in fields(self) if each.name not in ("requests", "shrink")]
+        changed = {name: getattr(self, name) for name in names if getattr(self, name) != getattr(defaults, name)}
+        return Rerun(words, changed | others)
+
+    def new_run(self, command: str) -> Run:
+        is_live = command == "run"
+        return Run(
+            command=command,
+            model=self.model or self.weights,
+            baseline=self.baseline,
+            weights=self.weights,
+            launch=self.launch if is_live else None,
+            precision=self.precision,
+            depth=self.depth if is_live else None,
+            seed=self.seed if is_live else None,
+            strict=self.strict,
+            versions={
+                "gencheck": version("gencheck"),
+                "python": platform.python_version(),
+                "system": platform.platform(),
+            },
+        )

@@ -1,0 +1,172 @@
+"""A run against a baseline: after each fork, the engine is asked to resume from the recorded text."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import PurePath
+
+from gencheck.checks import baseline, main_probes
+from gencheck.checks.base import Check, Judgement, Skip
+from gencheck.checks.prober import Probe, Prober
+from gencheck.records.baseline import RecordedPath, load_baseline
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import GencheckError
+from gencheck.records.exchange import Exchange
+from gencheck.records.precision import Precision
+from gencheck.records.request import Request, Settings
+from gencheck.scorers.baseline import BaselineScorer
+from gencheck.scorers.judge_input import JudgeInput
+from gencheck.stats.noise import excess_nats
+
+MOST_ROUNDS, MOST_SCRIPT_ROUNDS, MOST_LAUNCHES = 16, 3, 24
+_FIRST_TOKENS, _LATER_TOKENS, _SCRIPT_TOKENS, _PAST_THE_END = 48, 12, 32, 16
+_STRIDE = 8
+# Far more evidence than a verdict needs. Asking on would only take long.
+_HOPELESS_NATS, _ROUNDS_TO_NAME_A_CAUSE = 25, 3
+# As shares of the baseline's. Some converters store a tied output layer twice, which adds up to a third.
+_FEWEST_PARAMETERS, _MOST_PARAMETERS = 0.97, 1.4
+_FILE_SUFFIXES = re.compile(r"([-_.:](gguf|i?q\d\w*|b?fp?\d+|awq|gptq|latest))+$")
+
+
+def _is_hopeless(inputs: JudgeInput) -> bool:
+    return excess_nats(inputs.choices(inputs.main_replies), inputs.calibration.fail_at) > _HOPELESS_NATS
+
+
+def _bare_name(model: str) -> str:
+    return _FILE_SUFFIXES.sub("", PurePath(model).name.lower())
+
+
+class BaselineRun:
+    own_checks = (baseline.CHECK,)
+    card = None
+
+    def __init__(self, file: str, model: str | None, precision: Precision | None) -> None:
+        self.file, self.baseline, self.precision = file, load_baseline(file), precision
+        self.model_name = self.baseline.model
+        self.weights_judgements: Mapping[str, Judgement] = {}
+        self._scorer = BaselineScorer(self.baseline, f"the baseline {file}, from {self.baseline.source}")
+        self._reached: dict[int, set[int]] = defaultdict(set)
+        """For each path, the rows that need not be asked for again."""
+        # A trusted engine's name for its model may be any alias.
+        is_named = self.baseline.has_real_ids or re.fullmatch(r"[\w.-]+/[\w.-]+", self.baseline.model)
+        if model and is_named and _bare_name(model) != _bare_name(self.baseline.model):
+            raise self._other_model(f"--model is {model}")
+
+    def start(self, engine: EngineInfo) -> None:
+        theirs, ours = engine.parameters, self.baseline.parameters
+        if theirs and ours and not _FEWEST_PARAMETERS < theirs / ours < _MOST_PARAMETERS:
+            raise self._other_model(f"the engine's model has {theirs:,} parameters, not {ours:,}")
+
+    def inputs(self, prober: Prober) -> JudgeInput:
+        return JudgeInput(tuple(prober.exchanges), prober.info, self._scorer, self._scorer.end_tokens)
+
+    def require_support(self, check: Check) -> None:
+        raise Skip("it needs --model, not a baseline")
+
+    def _other_model(self, why: str) -> GencheckError:
+        return GencheckError(f"{self.file} is a baseline of {self.model_name}, but {why}; record one for this model.")
+
+    def ask(self, prober: Prober) -> None:
+        info, launches = prober.info, 0
+        for turn in range(MOST_SCRIPT_ROUNDS if info.slow_to_launch else MOST_ROUNDS):
+            probes = self._round(prober)
+            if info.largest_batch:
+                probes = probes[: (MOST_LAUNCHES - launches) * info.largest_batch]
+                launches += math.ceil(len(probes) / info.largest_batch)
+            if not probes:
+                return
+            made = self._send(prober, probes)
+            prober.require_an_answer()
+            if turn == 0:
+                self._require_the_same_tokenizer(made)
+            if not any(exchange.answered for exchange in made) or self._has_seen_enough(prober, turn):
+                return
+
+    def _has_seen_enough(self, prober: Prober, turn: int) -> bool:
+        inputs = self.inputs(prober).calibrated(self.precision)
+        if turn == 0:
+            return bool(baseline.broken_after_forks(inputs))
+        return turn + 1 >= _ROUNDS_TO_NAME_A_CAUSE and _is_hopeless(inputs)
+
+    def _send(self, prober: Prober, probes: list[Probe]) -> list[Exchange]:
+        made = []
+        try:
+            for probe, exchange in zip(probes, prober.send(main_probes.NAME, probes), strict=True):
+                if exchange.request.messages == probe.request.messages:
+                    made.append(exchange)
+                else:  # The server turned out to take chats only, and got a raw prompt as one.
+                    prober.exchanges.remove(exchange)
+        finally:
+            self._mark_rows_reached(prober.exchanges)
+        for probe in probes:  # A start that failed is not tried again.
+            self._reached[probe.notes["path"]].add(probe.notes["row"])
+        return made
+
+    def _mark_rows_reached(self, exchanges: list[Exchange]) -> None:
+        """A row that two replies pass through counts for the first alone."""
+        seen: dict[int, set[int]] = defaultdict(set)
+        for exchange in exchanges:
+            path, rows = exchange.notes["path"], self._scorer.rows_reached(exchange)
+            if repeated := sorted(rows & seen[path]):
+                exchange.notes["repeated_rows"] = repeated
+            seen[path] |= rows
+            self._reached[path] |= rows
+
+    def _round(self, prober: Prober) -> list[Probe]:
+        """Every path's first start comes before any second one, in case the round is cut short."""
+        starts = [
+            (rank, index, row)
+            for index, path in enumerate(self.baseline.paths)
+            for rank, row in enumerate(self._starts(prober, index, path))
+        ]
+        return [self._probe(prober, index, row) for _, index, row in sorted(starts)]
+
+    def _starts(self, prober: Prober, index: int, path: RecordedPath) -> list[int]:
+        info, covered = prober.info, self._reached[index]
+        if info.can("prompt_ids") and path.prompt_ids:
+            rows = list(range(len(path.top_ids)))
+        elif info.can("prompt") and path.prompt:
+            rows = path.resumable
+        else:
+            rows = [0] if info.can("messages") and path.messages else []
+        open_rows = [row for row in rows if row not in covered and row < self.baseline.tokens_of(path)]
+        if not info.slow_to_launch:
+            return open_rows[:1]
+        starts: list[int] = []
+        for row in open_rows:
+            if not starts or row >= starts[-1] + _STRIDE or row - 1 in covered:
+                starts.append(row)
+        return starts
+
+    def _probe(self, prober: Prober, index: int, row: int) -> Probe:
+        path = self.baseline.paths[index]
+        left, most = len(path.top_ids) - row, _LATER_TOKENS if row else _FIRST_TOKENS
+        limit = left + _PAST_THE_END if self.baseline.ends(path) and left <= most else min(left, most)
+        request = Request(
+            settings=Settings(temperature=0, max_tokens=_SCRIPT_TOKENS if prober.info.slow_to_launch else limit)
+        )
+        if row == 0 and path.messages and prober.info.can("messages"):
+            request.messages = path.messages
+        else:
+            prefix = path.ids[:row]
+            request.prompt = (path.prompt or "") + self._scorer.text(prefix)
+            if (row or not prober.info.can("prompt")) and path.prompt_ids and prober.info.can("prompt_ids"):
+                request.prompt_ids = path.prompt_ids + prefix
+        return Probe(path.name, request, {"path": index, "row": row})
+
+    def _require_the_same_tokenizer(self, exchanges: list[Exchange]) -> None:
+        """Judged on plain prompts, where a template or a BOS token cannot be what differs."""
+        differs, offsets = [], set()
+        for exchange in exchanges:
+            path, reply = self.baseline.paths[exchange.notes["path"]], exchange.reply
+            if path.messages or "<" in (path.prompt or "") or not path.prompt_ids or exchange.is_resumed:
+                continue
+            if reply.prompt_ids:
+                differs.append(len(set(reply.prompt_ids) & set(path.prompt_ids)) < len(set(path.prompt_ids)) / 2)
+            elif reply.prompt_tokens:
+                differs.append(abs(reply.prompt_tokens - len(path.prompt_ids)) > 1)
+                offsets.add(reply.prompt_tokens - len(path.prompt_ids))
+        # The same offset everywhere is only another way to count.
+        if len(differs) > 1 and sum(differs) >= 0.5 * len(differs) and len(offsets) != 1:
+            raise self._other_model("the engine has another tokenizer")

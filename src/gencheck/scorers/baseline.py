@@ -1,0 +1,182 @@
+"""Scores from a baseline. A reply is scored along the recorded path, up to and including its first fork."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedPath
+from gencheck.records.exchange import FIX, Exchange
+from gencheck.records.scores import NO_TOKEN, ModelChange, Scores
+from gencheck.scorers.base import Scorer
+from gencheck.scorers.hypothesis import Hypothesis
+
+_REASONING = ("<think>", "<|channel|>")
+_MARKER = re.compile(rb"<\|\w+\|>|</?think>")
+_ANY_END = re.compile(rb"<[^\s<>]{2,40}>")
+_LINE_ENDS = (b"\n", b"\r\n", b"\n\n")
+
+_Followed = tuple[list[int], int, tuple[int, ...]]
+"""A reply's tokens, how many of them are known for sure, and the rows of those that its text did not show."""
+
+
+class BaselineScorer(Scorer):
+    scores_any_text = False
+
+    def __init__(self, baseline: Baseline, description: str) -> None:
+        self.baseline, self.description = baseline, description
+        self.end_tokens, self.pad_id = baseline.end_tokens, baseline.pad_id
+        self.is_chat_model, self.has_experts = baseline.is_chat_model, baseline.has_experts
+        self.has_logits = baseline.has_real_ids
+        self._pieces = {token: text.encode("latin-1", "replace") for token, text in baseline.pieces.items()}
+        self._scored: dict[object, Scores | None] = {}
+
+    def piece(self, token: int) -> bytes:
+        return self._pieces.get(token, "…".encode())
+
+    def can(self, hypothesis: Hypothesis) -> bool:
+        return hypothesis.model_change == ModelChange() and not hypothesis.edits and not hypothesis.slot
+
+    def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
+        return self.baseline.noise[precision]
+
+    def own_noise(self, exchanges: Sequence[Exchange]) -> float:
+        return self.baseline.own_noise
+
+    def why_not_scored(self, exchange: Exchange) -> str | None:
+        if exchange.reply.tool_calls:
+            return "tool-call"
+        if "path" not in exchange.notes:
+            return "no-prompt"
+        is_withheld = exchange.request.messages and self._withholds_reasoning(self._path(exchange), exchange)
+        return "reasoning-withheld" if is_withheld or exchange.reply.reasoning is not None else None
+
+    def logits(self, exchanges: Sequence[Exchange], hypotheses: Sequence[Hypothesis]) -> list[list[Scores | None]]:
+        return [[self._under(exchange, hypothesis.recorded) for exchange in exchanges] for hypothesis in hypotheses]
+
+    def rows_reached(self, exchange: Exchange) -> set[int]:
+        """The rows of its path that a reply settles, its end token included."""
+        if not (scores := self._scores(exchange)):
+            return set()
+        known, is_on_path = int(scores.usable.sum()), (scores.tokens[:-1] == scores.top_ids[:-1, 0]).all()
+        ends = known == scores.count and is_on_path and scores.top_ids[-1, 0] in self.end_tokens
+        count = known + bool(ends and exchange.reply.finish_reason == "stop")
+        return set(self._rows(self._path(exchange), exchange, max(1, count)).tolist())
+
+    def _path(self, exchange: Exchange) -> RecordedPath:
+        return self.baseline.paths[exchange.notes["path"]]
+
+    def _scores(self, exchange: Exchange) -> Scores | None:
+        key = exchange.content, exchange.notes.get("path"), exchange.notes.get("row")
+        if key not in self._scored:
+            self._scored[key] = self._follow(exchange)
+        return self._scored[key]
+
+    def _under(self, exchange: Exchange, cause: str | None) -> Scores | None:
+        scores = self._scores(exchange)
+        # Each row counts once. A request that is sent again to try a fix stands alone.
+        if scores and exchange.check != FIX and (repeated := exchange.notes.get("repeated_rows")):
+            scores = scores.only(~np.isin(self._rows(self._path(exchange), exchange, len(scores.tokens)), repeated))
+        if not scores or not cause:
+            return scores
+        path = self._path(exchange)
+        shifts = np.array(path.shifts[cause])[self._rows(path, exchange, len(scores.tokens))] * LOGIT_UNIT
+        # Only the first few tokens were recorded under the cause, so the choice among them is all that counts.
+        unknown = ((0, 0), (0, scores.top_logits.shape[1] - shifts.shape[1]))
+        logits = scores.top_logits + np.pad(shifts, unknown, constant_values=-20)
+        is_chosen = (scores.top_ids == scores.tokens[:, None])[:, : shifts.shape[1]]
+        chosen = (logits[:, : shifts.shape[1]] * is_chosen).sum(axis=1)
+        return scores.with_logits(logits, np.where(is_chosen.any(axis=1), chosen, scores.chosen)).only(
+            is_chosen.any(axis=1)
+        )
+
+    def _rows(self, path: RecordedPath, exchange: Exchange, count: int) -> np.ndarray:
+        return np.minimum(exchange.notes["row"] + np.arange(count), len(path.top_ids) - 1)
+
+    def _follow(self, exchange: Exchange) -> Scores | None:
+        if not exchange.answered or self.why_not_scored(exchange):
+            return None
+        path, start = self._path(exchange), exchange.notes["row"]
+        ids = exchange.reply.token_ids if self.baseline.has_real_ids else None
+        output, known, hidden = self._from_ids(path, start, ids) if ids else self._from_text(path, start, exchange)
+        rows, tokens = self._rows(path, exchange, len(output) + 1), np.array([*output, NO_TOKEN])
+        top_ids, logits = np.array(path.top_ids)[rows], np.array(path.top_logits, dtype=np.float32)[rows] * LOGIT_UNIT
+        end_logit = np.array(path.end_logit, dtype=np.float32)[rows] * LOGIT_UNIT
+        # Past a fork nothing is known, so the end token is put on a par with the best.
+        on_path = np.cumprod([True, *(tokens[:-1] == top_ids[:-1, 0])]).astype(bool)
+        usable = np.arange(len(tokens)) < known
+        scores = Scores(
+            prompt=(*(path.prompt_ids or [0]), *path.ids[:start]),
+            tokens=np.full_like(tokens, NO_TOKEN),
+            chosen=logits[:, 0],
+            top_ids=top_ids,
+            top_logits=logits,
+            log_total=np.array(path.log_total, dtype=np.float32)[rows] * LOGIT_UNIT,
+            end_logit=np.where(on_path, end_logit, logits[:, 0] - 1e-3),
+            usable=usable,
+            hidden=hidden,
+            known_rows=min(int(on_path.sum()), len(path.top_ids) - start),
+        )
+        return replace(scores.choosing(tokens), usable=usable)
+
+    def _withholds_reasoning(self, path: RecordedPath, exchange: Exchange) -> bool:
+        start = self.text(path.ids[:4])
+        reasons = (path.prompt or "").rstrip().endswith(_REASONING) or start.lstrip().startswith(_REASONING)
+        return reasons and not exchange.reply.text.lstrip().startswith(start.strip())
+
+    def _from_ids(self, path: RecordedPath, start: int, ids: list[int]) -> _Followed:
+        shared = next(
+            (i for i, (token, row) in enumerate(zip(ids, path.top_ids[start:], strict=False)) if token != row[0]), None
+        )
+        return ids, min(len(ids), len(path.top_ids) - start) if shared is None else shared + 1, ()
+
+    def _from_text(self, path: RecordedPath, start: int, exchange: Exchange) -> _Followed:
+        rest, output, is_opening = exchange.reply.text.encode("utf-8", "replace"), list[int](), True
+        for row in path.top_ids[start:]:
+            own, is_end = self.piece(row[0]), row[0] in self.end_tokens
+            if is_opening and not rest.startswith(own) and rest[:1].strip():
+                rest = own[: len(own) - len(own.lstrip())] + rest  # Servers strip the space at a reply's start.
+            is_opening = is_opening and not own.strip()
+            if not rest:
+                break
+            if rest in _LINE_ENDS and rest != own:  # A script may print one after its reply.
+                has_ended = is_end and exchange.reply.finish_reason != "length"
+                return [*output, *self._named(b"" if has_ended else rest)], len(output), ()
+            if not is_end and _MARKER.fullmatch(own) and not rest.startswith(own[:2]):
+                rest = own + rest  # Special tokens are left out of a text.
+            if is_end and not own and (shown := _ANY_END.match(rest)):  # A trusted engine did not name its end token.
+                return [*output, row[0], *self._named(rest.replace(shown[0], b""))], len(output) + 1, ()
+            if is_end and not (own and rest.startswith(own)):
+                after = path.after_end.strip().encode()
+                if len(after) > 2 and rest.strip()[: len(after)] == after[: len(rest.strip())]:
+                    return [*output, row[0], *self._named(rest)], len(output) + 1, (len(output),)
+            # The longest stored token that the text starts with, unless the path itself goes on to fit.
+            fitting = [token for token in row if self.piece(token) and rest.startswith(self.piece(token))]
+            onward = b"".join(map(self.piece, path.ids[start + len(output) :][:2]))
+            token = (
+                row[0]
+                if row[0] in fitting and rest.startswith(onward)
+                else max(fitting, key=lambda t: len(self.piece(t)), default=None)
+            )
+            if token is None:
+                is_cut = own.startswith(rest) or rest.startswith("\ufffd".encode())
+                return [*output, *self._named(rest[:8]), *self._named(rest[8:])], len(output) + (not is_cut), ()
+            output.append(token)
+            rest = rest[len(self.piece(token)) :]
+            if token != row[0] or is_end:
+                # A shorter token that fits as well is the path's own, as far as a text can show.
+                is_ambiguous = token != row[0] and row[0] in fitting
+                return [*output, *self._named(rest)], len(output) - is_ambiguous, ()
+        return [*output, *self._named(rest)], len(output), ()
+
+    def _named(self, text: bytes) -> list[int]:
+        """Ids for text off the path: padding as it is, and anything else as one new token."""
+        if not text:
+            return []
+        for filler in (*self.end_tokens, *([] if self.pad_id is None else [self.pad_id])):
+            if (piece := self._pieces.get(filler)) and not text.replace(piece, b""):
+                return [filler] * text.count(piece)
+        token = -2 - len(self._pieces)
+        self._pieces[token] = text
+        return [token]

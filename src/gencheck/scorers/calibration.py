@@ -1,0 +1,125 @@
+"""How much noise a healthy engine may show on this model and these prompts, and how much this engine shows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from gencheck.records.exchange import Exchange
+from gencheck.records.precision import Precision
+from gencheck.scorers.base import Scorer
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.stats import thresholds
+from gencheck.stats.noise import Choices, overall_noise
+
+ASSUMED_PRECISION = "4"
+OWN_WEIGHTS = "own"
+WORSE_THAN_ANY_PRECISION = "worse than 3-bit"
+
+_ALWAYS_SIMULATED = ("8", ASSUMED_PRECISION)
+# These only choose the label in "looks like".
+_BEYOND_THE_COARSEST, _PREFERENCE_FOR_THE_CLAIMED = 1.3, 0.3
+
+
+@dataclass(frozen=True)
+class Calibration:
+    precision: str
+    """What `warn_at` allows for: a precision, or OWN_WEIGHTS."""
+    basis: Literal["promised", "reported", "weights", "assumed"]
+    expected: Mapping[str, float]
+    """The noise that each precision gives."""
+    warn_at: float
+    """Above this noise a run cannot pass."""
+    four_bit_limit: float
+    noise: float
+    """The engine's own, under the hypothesis. With too few greedy tokens, what its precision gives."""
+    healthy_outlier_rate: float
+    outlier_rate: float
+    """The same, or more if this engine makes more outliers on the main replies."""
+    hypothesis: Hypothesis = NO_FAULT
+    """The causes that were found."""
+    excluded: frozenset[str] = frozenset()
+    """Exchanges that a cause spoils in a way that cannot be replayed."""
+
+    @property
+    def fail_at(self) -> float:
+        """Above this noise a run fails. Without --precision, a quantised KV cache may add as much as 4-bit weights."""
+        return self.warn_at if self.basis == "promised" else max(self.warn_at, self.four_bit_limit)
+
+    @property
+    def tolerance(self) -> float:
+        """The noise that other prompts stay within. An engine that is far off does not get to set its own."""
+        return thresholds.TOLERANCE_FACTOR * min(self.noise, self.fail_at) + thresholds.TOLERANCE_FLOOR
+
+    @property
+    def decisive_margin(self) -> float:
+        """A lead, in logits, that noise does not overturn."""
+        return thresholds.DECISIVE_TOLERANCES * self.tolerance + thresholds.DECISIVE_FLOOR
+
+    @property
+    def is_too_noisy(self) -> bool:
+        """So far off on the main replies that finer checks would only report the same fault again."""
+        return self.noise > self.fail_at
+
+    def looks_like(self, noise: float) -> str:
+        if noise > _BEYOND_THE_COARSEST * max(self.expected.values()):
+            return WORSE_THAN_ANY_PRECISION
+
+        def distance(name: str) -> float:
+            ratio = max(noise, 1e-4) / max(self.expected[name], 1e-4)
+            is_claimed = name == self.precision and self.basis != "assumed"
+            return abs(math.log(ratio)) - _PREFERENCE_FOR_THE_CLAIMED * is_claimed
+
+        return min(self.expected, key=distance)
+
+    def measured_on(self, choices: Choices) -> "Calibration":
+        is_enough = len(choices) >= thresholds.TOKENS_TO_MEASURE_NOISE
+        measured = replace(
+            self, noise=overall_noise(choices) if is_enough else self.expected[_simulated(self.precision)]
+        )
+        seen = float(np.mean(choices.margins > measured.decisive_margin)) if len(choices) else 0.0
+        return replace(measured, outlier_rate=max(2 * seen, self.healthy_outlier_rate))
+
+
+def _simulated(precision: str) -> str:
+    """With the engine's own weights, 8 bits cover its activations and 16-bit arithmetic."""
+    return "8" if precision == OWN_WEIGHTS else precision
+
+
+def simulate_limits(
+    scorer: Scorer, exchanges: Sequence[Exchange], promised: Precision | None, reported: Precision | None
+) -> Calibration:
+    """Always the same simulations, so that no result depends on which limit is read first."""
+    precision = promised or (OWN_WEIGHTS if scorer.uses_engines_weights else reported or ASSUMED_PRECISION)
+    names = dict.fromkeys((*_ALWAYS_SIMULATED, _simulated(precision)))
+    simulated, own_noise = {name: scorer.expected_noise(name, exchanges) for name in names}, scorer.own_noise(exchanges)
+
+    def limit(name: str) -> float:
+        headroom = thresholds.HEADROOM.get(name, thresholds.USUAL_HEADROOM)
+        return headroom * math.hypot(simulated[_simulated(name)], own_noise) + thresholds.NOISE_FLOOR
+
+    rate = thresholds.OUTLIER_RATE_WITH_EXPERTS if scorer.has_experts else thresholds.OUTLIER_RATE
+    return Calibration(
+        precision=precision,
+        basis="promised"
+        if promised
+        else "weights"
+        if precision == OWN_WEIGHTS
+        else "reported"
+        if reported
+        else "assumed",
+        expected={name: _scaled(name, simulated) for name in thresholds.RELATIVE_NOISE} | simulated,
+        warn_at=limit(precision),
+        four_bit_limit=limit(ASSUMED_PRECISION),
+        noise=simulated[_simulated(precision)],
+        healthy_outlier_rate=rate,
+        outlier_rate=rate,
+    )
+
+
+def _scaled(name: str, simulated: Mapping[str, float]) -> float:
+    relative = thresholds.RELATIVE_NOISE
+    nearest = min(_ALWAYS_SIMULATED, key=lambda other: abs(math.log(relative[other] / relative[name])))
+    return simulated[nearest] * relative[name] / relative[nearest]

@@ -1,0 +1,58 @@
+"""What the engine is taken to be doing when its output is scored. It is plain data, so it can be compared."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+from gencheck.records.scores import ModelChange
+from gencheck.scorers.prompt_edits import PromptEdit
+from gencheck.stats.penalties import Penalty
+
+
+@dataclass(frozen=True)
+class WrongSlot:
+    """The logits come from another position than the last real token's."""
+
+    padding: tuple[int, ...]
+    """Tokens that follow the real ones. Empty for the position before."""
+    tokens: int
+    """For how many of a reply's first tokens. With more than one, the later ones are not judged."""
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    model_change: ModelChange = field(default_factory=ModelChange)
+    edits: tuple[PromptEdit, ...] = ()
+    hidden_penalty: Penalty | None = None
+    """For requests that set none."""
+    penalty_is_forced: bool = False
+    """The hidden penalty holds even when a request turns it off."""
+    obeys_penalties: bool = True
+    slot: WrongSlot | None = None
+    recorded: str | None = None
+    """One of a baseline's own causes."""
+
+    def __add__(self, other: "Hypothesis") -> "Hypothesis":
+        """Both at once. Where they differ on one value, the second holds."""
+        edits = tuple(sorted((*self.edits, *other.edits), key=lambda edit: edit.stage))
+        return _overlaid(self, other).but(model_change=_overlaid(self.model_change, other.model_change), edits=edits)
+
+    def but(self, **changes: Any) -> "Hypothesis":
+        return replace(self, **changes)
+
+
+NO_FAULT = Hypothesis()
+
+_Data = TypeVar("_Data", Hypothesis, ModelChange)
+
+
+def _overlaid(under: _Data, over: _Data) -> _Data:
+    values, default = {each.name: getattr(over, each.name) for each in fields(over)}, type(over)()
+    return replace(under, **{name: value for name, value in values.items() if value != getattr(default, name)})
+
+
+def changed_model(**changes: Any) -> Hypothesis:
+    return Hypothesis(ModelChange(**changes))
+
+
+def edited_prompt(edit: PromptEdit) -> Hypothesis:
+    return Hypothesis(edits=(edit,))

@@ -1,0 +1,161 @@
+"""What judges read: the exchanges, their scores, and the calibration. Nothing here changes once it is made."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.exchange import MAIN_CHECKS, Exchange
+from gencheck.records.finding import Spot
+from gencheck.records.precision import Precision
+from gencheck.records.scores import NO_TOKEN, Scores
+from gencheck.scorers.base import Scorer
+from gencheck.scorers.calibration import Calibration, simulate_limits
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.stats.budget import Budget, Level
+from gencheck.stats.noise import Choices, excess_nats, outlier_chance
+from gencheck.stats.thresholds import PROMPT_VARIATION_NATS
+
+Scored = tuple[Exchange, Scores]
+
+_CONTEXT_CHARACTERS = 120
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+@dataclass(frozen=True)
+class JudgeInput:
+    exchanges: tuple[Exchange, ...]
+    engine: EngineInfo
+    scorer: Scorer | None = None
+    end_tokens: Mapping[int, str] = field(default_factory=dict)
+    """Known from the model's small files, before any weights."""
+    budget: Budget = field(default_factory=Budget)
+    _calibration: Calibration | None = None
+
+    @property
+    def reference(self) -> Scorer:
+        assert self.scorer, "a judge that needs the reference is skipped without one"
+        return self.scorer
+
+    @property
+    def calibration(self) -> Calibration:
+        assert self._calibration, "replies are calibrated before they are judged"
+        return self._calibration
+
+    @property
+    def hypothesis(self) -> Hypothesis:
+        return self._calibration.hypothesis if self._calibration else NO_FAULT
+
+    @property
+    def excluded(self) -> frozenset[str]:
+        return self._calibration.excluded if self._calibration else frozenset()
+
+    def calibrated(self, promised: Precision | None) -> "JudgeInput":
+        """With the limits simulated and the noise measured, for a model without a fault."""
+        greedy = [exchange for exchange, _ in self.scored(self.greedy)]
+        limits = simulate_limits(self.reference, greedy or self.main_replies, promised, self.engine.precision)
+        return replace(self, _calibration=limits).under(NO_FAULT)
+
+    def under(self, hypothesis: Hypothesis, excluded: frozenset[str] = frozenset()) -> "JudgeInput":
+        """With the same limits, and the noise that these causes leave."""
+        other = replace(self, _calibration=replace(self.calibration, hypothesis=hypothesis, excluded=excluded))
+        return replace(other, _calibration=other.calibration.measured_on(other.choices(other.greedy)))
+
+    def with_exchanges(self, exchanges: Sequence[Exchange]) -> "JudgeInput":
+        """Other replies of the same engine, under the same calibration."""
+        return replace(self, exchanges=tuple(exchanges))
+
+    def of(self, *checks: str) -> list[Exchange]:
+        """Those that have a reply to judge."""
+        return [e for e in self.exchanges if e.check in checks and e.answered and not e.is_redacted]
+
+    @cached_property
+    def main_replies(self) -> list[Exchange]:
+        """To the user's own prompts and the built-in greedy probes, or read from a file."""
+        return [exchange for exchange in self.of(*MAIN_CHECKS) if not exchange.request.settings.constrained]
+
+    @cached_property
+    def greedy(self) -> list[Exchange]:
+        """Each different greedy reply once."""
+        return distinct([e for e in self.main_replies if e.greedy and e.id not in self.excluded])
+
+    def scored(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> list[Scored]:
+        scores = self.scorer.score(exchanges, hypothesis or self.hypothesis) if self.scorer else []
+        return [(e, s) for e, s in zip(exchanges, scores, strict=False) if s and e.id not in self.excluded]
+
+    def scores(self, exchange: Exchange, hypothesis: Hypothesis | None = None) -> Scores | None:
+        return next((scores for _, scores in self.scored([exchange], hypothesis)), None)
+
+    def choices(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> Choices:
+        return Choices.of([self.reference.noise_rows(scores) for _, scores in self.scored(exchanges, hypothesis)])
+
+    def exceeds_noise(self, exchanges: Sequence[Exchange], level: Level, hypothesis: Hypothesis | None = None) -> bool:
+        """Whether these greedy replies differ from the reference by more than the engine's own noise explains."""
+        choices, calibration, each = self.choices(distinct(exchanges), hypothesis), self.calibration, level.shared_by(2)
+        if outlier_chance(choices, calibration.decisive_margin, calibration.outlier_rate) < each.p_value:
+            return True
+        return excess_nats(choices, calibration.tolerance, spare_a_reply=False) > each.nats + PROMPT_VARIATION_NATS
+
+    def spot(self, exchange: Exchange, scores: Scores, row: int) -> Spot:
+        piece, output, best = self.reference.piece, scores.output, int(scores.top_ids[row, 0])
+        before, marked, after = (
+            b"".join(map(piece, part)) for part in (output[:row], output[row:][:1], output[row:][1:])
+        )
+        # A token may be a part of a character, so the mark widens to whole ones.
+        before, begun = _without_unfinished_character(before)
+        rest = after.lstrip(_CONTINUATION_BYTES)
+        marked = begun + marked + after[: len(after) - len(rest)]
+        differs = best != scores.tokens[row] or scores.tokens[row] == NO_TOKEN
+        return Spot(
+            exchange=exchange.id,
+            before=before.decode("utf-8", "replace")[-_CONTEXT_CHARACTERS:],
+            marked=marked.decode("utf-8", "backslashreplace"),
+            after=rest.decode("utf-8", "replace")[:_CONTEXT_CHARACTERS],
+            expected=(begun + piece(best)).decode("utf-8", "backslashreplace") if differs else None,
+        )
+
+    def worst_spot(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> Spot | None:
+        """Where the clearest disagreement starts."""
+        spots = []
+        for exchange, scores in self.scored(exchanges, hypothesis):
+            margins = np.where(self.reference.noise_rows(scores).usable, scores.margins, 0)
+            row = int(np.argmax(margins >= 0.7 * margins.max()))
+            spots.append((float(margins[row]), exchange, scores, row))
+        worst = max(spots, key=lambda spot: spot[0], default=None)
+        return self.spot(*worst[1:]) if worst and worst[0] > 0 else None
+
+
+def _without_unfinished_character(data: bytes) -> tuple[bytes, bytes]:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    decoder.decode(data)
+    unfinished, _ = decoder.getstate()
+    return data.removesuffix(unfinished), unfinished
+
+
+def distinct(exchanges: Sequence[Exchange]) -> list[Exchange]:
+    """A repeat of a request that got the same reply is no new evidence."""
+    first: dict[object, Exchange] = {}
+    for exchange in exchanges:
+        first.setdefault((prompt_key(exchange), exchange.reply.text), exchange)
+    return list(first.values())
+
+
+def prompt_key(exchange: Exchange) -> object:
+    request = exchange.request
+    return request.text, bool(request.messages), tuple(request.prompt_ids or ())
+
+
+def text_spot(exchange: Exchange, start: int, end: int, expected: str | None = None, text: str | None = None) -> Spot:
+    """`text` is another part of the reply than its content."""
+    text = exchange.reply.text if text is None else text
+    shown_end = min(end, start + _CONTEXT_CHARACTERS)
+    return Spot(
+        exchange=exchange.id,
+        before=text[:start][-_CONTEXT_CHARACTERS:],
+        marked=text[start:shown_end],
+        after=text[shown_end:][:_CONTEXT_CHARACTERS],
+        expected=expected,
+    )

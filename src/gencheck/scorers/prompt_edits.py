@@ -1,0 +1,177 @@
+"""The ways in which engines get a prompt wrong, each as data that can be applied to the model's own prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from typing import ClassVar, Literal
+
+from gencheck.model.card import ModelCard
+from gencheck.model.template import ChatTemplate, TemplateRefuses
+from gencheck.model.vocabulary import Vocabulary
+from gencheck.records.exchange import Exchange
+from gencheck.records.request import Message
+
+
+class PromptEdit(ABC):
+    stage: ClassVar[int]
+    """Edits run in this order: the chat template, the tokenizer, the first token, then the length."""
+
+    @abstractmethod
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]: ...
+
+
+def with_edits(edits: Sequence[PromptEdit], card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+    for edit in edits:
+        ids = edit.apply(card, exchange, ids) or ids
+    return ids
+
+
+# For each family: a turn, and the opening of the reply.
+_FAMILIES = {
+    "ChatML": ("<|im_start|>{role}\n{content}<|im_end|>\n", "<|im_start|>assistant\n"),
+    "Llama 3": (
+        "<|start_header_id|>{role}<|end_header_id|>\n\n{content}<|eot_id|>",
+        "<|start_header_id|>assistant<|end_header_id|>\n\n",
+    ),
+    "Gemma": ("<start_of_turn>{role}\n{content}<end_of_turn>\n", "<start_of_turn>model\n"),
+    "Phi-3": ("<|{role}|>\n{content}<|end|>\n", "<|assistant|>\n"),
+    "Zephyr": ("<|{role}|>\n{content}</s>\n", "<|assistant|>\n"),
+    "Vicuna": ("{ROLE}: {content}\n", "ASSISTANT:"),
+}
+TEMPLATE_FAMILIES = (*_FAMILIES, "Llama 2")
+NO_TEMPLATE = "no template"
+_GENERIC_SYSTEM = Message(role="system", content="You are a helpful assistant.")
+_MARK = "\ue000"
+
+
+@dataclass(frozen=True)
+class OtherTemplate(PromptEdit):
+    family: str
+    """One of TEMPLATE_FAMILIES, or NO_TEMPLATE."""
+    stage = 0
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        return card.encode_raw(self._render(messages)) if (messages := exchange.request.messages) else ids
+
+    def _render(self, messages: list[Message]) -> str:
+        if self.family == NO_TEMPLATE:
+            return "\n".join(message.content for message in messages)
+        if self.family == "Llama 2":
+            return "".join(
+                f" {m.content} </s>" if m.role == "assistant" else f"[INST] {m.content} [/INST]" for m in messages
+            )
+        turn, opening = _FAMILIES[self.family]
+        roles = {"assistant": "model", "system": "user"} if self.family == "Gemma" else {}
+        turns = (turn.format(role=roles.get(m.role, m.role), ROLE=m.role.upper(), content=m.content) for m in messages)
+        return "".join(turns) + opening
+
+
+def _without_default_system(template: ChatTemplate, messages: list[Message]) -> str:
+    """Renders with a marked system turn, then cuts that turn out."""
+    if messages[0].role == "system":
+        return template.render(messages)
+    marked = template.render([Message(role="system", content=_MARK), *messages])
+    before, _, after = marked.partition(_MARK)
+    closing = template.render([Message(role="system", content=_MARK)], generation_prompt=False).partition(_MARK)[2]
+    bos = template.special_tokens.get("bos_token", "")
+    keeps_bos = bos and before.startswith(bos) and not after.removeprefix(closing).startswith(bos)
+    return (bos if keeps_bos else "") + after.removeprefix(closing)
+
+
+_MISUSES: dict[str, Callable[[ChatTemplate, list[Message]], str]] = {
+    "system prompt lost": _without_default_system,
+    "system prompt added": lambda t, chat: t.render(chat if chat[0].role == "system" else [_GENERIC_SYSTEM, *chat]),
+    "no generation prompt": lambda t, chat: t.render(chat, generation_prompt=False),
+    "system message dropped": lambda t, chat: t.render([message for message in chat if message.role != "system"]),
+}
+
+
+@dataclass(frozen=True)
+class OwnTemplate(PromptEdit):
+    """The model's own chat template, misused in one way or rendered for another day."""
+
+    misuse: str | None = None
+    day: datetime | None = None
+    stage = 0
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        if not (messages := exchange.request.messages) or not (template := card.template):
+            return ids
+        try:
+            if self.day:
+                text = template.render(messages, today=self.day, date_string=self.day.strftime("%d %b %Y"))
+            else:
+                text = _MISUSES[self.misuse or ""](template, messages)
+        except TemplateRefuses:
+            return ids
+        return card.vocabulary.encode(text)
+
+
+@dataclass(frozen=True)
+class OtherTokenizer(PromptEdit):
+    kind: Literal["no special tokens", "leading space", "no pre-tokenizer"]
+    stage = 1
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        start = int(card.adds_bos and ids[0] == card.bos_id)
+        text, vocabulary = card.vocabulary.decode(ids[start:]), _vocabulary_for(card.vocabulary, self.kind)
+        if self.kind == "no pre-tokenizer":
+            return ids[:start] + vocabulary.encode(text)
+        return ids[:start] + vocabulary.encode_continuation(" " * (self.kind == "leading space") + text)
+
+
+@lru_cache(maxsize=3)
+def _vocabulary_for(own: Vocabulary, kind: str) -> Vocabulary:
+    if kind == "no pre-tokenizer":
+        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+        return own.altered(pre_tokenizer=byte_level)
+    return own.altered(added_tokens=[]) if kind == "no special tokens" else own
+
+
+@dataclass(frozen=True)
+class FirstToken(PromptEdit):
+    token: int
+    action: Literal["add", "add to chats", "add if absent", "remove", "replace"]
+    stage = 2
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        is_first, added = ids[0] == self.token, [self.token, *ids]
+        return {
+            "add": added,
+            "add to chats": added if exchange.request.messages else ids,
+            "add if absent": ids if is_first else added,
+            "remove": ids[1:] if is_first else ids,
+            "replace": [self.token, *ids[1:]],
+        }[self.action]
+
+
+@dataclass(frozen=True)
+class AsReported(PromptEdit):
+    """The token ids that the engine itself gives for the prompt."""
+
+    stage = 2
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        return exchange.reply.prompt_ids or ids
+
+
+@dataclass(frozen=True)
+class Padded(PromptEdit):
+    padding: tuple[int, ...]
+    stage = 3
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        return [*ids, *self.padding]
+
+
+@dataclass(frozen=True)
+class Truncated(PromptEdit):
+    length: int
+    head: int
+    """How many of the kept tokens come from the start."""
+    stage = 3
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        return ids[: self.head] + ids[max(self.head, len(ids) - self.length + self.head) :]

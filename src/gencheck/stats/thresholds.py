@@ -1,0 +1,148 @@
+"""The numbers that decide a verdict, each with its unit and reason.
+
+Noise (τ) and margins are in logits, and gains in nats. Measured values are for SmolLM2-135M and GPT-2 on llama.cpp.
+A rule for broken text keeps its own numbers in its file, and p-values come from budget.py.
+"""
+
+# Coverage, as shares of the requests.
+
+LEAST_JUDGED = 0.9
+"""A pass allows for an occasional error, and no more."""
+LEAST_JUDGED_IN_A_GROUP = 0.5
+"""Many short raw prompts must not make up for chats that mostly fail."""
+FAILING_SHARE = 0.25
+"""From here, errors are the engine's fault and no accident. More retries than this leave a run inconclusive."""
+FEWEST_FAILURES_IN_A_GROUP = 3
+"""Requests. A group can be so small that one error is a quarter of it."""
+
+# The noise limit, as multiples of the simulated noise. Kernels differ in how they round; coarse weights swamp that.
+
+HEADROOM = {"2": 1.35, "3": 1.35, "4": 1.35, "32": 2.6, "fp16": 2.6, "bf16": 2.6}
+USUAL_HEADROOM = 1.8
+"""For 5 to 8 bits. Healthy Q8_0 shows 1.3 times its simulated noise."""
+NOISE_FLOOR = 0.01
+"""Logits. Two float32 kernels already differ by this."""
+RELATIVE_NOISE = {"32": 0.015, "fp16": 0.055, "bf16": 0.45, "8": 1.0, "6": 2.3, "5": 4.0, "4": 6.8, "3": 12.0}
+"""Against 8-bit weights, as simulated on SmolLM2-135M. It only labels precisions that were not simulated."""
+UNSIMULATED_NOISE = {name: 0.14 * ratio for name, ratio in (RELATIVE_NOISE | {"fp8": 5, "7": 1.5, "2": 20}).items()}
+"""Logits. Where there are no weights to simulate with: 1.5 times what SmolLM2-135M shows."""
+
+# How many tokens it takes.
+
+FEWEST_TOKENS = 24
+"""To say anything of the noise."""
+TOKENS_TO_MEASURE_NOISE = 150
+"""To use the measured noise, and not the simulated one, in the other checks."""
+TOKENS_TO_SEARCH_ON_GREEDY = 100
+"""To search for causes on greedy replies alone."""
+FEWEST_DRAWS = 100
+"""Sampled with the same settings, to estimate a sampler."""
+
+# Noise on other prompts than those on which it was measured.
+
+TOLERANCE_FACTOR, TOLERANCE_FLOOR = 1.5, 0.08
+"""Noise differs between prompts by up to half, and a near-exact engine still rounds."""
+PROMPT_VARIATION_NATS = 8
+"""Added to the test of a single prompt, whose tokens are not independent draws."""
+DECISIVE_TOLERANCES, DECISIVE_FLOOR = 4, 0.5
+"""A lead of this many tolerances, plus the floor in logits, is not overturned by noise."""
+
+# Outliers: tokens far behind the reference's first choice.
+
+OUTLIER_RATE = 0.004
+"""Of a healthy engine's tokens. Without token ids, a text now and then tokenises differently."""
+OUTLIER_RATE_WITH_EXPERTS = 0.02
+"""A routing tie moves single tokens by tens of nats."""
+OUTLIER_RATE_IN_BROKEN_TEXT = 0.01
+"""Broken text tokenises differently more often."""
+OUTLIER_NOISES = 8
+"""An outlier's margin, in multiples of τ. Noise gives it to one token in 3,000."""
+LEAST_OUTLIER_MARGIN = 1.5
+"""Logits, however exact the engine."""
+LEAST_OUTLIER_MARGIN_AT_A_FORK = 2.0
+"""Logits. A baseline stores few rivals, in hundredths."""
+FIRST_TOKENS = 3
+"""A reply to another prompt shows in its first tokens. After them the reference follows the text."""
+LEAST_COPIED_CHARACTERS = 16
+"""Two prompts may well get the same shorter reply."""
+
+# Causes. Shares are the noise under a cause, over the noise without it.
+
+MOST_CAUSES = 4
+MOST_NOISE_LEFT, MOST_NOISE_LEFT_IF_FAR_OFF = 0.94, 0.85
+"""To be confirmed. Against a large fault, many candidates gain a little by resembling it."""
+CLEAR_CAUSE_NOISE_LEFT = 0.5
+"""No quantisation error favours a candidate this much."""
+CLEAR_CAUSE_NATS = 100
+"""With that fall, no later candidate needs to be waited for."""
+PARTIAL_CAUSE_NOISE_LEFT, APPROXIMATE_CAUSE_NOISE_LEFT = 0.55, 0.35
+"""To be named although the noise stays over the limit."""
+WORTH_CONFIRMING_NATS = 2.0
+"""On the replies on which a candidate was chosen."""
+ROUNDING_GAIN_FACTOR = 1.5
+"""A gain must exceed this many times what a simulated quantisation gives the same candidate."""
+SAMPLED_NATS_TO_CONFIRM, SAMPLED_NATS_TO_NAME = 0.03, 0.05
+"""For each sampled token, on top of the budget's. An unknown sampler favours some candidates."""
+WIDE_SEARCH_LIMIT_SHARE, WIDE_SEARCH_NOISE = 0.77, 0.15
+"""Unlikely values are tried from this share of the limit, or from this noise if the precision is unknown."""
+SAME_PENALTY = 0.03
+"""A fitted penalty this near to the one in generation_config.json is that one."""
+FORCED_PENALTY_NATS = 5
+"""For a penalty that remains when the request turns it off."""
+WRONG_START_SHARE, WRONG_POSITION_SHARE = 0.4, 0.7
+"""Of the replies: those that start wrongly, to try a wrong position, and those that it explains, to name it."""
+WRONG_START_MARGIN, EXPLAINED_START_MARGIN = 3.0, 1.0
+"""Logits: the first token's margin without a wrong position, and under it."""
+FEWEST_WRONG_STARTS = 4
+"""Prompts."""
+CHAT_NOISE_RATIO, MISCOUNTED_CHAT_NOISE_RATIO = 3, 1.5
+"""Chats against raw prompts, to name a chat template that no candidate matches. A wrong token count lowers it."""
+DATE_TOKENS = 2
+"""By which another date in the chat template may change a prompt's length."""
+
+# Stopping. Probabilities are those of a healthy engine doing the same.
+
+SUREST_REPLY = 0.01
+"""Rounding shifts the end token's logit alike everywhere, so no single reply is surer than this."""
+MISSED_END_PROBABILITY, EARLY_END_PROBABILITY = 0.1, 0.05
+"""Above these a reply is not counted as a sign at all."""
+UNSEEN_TOKENS = 3
+"""Counted beyond the text. Fewer may be the end token and a stripped space."""
+CUT_SHORT_SHARE = 0.8
+"""Of max_tokens. A text may tokenise into fewer tokens than were generated, but not by this much."""
+WORDS_A_TOKEN, SPARE_WORDS = 2, 32
+"""No tokenizer fits more words into max_tokens."""
+
+# Sampling.
+
+HOTTEST_DEFAULT = 1.2
+"""The highest temperature that is assumed where none is known."""
+NOISE_THAT_COULD_BE_SAMPLING, HOTTEST_HIDDEN_SAMPLING = 0.3, 2.5
+"""Below the first nobody sets a temperature; above the second it is garbage."""
+HEALTHY_FORK_RATE = 0.025
+"""Of tokens. A cache or a batch changes the rounding, and forks a healthy engine at about one in a hundred."""
+SALAD_TOKENS, SALAD_NATS = 16, 7.5
+"""A stretch of this many tokens at this mean surprise is word salad. Sound text costs a small model 2 to 4 nats."""
+RETOKENISED_HEAT = 1.5
+"""Unlikely draws tokenise again into still less likely tokens, by up to this factor of the temperature."""
+TRUNCATION_LEAK = 0.02
+"""The share of draws that may cross a top-k, top-p or min-p edge, since noise moves the edge itself."""
+OBEYED_PENALTY_NATS = 2
+"""In favour of a penalty, to say that it was applied."""
+
+# The tokens that lead into broken text, in multiples of the noise limit: greedy, then sampled.
+
+ONSET_OUTLIER_LIMITS = 6, 14
+ONSET_DECISIVE_LIMITS, ONSET_DECISIVE_FLOOR = (10, 24), 4
+"""One token this far behind is enough, since broken text follows it. The floor is in logits, for greedy replies."""
+
+# Baselines.
+
+LEAST_BASELINE_SHARE, FEWEST_BASELINE_TOKENS = 0.8, 64
+"""Of its tokens, to be compared. With a smaller share, this many tokens with noise within the limit will do."""
+FEWEST_BROKEN_PATHS = 5
+"""Nothing is known past a fork, so a defect there has to show on this many prompts."""
+MOST_WORD_FORKS = 0.4
+"""Of the words, without logprobs. A healthy 4-bit engine forks from an 8-bit one at a third at most."""
+LEAST_SELF_AGREEMENT = 0.85
+"""Of a trusted engine's greedy tokens, when it is asked again."""
