@@ -25,6 +25,7 @@ test: lint
 	$(BIN)/pytest -q
 
 engines:
+	rig/build-llama-cpp.sh
 	rig/install-programs.sh llama.cpp-9222 llama.cpp-8646 ollama-0.24.0
 	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii
 
@@ -34,11 +35,11 @@ test-engines: $(INSTALLED) engines
 bench: bench-speed
 	rig/install-programs.sh llama.cpp-8646 ollama-0.24.0
 	rig/install-environments.sh llama-cpp-python transformers-4 ctranslate2 infer-check
-	$(BIN)/python -m benchmarks.scoreboard
+	GENCHECK_LLAMA_CPP=9222 $(BIN)/python -m benchmarks.scoreboard
 
 bench-speed: $(INSTALLED)
 	rig/install-programs.sh llama.cpp-9222
-	$(BIN)/python -m benchmarks.speed
+	GENCHECK_LLAMA_CPP=9222 $(BIN)/python -m benchmarks.speed
 
 docs: $(INSTALLED)
 	$(BIN)/python -m rig.generated_docs

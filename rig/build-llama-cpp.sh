@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds llama-server and llama-quantize for this CPU, and keeps llama.cpp's own converter beside them.
-# They are two to four times as fast as conda-forge's build, which has no AVX. It takes about 13 minutes of CPU.
+# They are two to four times as fast as conda-forge's build, which has no AVX. It takes 10 to 15 minutes on two cores.
 # With --converter-only it unpacks the source and builds nothing.
 set -euo pipefail
 

@@ -1,6 +1,6 @@
 """The set-ups that the tests run, by name."""
 
-from rig.paths import GPT2
+from rig.paths import CONDA_FORGE, GPT2
 from rig.setups import (
     in_process,
     llama,
@@ -40,7 +40,8 @@ HEALTHY = {
 FAULTY = {
     "no-stop": llama("Q8_0", damage="no-stop", expect="eos-ignored"),
     "masked": llama("Q8_0", "--ignore-eos", expect="eos-suppressed"),
-    "nan": llama("Q8_0", damage="nan", expect="constant-token"),
+    # A build for this CPU swallows the NaN, and writes fluent text.
+    "nan": llama("Q8_0", damage="nan", expect="constant-token", build=CONDA_FORGE),
     "scale-2": rope_scale("Q8_0", 2),
     "unpermuted": llama("Q8_0", damage="unpermuted", expect="unexplained", precision="8"),
     "swapped": llama("Q8_0", damage="swapped", expect="unexplained", precision="8"),

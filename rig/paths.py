@@ -1,17 +1,30 @@
 """Where the rig keeps what it installs and builds."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+CONDA_FORGE = 9222
+"""The build of llama.cpp that CI installs."""
 
 SAVED_RUNS = Path(__file__).parent.parent / "tests" / "data" / "runs"
 HOME = Path(os.environ.get("GENCHECK_RIG", Path.home() / ".cache" / "gencheck-dev"))
 
 
-def llama_cpp_program(name: str, build: int | str = 9222) -> Path:
-    return HOME / f"llama.cpp-{build}" / "bin" / name
+def llama_cpp_program(name: str, build: int | str | None = None) -> Path:
+    """By default the build that GENCHECK_LLAMA_CPP names, else the one for this CPU if it was built."""
+    usual = os.environ.get("GENCHECK_LLAMA_CPP") or ("native" if (HOME / "llama.cpp-native").exists() else CONDA_FORGE)
+    return HOME / f"llama.cpp-{build or usual}" / "bin" / name
+
+
+def converter() -> Path:
+    """llama.cpp's own. Its source is unpacked on first use."""
+    script = Path(__file__).with_name("build-llama-cpp.sh")
+    subprocess.run([script, "--converter-only"], env=os.environ | {"PYTHON": sys.executable}, check=True)
+    return HOME / "llama.cpp-source" / "convert_hf_to_gguf.py"
 
 
 def ollama_program() -> Path:

@@ -52,7 +52,7 @@ def _answers(url: str) -> bool:
         return False
 
 
-def llama_server(model: Path, *flags: str, build: int = 9222) -> contextlib.AbstractContextManager[str]:
+def llama_server(model: Path, *flags: str, build: int | str | None = None) -> contextlib.AbstractContextManager[str]:
     port = free_port()
     program = llama_cpp_program("llama-server", build)
     return serving([program, "-m", model, "--host", "127.0.0.1", "--port", port, "-t", THREADS, *flags], port)

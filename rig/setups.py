@@ -34,7 +34,7 @@ def llama(
     value: float | None = None,
     damage: str = "",
     model: str = SMOLLM,
-    build: int = 9222,
+    build: int | None = None,
     own_weights: bool = False,
     **options: Any,
 ) -> Setup:
@@ -63,7 +63,7 @@ def in_process(
     own_weights: bool = False,
     **options: Any,
 ) -> Setup:
-    """llama-cpp-python, which is built for this processor and so is several times faster than llama-server."""
+    """llama-cpp-python, which is built for this CPU."""
 
     def file() -> Path:
         return gguf_file(quantisation, damage, model)
