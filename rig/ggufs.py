@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from filelock import FileLock
 
 from rig.paths import GPT2, HOME, SMOLLM, converter, llama_cpp_program, model_folder
 
@@ -20,10 +21,15 @@ def gguf_file(quantisation: str = "Q8_0", damage: str = "", model: str = SMOLLM)
     `damage` is no-stop, unpermuted, nan, zeroed or swapped. The last three may name their layers, as in swapped.2.11.
     """
     path = HOME / "gguf" / f"{model.split('/')[-1]}{'-' + damage if damage else ''}-{quantisation}.gguf"
-    if path.exists():
-        return path
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
+    with FileLock(path.with_suffix(".lock")):  # Tests run in several processes.
+        if not path.exists():
+            _build(draft := path.with_suffix(".draft"), quantisation, damage, model)
+            draft.rename(path)
+    return path
+
+
+def _build(draft: Path, quantisation: str, damage: str, model: str) -> None:
     if damage:
         shutil.copyfile(gguf_file(quantisation, model=model), draft)
         _damage(draft, *damage.split("."))
@@ -31,7 +37,6 @@ def gguf_file(quantisation: str = "Q8_0", damage: str = "", model: str = SMOLLM)
         _convert(model, draft)
     else:
         _run(llama_cpp_program("llama-quantize"), gguf_file("f16", model=model), draft, quantisation)
-    return draft.rename(path)
 
 
 def _run(*command: str | Path) -> None:
@@ -50,7 +55,9 @@ def _convert(model: str, path: Path) -> None:
             for file in folder.glob("*.json"):
                 shutil.copyfile(file, Path(scratch, file.name))
             folder = Path(scratch)
-        _run(sys.executable, converter(), folder, "--outtype", "f16", "--outfile", path)
+        with FileLock(HOME / "converter.lock"):
+            script = converter()
+        _run(sys.executable, script, folder, "--outtype", "f16", "--outfile", path)
 
 
 def _damage(path: Path, kind: str, *layers: str) -> None:

@@ -42,6 +42,12 @@ def tiny_reference(tiny):
 
 
 @pytest.fixture(scope="session")
+def wordy_reference(tmp_path_factory):
+    """With SmolLM2's whole vocabulary. It is slower, but its random tokens are words and its prompts are short."""
+    return reference_of(make_model(tmp_path_factory.mktemp("wordy"), vocab_size=49152))
+
+
+@pytest.fixture(scope="session")
 def baseline(tiny, tmp_path_factory):
     path = tmp_path_factory.mktemp("baseline") / "baseline.json"
     assert exit_status_of(["record", "--model", tiny, "--out", str(path)]) == 0

@@ -100,7 +100,6 @@ MODES = {
         lambda call, n: call.error(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens'."),
     ),
     "401after": (after, lambda call, n: call.error(401)),
-    "404once": (once, lambda call, n: call.error(404)),
     "429every": (every, lambda call, n: call.error(429)),
     "429after": (after, lambda call, n: call.error(429, "the quota is used up")),
     "500chat": (chats, lambda call, n: call.error(500)),

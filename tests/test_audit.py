@@ -16,6 +16,7 @@ from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.local import LocalScorer
 from gencheck.server.generator import Generator
 from tests.tiny import built_in, problems
+from tests.tiny_decoder import generator_of
 
 DATA = Path(__file__).parent / "data"
 NEEDS_A_REFERENCE = {"latin_salad"}
@@ -31,7 +32,7 @@ def written(path, records):
 
 
 def replies(reference, faults=None, count=10, **settings):
-    generator = Generator(reference, faults)
+    generator = generator_of(reference, faults)
     for number in range(count):
         request = Request.chat(f"Tell me about the number {number}.", max_tokens=40, seed=number, **settings)
         steps = generator.steps(generator.prompt_ids(request), request.settings)
@@ -111,9 +112,9 @@ def test_check_takes_token_ids(tiny_reference, tiny):
     assert gencheck.check(request.prompt_ids, output[:3], model=tiny, temperature=0).verdict == "inconclusive"
 
 
-@pytest.mark.parametrize(("row", "begun"), [(1, ""), (2, "\\xf0\\x9f")])
+@pytest.mark.parametrize(("row", "begun"), [(1, ""), (3, "\\xf0\\x9f")])
 def test_a_marked_token_is_widened_to_whole_characters(tiny_reference, row, begun):
-    output = [tiny_reference.card.vocabulary.id_of(piece) for piece in ("a", "ðŁ", "ĺ", "Ģ", "b")]
+    output = [tiny_reference.card.vocabulary.id_of(piece) for piece in ("a", "ð", "Ł", "ĺ", "Ģ", "b")]
     exchange = Exchange(id="1", request=Request.raw("Hi"), reply=Reply(token_ids=output))
     inputs = JudgeInput([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener(), own_weights=False))
     spot = inputs.spot(exchange, inputs.scores(exchange), row)
@@ -174,4 +175,5 @@ def test_redacted_text_is_not_held_against_the_engine(healthy, tiny, tmp_path):
     own = {"prompt": "A private question", "temperature": 0, "max_tokens": 20}
     gencheck.run(healthy, tiny, depth="quick", collect_only=True, out=tmp_path / "run.json", redact=True, **own)
     run = gencheck.audit(tmp_path / "run.json", model=tiny)
-    assert (run.verdict, run.noise.agreement) == ("pass", 1)
+    assert (run.verdict, problems(run), run.noise.agreement) == ("inconclusive", [], 1)
+    assert run.coverage.not_judged == {"redacted": 1}

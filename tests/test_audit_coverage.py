@@ -137,7 +137,7 @@ def test_a_saved_failure_stands_without_the_model(path):
 
 def test_a_failure_on_redacted_text_stands(tiny_reference, tiny, files):
     with built_in(tiny_reference, "constant-token") as url:
-        gencheck.run(url, tiny, prompt="Hi", only="case", max_tokens=60, redact=True, **files.paths)
+        gencheck.run(url, tiny, prompt="Hi", only="case", temperature=0, precision="32", redact=True, **files.paths)
     for model in (None, tiny):
         assert gencheck.audit(files.paths["out"], model=model).finding("constant-token").severity == "error"
 

@@ -33,13 +33,18 @@ def test_a_date_in_the_template_changes_neither_the_bytes_nor_the_verdict(comman
 
 
 @pytest.mark.parametrize("kind", ["", "openai:"])
-def test_the_whole_path_is_checked(baseline, tiny_reference, healthy, kind):
+def test_the_whole_path_is_checked(baseline, healthy, kind):
     run = gencheck.run(kind + healthy, baseline=baseline)
     assert (run.verdict, run.noise.agreement) == ("pass", 1)
     assert run.noise.tokens > 800
-    with built_in(tiny_reference, "rope-base=10000") as url:
-        found = gencheck.run(kind + url, baseline=baseline, precision="8").findings[0]
-    assert (found.id, "--model fits" in found.evidence.notes[-1]) == ("rope-base", True)
+
+
+def test_a_baseline_names_a_cause_that_it_holds(wordy_reference, command, tmp_path):
+    command("record", "--model", wordy_reference.card.name, "--out", path := tmp_path / "baseline.json")
+    with built_in(wordy_reference, "rope-base=10000") as url:
+        for kind in ("", "openai:"):
+            found = gencheck.run(kind + url, baseline=path, precision="8").findings[0]
+            assert (found.id, "--model fits" in found.evidence.notes[-1]) == ("rope-base", True)
 
 
 def test_a_baseline_needs_neither_torch_nor_transformers(baseline, healthy):

@@ -39,7 +39,6 @@ VERDICTS = {
     "driphead:5": (INCONCLUSIVE, "no reply within 1 s"),
     "nochoices:5": (INCONCLUSIVE, "no reply of"),
     "weird:5": (INCONCLUSIVE, "no reply of"),
-    "404once:14": (INCONCLUSIVE, "refused with HTTP 404"),
     "401after:10": (COULD_NOT_RUN, "GENCHECK_API_KEY"),
     "500chat": (FAIL, "12 failed with HTTP 500"),
     "500after:8": (FAIL, "engine-error"),

@@ -61,10 +61,10 @@ def test_several_causes_at_once(tiny_reference):
     assert sorted(problems(run)) == ["bos", "repetition-penalty", "rope-base"]
 
 
-def test_what_no_candidate_explains_stays_unexplained(tiny_reference):
+def test_what_no_candidate_explains_stays_unexplained(wordy_reference):
     assert (
         {"salad", "unexplained"}
-        <= set(problems(run_with(tiny_reference, "salad")))
+        <= set(problems(run_with(wordy_reference, "salad")))
         <= {"salad", "broken-text", "unexplained"}
     )
 

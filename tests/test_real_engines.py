@@ -2,22 +2,23 @@
 
 import json
 import re
+import shlex
 import subprocess
 
 import pytest
 
 import gencheck
+from rig.ggufs import gguf_file
 from rig.known_setups import FAULTY, HEALTHY, SETUPS
 from rig.paths import SAVED_RUNS, SMOLLM
+from rig.servers import llama_server
 from tests.conftest import require
+from tests.playback import RECORDED
 from tests.tiny import problems
 
 SAVED = sorted(path.name.removesuffix(".json.gz") for path in SAVED_RUNS.glob("*.json.gz"))
-# One of each kind, which is what fits in CI's time.
-JUDGED_IN_CI = {
-    "q8.0.standard",
-    *(f"{name}.0.quick" for name in ("q4", "nan", "no-stop", "f16-base-70k", "hot", "8646")),
-}
+# What fits in CI's time, beside a healthy live run.
+JUDGED_IN_CI = {"no-stop.0.quick"}
 # True of healthy llama.cpp and Ollama too, beyond the quick depth, and only ever warnings.
 DEFAULTS_AND_QUIRKS = {"top-k", "top-p", "min-p", "parameter-ignored", "stop-string"}
 
@@ -44,9 +45,15 @@ def run_live(name, **options):
 
 
 def test_a_healthy_llama_server_passes():
-    run_live("q8")
+    require(HEALTHY["q8"].needs)
+    with HEALTHY["q8"].start() as url:
+        run = gencheck.run(
+            url, SMOLLM, prompts=["Name three rivers.", "What is a tide?"], only="case", temperature=0, max_tokens=32
+        )
+    assert (run.verdict, problems(run), run.noise.limit_for) == ("pass", [], "8")
 
 
+@pytest.mark.long
 def test_the_snippet_in_a_bug_report_shows_the_fault(tmp_path):
     setup = FAULTY["scale-2"]
     require(setup.needs)
@@ -74,7 +81,19 @@ def test_every_fault(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("seed", "depth"), [(1, "quick"), (2, "standard"), (3, "deep")])
+@pytest.mark.parametrize("layer", [0, 7, 15, 22, 29])
+def test_a_zeroed_tensor_does_not_pass(command, layer):
+    require(HEALTHY["q8"].needs)
+    with llama_server(gguf_file(damage=f"zeroed.{layer}")) as url:
+        runs = [gencheck.run(url, SMOLLM, depth="quick"), gencheck.run(url, baseline=RECORDED)]
+    assert not any(run.passed for run in runs)
+    for next_command in {run.next_command for run in runs if run.verdict == "inconclusive"}:
+        status, out, _ = command(*shlex.split(next_command)[1:])
+        assert (status, f"blk.{layer}.ffn_down.weight" in out) == (1, True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("seed", "depth"), [(0, "quick"), (1, "quick"), (2, "standard"), (3, "deep")])
 @pytest.mark.parametrize("name", [name for name in HEALTHY if name != "ollama"])
 def test_every_healthy_engine(name, seed, depth):
     run_live(name, seed=seed, depth=depth)

@@ -11,12 +11,14 @@ from gencheck.records.events import Listener
 from gencheck.records.request import Request
 from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.comparison import compare_tensors
+from gencheck.reference.decoder import Decoder
 from gencheck.reference.placement import choose_placement, room_in_container
 from gencheck.scorers.local import LocalScorer
 from gencheck.server.generator import Generator
 from rig.ggufs import gguf_file
 from rig.paths import GPT2, SMOLLM
 from tests.tiny import make_model, reference_of
+from tests.tiny_decoder import TinyDecoder
 
 SHARED = (5, 1200, 1300, 1400)
 REPLAYS = [
@@ -101,7 +103,7 @@ def test_weights_that_cannot_be_compared_do_not_pass(tiny, tmp_path):
     make_model(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(GencheckError, match="cannot be compared"):
-        damaged_tensors(read_card(str(tmp_path)), tiny, Listener())
+        compare_tensors(read_card(str(tmp_path)), tiny, Listener())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "bloom"])
@@ -110,6 +112,13 @@ def test_paths_decoded_together_equal_those_decoded_alone(tmp_path, architecture
     scorer = LocalScorer(reference, Listener(), own_weights=False)
     requests = [Request.raw("Once"), Request.chat("Tell me about the sea, and about ships.")]
     assert scorer.greedy_paths(requests, 20, 4) == [scorer.greedy_paths([each], 20, 4)[0] for each in requests]
+
+
+@pytest.mark.parametrize("change", [ModelChange(), ModelChange(rope_base=500.0, rope_scale=1.5)])
+def test_the_tests_own_decoder_equals_the_real_one(tiny_reference, change):
+    quick, real = TinyDecoder(tiny_reference, change), Decoder(tiny_reference, change)
+    for rows in ([SHARED], [[2000]], [[2001]]):
+        np.testing.assert_allclose(quick.next_logits(rows), real.next_logits(rows), atol=1e-3)
 
 
 def test_greedy_output_equals_transformers(smollm):

@@ -106,6 +106,7 @@ def test_a_matrix_holds_no_key(command, files, tmp_path):
     """)
     status, out, err = command("matrix", tmp_path / "flags.toml", *files.flags)
     assert (status, KEY in out + err + files.text) == (1, False)
+    assert files.run.trials[0].values == {"key": "-hft [hidden]"}
     files.assert_agree(status, out)
 
 

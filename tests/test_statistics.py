@@ -15,6 +15,7 @@ from gencheck.stats.noise import Choices, break_point, excess_nats, fit_noise, o
 from gencheck.stats.penalties import REACHES, repeats
 from gencheck.stats.sampling import Sampler, departures
 
+NOISE_NATS, SAMPLER_NATS = (budget.Budget().level(family, tests=4).nats for family in ("noise", "sampler"))
 seeds = st.integers(0, 2**32 - 1)
 
 
@@ -47,7 +48,7 @@ def drawn(random, noise=0.0, rows=500, **applied):
 
 
 def test_the_shares_add_up_to_the_budget():
-    assert sum(share for share, _ in budget.SHARES.values()) == pytest.approx(budget.WHOLE_RUN)
+    assert sum(budget.SHARES.values()) == pytest.approx(budget.WHOLE_RUN)
 
 
 @given(seeds, st.floats(0.15, 0.6))
@@ -58,8 +59,8 @@ def test_the_noise_scale_is_recovered(seed, scale):
 def test_an_engine_right_at_its_limit_is_not_accused():
     random = np.random.default_rng(0)
     runs = [noisy_greedy(random, 0.3) for _ in range(200)]
-    assert sum(excess_nats(choices, 0.3) > budget.nats("noise") for choices in runs) == 0
-    assert sum(excess_nats(choices, 0.15) > budget.nats("noise") for choices in runs) > 190
+    assert sum(excess_nats(choices, 0.3) > NOISE_NATS for choices in runs) == 0
+    assert sum(excess_nats(choices, 0.15) > NOISE_NATS for choices in runs) > 190
 
 
 def test_one_token_never_fails_an_engine():
@@ -73,7 +74,7 @@ def test_one_token_never_fails_an_engine():
 @given(seeds, st.sampled_from([0.03, 0.3, 0.55]))
 def test_an_honest_sampler_is_not_accused_however_noisy(seed, noise):
     draws = drawn(np.random.default_rng(seed), noise, temperature=0.7, top_p=0.9)
-    assert departures(draws, Sampler(0.7, top_p=0.9), noise, budget.nats("sampler") + 10 * noise)[1] == {}
+    assert departures(draws, Sampler(0.7, top_p=0.9), noise, SAMPLER_NATS + 10 * noise)[1] == {}
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_an_honest_sampler_is_not_accused_however_noisy(seed, noise):
 )
 def test_the_applied_setting_is_named(name, value):
     draws = drawn(np.random.default_rng(2), **{"temperature": 1.0, name: value})
-    fit, gains = departures(draws, Sampler(1.0), 0.03, budget.nats("sampler"))
+    fit, gains = departures(draws, Sampler(1.0), 0.03, SAMPLER_NATS)
     assert list(gains) == [name]
     assert getattr(fit.sampler, name) == pytest.approx(value, rel=0.15)
 

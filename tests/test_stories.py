@@ -4,6 +4,8 @@ import shlex
 import sys
 from pathlib import Path
 
+import pytest
+
 import gencheck
 from gencheck.records.request import Request
 from gencheck.server.generator import Generator
@@ -14,6 +16,8 @@ from tests.engines.standins.models import END_OF_TEXT, completions
 from tests.engines.standins.strict_openai import old_vllm
 from tests.engines.standins.triton import FIRST_ENSEMBLE, triton
 from tests.tiny import built_in, problems, reference_of
+
+pytestmark = pytest.mark.long
 
 SENTENCES = ("The old ferry leaves at dawn.", "A green kite flies high.", "My sister has a red bicycle.")
 CLOSED = {

@@ -22,6 +22,7 @@ from gencheck.sweep import matrix
 from gencheck.sweep.journal import key_of
 from gencheck.sweep.specification import Specification
 from gencheck.sweep.trying import attempt
+from tests.mock_server import mock_server
 from tests.playback import RECORDED, Playback
 from tests.tiny import built_in
 
@@ -29,9 +30,14 @@ RELAY = f"{shlex.quote(sys.executable)} -S {shlex.quote(str(Path(__file__).with_
 
 
 @pytest.fixture(scope="module")
-def relay(tiny_reference, healthy):
-    with built_in(tiny_reference, "wrong-position") as broken:
-        yield f"{RELAY} {{port}} {healthy} {broken}"
+def relay():
+    with mock_server() as healthy, mock_server("bangs") as broken:
+        yield f"{RELAY} {{port}} {healthy.url} {broken.url}"
+
+
+@pytest.fixture
+def baseline():
+    return RECORDED
 
 
 def assert_ended(log):
@@ -72,10 +78,17 @@ def test_the_matrix_finds_a_flag_that_needs_another_off_and_resumes(relay, basel
     assert command("matrix", path)[0] == 3
     status, out, _ = command("matrix", path, "--out", tmp_path / "run.json")
     run = gencheck.load_run(tmp_path / "run.json")
-    assert (status, run.culprit, run.findings[0].id) == (1, ["--trim"], "wrong-position")
+    assert (status, run.culprit, run.findings[0].id) == (1, ["--trim"], "constant-token")
     assert "with --trim, unless --reuse is set" in " ".join(out.split())
     assert len(attempts) == 8 + 2, "eight combinations, the interrupted one, and the confirmation"
     assert sorted(file.name for file in tmp_path.iterdir()) == ["matrix.toml", "run.json"]
+
+
+@pytest.mark.parametrize(("flags", "status"), [(["", "-a", "--crash"], 0), (["", "--crash", "--crash=2"], 3)])
+def test_most_combinations_have_to_start(relay, baseline, command, files, tmp_path, flags, status):
+    result = command("matrix", matrix_file(tmp_path, baseline, relay, {"a": flags}), *files.flags)
+    assert (result[0], "did-not-start" in files.run.coverage.not_judged) == (status, True)
+    files.assert_agree(*result[:2])
 
 
 def test_every_combination_fails_or_does_not_start(relay, baseline, command, tmp_path):
@@ -145,8 +158,8 @@ def test_a_cause_that_another_fault_may_hide_is_not_called_absent():
 
 def test_an_engine_that_refuses_everything_is_a_row_and_no_abort():
     engine = Playback(spoil=lambda *_: Reply(error="HTTP 400: embeddings only", refused=True))
-    trial = attempt(engine, Options(baseline=str(RECORDED)), {"key": "--api-key sk-123456789"}, Listener()).trial
-    assert (trial.outcome, trial.values) == ("inconclusive", {"key": "--api-key [hidden]"})
+    trial = attempt(engine, Options(baseline=str(RECORDED)), {"key": "--embeddings"}, Listener()).trial
+    assert (trial.outcome, trial.values) == ("inconclusive", {"key": "--embeddings"})
 
 
 def test_a_result_is_not_recalled_once_the_program_has_changed(tmp_path):

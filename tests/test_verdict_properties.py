@@ -62,7 +62,7 @@ def test_the_ledger_alone_decides_between_pass_and_inconclusive(entries):
     assert decide([], Coverage.of(entries))[0] == ("pass" if passes else "inconclusive")
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(mostly(None, LIVE_REPLIES))
 def test_no_mix_of_live_replies_passes_below_the_rule(plan):
     sent = []

@@ -1,7 +1,10 @@
-"""Small random models made by transformers, with SmolLM2's tokenizer."""
+"""Small random models made by transformers, with the start of SmolLM2's vocabulary."""
 
 import contextlib
+import json
+import re
 import shutil
+from functools import cache
 
 from gencheck.model.card import read_card
 from gencheck.records.events import Listener
@@ -11,7 +14,7 @@ from gencheck.server.faults import parse_faults
 from rig.paths import SMOLLM, model_folder
 
 SHAPE = {
-    "vocab_size": 49152,
+    "vocab_size": 4096,
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -27,6 +30,15 @@ SHAPE = {
 }
 
 
+@cache
+def _tokenizer(size):
+    tokenizer = json.loads(((source := model_folder(SMOLLM)) / "tokenizer.json").read_text())
+    model = tokenizer["model"]
+    model["vocab"] = {piece: token for piece, token in model["vocab"].items() if token < size}
+    model["merges"] = [pair for pair in model["merges"] if "".join(pair).replace(" ", "") in model["vocab"]]
+    return source, tokenizer
+
+
 def make_model(folder, model_type="llama", rope=None, **changes):
     """Its output layer is sharpened, and favours whole English words, so that it has opinions and writes text."""
     import torch
@@ -35,9 +47,11 @@ def make_model(folder, model_type="llama", rope=None, **changes):
     torch.manual_seed(0)
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 100_000.0, **(rope or {})}}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | rope | changes))
-    vocabulary = read_card(SMOLLM).vocabulary
+    source, tokenizer = _tokenizer(model.config.vocab_size)
     words = [
-        token for token in range(1000, 4000) if (piece := vocabulary.piece(token))[:1] == b" " and piece[1:].isalpha()
+        token
+        for piece, token in tokenizer["model"]["vocab"].items()
+        if 1000 <= token < 4000 and re.fullmatch("Ġ[A-Za-z]+", piece)
     ]
     with torch.no_grad():
         head = model.get_output_embeddings().weight
@@ -45,8 +59,8 @@ def make_model(folder, model_type="llama", rope=None, **changes):
         head.zero_()
         head[words[:400]] = kept
     model.save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(model_folder(SMOLLM) / name, folder / name)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
     return str(folder)
 
 
@@ -57,9 +71,9 @@ def reference_of(model, **options):
 @contextlib.contextmanager
 def built_in(reference, *faults):
     from gencheck.server.app import serving_in_background
-    from gencheck.server.generator import Generator
+    from tests.tiny_decoder import generator_of
 
-    with serving_in_background(Generator(reference, parse_faults(faults))) as url:
+    with serving_in_background(generator_of(reference, parse_faults(faults))) as url:
         yield url
 
 

@@ -17,6 +17,7 @@ from gencheck.engines.scripts import script
 from gencheck.engines.scripts.table import SCRIPTS
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError
 from gencheck.records.request import Request
+from gencheck.records.secrets import without_keys
 from tests.engines.contract import COUNTING, QUESTION, check_contract
 
 PYTHON = f"{shlex.quote(sys.executable)} -S"
@@ -178,7 +179,7 @@ def test_a_failure_is_fatal_only_on_the_first_launch():
     engine = inline("sys.exit('OSError: no card' if sys.stdin.read() == 'bad' else 0)", "--api-key hunter2hunter2")
     with pytest.raises(EngineDidNotStart, match=r"status 1 \(OSError: no card\)") as raised:
         engine.generate(Request.raw("bad"))
-    assert "hunter2" not in f"{raised.value} {engine.info.target}"
+    assert "hunter2" not in f"{raised.value} {without_keys(engine.info.target)}"
     good, bad = engine.generate_each([Request.raw("good"), Request.raw("bad")])
     assert good.error is None
     assert "no card" in bad.error

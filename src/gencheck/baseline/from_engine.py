@@ -25,6 +25,7 @@ _END = ""
 # With no logprobs every rival is taken to be this far behind, so that only the rate of forks counts.
 _ASSUMED_LEAD = 0.7
 _FAR_BEHIND = 8.0
+_NO_TEMPLATE = re.compile(r"(no|provide a) chat.template|template (is )?not (found|set)", re.I)
 
 
 def record_engine(target: object, options: Options, listener: Listener) -> Baseline:
@@ -32,12 +33,21 @@ def record_engine(target: object, options: Options, listener: Listener) -> Basel
     card = ScorerLoader(options.for_scorer(target), listener).card
     with opened(target, options.for_engine, options.for_launch, listener) as engine:
         exchanges = _ask(Prober(engine, card, listener, options.for_probes))
+        if not card:
+            exchanges = _without_a_base_models_chats(exchanges)
         source_checks.require_sound_text(exchanges, engine.info.target, card)
         baseline = _baseline([exchange for exchange in exchanges if exchange.answered], engine.info, card, options)
         source_checks.require_every_kind(exchanges, baseline, engine.info.target)
         listener.stage("Checking the engine against its own baseline")
         source_checks.require_a_pass(engine, baseline)
     return baseline
+
+
+def _without_a_base_models_chats(exchanges: list[Exchange]) -> list[Exchange]:
+    """Its server rightly refuses every chat, and says why."""
+    chats = [exchange.reply for exchange in exchanges if exchange.request.messages]
+    is_base_model = all(reply.refused and _NO_TEMPLATE.search(reply.error or "") for reply in chats)
+    return [exchange for exchange in exchanges if not (is_base_model and exchange.request.messages)]
 
 
 def _ask(prober: Prober) -> list[Exchange]:

@@ -49,13 +49,15 @@ def require_sound_text(exchanges: list[Exchange], target: str, card: ModelCard |
     if defect := _inexcusable_defect(answered):
         raw = [exchange for exchange in answered if not exchange.request.messages]
         raise _untrusted(target, f"a reply {defect.what}", _CHECK_IT if _inexcusable_defect(raw) else for_chats)
-    for group in _kinds(answered).values():
-        texts = Counter(exchange.reply.text.strip() for exchange in group if exchange.reply.text.strip())
-        if (same := max(texts.values(), default=0)) > max(2, len(group) / 2):
-            raise _untrusted(target, f"it gives the same reply to {same} different prompts")
     closed = [e for e in answered if e.notes["closed"] and e.request.messages and (not card or card.template)]
     if len(closed) > 2 and all(has_ended(e, card) is False and not _reasons(e) for e in closed):
         raise _untrusted(target, "it never stops", for_chats)
+    for group in _kinds(answered).values():
+        texts = Counter(
+            reply for e in group if len(reply := e.reply.text.strip()) >= thresholds.LEAST_COPIED_CHARACTERS
+        )
+        if (same := max(texts.values(), default=0)) > max(2, len(group) / 2):
+            raise _untrusted(target, f"it gives the same reply to {same} different prompts")
 
 
 def require_every_kind(exchanges: list[Exchange], baseline: Baseline, target: str) -> None:

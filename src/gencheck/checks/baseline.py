@@ -70,7 +70,7 @@ def _forks_to_outliers(inputs: JudgeInput) -> list[Finding]:
     scorer = _scorer(inputs)
     if not scorer.baseline.has_rivals:
         return []
-    margin = max(outlier_margin(inputs), thresholds.OUTLIER_NOISES * scorer.baseline.own_noise)
+    margin = outlier_margin(inputs)
     firsts = inputs.scored([exchange for exchange in inputs.greedy if not exchange.is_resumed])
     for what, is_chat in (("chats", True), ("raw prompts", False)):
         group = [(exchange, scores) for exchange, scores in firsts if bool(exchange.request.messages) == is_chat]

@@ -22,7 +22,9 @@ def outlier_rows(scores: Scores, margin: float) -> Mask:
 def outlier_margin(inputs: JudgeInput) -> float:
     """By the noise of most tokens, which a few outliers do not raise."""
     noise = min(fit_noise(inputs.choices(inputs.greedy)).scale, inputs.calibration.warn_at)
-    return max(thresholds.LEAST_OUTLIER_MARGIN_AT_A_FORK, thresholds.OUTLIER_NOISES * noise)
+    return max(
+        thresholds.LEAST_OUTLIER_MARGIN_AT_A_FORK, thresholds.OUTLIER_NOISES * max(noise, inputs.calibration.own_noise)
+    )
 
 
 def wrong_replies(inputs: JudgeInput, greedy: list[Exchange], level: Level) -> list[Finding]:

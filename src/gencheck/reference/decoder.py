@@ -18,7 +18,7 @@ class Decoder:
     """Rows may start at different lengths only if the model can be packed, since it then obeys position ids."""
 
     def __init__(self, reference: Reference, model_change: ModelChange = ModelChange()) -> None:  # noqa: B008 - frozen
-        self._reference, self._alteration = reference, model_change
+        self._reference, self._model_change = reference, model_change
         self._cache: dict[str, Any] = {}
         self._seen: torch.Tensor | None = None
         takes_it = "logits_to_keep" in inspect.signature(reference.model.forward).parameters
@@ -27,7 +27,7 @@ class Decoder:
     def next_logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
         """Feeds each row its new tokens."""
         reference, width = self._reference, max(map(len, rows))
-        with reference.lock, torch.inference_mode(), reference.rotary.altered([(slice(None), self._alteration)]):
+        with reference.lock, torch.inference_mode(), reference.rotary.altered([(slice(None), self._model_change)]):
             padded = [[_PADDING] * (width - len(row)) + list(row) for row in rows]
             new = torch.tensor(padded, device=reference.placement.device)
             self._seen = new if self._seen is None else torch.cat([self._seen, new], dim=1)

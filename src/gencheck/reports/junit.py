@@ -24,9 +24,9 @@ def render(run: Run) -> str:
     for trial in run.trials:
         outcome = {"pass": None, "fail": failure}.get(trial.outcome, "skipped")
         cases.append((words.trial_name(run, trial), outcome, ", ".join(trial.findings) or trial.note, trial.note))
-    if run.verdict == "inconclusive" or (run.verdict == "fail" and run.trials):
+    if run.verdict == "inconclusive" or (run.verdict == "fail" and run.trials):  # First, where CI shows it.
         details = "\n".join(filter(None, (run.reason, run.next_command and f"Next: {run.next_command}")))
-        cases.append(("verdict", "failure" if run.verdict == "fail" else "error", run.reason, details))
+        cases.insert(0, ("verdict", "failure" if run.verdict == "fail" else "error", run.reason, details))
     outcomes = [outcome for _, outcome, _, _ in cases]
     counts = {
         name: str(outcomes.count(tag))

@@ -35,6 +35,8 @@ class Calibration:
     four_bit_limit: float
     noise: float
     """The engine's own, under the hypothesis. With too few greedy tokens, what its precision gives."""
+    own_noise: float
+    """The reference's: its own rounding, or another date in its chat template."""
     healthy_outlier_rate: float
     outlier_rate: float
     """The same, or more if this engine makes more outliers on the main replies."""
@@ -114,6 +116,7 @@ def simulate_limits(
         warn_at=limit(precision),
         four_bit_limit=limit(ASSUMED_PRECISION),
         noise=simulated[_simulated(precision)],
+        own_noise=own_noise,
         healthy_outlier_rate=rate,
         outlier_rate=rate,
     )

@@ -30,16 +30,18 @@ class Step:
 
 
 class Generator:
+    decoder_type = Decoder
+
     def __init__(self, reference: Reference, faults: Mapping[str, Any] | None = None) -> None:
         self.reference, self.card, self.faults = reference, reference.card, dict(faults or {})
         scale = self.faults.get("rope-scale")
-        self._alteration = ModelChange(
+        self._model_change = ModelChange(
             rope_base=self.faults.get("rope-base"),
             rope_scale=None if scale == 1 else scale,
             rope_scaling="none" if scale == 1 else None,
             window=self.faults.get("attention-window"),
         )
-        if not reference.can(self._alteration):
+        if not reference.can(self._model_change):
             raise GencheckError(f"That fault does not apply to {self.card.name}; choose another.")
         self._last_prompt: list[int] = []
         self._in_flight: list[list[int]] = []
@@ -75,7 +77,7 @@ class Generator:
         goes_on = settings.ignore_eos or "eos-ignored" in faults
         ends = {*([] if goes_on else card.end_tokens), *(settings.stop_token_ids or [])}
         skip_special &= faults.get("eos-ignored") != "visible"
-        decoder, stream = Decoder(self.reference, self._alteration), TextStream(settings.stop or [])
+        decoder, stream = self.decoder_type(self.reference, self._model_change), TextStream(settings.stop or [])
         random, output = np.random.default_rng(None if settings.seed is None else settings.seed % 2**63), list[int]()
         while True:
             raw = self._logits(decoder, prompt, output, random)
@@ -110,9 +112,9 @@ class Generator:
             return np.where(np.arange(size) == self.card.vocabulary.encode_continuation("!")[0], 0.0, -1e4)
         if "salad" in self.faults and len(output) > 8:
             return random.normal(size=size)
-        if "wrong-position" in self.faults or self._alteration.window is not None:  # These need the whole sequence.
+        if "wrong-position" in self.faults or self._model_change.window is not None:  # These need the whole sequence.
             padding = [self.card.pad_id or 0] * 3 * ("wrong-position" in self.faults)
-            scores = self.reference.score([(Replay((*prompt, *output, *padding), ()), self._alteration)])[0]
+            scores = self.reference.score([(Replay((*prompt, *output, *padding), ()), self._model_change)])[0]
             logits = np.full(size, -1e4)
             logits[scores.top_ids[0]] = scores.top_logits[0]
             return logits

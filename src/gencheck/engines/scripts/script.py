@@ -17,6 +17,7 @@ from gencheck.readers.sources import Saved
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import DEFAULT_MAX_TOKENS, Request
+from gencheck.records.secrets import learn_keys
 
 MAX_OUTPUT_BYTES = 64 * 2**20
 
@@ -58,6 +59,7 @@ class ScriptEngine(Engine):
     def __init__(self, kind: str, command: str, options: EngineOptions) -> None:
         self.options = options
         self.words = split_command(command, options.python)
+        learn_keys(command)
         self.target = f"{kind}:{command}"
         self._has_worked = False
 
