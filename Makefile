@@ -4,6 +4,8 @@ INSTALLED := .venv/installed
 # The release that the tests are run with. Where it is not to be had, the package's own range applies.
 TORCH := torch==2.13.0
 
+MARKS ?= not long and not slow
+
 .PHONY: demo test lint engines test-engines bench bench-speed docs
 
 $(INSTALLED): pyproject.toml
@@ -22,7 +24,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test: lint
-	OMP_NUM_THREADS=1 GENCHECK_RIG_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 GENCHECK_RIG_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal \
+		-m "$(MARKS)"
 
 engines:
 	rig/build-llama-cpp.sh

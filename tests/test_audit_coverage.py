@@ -74,6 +74,7 @@ def test_reasoning_without_an_answer_is_not_a_pass(tmp_path):
     assert (run.verdict, run.coverage.not_judged) == ("inconclusive", {"reasoning-only": 2})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faults", [None, {"rope-base": 10_000}])
 def test_the_order_of_the_records_changes_nothing(monkeypatch, tiny_reference, tiny, tmp_path, faults):
     monkeypatch.setattr(batches, "REPLAYED_AT_ONCE", 8)

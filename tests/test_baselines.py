@@ -39,6 +39,7 @@ def test_the_whole_path_is_checked(baseline, healthy, kind):
     assert run.noise.tokens > 800
 
 
+@pytest.mark.slow
 def test_a_baseline_names_a_cause_that_it_holds(wordy_reference, command, tmp_path):
     command("record", "--model", wordy_reference.card.name, "--out", path := tmp_path / "baseline.json")
     with built_in(wordy_reference, "rope-base=10000") as url:
@@ -77,6 +78,7 @@ def test_a_broken_engine_is_not_trusted(tiny_reference, command, tmp_path, fault
     assert why in err
 
 
+@pytest.mark.slow
 def test_a_harmless_numeric_change_forks_and_passes(baseline, tiny):
     with built_in(reference_of(tiny, dtype="bfloat16")) as url:
         run = gencheck.run(url, baseline=baseline, precision="bf16")
@@ -85,6 +87,7 @@ def test_a_harmless_numeric_change_forks_and_passes(baseline, tiny):
     assert run.noise.tokens > 800
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("placeholder", "most"), [("{prompts}", 3), ("{prompt}", 24)])
 def test_a_script_is_launched_a_limited_number_of_times(baseline, healthy, monkeypatch, tmp_path, placeholder, most):
     monkeypatch.setenv("STAND_IN_URL", healthy)

@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.tiny import built_in
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_runs_the_main_job(tiny_reference, tiny, tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path / "site"]
     subprocess.run([*pip, Path(__file__).parent.parent], check=True)

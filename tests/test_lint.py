@@ -49,6 +49,7 @@ def test_declared_traps(lint, tmp_path):
     assert {finding.id for finding in run.findings} >= {"bos", "sampling-defaults", "rope-scale"}
 
 
+@pytest.mark.slow
 def test_a_gguf_file_against_its_source(lint):
     assert lint(gguf_file("f16"), "--model", SMOLLM)[0].findings == []
     run, _ = lint(gguf_file("f16", "no-stop"), "--model", SMOLLM)

@@ -39,9 +39,9 @@ def test_text_alone_is_enough(tiny_reference):
     [
         ("rope-base=23000", pytest.approx(23_000, rel=0.2)),
         ("rope-scale=1.7", pytest.approx(1.7, rel=0.05)),
-        ("attention-window=48", pytest.approx(48, rel=0.15)),
+        pytest.param("attention-window=48", pytest.approx(48, rel=0.15), marks=pytest.mark.slow),
         ("repetition-penalty=1.17", pytest.approx(1.17, abs=0.02)),
-        ("wrong-position", None),
+        pytest.param("wrong-position", None, marks=pytest.mark.slow),
         ("chat-template", None),
         ("constant-token", None),
         ("early-stop", None),
@@ -56,11 +56,13 @@ def test_a_fault_is_named_first(tiny_reference, fault, value):
     assert value is None or first.params["value"] == value
 
 
+@pytest.mark.slow
 def test_several_causes_at_once(tiny_reference):
     run = run_with(tiny_reference, "bos", "repetition-penalty=1.2", "rope-base=400000")
     assert sorted(problems(run)) == ["bos", "repetition-penalty", "rope-base"]
 
 
+@pytest.mark.slow
 def test_what_no_candidate_explains_stays_unexplained(wordy_reference):
     assert (
         {"salad", "unexplained"}
@@ -85,7 +87,7 @@ def test_a_hidden_penalty_is_a_setting_and_its_fix_is_tried(tiny_reference):
         ("parameter-ignored=repetition_penalty", "parameters", {"parameter": "repetition_penalty"}),
         ("parameter-ignored=seed", "parameters", {"parameter": "seed"}),
         ("prompt-truncated=300", "length", {"value": 300}),
-        ("attention-window=256", "length", {"value": 256}),
+        pytest.param("attention-window=256", "length", {"value": 256}, marks=pytest.mark.slow),
         ("stop-string", "stops", {}),
         ("cache", "cache", {}),
         ("batching", "concurrency", {}),
@@ -97,6 +99,7 @@ def test_a_check_finds_its_fault(tiny_reference, fault, check, params):
     assert {name: found.params[name] for name in params} == params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rope",
     [
@@ -114,6 +117,7 @@ def test_declared_scaling_that_is_not_applied(tmp_path, rope):
     assert (first.id, first.params.get("scaling")) == ("rope-scale", rope["rope_type"])
 
 
+@pytest.mark.slow
 def test_yarn_that_the_model_does_not_declare(tiny, tmp_path):
     scaled = make_model(tmp_path, rope={"rope_type": "yarn", "factor": 5.5, "original_max_position_embeddings": 1024})
     with built_in(reference_of(scaled)) as url:

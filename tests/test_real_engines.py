@@ -68,7 +68,9 @@ def test_the_snippet_in_a_bug_report_shows_the_fault(tmp_path):
     assert text == shown.seen != shown.expected
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in JUDGED_IN_CI else pytest.mark.long) for n in SAVED])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow if n in JUDGED_IN_CI else pytest.mark.long) for n in SAVED]
+)
 def test_saved_replies(name):
     setup = SETUPS[name.partition(".")[0]]
     assert_as_expected(gencheck.audit(SAVED_RUNS / f"{name}.json.gz", model=setup.model), setup)

@@ -54,6 +54,7 @@ def test_replay_equals_the_plain_pass(tmp_path, architecture):
     assert_like_the_plain_pass(reference, AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
 def test_streamed_weights_give_the_same_scores(name):
     reference = reference_of(name, max_memory=1_300_000_000)
@@ -74,6 +75,7 @@ def test_alterations_share_a_pass_and_equal_an_altered_model(tiny_reference, tmp
         np.testing.assert_allclose(together.chosen, tiny_reference.score([job])[0].chosen, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
 def test_a_gguf_file_on_its_own_is_the_same_model(name):
     file, source = reference_of(gguf_file("f16", model=name), max_memory=1_300_000_000), reference_of(name)
@@ -84,6 +86,7 @@ def test_a_gguf_file_on_its_own_is_the_same_model(name):
     np.testing.assert_allclose(ours.margins, theirs.margins, atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "kind", "tensor"),
     [

@@ -143,7 +143,13 @@ def test_redact_in_a_live_run(command, mock, files, mode, scope):
     assert MARKER not in files.text
 
 
-@pytest.mark.parametrize("fault", ["chat-template", "bos", "early-stop", "repetition-penalty=1.2", "salad"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "chat-template",
+        *(pytest.param(f, marks=pytest.mark.slow) for f in ("bos", "early-stop", "repetition-penalty=1.2", "salad")),
+    ],
+)
 def test_redact_with_a_cause_and_its_fix(tiny_reference, tiny, files, fault):
     chat = [{"role": "user", "content": f"{MARKER} one"}, {"role": "assistant", "content": f"{MARKER} two"}]
     prompts = [[*chat, {"role": "user", "content": f"{MARKER} {n}"}] for n in range(6)]

@@ -70,6 +70,7 @@ def test_one_token_never_fails_an_engine():
     assert outlier_chance(choices, 2, 0.003) == 1
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(seeds, st.sampled_from([0.03, 0.3, 0.55]))
 def test_an_honest_sampler_is_not_accused_however_noisy(seed, noise):

@@ -94,7 +94,9 @@ def verdict_of(tally, exchanges, reference=None):
 
 
 @pytest.fixture(
-    scope="module", params=[(), ("repetition-penalty=1.2", "stop-string", "cache")], ids=["healthy", "faulty"]
+    scope="module",
+    params=[pytest.param((), marks=pytest.mark.slow), ("repetition-penalty=1.2", "stop-string", "cache")],
+    ids=["healthy", "faulty"],
 )
 def diagnosis(request, tiny_reference, tiny):
     with built_in(tiny_reference, *request.param) as url:

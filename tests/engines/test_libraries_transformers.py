@@ -24,6 +24,7 @@ def engine(pair):
     return open_engine(pair, EngineOptions())
 
 
+@pytest.mark.slow
 def test_contract_in_a_worker():
     with open_engine(f"transformers:{SMOLLM}", EngineOptions(constructor={"dtype": "float32"})) as engine:
         check_contract(engine)

@@ -53,9 +53,8 @@ def require_sound_text(exchanges: list[Exchange], target: str, card: ModelCard |
     if len(closed) > 2 and all(has_ended(e, card) is False and not _reasons(e) for e in closed):
         raise _untrusted(target, "it never stops", for_chats)
     for group in _kinds(answered).values():
-        texts = Counter(
-            reply for e in group if len(reply := e.reply.text.strip()) >= thresholds.LEAST_COPIED_CHARACTERS
-        )
+        replies = [exchange.reply.text.strip() for exchange in group]
+        texts = Counter(reply for reply in replies if len(reply) >= thresholds.LEAST_COPIED_CHARACTERS)
         if (same := max(texts.values(), default=0)) > max(2, len(group) / 2):
             raise _untrusted(target, f"it gives the same reply to {same} different prompts")
 
