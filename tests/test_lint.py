@@ -62,3 +62,10 @@ def test_a_damaged_header_is_read_or_refused(tmp_path_factory, rest):
     path.write_bytes(b"GGUF\x03\0\0\0" + (1).to_bytes(8, "little") * 2 + rest)
     with pytest.raises(GencheckError, match="download it again"):
         read_gguf(path)
+
+
+def test_a_pass_says_that_the_tensors_were_not_checked(lint):
+    run, out = lint(gguf_file("f16"))
+    assert run.verdict == "pass"
+    assert "Not checked" in out
+    assert run.not_checked == ["Tensors: give --model SOURCE to compare them with the source model's."]

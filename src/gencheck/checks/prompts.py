@@ -66,7 +66,7 @@ def open_chats(random: Random) -> dict[str, list[Message]]:
 
 
 def closed_chats(random: Random) -> dict[str, tuple[list[Message], str]]:
-    """Questions whose answer ends firmly, each with that answer."""
+    """Questions whose answer clearly ends, each with that answer."""
     sentence, other = random.sample(_SENTENCES, 2)
     *examples, (country, city) = random.sample(_CAPITALS, 3)
     shots = [text for c, capital in examples for text in (f"Capital of {c}?", f"It is {capital}.")]

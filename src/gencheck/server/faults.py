@@ -12,7 +12,7 @@ class Kind(NamedTuple):
 
 
 FAULTS: dict[str, Kind] = {
-    "eos-ignored": Kind("hidden", "goes on after the end token, which is hidden or visible; stop_token_ids cures it"),
+    "eos-ignored": Kind("hidden", "goes on after the end token, which is hidden or visible; stop_token_ids fixes it"),
     "eos-suppressed": Kind(True, "masks the end token"),
     "eos-padding": Kind(True, "fills the text with the end token up to the limit"),
     "early-stop": Kind(9, "stops after this many tokens"),

@@ -18,6 +18,9 @@ _OUTLIER_PROBABILITY = 1e-4
 _SAMPLED_OUTLIER_PROBABILITY = 1e-8
 _RIVALS = 12
 _CLOSE_CALL = 2.0
+_TIE = 1e-4
+_FEWEST_REPLIES_TO_SPARE_ONE = 4
+_TOKENS_BEFORE_A_BREAK, _SURPRISE_AFTER_A_BREAK = 16, 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Choices:
 
     @property
     def agreement(self) -> float:
-        return float(np.mean(self.margins < 1e-4)) if len(self) else 1.0
+        return float(np.mean(self.margins < _TIE)) if len(self) else 1.0
 
     def log_likelihoods(self, scale: float, floor: float | None = None) -> Floats:
         floor = floor or (_OUTLIER_PROBABILITY if self.rivals.shape[1] <= _RIVALS else _SAMPLED_OUTLIER_PROBABILITY)
@@ -105,7 +108,7 @@ def excess_nats(choices: Choices, limit: float, *, spare_a_reply: bool = True) -
     if fit.scale <= limit:
         return 0.0
     gains = choices.by_reply(choices.log_likelihoods(fit.scale) - choices.log_likelihoods(limit))
-    return float(gains.sum() - (gains.max() if spare_a_reply and len(gains) >= 4 else 0))
+    return float(gains.sum() - (gains.max() if spare_a_reply and len(gains) >= _FEWEST_REPLIES_TO_SPARE_ONE else 0))
 
 
 def outlier_chance(choices: Choices, margin: float, rate: float) -> float:
@@ -136,5 +139,7 @@ def break_point(positions: Ints, margins: Floats, scale: float) -> int | None:
     surprise = np.minimum(margins[order] / scale, 8) - 0.7
     after = np.cumsum(surprise[::-1])[::-1]
     start = int(np.argmax(after)) if len(after) else 0
-    is_sharp = start >= 16 and after[start] > 16 and surprise[:start].mean() < 0
+    is_sharp = (
+        start >= _TOKENS_BEFORE_A_BREAK and after[start] > _SURPRISE_AFTER_A_BREAK and surprise[:start].mean() < 0
+    )
     return int(positions[order][start]) if is_sharp else None

@@ -97,29 +97,29 @@ class FlagSearch:
         return sorted(faults, key=lambda fault: len(self._changes(fault)))
 
     def _blamed(self, smallest: Combination, others: list[Combination]) -> Outcome:
-        changes, cures = self._changes(smallest), self._cures(smallest)
-        unless = _words(cures, " or ")
-        if not changes and not cures:  # The defaults fail, and it takes several flags to cure them.
-            cures = self._changes(self._where(lambda result: result.passed)[0])
-            unless = _words(cures)
-        reason = f"Generation is wrong with {_words(changes)}" + f", unless {unless} is set" * bool(cures)
+        changes, fixes = self._changes(smallest), self._fixes(smallest)
+        unless = _words(fixes, " or ")
+        if not changes and not fixes:  # The defaults fail, and it takes several flags to fix them.
+            fixes = self._changes(self._where(lambda result: result.passed)[0])
+            unless = _words(fixes)
+        reason = f"Generation is wrong with {_words(changes)}" + f", unless {unless} is set" * bool(fixes)
         reason += ". A second run confirmed it."
         if needed := {name: value for name, value in changes.items() if not self._was_tried_without(smallest, name)}:
             reason += f" It could not be tried without {_words(needed, ' or ')}."
         for other in others:
             reason += f" It is also wrong with {_words(self._changes(other))} ({self.tried(other).trial.findings[0]})."
-        return Outcome(reason, self.tried(smallest), list(changes.values()) or [smallest[name] for name in cures])
+        return Outcome(reason, self.tried(smallest), list(changes.values()) or [smallest[name] for name in fixes])
 
     def _was_tried_without(self, combination: Combination, name: str) -> bool:
         return any(self.tried(smaller).is_judged for smaller in self._without_one_of(combination, [name]))
 
-    def _cures(self, smallest: Combination) -> Combination:
+    def _fixes(self, smallest: Combination) -> Combination:
         """A fault may also need another flag to stay as it is, so each default is changed once."""
-        cures = {}
+        fixes = {}
         for name, values in self.specification.axes.items():
             others = (smallest | {name: value} for value in values[1:] if smallest[name] == values[0])
-            if cure := next(
+            if fix := next(
                 (other for other in filter(self.specification.allows, others) if self.tried(other).passed), None
             ):
-                cures[name] = cure[name]
-        return cures
+                fixes[name] = fix[name]
+        return fixes

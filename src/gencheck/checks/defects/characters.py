@@ -26,6 +26,17 @@ _SHORT_WORDS = frozenset(
     "has her him his how its may new not now old one our out own say see she the too two use was way who "
     "why you".split()
 )
+_BYTES_OF_A_CUT_CHARACTER = 3
+_FRAGMENT_LETTERS = 3
+# Text whose tokens were joined with spaces: nearly every stop follows one, and many words are fragments.
+_LEAST_SPACED_STOPS = 2
+_SPACED_STOP_SHARE = 0.8
+_FRAGMENT_SHARE = 0.3
+_LEAST_WORDS = 7
+# Characters to each space, frequent syllable and full stop. They tell glued English from code, hashes and host names.
+_GLUED_PER_SPACE = 40
+_ENGLISH_PER_SYLLABLE = 18
+_ENGLISH_PER_STOP = 16
 
 
 def broken_characters(sample: Sample) -> Defect | None:
@@ -35,7 +46,8 @@ def broken_characters(sample: Sample) -> Defect | None:
     if not text.isascii() and _ANY_DAMAGE.search(text):
         rules += _DAMAGE
     # A limit can fall inside a character.
-    judged = text if sample.ended_itself or len(text) - len(text.rstrip("\ufffd")) > 3 else text.rstrip("\ufffd")
+    whole = text.rstrip("\ufffd")
+    judged = text if sample.ended_itself or len(text) - len(whole) > _BYTES_OF_A_CUT_CHARACTER else whole
     for pattern, least, what in rules:
         matches = list(pattern.finditer(judged))
         is_topic = pattern.search(sample.prompt) or _ABOUT_ENCODING.search(sample.prompt)
@@ -46,15 +58,17 @@ def broken_characters(sample: Sample) -> Defect | None:
 
 def broken_spacing(sample: Sample) -> Defect | None:
     text = sample.text
-    if (" ." in text or " ," in text) and len(stops := _SPACED_STOP.findall(text)) >= 2:
+    if (" ." in text or " ," in text) and len(stops := _SPACED_STOP.findall(text)) >= _LEAST_SPACED_STOPS:
         words = [word for word in text.lower().split() if word.isalpha()]
-        fragments = sum(len(word) <= 3 and word not in _SHORT_WORDS for word in words)
-        every_stop = len(stops) >= 0.8 * (text.count(".") + text.count(","))
-        if every_stop and fragments > 0.3 * len(words) > 2 and not _ABOUT_SPACING.search(sample.prompt):
+        fragments = sum(len(word) <= _FRAGMENT_LETTERS and word not in _SHORT_WORDS for word in words)
+        every_stop = len(stops) >= _SPACED_STOP_SHARE * (text.count(".") + text.count(","))
+        is_in_fragments = len(words) >= _LEAST_WORDS and fragments > _FRAGMENT_SHARE * len(words)
+        if every_stop and is_in_fragments and not _ABOUT_SPACING.search(sample.prompt):
             return Defect("broken-text", 0, len(text), "has a space between every two tokens")
-    if text.count(" ") < len(text) / 40 and text.isascii() and (run := _GLUED_WORDS.search(text)):
-        is_language = len(_FREQUENT.findall(run[0])) > len(run[0]) / 18
-        if is_language and run[0].count(".") < len(run[0]) / 16 and not _ABOUT_SPACING.search(sample.prompt):
+    if text.count(" ") < len(text) / _GLUED_PER_SPACE and text.isascii() and (run := _GLUED_WORDS.search(text)):
+        is_language = len(_FREQUENT.findall(run[0])) > len(run[0]) / _ENGLISH_PER_SYLLABLE
+        has_few_stops = run[0].count(".") < len(run[0]) / _ENGLISH_PER_STOP
+        if is_language and has_few_stops and not _ABOUT_SPACING.search(sample.prompt):
             return Defect("broken-text", *run.span(), "has lost the spaces between its words")
     return None
 

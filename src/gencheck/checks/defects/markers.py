@@ -24,6 +24,10 @@ _ASKS_FOR_DIALOGUE = re.compile(
     r"dialog|conversation|\bchat|transcript|script|role|interview|exchange|example|prompt|\buser\b(?!:)|yaml|label",
     re.I,
 )
+# How many special tokens each innocent reason explains.
+_MOST_IN_AN_OPEN_FENCE = 4
+_MOST_IN_AN_EXPLANATION = 11
+_MOST_AT_THE_END = 2
 
 
 def special_tokens(sample: Sample) -> Defect | None:
@@ -35,7 +39,11 @@ def special_tokens(sample: Sample) -> Defect | None:
     if not found:
         return None
     quoted = [match.span() for match in _CODE.finditer(text)]
-    if quoted and text.count("```") % 2 and sum(match.start() > quoted[-1][0] for match in found) > 4:
+    if (
+        quoted
+        and text.count("```") % 2
+        and sum(match.start() > quoted[-1][0] for match in found) > _MOST_IN_AN_OPEN_FENCE
+    ):
         quoted.pop()  # A fence that the reply never closed does not excuse what ran on after it.
     found = [match for match in found if not any(start <= match.start() < end for start, end in quoted)]
     if "<think>" in text or sample.prompt.rstrip().endswith("<think>"):
@@ -44,7 +52,7 @@ def special_tokens(sample: Sample) -> Defect | None:
     in_prompt = _SPECIAL.findall(sample.prompt)
     is_templated = bool(in_prompt) and bool(_SPECIAL.match(sample.prompt.lstrip()))
     is_topic = _ABOUT_TOKENS.search(sample.prompt) or (in_prompt and not is_templated)
-    if not found or (is_topic and len(found) < 12):
+    if not found or (is_topic and len(found) <= _MOST_IN_AN_EXPLANATION):
         return None
     first, rest = found[0], text[found[0].end() :]
     token = first[0]
@@ -57,7 +65,7 @@ def special_tokens(sample: Sample) -> Defect | None:
     leftover = re.sub("|".join(map(re.escape, later)), "", rest).strip() if later else rest.strip()
     only_filler = all(_ENDS.fullmatch(t) or t in sample.end_tokens or _PADS.search(t) for t in later)
     if only_filler and (not leftover or any(other.startswith(leftover) for other in later)):
-        if len(found) <= 2:  # Some engines show the end token, which does no harm.
+        if len(found) <= _MOST_AT_THE_END:  # Some engines show the end token, which does no harm.
             return None
         if not text[: first.start()].strip():
             return Defect("constant-token", 0, len(text), f"is nothing but {token}", len(token), token)

@@ -24,6 +24,25 @@ _LONGEST_UNIT = 2000
 _LONG_RUN = re.compile(r"(.{1,8}?)\1{150,}", re.S)
 _NUMBER = re.compile(r"\d+")
 
+# Lengths are in characters. tests/data/healthy.jsonl holds the sound texts that they must let through.
+SHORTEST_LOOP = 16
+_LONGEST_TOKEN = 12
+_LONGEST_WORD_WITHOUT_SPACES = 4
+_LONGEST_PHRASE = 80
+_LONGEST_RULE = 300
+_LONGEST_SHOWN = 40
+_FIRST_TOKENS = 8
+_PROMPT_WORD_SHARE = 0.6
+_LEAST_REPEATS = 6
+_SHORTEST_ECHO = 60
+_GROWING_SHARE = 0.8
+# A drifting loop is told from the last words of a long reply: they are prose, and few of them or their pairs differ.
+_DRIFT_TAIL = 700
+_SHORTEST_DRIFT = 300
+_LEAST_DRIFT_WORDS = 50
+_DISTINCT_SHARE = 0.3
+_PROSE_SHARE = 0.75
+
 
 def _periodic_tail(text: str) -> tuple[int, int] | None:
     """The start and the period of the longest repetition that reaches the end."""
@@ -54,8 +73,12 @@ def _was_asked_for(unit: str, sample: Sample) -> bool:
         # The unit may be cut anywhere, so its ends are not whole words.
         words = re.findall(r"\w+", (unit * 2).lower())
         words = words[1:-1] or [bare]
-        named = sum(word in prompt for word in words) >= 0.6 * len(words) or bare[::-1] in prompt
-        if sample.ended_itself or (named and bare) or (len(bare) <= 4 and not bare.isascii()):
+        named = sum(word in prompt for word in words) >= _PROMPT_WORD_SHARE * len(words) or bare[::-1] in prompt
+        if (
+            sample.ended_itself
+            or (named and bare)
+            or (len(bare) <= _LONGEST_WORD_WITHOUT_SPACES and not bare.isascii())
+        ):
             return True
     return sample.ended_itself and bool(_ASKS_FOR_PATTERN.search(prompt))
 
@@ -64,33 +87,36 @@ def exact_loop(sample: Sample) -> Defect | None:
     text = sample.text.rstrip("\ufffd")
     # Whatever saved or printed the reply may have put white space after it.
     for body in dict.fromkeys((text, text.rstrip())):
-        if len(body) < 16 or not (found := _periodic_tail(body)):
+        if len(body) < SHORTEST_LOOP or not (found := _periodic_tail(body)):
             continue
         start, period = found
         unit, span = body[start : start + period], len(body) - start
         if span >= _least_span(unit, start, sample.ended_itself) and not _was_asked_for(unit, sample):
             return _stuck(unit, start, len(sample.text))
     # A run that the reply recovered from has to be longer than any rule or indentation.
-    if len(text) > 300 and text.count(text[len(text) // 2 :][:_PROBE]) > 6 and (run := _LONG_RUN.search(text)):
-        is_layout = set(run[1]) <= _RULE_CHARACTERS and len(run[0]) < 300
+    middle = text[len(text) // 2 :][:_PROBE]
+    if len(text) > _LONGEST_RULE and text.count(middle) > _LEAST_REPEATS and (run := _LONG_RUN.search(text)):
+        is_layout = set(run[1]) <= _RULE_CHARACTERS and len(run[0]) < _LONGEST_RULE
         if not is_layout and not _was_asked_for(run[1], sample):
             return _stuck(run[1], run.start(), run.end())
     return None
 
 
 def _least_span(unit: str, start: int, ended_itself: bool) -> int:
-    if len(unit) <= 12:
-        if start <= 8 and not (start and set(unit) <= _RULE_CHARACTERS - {"#", ".", " "}):
+    """The length from which a repetition is a fault. A reply that ended by itself may repeat for longer."""
+    if len(unit) <= _LONGEST_TOKEN:
+        if start <= _FIRST_TOKENS and not (start and set(unit) <= _RULE_CHARACTERS - {"#", ".", " "}):
             return max(16, 10 * len(unit)) if not ended_itself else max(30, 15 * len(unit))
         if set(unit) <= _RULE_CHARACTERS or set(unit) <= set("-|: "):
             return 130
         return max(100, 20 * len(unit)) if ended_itself else max(24 if unit.isspace() else 48, 10 * len(unit))
-    return max(300, 8 * len(unit)) if ended_itself else max(120, (4 if len(unit) < 80 else 3) * len(unit))
+    return max(300, 8 * len(unit)) if ended_itself else max(120, (4 if len(unit) < _LONGEST_PHRASE else 3) * len(unit))
 
 
 def _stuck(unit: str, start: int, end: int) -> Defect:
-    is_one_token = len(set(unit)) == 1 or unit.isspace() or (len(unit) <= 12 and len(unit.split()) == 1 and start <= 12)
-    shown = unit if len(unit) <= 40 else unit[:39] + "…"
+    is_first_word = max(len(unit), start) <= _LONGEST_TOKEN and len(unit.split()) == 1
+    is_one_token = len(set(unit)) == 1 or unit.isspace() or is_first_word
+    shown = unit if len(unit) <= _LONGEST_SHOWN else unit[: _LONGEST_SHOWN - 1] + "…"
     what = f"repeats {shown!r} {(end - start) // len(unit)} times"
     return Defect("constant-token" if is_one_token else "loop", start, end, what, start + 2 * len(unit), unit)
 
@@ -98,28 +124,29 @@ def _stuck(unit: str, start: int, end: int) -> Defect:
 def growing_echo(sample: Sample) -> Defect | None:
     """Each chunk of a stream held the whole text so far."""
     text = sample.text
-    if len(text) < 60 or text.count(text[:6]) < 6:
+    if len(text) < _SHORTEST_ECHO or text.count(text[:6]) < _LEAST_REPEATS:
         return None
     chunks = text.split(text[:6])[1:]
     growing = sum(len(b) > len(a) and b.startswith(a) for a, b in zip(chunks, chunks[1:], strict=False))  # noqa: RUF007
-    if growing >= max(5, 0.8 * (len(chunks) - 1)) and not any(chunk.endswith("\n") for chunk in chunks[:-1]):
+    nearly_all = max(_LEAST_REPEATS - 1, _GROWING_SHARE * (len(chunks) - 1))
+    if growing >= nearly_all and not any(chunk.endswith("\n") for chunk in chunks[:-1]):
         return Defect("broken-text", 0, len(text), "starts again after every token, as when whole texts are joined")
     return None
 
 
 def drifting_loop(sample: Sample) -> Defect | None:
     """Not an exact repeat, but nothing new is said any more."""
-    if sample.ended_itself or len(sample.text) < 300:
+    if sample.ended_itself or len(sample.text) < _SHORTEST_DRIFT:
         return None
-    tail = sample.text[-700:]
+    tail = sample.text[-_DRIFT_TAIL:]
     words = tail.split()
-    if len(words) < 50 or len(set(words)) > 0.3 * len(words):
+    if len(words) < _LEAST_DRIFT_WORDS or len(set(words)) > _DISTINCT_SHARE * len(words):
         return None
-    is_prose = sum(word.rstrip(".,!?:;").isalpha() for word in words) > 0.75 * len(words)
+    is_prose = sum(word.rstrip(".,!?:;").isalpha() for word in words) > _PROSE_SHARE * len(words)
     pairs = list(zip(*(_NUMBER.sub("0", tail).split()[skip:] for skip in (0, 1)), strict=False))
     asked = _ASKS_TO_REPEAT.search(sample.prompt) or _ASKS_FOR_PATTERN.search(sample.prompt)
     counts_on = _NUMBER.search(tail) and re.search(r"\d|count|table", sample.prompt, re.I)
-    if not is_prose or len(set(pairs)) > 0.3 * len(pairs) or asked or counts_on:
+    if not is_prose or len(set(pairs)) > _DISTINCT_SHARE * len(pairs) or asked or counts_on:
         return None
     start = len(sample.text) - len(tail)
     return Defect("loop", start, len(sample.text), "goes round the same few phrases", start + len(tail) // 3)
