@@ -30,7 +30,7 @@ test: lint
 engines:
 	rig/build-llama-cpp.sh
 	rig/install-programs.sh llama.cpp-9222 llama.cpp-8646 ollama-0.24.0
-	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii
+	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii litellm
 
 test-engines: $(INSTALLED) engines
 	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long

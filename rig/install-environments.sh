@@ -34,6 +34,10 @@ install_ctranslate2() {
     pip install "$torch" "transformers==5.27.1" ctranslate2
 }
 
+install_litellm() {
+    pip install "litellm[proxy]"
+}
+
 install_infer-check() {
     pip install infer-check==0.2.6
 }

@@ -7,10 +7,14 @@ from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CONDA_FORGE = 9222
 """The build of llama.cpp that CI installs."""
 
 SAVED_RUNS = Path(__file__).parent.parent / "tests" / "data" / "runs"
+CONVERT_TINY = Path(__file__).with_name("convert_tiny.py")
 HOME = Path(os.environ.get("GENCHECK_RIG", Path.home() / ".cache" / "gencheck-dev"))
 
 
@@ -38,4 +42,4 @@ def python_of(environment: str) -> Path:
 def model_folder(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"], ignore_patterns=["*/*"]))

@@ -1,8 +1,9 @@
 """Starts the servers that rig/install-environments.sh installs, each under its own interpreter."""
 
 import contextlib
+import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from gencheck.engines.launching import free_port
@@ -26,6 +27,23 @@ def transformers_serve(model: str = SMOLLM, *flags: str) -> contextlib.AbstractC
     port = free_port()
     command = [python_of("transformers-serve").with_name("transformers"), "serve", model, "--dtype", "float32"]
     return serving([*command, "--device", "cpu", "--host", "127.0.0.1", "--port", port, *flags], port, env=_QUIET)
+
+
+@contextlib.contextmanager
+def litellm_proxy(models: Mapping[str, str], key: str) -> Iterator[str]:
+    """`models` goes from a served name to `PROVIDER/NAME URL`."""
+    routes = [
+        {"model_name": name, "litellm_params": {"model": model, "api_base": f"{url}/v1", "api_key": "none"}}
+        for name, (model, url) in ((name, route.split()) for name, route in models.items())
+    ]
+    port, offline = free_port(), {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": key}
+    with tempfile.TemporaryDirectory() as home:
+        (config := Path(home, "config.yaml")).write_text(json.dumps({"model_list": routes}))
+        command = [python_of("litellm").with_name("litellm"), "--config", config, "--telemetry", "False"]
+        with serving(
+            [*command, "--host", "127.0.0.1", "--port", port], port, "/health/liveliness", _QUIET | offline
+        ) as url:
+            yield url
 
 
 @contextlib.contextmanager

@@ -127,7 +127,7 @@ def test_unusable_weights_are_refused_before_the_engine_is_asked(command, tiny, 
 
 
 def test_a_wrong_served_name(command):
-    with server(lambda h, _: h.send(200, REPLY)) as (url, _):
+    with server(lambda h, _: h.send(404, '{"error": "The model other does not exist"}')) as (url, _):
         assert_one_sentence(command("run", url, "--served-name", "other"), "set --served-name to served")
 
 

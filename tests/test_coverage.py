@@ -162,7 +162,8 @@ def test_a_pass_says_what_it_could_not_see(command, mock):
     )
 
 
-def test_the_next_command_settles_a_run_without_a_model(command, healthy, tiny):
+def test_the_next_command_settles_a_run_without_a_model(command, healthy, tiny, monkeypatch):
+    monkeypatch.setattr("gencheck.runner.served_model.model_on_this_machine", lambda _: None)
     status, out, err = command("run", healthy, "--depth", "quick", "--seed", 3)
     assert (status, "Without --model" in err) == (INCONCLUSIVE, True)
     words = shlex.split(next(line for line in out.splitlines() if line.startswith("Next: ")))[2:]
@@ -170,15 +171,7 @@ def test_the_next_command_settles_a_run_without_a_model(command, healthy, tiny):
     assert command(*words[:-1], tiny)[0] == PASS
 
 
-def test_checks_that_the_second_engine_does_not_get_are_listed(healthy, tiny):
-    second = gencheck.run(healthy, tiny, only="stops", against=healthy).against
-    assert second.verdict == "inconclusive"
-    assert "not sent to a second engine" in second.reason
-
-
-@pytest.mark.parametrize(
-    "failure", [["--baseline", "missing.json"], ["--prompts", "missing.txt"], ["--served-name", "x"]]
-)
+@pytest.mark.parametrize("failure", [["--baseline", "missing.json"], ["--prompts", "missing.txt"], ["--header", "x"]])
 def test_an_earlier_pass_does_not_stay_in_the_files(command, mock, files, failure):
     assert command("run", mock().url, "--baseline", RECORDED, *files.flags)[0] == PASS
     assert command("run", mock().url, *failure, *files.flags)[0] == COULD_NOT_RUN

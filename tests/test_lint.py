@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -6,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gencheck
+from gencheck.lint.end_tokens import KNOWN_TO_LLAMA_CPP
+from gencheck.model.card import read_card
 from gencheck.model.gguf_file import read_gguf
 from gencheck.records.errors import GencheckError
 from rig.ggufs import gguf_file
-from rig.paths import SMOLLM, model_folder
+from rig.paths import SMOLLM, converter, model_folder
 
 
 @pytest.fixture
@@ -69,3 +72,22 @@ def test_a_pass_says_that_the_tensors_were_not_checked(lint):
     assert run.verdict == "pass"
     assert "Not checked" in out
     assert run.not_checked == ["Tensors: give --model SOURCE to compare them with the source model's."]
+
+
+TURNS = "{%% for m in messages %%}<|im_start|>{{ m.role }}\n{{ m.content }}%s\n{%% endfor %%}"
+OPENING = "{% if add_generation_prompt %}<|im_start|>assistant\n{% else %}{{ '<|im_end|>' }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("closing", "ends"), [("<file_sep><|im_end|>", {"<|im_end|>"}), ("<file_sep>", {"<file_sep>", "<|im_end|>"})]
+)
+def test_a_turn_that_closes_with_two_tokens(command, tmp_path, closing, ends):
+    folder = small_files(tmp_path, tokenizer_config={"chat_template": TURNS % closing + OPENING})
+    assert set(read_card(str(folder)).end_tokens.values()) == ends
+    assert (command("lint", folder)[0] == 0) == (len(ends) == 1)
+
+
+def test_the_end_tokens_that_llama_cpp_knows_are_those_of_its_source():
+    source = (converter().with_name("src") / "llama-vocab.cpp").read_text()
+    listed = source.partition("tokens that cause end-of-generation")[2].partition("special_eog_ids.insert(t.second)")[0]
+    assert set(re.findall(r'^\s+\|\| t.first == "(.+?)"', listed, re.M)) == KNOWN_TO_LLAMA_CPP

@@ -1,10 +1,14 @@
 """The fast replay against the plain forward pass, and the decoder against transformers' own."""
 
+import re
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import gencheck
 from gencheck.model.card import read_card
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
@@ -12,12 +16,14 @@ from gencheck.records.request import Request
 from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.comparison import compare_tensors
 from gencheck.reference.decoder import Decoder
-from gencheck.reference.placement import choose_placement, room_in_container
-from gencheck.scorers.local import LocalScorer
+from gencheck.reference.matmul import tf32
+from gencheck.reference.options import Neighbour, ReferenceOptions
+from gencheck.reference.placement import choose_placement, free_memory, room_in_container
+from gencheck.scorers.local import LocalScorer, load_reference
 from gencheck.server.generator import Generator
 from rig.ggufs import gguf_file
 from rig.paths import GPT2, SMOLLM
-from tests.tiny import make_model, reference_of
+from tests.tiny import make_model, problems, reference_of
 from tests.tiny_decoder import TinyDecoder
 
 SHARED = (5, 1200, 1300, 1400)
@@ -59,7 +65,7 @@ def test_replay_equals_the_plain_pass(tmp_path, architecture):
 def test_streamed_weights_give_the_same_scores(name):
     reference = reference_of(name, max_memory=1_300_000_000)
     assert reference.placement.streamed
-    assert all(parameter.is_meta for parameter in reference.model.parameters())
+    assert sum(parameter.untyped_storage().nbytes() for parameter in reference.model.parameters()) < 100_000
     assert_like_the_plain_pass(reference, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
 
 
@@ -97,7 +103,7 @@ def test_a_gguf_file_on_its_own_is_the_same_model(name):
     ],
 )
 def test_damaged_tensors_are_named(damage, kind, tensor):
-    found, _ = compare_tensors(read_card(SMOLLM), str(gguf_file("f16", damage)), Listener())
+    found = compare_tensors(read_card(SMOLLM), str(gguf_file("f16", damage)), Listener()).damages
     assert {each.kind for each in found} == {kind}
     assert tensor in [each.tensor for each in found]
 
@@ -159,3 +165,56 @@ def test_what_the_engine_holds_in_a_container_is_not_free(tmp_path):
     assert room_in_container(tmp_path) == 8000
     (tmp_path / "memory.max").write_text("max\n")
     assert room_in_container(tmp_path) == float("inf")
+
+
+@pytest.mark.parametrize(
+    ("neighbour", "cpu", "gpu"),
+    [
+        (Neighbour(False, 8 * 10**9), 32e9, 20e9),
+        (Neighbour(True, 8 * 10**9), 22e9, 10e9),
+        (Neighbour(True), 32e9, 12e9),
+        (Neighbour(True, loads_for_each_request=True), 22e9, 10e9),
+    ],
+)
+def test_an_engine_on_this_machine_keeps_its_memory(monkeypatch, neighbour, cpu, gpu):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=32e9))
+    monkeypatch.setattr("gencheck.reference.placement.room_in_container", lambda: float("inf"))
+    for name, value in {"is_available": True, "device_count": 1, "mem_get_info": (20e9, 80e9)}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    assert free_memory(neighbour, 4 * 10**9) == {"cuda:0": gpu, "cpu": cpu}
+
+
+def test_progress_is_reported_layer_by_layer(tiny_reference):
+    shares, listener = [], Listener()
+    listener.progress = lambda share, _: shares.append(share)
+    tiny_reference.score([(replay, ModelChange()) for replay in REPLAYS], listener)
+    assert shares == [0.5, 1.0]
+
+
+def test_a_long_wait_is_announced_with_its_memory(tmp_path):
+    from transformers import AutoConfig
+
+    AutoConfig.for_model("llama").save_pretrained(tmp_path)  # Llama 2 7B's shape, with no weights.
+    notes, listener = [], Listener()
+    listener.note = notes.append
+    with pytest.raises(GencheckError, match="holds no weights"):
+        load_reference(read_card(str(tmp_path)), ReferenceOptions(max_memory=6 * 10**9), listener)
+    assert re.search(r"6.7B parameters .*streamed.* about 3.\d GB of memory.* about \d+ min", notes[0])
+
+
+def test_tf32_is_off_during_a_pass_and_put_back(tiny_reference):
+    seen = []
+    hook = tiny_reference.model.register_forward_pre_hook(
+        lambda *_: seen.append(torch.backends.cuda.matmul.fp32_precision)
+    )
+    with hook, tf32(on=True):
+        tiny_reference.score([(REPLAYS[0], ModelChange())])
+        assert (seen, torch.backends.cuda.matmul.fp32_precision) == (["ieee"], "tf32")
+
+
+def test_a_healthy_engine_passes_with_a_bfloat16_reference(tiny, healthy):
+    run = gencheck.run(healthy, tiny, depth="quick", dtype="bfloat16", precision="32")
+    exact = gencheck.run(healthy, tiny, depth="quick", precision="32")
+    assert (run.verdict, problems(run)) == ("pass", [])
+    assert exact.noise.measured < run.noise.measured < run.noise.limit
+    assert run.noise.expected["bf16"] == pytest.approx(exact.noise.expected["bf16"], rel=0.3)

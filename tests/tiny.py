@@ -40,14 +40,20 @@ def _tokenizer(size):
 
 
 def make_model(folder, model_type="llama", rope=None, **changes):
-    """Its output layer is sharpened, and favours whole English words, so that it has opinions and writes text."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 100_000.0, **(rope or {})}}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | rope | changes))
-    source, tokenizer = _tokenizer(model.config.vocab_size)
+    return save_model(model, folder)
+
+
+def save_model(model, folder):
+    """Its output layer is sharpened, and favours whole English words, so that it has opinions and writes text."""
+    import torch
+
+    _, tokenizer = _tokenizer(size := model.config.get_text_config().vocab_size)
     words = [
         token
         for piece, token in tokenizer["model"]["vocab"].items()
@@ -59,6 +65,11 @@ def make_model(folder, model_type="llama", rope=None, **changes):
         head.zero_()
         head[words[:400]] = kept
     model.save_pretrained(folder)
+    return save_tokenizer(folder, size)
+
+
+def save_tokenizer(folder, size):
+    source, tokenizer = _tokenizer(size)
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
     return str(folder)

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from gencheck.checks.prober import ProbePlan
 from gencheck.engines.base import DEFAULT_TIMEOUT, EngineOptions
+from gencheck.engines.headers import parse_headers
 from gencheck.engines.opening import Launch
 from gencheck.judging.loading import ScorerSource
 from gencheck.judging.pipeline import Criteria
@@ -38,6 +39,8 @@ class Options:
     trust_remote_code: bool = False
 
     served_name: str | None = None
+    header: Sequence[str] = field(default=(), repr=False)
+    """Each is `NAME: VALUE`."""
     python: str | None = None
     engine_options: Mapping[str, Any] = field(default_factory=dict)
     timeout: float = DEFAULT_TIMEOUT
@@ -63,6 +66,7 @@ class Options:
 
     def __post_init__(self) -> None:
         learn_keys(self.launch, self.reference, self.against, repr(dict(self.engine_options)))
+        self.key  # noqa: B018 - a bad header is refused now
         for name, allowed in (("depth", get_args(Depth)), ("precision", PRECISIONS), ("dtype", DTYPES)):
             if getattr(self, name) not in (None, *allowed):
                 raise GencheckError(f"{getattr(self, name)!r} is no {name}; choose from {', '.join(allowed)}.")
@@ -79,8 +83,12 @@ class Options:
             raise GencheckError("--weights needs a reference on this machine; leave --reference out.")
 
     @property
+    def key(self) -> ApiKey:
+        return ApiKey(headers=parse_headers(self.header, (self.model, self.served_name)))
+
+    @property
     def for_engine(self) -> EngineOptions:
-        return EngineOptions(self.model, self.served_name, self.timeout, self.python, self.engine_options)
+        return EngineOptions(self.model, self.served_name, self.timeout, self.python, self.engine_options, self.key)
 
     @property
     def for_launch(self) -> Launch | None:
@@ -93,7 +101,7 @@ class Options:
     def for_scorer(self, target: object = None) -> ScorerSource:
         """`target` is the engine under test, whose API key the reference does not get."""
         local = ReferenceOptions(self.device, self.dtype, self.max_memory, self.weights)
-        key = ApiKey.for_second_server("GENCHECK_REFERENCE_API_KEY", self.reference, target or self.launch)
+        key = self.key.for_second_server("GENCHECK_REFERENCE_API_KEY", self.reference, target or self.launch)
         return ScorerSource(
             self.model or self.weights, local, self.trust_remote_code, self.reference, key, self.timeout
         )
@@ -105,6 +113,7 @@ class Options:
         """`others` are the keywords that are no field here, such as the prompts and the files to write."""
         defaults, names = Options(), [each.name for each in fields(self) if each.name not in ("requests", "shrink")]
         changed = {name: getattr(self, name) for name in names if getattr(self, name) != getattr(defaults, name)}
+        changed["header"] = [f"{name}: VALUE" for name, _ in self.key.headers]
         return Rerun(words, changed | others)
 
     def new_run(self, command: str) -> Run:

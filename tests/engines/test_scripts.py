@@ -233,3 +233,21 @@ def test_a_prompt_that_cannot_be_an_argument_is_refused_alone():
 def test_a_command_that_cannot_work_is_refused(kind, command, complaint):
     with pytest.raises(GencheckError, match=re.escape(complaint)):
         opened(kind, command, model=None)
+
+
+# As optimum-habana's launcher treats its arguments.
+SPAWN = """import subprocess, sys
+words = [f'"{w}"' if " " in w and '"' not in (w[0], w[-1]) else w for w in sys.argv[1:]]
+sys.exit(subprocess.run(" ".join(words), shell=True, executable="bash").returncode)
+"""
+
+
+@pytest.mark.parametrize(("kind", "command"), [("habana", HABANA), ("cmd", OWN + " -- {prompt}")])
+def test_prompts_reach_a_script_whole_through_gaudi_spawn(behind, tmp_path, kind, command):
+    (launcher := tmp_path / "gaudi_spawn.py").write_text(SPAWN)
+    prompts = [AWKWARD, f'"a" ; touch {tmp_path}/ran\n$(touch {tmp_path}/ran) "']
+    engine = SCRIPTS[kind](f"{launcher} {command}", EngineOptions(model="m"))
+    list(engine.generate_each([Request.raw(prompt, temperature=0) for prompt in prompts]))
+    assert ({body["prompt"] for body in behind.bodies}, (tmp_path / "ran").exists()) == (set(prompts), False)
+    with pytest.raises(GencheckError, match="use one node"):
+        SCRIPTS[kind](f"{launcher} --hostfile hosts {command}", EngineOptions(model="m"))

@@ -6,7 +6,8 @@ import pytest
 
 from tests.engines.real_servers import ASK, CHAT, COUNT, HOT
 from tests.engines.standins.captured import replay
-from tests.engines.standins.loopback import Answer
+from tests.engines.standins.loopback import Answer, Log
+from tests.engines.standins.mlx_lm import mlx_lm
 from tests.engines.standins.opened import opened
 from tests.engines.standins.sglang import sglang
 from tests.engines.standins.strict_openai import old_vllm, trtllm_serve
@@ -74,18 +75,40 @@ def test_sglang_offers_a_seed_only_where_it_acts():
         assert seeded.generate(HOT).call.body["sampling_params"]["sampling_seed"] == 1
 
 
-@pytest.mark.parametrize(
-    ("started", "precision"),
-    [
-        ({"dtype": "auto"}, None),
-        ({"dtype": "bfloat16"}, "bf16"),
-        ({"dtype": "bfloat16", "quantization": "fp8"}, "fp8"),
-        ({"dtype": "float16", "quantization": "gptq"}, None),
-    ],
-)
-def test_sglang_reports_its_precision(started, precision):
-    with opened(sglang(**started)) as engine:
-        assert engine.info.precision == precision
+def test_min_p_never_reaches_a_deterministic_sglang():
+    with opened(log := Log(sglang(enable_deterministic_inference=True))) as engine:
+        assert not engine.info.can("min_p")
+        assert engine.generate(HOT.but(min_p=0.7)).refused
+    assert [call for call in log.calls if call[0] == "POST"] == []
+
+
+def test_an_adapter_is_asked_for_on_the_native_route_too():
+    real, cards = (
+        sglang(),
+        [{"id": name, "owned_by": "sglang", "parent": parent} for name, parent in (("m", None), ("a", "m"))],
+    )
+    for name, adapter in (("m", None), ("a", "a")):
+        with opened(
+            lambda *call: {"data": cards} if call[1] == "/v1/models" else real(*call), served_name=name
+        ) as engine:
+            assert engine.generate(COUNT).call.body.get("lora_path") == adapter
+    for name in (None, "a"):
+        with opened(tgi(), served_name=name) as engine:
+            assert engine.generate(COUNT).call.body["parameters"].get("adapter_id") == name
+
+
+@pytest.mark.parametrize("cached", [[], ["some/model"], ["some/model", "other/model"]])
+def test_mlx_lm_is_not_made_to_load_another_model(cached):
+    with opened(mlx_lm(cached), model="some/model") as engine:
+        replies = [engine.generate(request.but(logprobs=True, top_logprobs=20, top_k=-1)) for request in (COUNT, CHAT)]
+    assert [(reply.error, reply.call.body["model"]) for reply in replies] == [(None, "default_model")] * 2
+
+
+def test_tgis_failed_generation_is_no_refusal():
+    real = tgi()
+    with opened(lambda *call: Answer({"error": "CUDA error"}, 424) if call[0] == "POST" else real(*call)) as engine:
+        reply = engine.generate(COUNT)
+    assert (reply.error_status, reply.refused) == (424, False)
 
 
 def test_tgi_stays_greedy_when_truncation_is_given_too():

@@ -1,15 +1,15 @@
 """Judges a run file again. What cannot be judged again stands as that run found it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 
-from gencheck.checks.base import Judgement, Skip
+from gencheck.checks.base import Judgement
 from gencheck.checks.table import selected
 from gencheck.followup.fixes import with_penalty_settled
 from gencheck.followup.steps import follow_up
-from gencheck.judging.loading import ScorerLoader, ScorerSource
+from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import calibrate, conclude, judge, list_findings, tally_of_causes
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
@@ -23,25 +23,17 @@ SAVED_FINDINGS = "saved findings"
 _FROM_THE_LEDGER = ("engine-error", "refused")
 
 
-def audit_run(
-    earlier: Run,
-    options: Options,
-    listener: Listener,
-    rerun: Rerun | None = None,
-    *,
-    source: ScorerSource | None = None,
-    not_asked: Mapping[str, Skip] = {},
-) -> Run:
+def audit_run(earlier: Run, options: Options, listener: Listener, rerun: Rerun | None = None) -> Run:
     """Every check whose requests the run holds judges them again."""
     model = options.model or (earlier.model if _awaits_its_model(earlier) else None)
     options = replace(options, model=model, precision=options.precision or earlier.precision)
-    run, criteria = options.new_run("run" if model or source else "audit"), options.for_judging(rerun)
+    run, criteria = options.new_run("run" if model else "audit"), options.for_judging(rerun)
     run.engine, run.depth, run.seed, run.interrupted = earlier.engine, earlier.depth, earlier.seed, earlier.interrupted
     run.exchanges = [exchange.model_copy(update={"tokens": None}) for exchange in earlier.exchanges]
-    asked = {*not_asked, *(exchange.check for exchange in run.exchanges)}
+    asked = {exchange.check for exchange in run.exchanges}
     checks = [check for check in selected("deep", options.only) if check.depth == "quick" or check.name in asked]
 
-    loader = ScorerLoader(source or options.for_scorer(), listener)
+    loader = ScorerLoader(options.for_scorer(), listener)
     loader.start(run.engine, datetime.fromisoformat(earlier.started).astimezone())
     diagnosis = with_penalty_settled(
         calibrate(loader.inputs(run.exchanges, run.engine), criteria, listener), run.exchanges
@@ -54,7 +46,7 @@ def audit_run(
         )
         return bool(can_be) and whole.issuperset(finding.exchanges)
 
-    tally = judge(inputs, checks, listener, not_asked) + tally_of_causes(diagnosis, loader.weights_judgements)
+    tally = judge(inputs, checks, listener) + tally_of_causes(diagnosis, loader.weights_judgements)
     tally += tally_of_earlier_run(earlier, is_judged_again)
     run.reference = inputs.scorer.description if inputs.scorer else None
     list_findings(run, tally)

@@ -14,10 +14,17 @@ from gencheck.scorers.prompt_edits import (
     OtherTokenizer,
     OwnTemplate,
     PromptEdit,
+    RawAsChat,
 )
 
 ANOTHER_DATE = "The engine writes another date into the chat template, which is harmless."
 
+RAW_AS_CHAT = "raw prompts wrapped as chats"
+
+_RAW_FIX = (
+    "Chats are not affected. For raw prompts, use a route that passes them on; in LiteLLM, the providers openai/ and "
+    "hosted_vllm/ do."
+)
 _TEMPLATE_FAULTS = {
     "system prompt lost": "leaves the model's default system prompt out of chats",
     "system prompt added": "puts a system prompt of its own into chats",
@@ -43,6 +50,10 @@ def template_forms(card: ModelCard) -> Iterator[Cause]:
     for kind, what in _TEMPLATE_FAULTS.items():
         edit = OtherTemplate(kind) if kind in (NO_TEMPLATE, *TEMPLATE_FAMILIES) else OwnTemplate(kind)
         yield Cause("chat-template", f"The engine {what}.", edited_prompt(edit), {"kind": kind})
+    summary = "Raw prompts reach the model as a user's message, as some gateways send them."
+    yield Cause(
+        "chat-template", summary, edited_prompt(RawAsChat()), {"kind": RAW_AS_CHAT}, "warning", "settings", fix=_RAW_FIX
+    )
 
 
 def bos_cause(card: ModelCard, kind: str, token: int, edit: PromptEdit) -> Cause:

@@ -228,6 +228,7 @@ class _Search:
             severity=cause.severity,
             blame=cause.blame,
             summary=summary,
+            fix=cause.fix,
             params={**cause.params, "gain": round(found.gain, 1)},
             exchanges=[exchange.id for exchange in shown],
             evidence=Evidence(spot=spot, measures=measures, prompts=cause.prompts, fit=cause.curve),

@@ -41,6 +41,8 @@ class Cause:
     curve: list[tuple[float, float]] = field(default_factory=list)
     excludes: frozenset[str] = frozenset()
     """Exchanges that it spoils in a way that cannot be replayed."""
+    fix: str = ""
+    """Where the usual one for its id would not do."""
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ class Prober:
         if not self.exchanges or not all(exchange.reply.refused for exchange in self.exchanges):
             return
         error, status = self.exchanges[0].reply.error or "", self.exchanges[0].reply.error_status
-        step = "check the URL" if status in _NO_SUCH_ROUTE else "see its log"
+        step = "check the URL" if status in _NO_SUCH_ROUTE else "see its log, and whether it wants an API key"
         if "model" in error.lower():
             step = "set --served-name to the name that it serves"
         raise EngineError(f"{self.info.target} refused every request ({error}); {step}.")
@@ -146,9 +146,10 @@ class Prober:
             raise EngineLost(self.lost)
         first = 1 + max((int(e.id.rpartition("-")[2]) for e in self.exchanges if e.check == check), default=0)
         requests = [self.for_route(probe.request) for probe in probes]
-        replies = _lazily(ask, requests)
+        replies, began = _lazily(ask, requests), time.monotonic()
         for number, (probe, request) in enumerate(zip(probes, requests, strict=True), first):
             self.listener.stage(f"Asking the engine: {check}, request {number}")
+            self.listener.progress((number - first) / len(probes), time.monotonic() - began)
             exchange = Exchange(id=f"{check}-{number}", check=check, probe=probe.name, request=request, reply=Reply())
             exchange.notes, exchange.derived_from, started = dict(probe.notes), probe.derived_from, time.monotonic()
             self.without_reply.append(exchange)

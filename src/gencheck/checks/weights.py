@@ -1,11 +1,16 @@
 """The engine's weight file against the source model."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from gencheck.checks.base import Judgement, Skip
 from gencheck.model.card import ModelCard
 from gencheck.records.events import Listener
 from gencheck.records.finding import Evidence, Finding, Measure
+
+if TYPE_CHECKING:
+    from gencheck.reference.comparison import Damage
 
 NAME, NOT_COMPARED = "weights", "other tensors"
 
@@ -18,35 +23,47 @@ _WHAT = {
     "another shape": "have another shape",
     "changed": "differ by more than quantisation explains",
 }
+_UNLOADABLE = ("NaN", "missing", "another shape")
+_MOST_LISTED = 3
 
 
 def compare_weights(card: ModelCard, path: str, listener: Listener) -> dict[str, Judgement]:
-    from gencheck.reference.comparison import Damage, compare_tensors
+    from gencheck.reference.comparison import compare_tensors
 
     listener.stage("Comparing the weights with the source model")
-    by_kind: dict[str, list[Damage]] = defaultdict(list)
-    damages, not_compared = compare_tensors(card, path, listener)
-    for damage in damages:
+    comparison, by_kind = compare_tensors(card, path, listener), defaultdict(list)
+    for damage in comparison.damages:
         by_kind[damage.kind].append(damage)
-    findings = []
-    for kind, damaged in by_kind.items():
-        names = [damage.tensor + (f" (holds {damage.holds})" if damage.holds else "") for damage in damaged]
-        listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-        worst = max(damaged, key=lambda damage: damage.error)
-        measures = [Measure(name="relative error", value=worst.error, limit=worst.allowed)] if worst.allowed else []
-        findings.append(
-            Finding(
-                id="weights",
-                blame="model" if kind == "another shape" else "engine",
-                summary=f"Tensors in the engine's weight file {_WHAT[kind]}: {listed}.",
-                params={"value": len(damaged), "kind": kind, "tensors": [damage.tensor for damage in damaged]},
-                evidence=Evidence(measures=measures),
-            )
-        )
-    judgements = {NAME: Judgement("each tensor against the source model", findings)}
-    if not_compared:
-        note = (
-            f"{len(not_compared):,} were not compared, such as {not_compared[0]}; the two files store them differently"
-        )
+    findings = [_finding(kind, damaged) for kind, damaged in by_kind.items()]
+    judgements = {NAME: Judgement(f"{comparison.compared:,} tensors against the source model", findings)}
+    if left := comparison.not_compared:
+        note = f"{len(left):,} were not compared, such as {left[0]}, since the file may store them in another layout"
         judgements[NOT_COMPARED] = Judgement.of_skip(Skip(note))
     return judgements
+
+
+def can_be_the_reference(judgements: Mapping[str, Judgement]) -> bool:
+    """A tensor that was not understood would make the reference wrong, and the engine would get the blame."""
+    is_whole = not any(found.params["kind"] in _UNLOADABLE for found in judgements[NAME].findings)
+    return is_whole and NOT_COMPARED not in judgements
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {more} more" if (more := len(items[_MOST_LISTED:])) else "")
+
+
+def _named(damage: "Damage") -> str:
+    experts = f" (expert {_some(list(map(str, damage.experts)))})" if damage.experts else ""
+    return damage.tensor + (f" (holds {damage.holds})" if damage.holds else experts)
+
+
+def _finding(kind: str, damaged: list["Damage"]) -> Finding:
+    worst = max(damaged, key=lambda damage: damage.error)
+    measures = [Measure(name="relative error", value=worst.error, limit=worst.allowed)] if worst.allowed else []
+    return Finding(
+        id="weights",
+        blame="model" if kind == "another shape" else "engine",
+        summary=f"Tensors in the engine's weight file {_WHAT[kind]}: {_some(list(map(_named, damaged)))}.",
+        params={"value": len(damaged), "kind": kind, "tensors": [damage.tensor for damage in damaged]},
+        evidence=Evidence(measures=measures),
+    )

@@ -9,7 +9,7 @@ import threading
 
 import click
 
-from gencheck.cli import inspecting, judging, serving, sweeping
+from gencheck.cli import device, inspecting, judging, serving, sweeping
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.secrets import learn_keys, without_keys
 
@@ -29,7 +29,7 @@ def cli() -> None:
     """
 
 
-for command in (*judging.COMMANDS, *sweeping.COMMANDS, *inspecting.COMMANDS, *serving.COMMANDS):
+for command in (*judging.COMMANDS, *sweeping.COMMANDS, *inspecting.COMMANDS, *serving.COMMANDS, *device.COMMANDS):
     cli.add_command(command)
 
 

@@ -22,7 +22,7 @@ GIT_BISECT_SKIP, GIT_BISECT_STOP = 125, 128
 @shared.raw
 @shared.sampling
 @click.option("--repeat", type=click.IntRange(1, 10_000), help="Send each of your prompts this many times.")
-@click.option("--against", metavar="TARGET", help="Send the same requests to a second engine too.")
+@click.option("--against", metavar="TARGET", help="Make the same checks on a second engine too.")
 @click.option("--concurrency", type=click.IntRange(1, 64), help="The most requests in flight at once (4).")
 @click.option("--collect-only", is_flag=True, help="Only collect replies into --out, for audit to judge elsewhere.")
 @click.option("--git-bisect", is_flag=True, help="Exit with 125 when there is no verdict, for git bisect run.")
@@ -33,8 +33,8 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
     """Probe a live engine, and give the verdict and the cause.
 
     TARGET is a URL, or KIND:ARGUMENT such as transformers:MODEL, llama-cpp:FILE, python:module:function or
-    cmd:COMMAND. An API key is read from GENCHECK_API_KEY or OPENAI_API_KEY. The sampling options apply to
-    your own prompts.
+    cmd:COMMAND. Without --model, the model that the engine names is used if it is on this machine. An API key is read
+    from GENCHECK_API_KEY or OPENAI_API_KEY. The sampling options apply to your own prompts.
     """
     from gencheck import api
     from gencheck.cli.screen import reported

@@ -71,6 +71,7 @@ judging = together(
 
 engine = together(
     click.option("--served-name", metavar="NAME", help="The engine's name for the model, if it serves several."),
+    click.option("--header", multiple=True, metavar="'NAME: VALUE'", help="Send this with every request."),
     click.option("--launch", metavar="COMMAND", help="Start this server first; {port} stands for a free port."),
     click.option("--launch-log", metavar="FILE", help="Where to keep its log. By default, a temporary file."),
     click.option("--python", metavar="PATH", help="The interpreter under which a library engine runs."),

@@ -22,6 +22,7 @@ class ServerEngine(Engine):
         self.info = self.describe()
         self.info.target = transport.url
         self.info.needs_key = transport.has_key
+        self.info.headers = [name for name, _ in transport.key.headers]
 
     @classmethod
     @abstractmethod
@@ -53,7 +54,7 @@ class ServerEngine(Engine):
         except ErrorReply as error:
             reply = Reply(error=str(error), refused=error.refused)
         reply.seconds = round(time.monotonic() - started, 3)
-        reply.call = Call(url=self.transport.url + path, body=body)
+        reply.call = Call(url=self.transport.url + self.transport.route(path), body=body)
         return reply
 
     def _decoded(self, request: Request, events: list[Any]) -> Reply:

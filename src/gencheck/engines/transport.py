@@ -1,9 +1,12 @@
 """HTTP to an engine: time-outs, size limits, the API key, and retries after a transient failure."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import cached_property
+from http import HTTPStatus
 from itertools import islice, takewhile
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -40,12 +43,18 @@ class ErrorReply(Exception):
 
     @property
     def refused(self) -> bool:
-        return 400 <= self.status < 500 or self.status == 501
+        """TGI answers a generation that failed with 424."""
+        return (400 <= self.status < 500 and self.status != HTTPStatus.FAILED_DEPENDENCY) or self.status == 501
 
 
 def is_local(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+
+
+def is_on_this_machine(target: str) -> bool:
+    """A library or a script always is."""
+    return not re.match("https?://", target, re.I) or is_local(target)
 
 
 class Transport:
@@ -62,11 +71,14 @@ class Transport:
             path = parts.path.rstrip("/")
             for ending in _ROUTE_ENDINGS:
                 path = path.removesuffix(ending)
+            self._is_whole_route = parts.path.rstrip("/").endswith("/completions")
+            headers = httpx2.Headers({"Authorization": f"Bearer {self._key}"} if self._key else {})
+            headers.update(httpx2.Headers(list(self.key.headers)))
             root = f"{parts.scheme}://{parts.netloc}{path.removesuffix('/v1')}"
             self._client = httpx2.Client(
                 base_url=root,
                 params=parts.query,
-                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                headers=headers,
                 trust_env=not is_local(url),
                 verify=parts.scheme.lower() == "https" or not is_local(url),  # Loading certificates takes a while.
                 # Servers drop idle connections while the reference works, which would look like a failure.
@@ -76,6 +88,7 @@ class Transport:
             raise GencheckError(f"{url} is not a usable URL ({error}); write it as http://HOST:PORT.") from None
         self.url = root.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
         self._given = parts._replace(path=path.removesuffix("/v1"))
+        self._is_versioned = path.endswith("/v1")
         self._seen: dict[str, Any] = {}
         self.failed_looks: dict[str, int] = {}
         """From a path to the HTTP status of its error."""
@@ -86,6 +99,18 @@ class Transport:
             self._given._replace(path=self._given.path.removesuffix(ending)).geturl(), self.timeout, self.key
         )
 
+    @cached_property
+    def _adds_v1(self) -> bool:
+        """Some hosts put OpenAI's routes directly under another path, such as /v1beta/openai."""
+        if self._is_versioned or self._is_whole_route or not self._given.path:
+            return self._is_versioned or not self._is_whole_route
+        if lists := [path for path in ("/v1/models", "/models") if "data" in _as_object(self._look(path))]:
+            return lists[0] == "/v1/models"
+        return not re.search(r"/v\d|/deployments/", self._given.path)
+
+    def route(self, path: str) -> str:
+        return path.removeprefix("/v1") if path.startswith("/v1/") and not self._adds_v1 else path
+
     @property
     def has_key(self) -> bool:
         return self._key is not None
@@ -95,6 +120,9 @@ class Transport:
 
     def look(self, path: str, *, fresh: bool = False) -> Any:
         """A harmless GET, remembered: the JSON, else the text, or None if the route gives an error."""
+        return self._look(self.route(path), fresh=fresh)
+
+    def _look(self, path: str, *, fresh: bool = False) -> Any:
         if fresh or path not in self._seen:
             try:
                 self._seen[path] = _json_or_text(self._call("GET", path, None, _text, []))
@@ -103,12 +131,11 @@ class Transport:
         return self._seen[path]
 
     def look_object(self, path: str) -> dict[str, Any]:
-        found = self.look(path)
-        return found if isinstance(found, dict) else {}
+        return _as_object(self.look(path))
 
     def post(self, path: str, body: Any, failures: list[Exception] | None = None) -> Any:
         """`failures` gets the server errors and resets that were retried."""
-        return self._parse(self._call("POST", path, body, _text, [] if failures is None else failures))
+        return self._parse(self._call("POST", self.route(path), body, _text, [] if failures is None else failures))
 
     def post_if_offered(self, path: str, body: Any) -> Any:
         """For routes that only add information."""
@@ -124,7 +151,7 @@ class Transport:
             events = takewhile(lambda data: data.strip() != "[DONE]", event_data(chunks))
             return list(map(self._parse, islice(events, abort_after)))
 
-        return self._call("POST", path, body, read, [] if failures is None else failures)
+        return self._call("POST", self.route(path), body, read, [] if failures is None else failures)
 
     def _parse(self, text: str) -> Any:
         parsed = _json_or_text(text)
@@ -192,8 +219,10 @@ class Transport:
             text = _text(self._bounded(response, timeout))
         # A gateway may forbid routes that it does not know, so only the routes that we need count.
         if status in (401, 403) and method == "POST":
-            problem = "refused the API key" if self._key else "wants an API key"
-            raise EngineError(f"{self.url} {problem} (HTTP {status}); put the right one in {self.key.variables[0]}.")
+            problem = "refused the API key" if self._key or self.key.headers else "wants an API key"
+            raise EngineError(
+                f"{self.url} {problem} (HTTP {status}); put the right one in {self.key.variables[0]} or a --header."
+            )
         if method == "POST" and status < 400:
             raise EngineLost(f"{self.url} sent a redirect (HTTP {status}); give the engine's own URL.")
         wait = response.headers.get("Retry-After", "")
@@ -216,6 +245,10 @@ def _worth_retrying(error: BaseException) -> bool | float:
     if isinstance(error, ErrorReply) and error.status in TRANSIENT_STATUSES:
         return min(error.retry_after, _LONGEST_RETRY_WAIT) if error.retry_after else True
     return isinstance(error, (httpx2.ConnectError, *_RESETS))
+
+
+def _as_object(found: Any) -> dict[str, Any]:
+    return found if isinstance(found, dict) else {}
 
 
 def _text(chunks: Iterator[bytes]) -> str:

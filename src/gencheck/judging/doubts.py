@@ -57,7 +57,7 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
     """Words in capitals are for the user to fill in."""
     if not rerun.words:
         return None
-    model, is_live = run.model or "MODEL", rerun.words[0] == "run"
+    model, is_live = run.model or rerun.options.get("model") or "MODEL", rerun.words[0] == "run"
     with_model, live = rerun.but(model=model, baseline=None), Rerun(("run", "URL"), {"model": model})
     if remedy == "weights" and run.engine.weight_file and not run.weights and not is_gguf(model):
         return lint_command(run.engine.weight_file, model)
@@ -69,8 +69,10 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
         "model": with_model,
         "more tokens": deeper if is_live else live,
         "prompt": rerun if is_live else rerun.but(prompt_file="PROMPT.txt"),
-        # If the weights were compared, what is left is the engine's own arithmetic or its KV cache.
-        "weights": rerun.but(precision="BITS") if run.weights else with_model.but(weights="WEIGHTS", reference=None),
+        # If the weights were compared, or are the checkpoint's, what is left is how the engine itself rounds.
+        "weights": rerun.but(precision="BITS")
+        if run.weights or (run.engine.checkpoint and not run.baseline)
+        else with_model.but(weights="WEIGHTS", reference=None),
     }
     return str(commands[remedy])
 

@@ -22,6 +22,10 @@ def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -
         finding.fix = finding.fix or fix_for(finding, run.engine.remedies, has_reference=run.reference is not None)
     if run.baseline:
         _add_what_a_baseline_cannot_tell(listed, run.model, noise)
+    if run.model_was_found and listed and listed[0].severity == "error":
+        listed[0].evidence.notes.append(
+            f"{run.model} was taken from what the engine reports; if it runs another model, give --model."
+        )
     return listed
 
 

@@ -20,7 +20,7 @@ from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.secrets import ApiKey
-from gencheck.reference.options import ReferenceOptions
+from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.local import LocalScorer, load_reference
@@ -29,7 +29,6 @@ from gencheck.scorers.replaying import ReplayScorer
 
 _REPLIES_A_PASS = 5
 _CORES_FOR_BOTH = 4
-_UNLOADABLE = ("NaN", "missing", "another shape")
 
 # The last reference stays loaded, for a matrix, a test suite or a notebook.
 _kept: dict[object, Any] = {}
@@ -58,7 +57,7 @@ class ScorerLoader:
         self.weights_judgements: dict[str, Judgement] = {}
         self._loading: Future[ReplayScorer] | None = None
         self._last: Future[Any] | None = None
-        self._handed_over = 0
+        self._handed_over, self._is_engine_here = 0, False
         if source.local.weights:
             require_weights(source.local.weights)
         if source.url and not source.model:
@@ -70,21 +69,22 @@ class ScorerLoader:
             return None
         self.listener.stage(f"Reading {name}")
         card = read_card(name, trust_remote_code=self.source.trust_remote_code)
-        card.end_tokens  # noqa: B018 - this imports transformers, which must not happen on two threads at once
+        card.end_tokens, card.rope  # noqa: B018 - these import transformers, which must not happen on two threads at once
         return card
 
-    def start(self, engine: EngineInfo, collected: datetime | None = None) -> None:
+    def start(self, engine: EngineInfo, collected: datetime | None = None, *, is_engine_here: bool = False) -> None:
         """`collected` is when the replies were made, if not today: a chat template may hold the date."""
+        self._is_engine_here = is_engine_here
         if (card := self.card) and not self._loading:
             self._loading = self._after_the_others(lambda: self._load(card, engine, collected))
 
-    def catch_up(self, exchanges: list[Exchange], *, engine_is_local: bool) -> None:
+    def catch_up(self, exchanges: list[Exchange]) -> None:
         """Called after each reply. A reference that cannot load ends the run now rather than later."""
         if not self._loading or not self._loading.done():
             return
         scorer, waiting = self._loading.result(), exchanges[self._handed_over :]
         # With few cores, a replay would only take them from the engine.
-        if len(waiting) >= _REPLIES_A_PASS and (not engine_is_local or (os.cpu_count() or 1) >= _CORES_FOR_BOTH):
+        if len(waiting) >= _REPLIES_A_PASS and (not self._is_engine_here or (os.cpu_count() or 1) >= _CORES_FOR_BOTH):
             self._handed_over = len(exchanges)
             self._after_the_others(lambda: scorer.score(waiting))
 
@@ -112,12 +112,13 @@ class ScorerLoader:
         wanted = self.source.local
         if wanted.weights and wanted.weights != card.name:
             self.weights_judgements = weights.compare_weights(card, wanted.weights, self.listener)
-            if any(found.params["kind"] in _UNLOADABLE for found in self.weights_judgements[weights.NAME].findings):
+            if not weights.can_be_the_reference(self.weights_judgements):
                 wanted = replace(wanted, weights=None)
         key = (_stamp(card.name), _stamp(wanted.weights), wanted)
         if key not in _kept:
+            neighbour = Neighbour(self._is_engine_here, engine.weight_bytes, engine.slow_to_launch)
             _kept.clear()
-            _kept[key] = load_reference(card, wanted, self.listener)
+            _kept[key] = load_reference(card, wanted, self.listener, neighbour)
         own_weights = wanted.weights is not None
         return LocalScorer(_kept[key], self.listener, own_weights=own_weights, engine_bytes=engine.weight_bytes)
 

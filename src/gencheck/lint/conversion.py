@@ -55,6 +55,6 @@ def differences(file: ModelCard, source: ModelCard) -> Iterator[Finding]:
                 "rope-scale", "the RoPE scaling", file.rope.scaling, source.rope.scaling, "the rope.scaling keys"
             )
     if layers := source.declared("num_hidden_layers", "n_layer"):
-        blocks = file.gguf.setting("block_count")
+        blocks = file.gguf.setting("block_count", 0) - file.gguf.setting("nextn_predict_layers", 0)  # For drafting.
         if blocks != layers:
             yield differs("weights", "a layer count of", blocks, layers, "block_count")

@@ -7,15 +7,11 @@ from gencheck.model.card import TEMPLATE_SOURCE, ModelCard
 from gencheck.records.finding import Evidence, Finding
 
 _TOKENIZER, _CONFIG, _GENERATION, _GGUF = "the tokenizer", "config.json", "generation_config.json", "the GGUF file"
-_KNOWN_TO_LLAMA_CPP = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|endoftext|>",
-    "<EOT>",
-    "<|return|>",
+# llama.cpp stops on a token with one of these names, whatever the header says.
+KNOWN_TO_LLAMA_CPP = frozenset(
+    "<|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|ifm|im_end|> <|end|> <|return|> <|call|> <|calls|> <|flush|> "  # noqa: SIM905
+    "<|endoftext|> <|end_of_text|> <end_of_turn> <end_of_utterance> <turn|> <|tool_response> <eos> </s> <EOT> _<EOT> "
+    "[EOT] [EOS] <｜end▁of▁sentence｜> [e~[".split()
 )
 
 # For each engine: the files whose end ids it reads, and the setting that adds one.
@@ -44,7 +40,7 @@ def disagreements(card: ModelCard) -> Iterator[Finding]:
         return
     turn_end = sources.get(TEMPLATE_SOURCE, [])
     sources.setdefault(_GENERATION, sources.get(_CONFIG, []))  # Engines fall back on config.json.
-    sources["its name"] = [token for token, name in card.end_tokens.items() if name in _KNOWN_TO_LLAMA_CPP]
+    sources["its name"] = [token for token, name in card.end_tokens.items() if name in KNOWN_TO_LLAMA_CPP]
     for token, name in sorted(card.end_tokens.items(), key=lambda pair: pair[0] not in turn_end):
         ids = [token, *(other for other in card.end_tokens if other != token)]
         values = {"id": token, "token": name, "ids": ids, "names": json.dumps([card.end_tokens[i] for i in ids])}

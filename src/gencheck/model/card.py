@@ -2,7 +2,7 @@
 
 import re
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import takewhile
@@ -13,7 +13,8 @@ from tokenizers import Tokenizer
 
 from gencheck.model import gguf_declarations
 from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
-from gencheck.model.hub import quieten_libraries, small_files_folder
+from gencheck.model.gguf_tokenizer import tokenizer_of
+from gencheck.model.hub import ADAPTER_CONFIG, quieten_libraries, small_files_folder
 from gencheck.model.template import ChatTemplate, TemplateRefuses
 from gencheck.model.vocabulary import Vocabulary
 from gencheck.records.errors import GencheckError, first_line
@@ -46,6 +47,18 @@ class ModelCard:
     trust_remote_code: bool = False
     today: datetime | None = None
     """The date that the chat template is told, if not the real one."""
+    adapted: str | None = None
+    """For a LoRA adapter: the model that it changes, whose files are in `folder`."""
+    tokenizer_folder: Path | None = None
+    """An adapter may bring its own tokenizer."""
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.adapted is not None
+
+    @property
+    def base_name(self) -> str:
+        return self.adapted or self.name
 
     def declared(self, *names: str) -> Any:
         """The first of these settings that the text model's configuration has."""
@@ -55,8 +68,8 @@ class ModelCard:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         if self.gguf:
-            return Vocabulary(gguf_declarations.tokenizer_of(self.gguf))
-        file = self.folder / "tokenizer.json"
+            return Vocabulary(tokenizer_of(self.gguf))
+        file = (self.tokenizer_folder or self.folder) / "tokenizer.json"
         try:
             # AutoTokenizer may rebuild the tokenizer and lose parts of it, so the file comes first.
             if file.is_file():
@@ -161,9 +174,7 @@ class ModelCard:
         parameters = self.declared("rope_parameters", "rope_scaling") or {}
         parameters = parameters.get("full_attention") or parameters
         base = parameters.get("rope_theta") or self.declared("rope_theta", "rotary_emb_base")
-        if base is None and self.declared("model_type") in ("llama", "mistral", "phi3", "qwen2", "gemma"):
-            base = 10_000.0
-        if base is None:
+        if (base := base or self._default_rope_base()) is None:
             return None
         kind = parameters.get("rope_type") or parameters.get("type") or "default"
         if self.gguf and "rope_freqs.weight" in self.gguf.tensors:
@@ -173,6 +184,21 @@ class ModelCard:
         )
         scaling = {"default": None, "su": "longrope"}.get(kind, kind)
         return Rope(float(base), scaling, parameters.get("factor"), trained)
+
+    def _default_rope_base(self) -> float | None:
+        """A config.json may leave out what is its architecture's default."""
+        if self.gguf or self.declared("n_positions"):  # GPT-2's family has learnt positions.
+            return None
+        quieten_libraries()
+        from transformers import AutoConfig
+
+        try:
+            parameters = (
+                AutoConfig.from_pretrained(self.folder, trust_remote_code=False).get_text_config().rope_parameters
+            )
+            return float((parameters.get("full_attention") or parameters)["rope_theta"])
+        except Exception:  # It has no rotary embedding, or one that only its own code knows.
+            return None
 
     @property
     def sampling_defaults(self) -> dict[str, float]:
@@ -220,18 +246,43 @@ def read_card(name: str, *, trust_remote_code: bool = False) -> ModelCard:
         file = read_gguf(Path(name).expanduser())
         config, tokenizer_config = gguf_declarations.config_of(file), gguf_declarations.tokenizer_config_of(file)
         return ModelCard(name, file.path.parent, config, tokenizer_config, gguf=file)
-    folder = small_files_folder(name)
-    tokenizer_config = {
+    folder = small_files_folder(name, with_code=trust_remote_code)
+    if not (folder / "config.json").is_file():
+        return _adapter_card(name, folder, trust_remote_code)
+    config, generation = _optional_json(folder / "config.json"), _optional_json(folder / "generation_config.json")
+    if config.get("is_encoder_decoder"):
+        raise GencheckError(f"{name} is an encoder-decoder model; gencheck judges causal language models only.")
+    return ModelCard(name, folder, config, _tokenizer_config(folder), generation, trust_remote_code=trust_remote_code)
+
+
+def _adapter_card(name: str, folder: Path, trust_remote_code: bool) -> ModelCard:
+    base = _optional_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    try:
+        if not isinstance(base, str) or not (small_files_folder(base) / "config.json").is_file():
+            raise GencheckError("it names no whole model")
+    except GencheckError as error:
+        raise GencheckError(
+            f"The base model of the adapter {name} cannot be read ({first_line(error).partition(';')[0]}); "
+            f"correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+        ) from None
+    card = read_card(base, trust_remote_code=trust_remote_code)
+    return replace(
+        card,
+        name=name,
+        adapted=base,
+        tokenizer_config=card.tokenizer_config | _tokenizer_config(folder),
+        tokenizer_folder=folder if (folder / "tokenizer.json").is_file() else None,
+    )
+
+
+def _tokenizer_config(folder: Path) -> dict[str, Any]:
+    config = {
         **_optional_json(folder / "special_tokens_map.json"),
         **_optional_json(folder / "chat_template.json"),
         **_optional_json(folder / "tokenizer_config.json"),
     }
-    if (template := folder / "chat_template.jinja").is_file():
-        tokenizer_config["chat_template"] = read_text(template)
-    config, generation = _optional_json(folder / "config.json"), _optional_json(folder / "generation_config.json")
-    if config.get("is_encoder_decoder"):
-        raise GencheckError(f"{name} is an encoder-decoder model; gencheck judges causal language models only.")
-    return ModelCard(name, folder, config, tokenizer_config, generation, trust_remote_code=trust_remote_code)
+    template = folder / "chat_template.jinja"
+    return config | ({"chat_template": read_text(template)} if template.is_file() else {})
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

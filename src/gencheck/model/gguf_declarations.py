@@ -2,22 +2,53 @@
 
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-
 from gencheck.model.gguf_file import GgufFile
-from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.errors import GencheckError
 
-# Architectures whose header is read here. transformers reads the others, more slowly.
-OWN_ARCHITECTURES = ("llama", "qwen2", "qwen3", "gpt2")
+# Architectures whose header is read here, each with its type in transformers. transformers reads the others.
+_MODEL_TYPES = {
+    **{
+        name: name for name in ("llama", "qwen2", "qwen3", "gpt2", "phi3", "gemma2", "granite", "granitemoe", "smollm3")
+    },
+    "qwen3moe": "qwen3_moe",
+    "gemma3": "gemma3_text",
+}
+# From a field of config.json to its key, where the header has it.
+_OPTIONAL_FIELDS = {
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+}
+# llama.cpp knows Gemma 27B by its number of layers, and scales its attention by the width, not the head size.
+_LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
+_LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 
-_CONTROL, _USER_DEFINED = 3, 4
-_DIGITS_FIRST = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
+
+def is_read_here(file: GgufFile) -> bool:
+    return file.architecture in _MODEL_TYPES
+
+
+def require_loadable(file: GgufFile) -> None:
+    """transformers' own GGUF loader drops these settings without a word, and would build another model."""
+    has_factors = any(name.startswith("rope_f") for name in file.tensors)
+    if file.setting("expert_count") or has_factors or _rope_of(file)["rope_type"] != "default":
+        raise GencheckError(
+            f"{file.path} cannot be the model, since the experts or RoPE scaling of a {file.architecture} file would "
+            "be lost; give the source model as --model and this file as --weights."
+        )
 
 
 def config_of(file: GgufFile) -> dict[str, Any]:
     heads, width = file.setting("attention.head_count"), file.setting("embedding_length")
     common = {
-        "model_type": file.architecture,
+        "model_type": _MODEL_TYPES.get(file.architecture, file.architecture),
         "vocab_size": len(file.metadata.get("tokenizer.ggml.tokens", [])),
         "bos_token_id": file.metadata.get("tokenizer.ggml.bos_token_id"),
         "eos_token_id": file.metadata.get("tokenizer.ggml.eos_token_id"),
@@ -31,7 +62,7 @@ def config_of(file: GgufFile) -> dict[str, Any]:
             "n_head": heads,
             "layer_norm_epsilon": file.setting("attention.layer_norm_epsilon"),
         }
-    return common | {
+    config = common | {
         "max_position_embeddings": file.setting("context_length"),
         "hidden_size": width,
         "intermediate_size": file.setting("feed_forward_length"),
@@ -40,9 +71,32 @@ def config_of(file: GgufFile) -> dict[str, Any]:
         "num_key_value_heads": file.setting("attention.head_count_kv", heads),
         "head_dim": file.setting("attention.key_length", width // heads if isinstance(heads, int) and heads else None),
         "rms_norm_eps": file.setting("attention.layer_norm_rms_epsilon"),
-        "sliding_window": file.setting("attention.sliding_window"),
+        "sliding_window": file.setting("attention.sliding_window") or None,
         "rope_parameters": _rope_of(file),
+        **{name: value for name, key in _OPTIONAL_FIELDS.items() if (value := file.setting(key))},
     }
+    return config | _particulars(file, config)
+
+
+def _particulars(file: GgufFile, config: dict[str, Any]) -> dict[str, Any]:
+    """What llama.cpp has in its code for an architecture, and so the header does not say."""
+    if file.architecture == "llama" and file.setting("expert_count"):
+        return {"model_type": "mixtral"}
+    if file.architecture == "qwen3moe":
+        return {"num_experts": config.get("num_local_experts"), "norm_topk_prob": True}
+    if file.architecture in ("phi3", "smollm3"):
+        return {"pad_token_id": 0, "partial_rotary_factor": _rotated_share(file, config["head_dim"])}
+    if file.architecture not in _LAYERS_OF_GEMMA_27B:
+        return {}
+    is_27b = config["num_hidden_layers"] == _LAYERS_OF_GEMMA_27B[file.architecture]
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+    sliding = {"rope_type": "default", "rope_theta": file.setting("rope.freq_base_swa", 10_000.0)}
+    by_layer = {"rope_parameters": {"full_attention": config["rope_parameters"], "sliding_attention": sliding}}
+    return {"query_pre_attn_scalar": scalar} | (by_layer if file.architecture == "gemma3" else {})
+
+
+def _rotated_share(file: GgufFile, head_size: int | None) -> float:
+    return file.setting("rope.dimension_count", head_size) / head_size if head_size else 1.0
 
 
 def _rope_of(file: GgufFile) -> dict[str, Any]:
@@ -54,6 +108,9 @@ def _rope_of(file: GgufFile) -> dict[str, Any]:
         if kind == "yarn":
             trained = file.setting("rope.scaling.original_context_length", file.setting("context_length"))
             rope["original_max_position_embeddings"] = trained
+    if all(name in file.tensors for name in _LONGROPE.values()):
+        rope |= {key: file.values(name).tolist() for key, name in _LONGROPE.items()} | {"rope_type": "longrope"}
+        rope["original_max_position_embeddings"] = file.setting("rope.scaling.original_context_length")
     return rope
 
 
@@ -76,32 +133,3 @@ def tokenizer_config_of(file: GgufFile) -> dict[str, Any]:
 def end_ids_of(file: GgufFile) -> list[int]:
     keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))
     return [file.metadata[key] for key in keys if key in file.metadata]
-
-
-def tokenizer_of(file: GgufFile) -> Tokenizer:
-    metadata = file.metadata
-    splitter = metadata.get("tokenizer.ggml.pre", "gpt-2")
-    try:
-        if metadata["tokenizer.ggml.model"] != "gpt2" or splitter not in ("gpt-2", *_DIGITS_FIRST):
-            from transformers import AutoTokenizer
-
-            return AutoTokenizer.from_pretrained(file.path.parent, gguf_file=file.path.name).backend_tokenizer
-        tokens, kinds = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
-        merges = [tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]]
-        tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
-    except Exception as error:
-        raise GencheckError(
-            f"Cannot build the tokenizer of {file.path} ({first_line(error)}); "
-            "give the source model as --model and this file as --weights."
-        ) from None
-    digits = [pre_tokenizers.Digits(individual_digits=True)] if splitter in _DIGITS_FIRST else []
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, special=kind == _CONTROL, normalized=False)
-            for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (_CONTROL, _USER_DEFINED)
-        ]
-    )
-    return tokenizer

@@ -4,13 +4,18 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gencheck.records.errors import GencheckError, first_line
-from gencheck.records.events import Listener
+from gencheck.records.events import Listener, duration
+from gencheck.records.files import read_json
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
 _WEIGHT_FORMATS = ("*.safetensors", "pytorch_model*.bin")
+_OWN_CODE = ("*.py", "*.tiktoken")
 _OTHER_LAYOUTS = ["*/*", "consolidated*"]
 
 
@@ -24,21 +29,52 @@ def quieten_libraries() -> None:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
-def small_files_folder(name: str) -> Path:
+def small_files_folder(name: str, *, with_code: bool = False) -> Path:
     """A folder that holds the model's configuration and tokenizer, but not necessarily its weights."""
     path = Path(name).expanduser()
-    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        folder = path
-    else:
-        folder = _download(name, _SMALL_FILES)
-    if not (folder / "config.json").is_file():
+    folder = path if is_path(name) else _download(name, (*_SMALL_FILES, *_OWN_CODE * with_code))
+    if not (folder / "config.json").is_file() and not (folder / ADAPTER_CONFIG).is_file():
         problem = "has no config.json" if folder.is_dir() else "is not a model folder"
         raise GencheckError(f"{name} {problem}; give a Hugging Face name, a transformers folder or a GGUF file.")
     return folder
 
 
+def is_path(name: str) -> bool:
+    return os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1  # noqa: PTH110 - never raises
+
+
+def cached_folder(name: str) -> Path | None:
+    """A model's folder if it is on this machine, with its weights or without. It asks no server."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    for marker in ("config.json", ADAPTER_CONFIG):
+        with suppress(errors.HFValidationError, OSError, ValueError, RuntimeError):
+            file = Path(name).expanduser() / marker if is_path(name) else try_to_load_from_cache(name, marker)
+            if isinstance(file, str | Path) and Path(file).is_file():
+                return Path(file).parent
+    return None
+
+
+def cached_models() -> dict[str, list[str]]:
+    """Each model in the cache, with its name and its revision. A converter names a GGUF file's model after either."""
+    from huggingface_hub import constants
+
+    names = (
+        folder.name.removeprefix("models--").replace("--", "/")
+        for folder in Path(constants.HF_HUB_CACHE).glob("models--*")
+    )
+    return {name: [name, folder.name] for name in names if (folder := cached_folder(name))}
+
+
 def has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    if index.is_file() and isinstance(listed := read_json(index), dict) and listed.get("weight_map"):
+        return all((folder / shard).is_file() for shard in set(listed["weight_map"].values()))
     return any(next(folder.glob(pattern), None) for pattern in _WEIGHT_FORMATS)
+
+
+def adapter_weights(name: str) -> Path:
+    return Path(name).expanduser() if is_path(name) else _download(name, ["adapter_model.safetensors"])
 
 
 def require_weights(name: str) -> None:
@@ -61,18 +97,24 @@ def weights_folder(name: str, folder: Path, listener: Listener) -> Path:
     raise GencheckError(f"{name} has no weights that transformers loads; give the model that it was made from.")
 
 
-def _announce_download(name: str, pattern: str, folder: Path, listener: Listener) -> None:
+def download_size(name: str, pattern: str = _WEIGHT_FORMATS[0]) -> int | None:
+    """The bytes of weights that this machine lacks. None if Hugging Face does not say."""
+    quieten_libraries()
     from huggingface_hub import snapshot_download
 
     try:
         files = snapshot_download(name, allow_patterns=[pattern], ignore_patterns=_OTHER_LAYOUTS, dry_run=True)
-    except Exception:  # The download itself says what is wrong.
-        return
-    size = sum(file.file_size or 0 for file in files if file.will_download)
+    except Exception:  # A download itself says what is wrong.
+        return None
+    return sum(file.file_size or 0 for file in files if file.will_download)
+
+
+def _announce_download(name: str, pattern: str, folder: Path, listener: Listener) -> None:
+    size = download_size(name, pattern) or 0
     if size > shutil.disk_usage(folder).free:
         raise GencheckError(f"{name} needs {size / 1e9:.0f} GB of disk; free some, move HF_HOME, or use --reference.")
     if size:
-        listener.note(f"Downloading {size / 1e9:.1f} GB of weights: about {size / 50e6 / 60:.1f} min at 50 MB/s.")
+        listener.note(f"Downloading {size / 1e9:.1f} GB of weights: about {duration(size / 50e6)} at 50 MB/s.")
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
@@ -88,6 +130,10 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
             f"There is no model {name}; check the spelling, set HF_TOKEN if it is private, or give a folder."
         ) from None
     except Exception as error:
+        # Offline, the hub's client refuses a cached model that lacks any file at all, even one that is not needed.
+        folder = cached_folder(name)
+        if folder and any(next(folder.glob(pattern), None) for pattern in patterns):
+            return folder
         raise GencheckError(
             f"Cannot download {name} ({first_line(error.__cause__ or error, 80)}); "
             "check the name, the network and HF_TOKEN, or give a folder."

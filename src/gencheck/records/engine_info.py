@@ -1,5 +1,8 @@
 """What is known about the engine under test."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import Field
 
 from gencheck.records.base import Record
@@ -15,6 +18,12 @@ class EngineInfo(Record):
     served_name: str | None = None
     precision: Precision | None = None
     """As the engine reports it, or as its size implies."""
+    checkpoint: str | None = None
+    """The folder or Hugging Face name that it loaded, if it says."""
+    dtype: Precision | None = None
+    """The type that it was started with. A quantised checkpoint overrides that."""
+    model_names: list[str] = Field(default_factory=list)
+    """What the metadata of its weight file calls the model."""
     weight_file: str | None = None
     """The GGUF file that it serves, if it says."""
     weight_bytes: int | None = None
@@ -43,6 +52,8 @@ class EngineInfo(Record):
     largest_batch: int | None = None
     """How many prompts one launch can take."""
     needs_key: bool = False
+    headers: list[str] = Field(default_factory=list)
+    """The names of the user's own headers."""
 
     def can(self, *features: str, route: Route | None = None) -> bool:
         return any(set(features) <= set(offered) for name, offered in self.offers.items() if route in (None, name))
@@ -54,3 +65,14 @@ class EngineInfo(Record):
         form = "messages" if request.messages else "prompt"
         wanted = set(request.settings.given()) | ({"prompt_ids"} if request.prompt_ids else set())
         return min(self.offers, key=lambda name: (form not in self.offers[name], len(wanted - set(self.offers[name]))))
+
+
+def names_in_metadata(header: Mapping[str, Any]) -> list[str]:
+    """What a GGUF header calls its model. `general.base_model` is left out, since it names a fine-tune's parent."""
+    keys = ("source.huggingface.repository", "source.repo_url", "repo_url", "name")
+    parts = [header.get(f"general.{key}") for key in ("basename", "size_label", "finetune", "version")]
+    names = [
+        *(header.get(f"general.{key}") for key in keys),
+        "-".join(map(str, filter(None, parts))) if parts[0] else "",
+    ]
+    return [str(name).removeprefix("https://huggingface.co/") for name in names if name]

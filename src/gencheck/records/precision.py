@@ -1,11 +1,14 @@
 """The precisions at which an engine can run a model."""
 
-from typing import Literal, cast, get_args
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, cast, get_args
 
 Precision = Literal["32", "fp16", "bf16", "fp8", "8", "7", "6", "5", "4", "3", "2"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 _DTYPES: dict[str, Precision] = {"float32": "32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+_BYTE = 8
 
 
 def describe_precision(precision: str) -> str:
@@ -15,6 +18,25 @@ def describe_precision(precision: str) -> str:
 
 def precision_of_dtype(dtype: object) -> Precision | None:
     return _DTYPES.get(str(dtype).removeprefix("torch."))
+
+
+def precision_of_scheme(scheme: str | Mapping[str, Any]) -> Precision | None:
+    """From a `quantization_config`, or an engine's name for a quantisation method."""
+    config: Mapping[str, Any] = {"quant_method": scheme} if isinstance(scheme, str) else scheme
+    groups = [group for group in (config.get("config_groups") or {}).values() if isinstance(group, Mapping)]
+    parts = [part for group in groups for name in ("weights", "input_activations") if (part := group.get(name))]
+    name = f"{config.get('quant_method')} {config.get('quant_algo')}".lower()
+    bits = [part.get("num_bits") for part in parts] or [config.get("bits") or config.get("w_bit")]
+    fewest = min((count for count in bits if isinstance(count, int)), default=None)
+    if fewest and fewest < _BYTE:
+        return cast(Precision, str(max(2, fewest)))
+    if config.get("load_in_4bit") or re.search("fp4|awq|int4", name):
+        return "4"
+    # One scale for a whole row of 8-bit activations is about as coarse as FP8.
+    rounds_activations = config.get("load_in_8bit") or any(group.get("input_activations") for group in groups)
+    if rounds_activations or re.search("fp8|w8a8", name) or any(part.get("type") == "float" for part in parts):
+        return "fp8"
+    return "8" if fewest == _BYTE else None
 
 
 def precision_of_bits(average_bits: float) -> Precision:

@@ -15,6 +15,7 @@ from gencheck.records.precision import Precision
 FORMAT = 1
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+Side = Literal["both", "only the first", "only the second", "not known"]
 Depth = Literal["quick", "standard", "deep"]
 
 CANCELLED = "The run was interrupted"
@@ -118,6 +119,8 @@ class Run(Record):
     launch: str | None = None
     """The command that started the engine."""
     model: str | None = None
+    model_was_found: bool = False
+    """From what the engine reports, since the user named none."""
     baseline: str | None = None
     weights: str | None = None
     precision: Precision | None = None
@@ -133,6 +136,8 @@ class Run(Record):
     cases: list[CaseResult] = Field(default_factory=list)
     against: "Run | None" = None
     differences: list[Difference] = Field(default_factory=list)
+    sides: dict[Side, list[str]] = Field(default_factory=dict)
+    """With `against`: the ids of the errors and warnings, by the engines that show them."""
     trials: list[Trial] = Field(default_factory=list)
     culprit: list[str] | None = None
     unreadable: list[str] = Field(default_factory=list)

@@ -11,6 +11,8 @@ Ints = NDArray[np.integer]
 Mask = NDArray[np.bool_]
 
 NO_TOKEN = -1
+UNROUNDED = "none"
+"""As a precision to simulate: float32 arithmetic, whatever the reference's own type."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import os
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -37,15 +37,15 @@ _learnt: set[str] = set()
 
 @dataclass(frozen=True)
 class ApiKey:
-    """Where the key for one server comes from."""
+    """Where the key for one server comes from, and the headers that go with it."""
 
     variables: tuple[str, ...] = ("GENCHECK_API_KEY", "OPENAI_API_KEY")
+    headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
-    @classmethod
-    def for_second_server(cls, variable: str, target: object, first: object) -> "ApiKey":
-        """The first server's key goes nowhere else. `first` is None if there is no other server."""
+    def for_second_server(self, variable: str, target: object, first: object) -> "ApiKey":
+        """The first server's key and headers go nowhere else. `first` is None if there is no other server."""
         is_only_server = first is None or _origin(first) == _origin(target)
-        return cls((variable, *(cls().variables if is_only_server else ())))
+        return ApiKey((variable, *self.variables), self.headers) if is_only_server else ApiKey((variable,))
 
     @property
     def value(self) -> str | None:
@@ -60,7 +60,10 @@ def _origin(target: object) -> str:
 def learn_keys(*typed: object) -> None:
     """From commands, targets and engine options, and from the environment, which a launched server inherits."""
     keys = [value.strip() for name, value in os.environ.items() if re.fullmatch(_KEY_NAME, name, re.I)]
-    keys += [key for text in typed if isinstance(text, str) for key in _keys_in(text)]
+    learn_values(*keys, *(key for text in typed if isinstance(text, str) for key in _keys_in(text)))
+
+
+def learn_values(*keys: str) -> None:
     forms = (
         form for key in keys for form in (key, unquote(key), quote(key, "", errors="replace"), json.dumps(key)[1:-1])
     )

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from gencheck.records.scores import ModelChange
+from gencheck.reference.matmul import tf32
 from gencheck.reference.replay import Reference
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -27,7 +28,8 @@ class Decoder:
     def next_logits(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
         """Feeds each row its new tokens."""
         reference, width = self._reference, max(map(len, rows))
-        with reference.lock, torch.inference_mode(), reference.rotary.altered([(slice(None), self._model_change)]):
+        altered = reference.rotary.altered([(slice(None), self._model_change)])
+        with reference.lock, torch.inference_mode(), tf32(on=False), altered:
             padded = [[_PADDING] * (width - len(row)) + list(row) for row in rows]
             new = torch.tensor(padded, device=reference.placement.device)
             self._seen = new if self._seen is None else torch.cat([self._seen, new], dim=1)

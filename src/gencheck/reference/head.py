@@ -16,15 +16,14 @@ class _Reached(Exception):
 
 class Head:
     def __init__(self, loaded: Loaded) -> None:
-        self._layer, self._loader = loaded.model.get_output_embeddings(), loaded.loader
-        config = loaded.model.config.get_text_config()
+        self._layer, self._loader, config = loaded.architecture.head, loaded.loader, loaded.architecture.config
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
 
     @classmethod
     def of(cls, loaded: Loaded) -> Self | None:
-        layer = loaded.model.get_output_embeddings()
-        return cls(loaded) if type(layer) is torch.nn.Linear and (loaded.loader or not layer.weight.is_meta) else None
+        layer = loaded.architecture.head
+        return cls(loaded) if type(layer) is torch.nn.Linear and not layer.weight.is_meta else None
 
     def input_of(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         """Runs the model as far as this layer."""
@@ -32,7 +31,7 @@ class Head:
         def stop(_: Any, args: tuple[Any, ...]) -> None:
             raise _Reached(args[0][0])
 
-        with self._layer.register_forward_pre_hook(stop):
+        with self._layer.register_forward_pre_hook(stop, prepend=True):
             try:
                 model(**inputs)
             except _Reached as reached:
@@ -40,15 +39,16 @@ class Head:
         raise NotImplementedError("the model does not call its output layer")
 
     def logits(self, rows: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
-        if not rounding and not self._loader:
+        """Always in float32: logits in 16 bits are so coarse that tokens tie."""
+        rows, weight, bias = rows.float(), self._layer.weight, self._layer.bias
+        if not rounding and not self._loader and weight.dtype == rows.dtype:
             logits = linear(rows, weight)
         else:
             rows = rounding.operand(rows) if rounding and rounding.precision != "fp8" else rows
             logits = rows.new_empty(len(rows), weight.shape[0])
             for part in row_slices(weight):
                 values = self._loader.read(weight, part) if self._loader else weight[part]
-                logits[:, part] = linear(rows, rounding.weight(values, is_head=True) if rounding else values)
+                logits[:, part] = linear(rows, rounding.weight(values, is_head=True) if rounding else values.float())
         if bias is not None:
             logits += self._loader.read(bias) if self._loader else bias
         if self._scale != 1:

@@ -2,114 +2,161 @@
 
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.utils import logging as transformers_logging
 
 from gencheck.model.card import ModelCard
-from gencheck.model.gguf_declarations import OWN_ARCHITECTURES
-from gencheck.model.hub import weights_folder
+from gencheck.model.gguf_declarations import is_read_here, require_loadable
+from gencheck.model.gguf_file import is_gguf, read_gguf
+from gencheck.model.hub import adapter_weights, require_weights, weights_folder
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
-from gencheck.reference.options import ReferenceOptions
+from gencheck.reference.architecture import Architecture
+from gencheck.reference.checkpoint import Checkpoint
+from gencheck.reference.gguf_weights import GgufWeights
+from gencheck.reference.lora import WithAdapter
+from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.placement import WORKING_BYTES, Placement, choose_placement, free_memory
-from gencheck.reference.streaming import SLICE_PARAMETERS, WeightLoader
-from gencheck.reference.weights import GgufWeights, SafetensorsWeights, Weights, open_weights
+from gencheck.reference.streaming import WeightLoader, most_streamed_at_once
+from gencheck.reference.timing import announce
+from gencheck.reference.weights import Weights
 
 
 @dataclass
 class Loaded:
-    model: Any
+    architecture: Architecture
     placement: Placement
-    parameters: int
     loader: WeightLoader | None = None
     """Set while the weights are streamed."""
     rope_divisors: Any = None
 
 
-def load_model(card: ModelCard, options: ReferenceOptions, listener: Listener) -> Loaded:
+def load_model(card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> Loaded:
     transformers_logging.disable_progress_bar()
     try:
-        return _load(card, options, listener)
+        return _load(card, options, listener, neighbour)
     except GencheckError:
         raise
     except (MemoryError, torch.OutOfMemoryError):
         raise GencheckError(f"{card.name} is too large for memory; set --max-memory, or --device cpu.") from None
     except Exception as error:
-        remote = "trust_remote_code" in str(error)
-        step = "pass --trust-remote-code if you trust it" if remote else "check its files, or upgrade transformers"
-        raise GencheckError(f"transformers cannot load {card.name} ({first_line(error, 140)}); {step}.") from None
+        raise _cannot_load(card, error) from None
 
 
-def empty_model(card: ModelCard) -> Any:
-    if not card.gguf:
-        config = AutoConfig.from_pretrained(card.folder, trust_remote_code=card.trust_remote_code)
-    elif _is_read_here(card):
-        config = AutoConfig.for_model(**{name: value for name, value in card.config.items() if value is not None})
+def _cannot_load(card: ModelCard, error: Exception) -> GencheckError:
+    step = "check its files, or upgrade transformers"
+    if "trust_remote_code" in str(error):
+        step = "pass --trust-remote-code if you trust it"
+    elif card.gguf:
+        step = "give the source model as --model and this file as --weights"
+    return GencheckError(f"transformers cannot load {card.name} ({first_line(error, 140)}); {step}.")
+
+
+def _auto_class(config: Any) -> Any:
+    """A wrapper that has both is loaded whole, since its checkpoint has the wrapper's names."""
+    is_wrapper = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    has_one_side = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and config.get_text_config() is config
+    return AutoModelForImageTextToText if is_wrapper and not has_one_side else AutoModelForCausalLM
+
+
+def empty_model(card: ModelCard) -> Architecture:
+    try:
+        if not card.gguf:
+            config = AutoConfig.from_pretrained(card.folder, trust_remote_code=card.trust_remote_code)
+        elif is_read_here(card.gguf):
+            config = AutoConfig.for_model(**{name: value for name, value in card.config.items() if value is not None})
+        else:
+            require_loadable(card.gguf)
+            config = AutoConfig.from_pretrained(card.folder, gguf_file=card.gguf.path.name)
+        vars(config).pop("quantization_config", None)  # The weights are dequantised as they are read.
+        with init_empty_weights(include_buffers=False):
+            model = _auto_class(config).from_config(
+                config, dtype=torch.float32, trust_remote_code=card.trust_remote_code
+            )
+        model.tie_weights()
+        return Architecture(model.eval())
+    except GencheckError:
+        raise
+    except Exception as error:
+        raise _cannot_load(card, error) from None
+
+
+def source_weights(card: ModelCard, architecture: Architecture, listener: Listener) -> Weights:
+    if card.gguf:
+        return GgufWeights(card.gguf, architecture)
+    weights = Checkpoint(weights_folder(card.base_name, card.folder, listener), architecture)
+    return WithAdapter(weights, adapter_weights(card.name), architecture) if card.is_adapter else weights
+
+
+def open_weights(name: str, architecture: Architecture) -> Weights:
+    path = Path(name).expanduser()
+    if is_gguf(name):
+        return GgufWeights(read_gguf(path), architecture)
+    require_weights(name)
+    return Checkpoint(path, architecture)
+
+
+def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> Loaded:
+    architecture = empty_model(card)
+    parameters, largest = architecture.parameters, most_streamed_at_once(architecture)
+    free = free_memory(neighbour, parameters)
+    placement = choose_placement(parameters, largest, free, options.device, options.dtype, options.max_memory)
+    announce(architecture, placement, listener)
+    weights = (
+        open_weights(options.weights, architecture) if options.weights else source_weights(card, architecture, listener)
+    )
+    loader = WeightLoader(architecture, weights, placement)
+    if isinstance(weights, Checkpoint):
+        is_left_to_transformers = not (options.weights or weights.quantisation) and bool(
+            loader.missing or not placement.streamed
+        )
     else:
-        config = AutoConfig.from_pretrained(card.folder, gguf_file=card.gguf.path.name)
-    with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=card.trust_remote_code)
-    model.tie_weights()
-    return model.eval()
-
-
-def source_weights(card: ModelCard, listener: Listener) -> Weights:
-    return GgufWeights(card.gguf) if card.gguf else SafetensorsWeights(weights_folder(card.name, card.folder, listener))
-
-
-def _is_read_here(card: ModelCard) -> bool:
-    return bool(card.gguf and card.gguf.architecture in OWN_ARCHITECTURES and not card.gguf.setting("expert_count"))
-
-
-def _load(card: ModelCard, options: ReferenceOptions, listener: Listener) -> Loaded:
-    model = empty_model(card)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    sliced = (model.get_input_embeddings(), model.get_output_embeddings())
-    sizes = (sum(p.numel() for p in m.parameters(recurse=False)) for m in model.modules() if m not in sliced)
-    largest = max(*sizes, min(parameters, SLICE_PARAMETERS))
-    placement = choose_placement(parameters, largest, free_memory(), options.device, options.dtype, options.max_memory)
-    weights = open_weights(options.weights) if options.weights else source_weights(card, listener)
-    loader = WeightLoader(model, weights, placement)
-    if options.weights and loader.missing:
-        if weights.path.is_dir():  # transformers joins the experts that a checkpoint stores one by one.
-            return Loaded(_load_with_transformers(card, weights, placement, options), placement, parameters)
-        raise GencheckError(f"{options.weights} lacks {loader.missing[0]}; check that it was made from {card.name}.")
-    readable = not loader.missing and not card.declared("quantization_config")
-    if not options.weights and not (readable and (_is_read_here(card) or placement.streamed)):
-        return Loaded(_load_with_transformers(card, weights, placement, options), placement, parameters)
+        is_left_to_transformers = bool(card.gguf and not options.weights and not is_read_here(card.gguf))
+    if is_left_to_transformers:
+        room = min(options.max_memory or float("inf"), free["cpu"])
+        return Loaded(Architecture(_load_with_transformers(card, architecture, weights, placement, room)), placement)
+    if loader.missing:
+        step = f"check that it was made from {card.name}" if options.weights else "give a whole causal language model"
+        raise GencheckError(f"{options.weights or card.name} lacks the tensor {loader.missing[0]}; {step}.")
     if placement.streamed:
         loader.stream()
     else:
         loader.fill()
-    divisors = GgufWeights(card.gguf).rope_divisors() if card.gguf else None
-    return Loaded(model, placement, parameters, loader if placement.streamed else None, divisors)
+    divisors = GgufWeights(card.gguf, architecture).rope_divisors() if card.gguf else None
+    return Loaded(architecture, placement, loader if placement.streamed else None, divisors)
 
 
-def _load_with_transformers(card: ModelCard, weights: Weights, placement: Placement, options: ReferenceOptions) -> Any:
-    arguments: dict[str, Any] = {"gguf_file": weights.path.name} if weights.path.is_file() else {}
-    if options.weights:
-        arguments["config"] = empty_model(card).config
+def _load_with_transformers(
+    card: ModelCard, empty: Architecture, weights: Weights, placement: Placement, room: float
+) -> Any:
+    arguments: dict[str, Any] = {"gguf_file": weights.path.name} if card.gguf else {}
     offload = None
-    if placement.streamed:  # Checkpoints that need converting as they load are left to accelerate's offload.
+    if placement.streamed:  # Files that are not read here, such as pytorch_model.bin, are left to accelerate's offload.
         offload = tempfile.TemporaryDirectory(prefix="gencheck-offload-")
-        room = min(options.max_memory or float("inf"), free_memory()["cpu"]) - WORKING_BYTES
-        arguments |= {"device_map": "auto", "max_memory": {"cpu": int(room / 2)}, "offload_folder": offload.name}
+        limit = {"cpu": int((room - WORKING_BYTES) / 2)}
+        arguments |= {"device_map": "auto", "max_memory": limit, "offload_folder": offload.name}
     elif placement.device != "cpu":
         arguments["device_map"] = placement.device
-    model, report = AutoModelForCausalLM.from_pretrained(
-        card.folder if weights.path.is_file() else weights.path,
+    model, report = _auto_class(empty.model.config).from_pretrained(
+        card.folder if card.gguf else weights.path,
         dtype=placement.dtype,
         trust_remote_code=card.trust_remote_code,
         output_loading_info=True,
         **arguments,
     )
-    if missing := sorted(report["missing_keys"]):  # They would be random, and the engine would get the blame.
-        raise GencheckError(
-            f"{options.weights or card.name} lacks the tensor {missing[0]}; give a whole causal language model."
-        )
+    # They would be random, and the engine would get the blame.
+    if missing := sorted(empty.tensors().keys() & set(report["missing_keys"])):
+        raise GencheckError(f"{card.name} lacks the tensor {missing[0]}; give a whole causal language model.")
     model.offload_folder = offload
     return model.eval()

@@ -1,5 +1,7 @@
-"""The fastest float32 matrix product that this torch has on a CPU."""
+"""Float32 matrix products: the fastest that this torch has on a CPU, and without TF32 on a GPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -30,3 +32,20 @@ def use_fastest_products(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and "forward" not in vars(module):
             module.forward = partial(lambda layer, rows: linear(rows, layer.weight, layer.bias), module)
+
+
+@contextmanager
+def tf32(*, on: bool) -> Iterator[None]:
+    """TF32 has float16's precision. An engine in this process may have turned it on, and gets it back."""
+    backends = torch.backends
+    is_new = hasattr(backends.cudnn, "conv")  # From torch 2.9 on.
+    switches = backends.cuda.matmul, backends.cudnn.conv if is_new else backends.cudnn
+    name, wanted = ("fp32_precision", "tf32" if on else "ieee") if is_new else ("allow_tf32", on)
+    before = [getattr(switch, name) for switch in switches]
+    try:
+        for switch in switches:
+            setattr(switch, name, wanted)
+        yield
+    finally:
+        for switch, value in zip(switches, before, strict=True):
+            setattr(switch, name, value)

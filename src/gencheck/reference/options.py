@@ -12,3 +12,12 @@ class ReferenceOptions:
     max_memory: int | None = None
     weights: str | None = None
     """The engine's own weights, to use in place of the model's."""
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """The engine, as far as it shares this machine's memory with the reference."""
+
+    is_here: bool = False
+    weight_bytes: int | None = None
+    loads_for_each_request: bool = False

@@ -7,10 +7,14 @@ import psutil
 import torch
 
 from gencheck.records.errors import GencheckError
+from gencheck.reference.options import Neighbour
 
 # The interpreter, torch and one pass's activations.
 WORKING_BYTES = 1.0e9
 _SHARE_OF_FREE_MEMORY = 0.8
+# What an engine needs besides its weights: its KV cache, and on a GPU the activations that it allocates as it goes.
+_ENGINE_BYTES_PER_WEIGHT_BYTE, _ENGINE_SHARE_OF_A_GPU = 1.25, 0.1
+_SIXTEEN_BITS = 2
 
 
 @dataclass(frozen=True)
@@ -18,21 +22,28 @@ class Placement:
     device: str
     dtype: torch.dtype
     streamed: bool
+    bytes_needed: float = 0.0
 
     def __str__(self) -> str:
         streamed = ", streamed from disk" if self.streamed else ""
         return f"{str(self.dtype).removeprefix('torch.')} on {self.device}{streamed}"
 
 
-def free_memory() -> dict[str, float]:
-    """For each device that can be used, the accelerators first."""
+def free_memory(neighbour: Neighbour, parameters: int) -> dict[str, float]:
+    """For each device that can be used, the accelerators first, less what an engine on this machine will need.
+
+    Weights that it has mapped count as free memory, and weights that it has yet to load are in no count at all.
+    """
+    unknown_size = _SIXTEEN_BITS * parameters * neighbour.loads_for_each_request
+    reserved = _ENGINE_BYTES_PER_WEIGHT_BYTE * (neighbour.weight_bytes or unknown_size) * neighbour.is_here
     free: dict[str, float] = {}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         try:
-            free[f"cuda:{index}"] = torch.cuda.mem_get_info(index)[0]
+            unused, total = torch.cuda.mem_get_info(index)
         except RuntimeError:  # The engine left no room even for a context.
             continue
-    host = min(psutil.virtual_memory().available, room_in_container())
+        free[f"cuda:{index}"] = unused - max(reserved, _ENGINE_SHARE_OF_A_GPU * total * neighbour.is_here)
+    host = min(psutil.virtual_memory().available, room_in_container()) - reserved
     if torch.backends.mps.is_available():
         free["mps"] = min(host, torch.mps.recommended_max_memory())
     return free | {"cpu": host}
@@ -58,13 +69,14 @@ def choose_placement(
     for name in devices:
         # On a CPU, streaming float32 is both finer and faster than 16-bit arithmetic.
         for kind in [dtype] if dtype else ["float32"] if name == "cpu" else ["float32", "bfloat16"]:
-            if parameters * getattr(torch, kind).itemsize <= room[name]:
-                return Placement(name, getattr(torch, kind), streamed=False)
-    # Reading, converting and rounding a tensor each hold a copy for a moment.
+            # A layer is copied while a precision is simulated.
+            if (needed := parameters * getattr(torch, kind).itemsize + 4 * largest) <= room[name]:
+                return Placement(name, getattr(torch, kind), False, needed + WORKING_BYTES)
+    # Reading, converting and rounding a layer each hold a copy for a moment.
     needed = 3 * 4 * largest
     if needed > room[devices[-1]]:
         raise GencheckError(
             f"The model is too large for memory: even a layer at a time needs {(needed + WORKING_BYTES) / 1e9:.1f} GB; "
             "raise --max-memory, or use --collect-only here and audit on a larger machine."
         )
-    return Placement(devices[-1], getattr(torch, dtype or "float32"), streamed=True)
+    return Placement(devices[-1], getattr(torch, dtype or "float32"), True, needed + WORKING_BYTES)

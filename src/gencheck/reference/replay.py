@@ -13,14 +13,16 @@ from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.scores import NO_TOKEN, Job, ModelChange, Replay, Scores
+from gencheck.reference.experts import use_one_product_for_each_expert
 from gencheck.reference.head import Head
 from gencheck.reference.loading import load_model
-from gencheck.reference.matmul import use_fastest_products
-from gencheck.reference.options import ReferenceOptions
+from gencheck.reference.matmul import tf32, use_fastest_products
+from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.packing import Pack, attending_within
 from gencheck.reference.rotary import Rotary
 from gencheck.reference.rounding import Rounding
 from gencheck.reference.summaries import summarise
+from gencheck.reference.timing import Countdown
 
 # Enough for full speed, and few enough that activations stay small. Streaming wants fewer, larger passes.
 _PACK_TOKENS, _STREAMED_PACK_TOKENS = 1536, 3072
@@ -28,31 +30,35 @@ _LOGITS_AT_ONCE = 2**23
 
 
 class Reference:
-    def __init__(self, card: ModelCard, options: ReferenceOptions, listener: Listener) -> None:
-        loaded = load_model(card, options, listener)
-        self.card, self.model = card, loaded.model
-        self.placement, self.parameters = loaded.placement, loaded.parameters
+    def __init__(self, card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> None:
+        loaded = load_model(card, options, listener, neighbour)
+        self.card, self.architecture, self.model = card, loaded.architecture, loaded.architecture.model
+        self.placement, self.parameters = loaded.placement, loaded.architecture.parameters
         self.lock = threading.RLock()
-        self.rotary = Rotary(self.model, loaded.rope_divisors)
+        self.rotary = Rotary(self.architecture, loaded.rope_divisors)
         self._head: Head | None = Head.of(loaded)
         use_fastest_products(self.model)
-        self.can_pack = self._head is not None
+        self.can_pack = self._head is not None and not self.architecture.is_recurrent
         self._keep_only_what_matches_the_plain_pass()
 
     @property
     def vocabulary_size(self) -> int:
-        return int(self.model.get_input_embeddings().weight.shape[0])
+        return int(self.architecture.embedding.weight.shape[0])
 
     def can(self, model_change: ModelChange) -> bool:
         alters_rope = model_change.rotary_part != ModelChange()
-        return (self.rotary.can_be_altered or not alters_rope) and (self.can_pack or model_change.window is None)
+        return (not alters_rope or self.rotary.can(model_change)) and (self.can_pack or model_change.window is None)
 
-    def score(self, jobs: Sequence[Job]) -> list[Scores]:
+    def score(self, jobs: Sequence[Job], listener: Listener | None = None) -> list[Scores]:
         scores: dict[Job, Scores] = {}
-        with self.lock, torch.inference_mode():
+        batches = list(self._batches(list(dict.fromkeys(jobs))))
+        sizes = [len(_tokens(batch, pack)) for batch, pack in batches]
+        with self.lock, torch.inference_mode(), tf32(on=False):
+            countdown = Countdown(self.architecture, sum(sizes), listener or Listener())
             try:
-                for batch, pack in self._batches(list(dict.fromkeys(jobs))):
-                    scores.update(zip(batch, self._score_batch(batch, pack), strict=True))
+                for (batch, pack), size in zip(batches, sizes, strict=True):
+                    with countdown.during_a_pass(size):
+                        scores.update(zip(batch, self._score_batch(batch, pack), strict=True))
             except (MemoryError, torch.OutOfMemoryError):
                 raise GencheckError("The reference ran out of memory; set --max-memory, or --device cpu.") from None
         return [scores[job] for job in jobs]
@@ -84,9 +90,9 @@ class Reference:
             yield batch, pack
 
     def _score_batch(self, batch: list[Job], pack: Pack | None) -> list[Scores]:
-        first, model_change = batch[0]
+        _, model_change = batch[0]
         rounding = Rounding(model_change.rounding) if model_change.rounding else None
-        tokens = pack.tokens if pack else list(first.prompt + first.output)
+        tokens = _tokens(batch, pack)
         states = self._forward(tokens, pack, model_change, rounding)
         parts: dict[Job, dict[str, np.ndarray]] = {}
         for whole in {replay.whole_distribution for replay, _ in batch}:
@@ -110,9 +116,9 @@ class Reference:
             spans = [(branch.own, branch.model_change) for branch in pack.branches] if pack else []
             changes.enter_context(self.rotary.altered(spans or [(slice(None), model_change)]))
             if rounding:
-                changes.enter_context(rounding.applied(self.model))
+                changes.enter_context(rounding.applied(self.architecture))
             if pack:
-                changes.enter_context(attending_within(pack, self.model.config))
+                changes.enter_context(attending_within(pack, self.architecture.text_model.config))
                 inputs["position_ids"] = torch.tensor([pack.positions], device=self.placement.device)
             return self._head.input_of(self.model, inputs) if self._head else self.model(**inputs).logits[0]
 
@@ -132,23 +138,34 @@ class Reference:
         return fields
 
     def _keep_only_what_matches_the_plain_pass(self) -> None:
-        """Packing and the separate output layer assume things of an architecture, so each is tried first."""
+        """Packing, the separate output layer and the experts' products assume things of a model, so each is tried."""
         tokens = tuple(self.vocabulary_size * step // 13 for step in range(1, 13))
         job = (Replay(tokens[:3], tokens[3:8]), ModelChange())
         neighbour = (Replay((*tokens[:2], 0), tokens[8:]), ModelChange())
-        with torch.inference_mode():
-            plain = self.model(torch.tensor([tokens[:8]], device=self.placement.device), use_cache=False).logits[0, 2:]
+        with torch.inference_mode(), tf32(on=False), self.rotary.noting_calls():
+            ids = torch.tensor([tokens[:8]], device=self.placement.device)
+            plain = self.model(input_ids=ids, use_cache=False).logits[0, 2:]
         if not plain.isfinite().all():
-            raise GencheckError(f"The reference itself gives NaN for {self.card.name}; try --dtype float32.")
+            step = (
+                "let it stay in memory with a larger --max-memory" if self.placement.streamed else "try --dtype float32"
+            )
+            raise GencheckError(f"The reference itself gives NaN for {self.card.name}; check its files, and {step}.")
         expected = plain.float().topk(4).values.cpu().numpy()
-        tolerance = 2e-3 if self.placement.dtype == torch.float32 else 0.3
-        while self._head:
+        relative, absolute = (1e-5, 2e-3) if self.placement.dtype == torch.float32 else (0.02, 0.3)
+        use_one_product_for_each_expert(self.architecture, on=self.placement.device == "cpu")
+        for head, can_pack in dict.fromkeys([(self._head, self.can_pack), (self._head, False), (None, False)]):
+            self._head, self.can_pack = head, can_pack
             try:
-                if np.allclose(self.score([neighbour, job])[1].top_logits[:, :4], expected, atol=tolerance):
+                if np.allclose(self.score([neighbour, job])[1].top_logits[:, :4], expected, relative, absolute):
                     return
             except Exception:  # Whatever went wrong, the plain pass does not depend on it.
                 pass
-            self._head, self.can_pack = self._head if self.can_pack else None, False
+        use_one_product_for_each_expert(self.architecture, on=False)
+
+
+def _tokens(batch: list[Job], pack: Pack | None) -> list[int]:
+    first, _ = batch[0]
+    return pack.tokens if pack else list(first.prompt + first.output)
 
 
 def _scores(replay: Replay, fields: dict[str, Any]) -> Scores:

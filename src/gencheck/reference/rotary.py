@@ -1,13 +1,15 @@
 """Other rotary position embeddings than the model declares."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from gencheck.records.scores import ModelChange
+from gencheck.reference.architecture import Architecture
 
 Span = tuple[slice, ModelChange]
 
@@ -18,45 +20,49 @@ def _tensors(output: Any) -> tuple[Any, ...]:
 
 
 class Rotary:
-    def __init__(self, model: Any, divisors: Any) -> None:
-        self._divisors = divisors
-        self._modules = [
-            module
-            for module in model.modules()
-            if type(module).__name__.endswith("RotaryEmbedding")
-            and getattr(getattr(module, "config", None), "rope_parameters", None)
-        ]
+    def __init__(self, architecture: Architecture, divisors: Any) -> None:
+        self._divisors, self._modules = divisors, architecture.rotary_embeddings
+        self._calls: list[tuple[Any, ...]] = []
         for module in self._modules:
             self._divide(module)
 
-    @property
-    def can_be_altered(self) -> bool:
-        return bool(self._modules)
+    def noting_calls(self) -> AbstractContextManager[None]:
+        """For one pass. `can` then tries changes on these calls, without a pass over the weights."""
+        return self._hooked(lambda *call: self._calls.append(call))
+
+    def can(self, change: ModelChange) -> bool:
+        try:
+            with torch.inference_mode():
+                return bool([self._substitute([(slice(None), change)], *call) for call in self._calls])
+        except Exception:  # This architecture's rotary embedding does not take such a setting.
+            return False
 
     @contextmanager
-    def altered(self, spans: Sequence[Span]) -> Iterator[None]:
-        """Each span of the input gets its own change, so that several candidates share a pass."""
-        changed = [(span, change.rotary_part) for span, change in spans if change.rotary_part != ModelChange()]
-
-        def substitute(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-            parts = [part.clone() for part in _tensors(output)]
-            hidden, *rest = args
-            named = dict(kwargs)
-            positions = named.pop("position_ids") if "position_ids" in named else rest.pop(0)
-            for change in {change for _, change in changed}:
-                scaled = positions / change.rope_scale if change.rope_scale else positions
-                others = self._rebuilt(module, change).to(hidden.device)(hidden, scaled, *rest, **named)
-                for span in (span for span, wanted in changed if wanted == change):
-                    for part, other in zip(parts, _tensors(others), strict=True):
-                        part[:, span] = other[:, span]
-            return tuple(parts) if isinstance(output, tuple) else parts[0]
-
-        hooks = [module.register_forward_hook(substitute, with_kwargs=True) for module in self._modules if changed]
+    def _hooked(self, hook: Callable[..., Any] | None) -> Iterator[None]:
+        handles = [module.register_forward_hook(hook, with_kwargs=True) for module in self._modules if hook]
         try:
             yield
         finally:
-            for hook in hooks:
-                hook.remove()
+            for handle in handles:
+                handle.remove()
+
+    def altered(self, spans: Sequence[Span]) -> AbstractContextManager[None]:
+        """Each span of the input gets its own change, so that several candidates share a pass."""
+        changed = [(span, change.rotary_part) for span, change in spans if change.rotary_part != ModelChange()]
+        return self._hooked(partial(self._substitute, changed) if changed else None)
+
+    def _substitute(self, spans: Sequence[Span], module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        parts = [part.clone() for part in _tensors(output)]
+        hidden, *rest = args
+        named = dict(kwargs)
+        positions = named.pop("position_ids") if "position_ids" in named else rest.pop(0)
+        for change in {change for _, change in spans}:
+            scaled = positions / change.rope_scale if change.rope_scale else positions
+            others = self._rebuilt(module, change).to(hidden.device)(hidden, scaled, *rest, **named)
+            for span in (span for span, wanted in spans if wanted == change):
+                for part, other in zip(parts, _tensors(others), strict=True):
+                    part[..., span, :] = other[..., span, :]
+        return tuple(parts) if isinstance(output, tuple) else parts[0]
 
     def _rebuilt(self, module: Any, change: ModelChange) -> Any:
         config = copy.deepcopy(module.config)

@@ -1,16 +1,22 @@
-"""Simulates a lower precision on the fly, with no second copy of the weights."""
+"""Simulates a lower precision on the fly, with a second copy of one layer at most."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.functional import pad
+from transformers.pytorch_utils import Conv1D
+
+from gencheck.records.scores import UNROUNDED
+from gencheck.reference.architecture import Architecture, is_stack, swap_while_running
 
 BLOCK = 32
 _FLOATS = {"32": torch.float16, "fp16": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's mantissa.
 _FINEST_NEEDED_HEAD_BITS = 6  # Converters keep the output layer at least this fine.
+_VALUES_IN_CACHE = 2**18
 
 
 def round_in_blocks(values: torch.Tensor, bits: int) -> torch.Tensor:
@@ -22,12 +28,26 @@ def round_in_blocks(values: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _round_to_fp8(values: torch.Tensor) -> torch.Tensor:
-    mantissa, exponent = torch.frexp(values.float())
-    return torch.ldexp((mantissa * 16).round() / 16, exponent).to(values.dtype)
+    mantissa, exponent = torch.frexp(values)
+    return torch.ldexp((mantissa * 16).round() / 16, exponent)
+
+
+def _in_float32(rounded: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+    """On a CPU, a few rows at a time: the temporaries then stay in its cache."""
+    if not values.is_cpu or values.numel() <= _VALUES_IN_CACHE:
+        return rounded(values.float())
+    rows, step = values.flatten(0, -2), max(1, _VALUES_IN_CACHE // values.shape[-1])
+    result = torch.empty(rows.shape, dtype=torch.float32)
+    for start in range(0, len(rows), step):
+        result[start : start + step] = rounded(rows[start : start + step].float())
+    return result.view(values.shape)
 
 
 class Rounding:
-    """Float types round every module's output. Integer types round weights, and activations to 8 bits."""
+    """Float types round every module's output. Integer types round weights, and activations to 8 bits.
+
+    The arithmetic is float32 even in a 16-bit reference, whose own rounding would hide the simulated one.
+    """
 
     def __init__(self, precision: str) -> None:
         self.precision = precision
@@ -35,50 +55,48 @@ class Rounding:
 
     def weight(self, values: torch.Tensor, *, is_head: bool = False) -> torch.Tensor:
         if self.precision.isdigit() and self._float is None:
-            return round_in_blocks(values, max(int(self.precision), _FINEST_NEEDED_HEAD_BITS if is_head else 0))
-        return _round_to_fp8(values) if self.precision == "fp8" and not is_head else self.result(values)
+            bits = max(int(self.precision), _FINEST_NEEDED_HEAD_BITS if is_head else 0)
+            return _in_float32(partial(round_in_blocks, bits=bits), values)
+        return _in_float32(_round_to_fp8 if self.precision == "fp8" and not is_head else self.result, values)
 
     def operand(self, values: torch.Tensor) -> torch.Tensor:
         if self.precision == "fp8":
-            return _round_to_fp8(values)
-        return round_in_blocks(values, 8) if self._float is None else values
+            return _in_float32(_round_to_fp8, values)
+        rounds = self._float is None and self.precision != UNROUNDED
+        return _in_float32(partial(round_in_blocks, bits=8), values) if rounds else values
 
     def result(self, values: Any) -> Any:
-        if isinstance(values, tuple):
+        if type(values) is tuple:
             return tuple(map(self.result, values))
         if self._float is None or not isinstance(values, torch.Tensor) or not values.is_floating_point():
             return values
         largest = torch.finfo(self._float).max
         return values.clamp(-largest, largest).to(self._float).to(values.dtype)
 
+    def _parameter(self, module: nn.Module, parameter: nn.Parameter) -> torch.Tensor:
+        """Quantisers leave norms, biases, routers and the small tensors of state-space layers alone."""
+        if isinstance(module, Conv1D) and parameter is module.weight:
+            return self.weight(parameter.T).T
+        is_matrix = type(module) is nn.Linear and parameter is module.weight
+        return self.weight(parameter) if is_matrix or is_stack(parameter) else parameter.float()
+
     @contextmanager
-    def applied(self, model: Any) -> Iterator[None]:
+    def applied(self, architecture: Architecture) -> Iterator[None]:
         """To everything but the output layer, which the caller computes."""
-        hooks = []
-        exact: dict[nn.Module, dict[str, Any]] = {}
-        head = model.get_output_embeddings()
-        is_tied = head is not None and head.weight is model.get_input_embeddings().weight
-
-        def before(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-            exact[module] = {name: p for name, p in module._parameters.items() if p is not None and p.ndim > 1}
-            for name, matrix in exact[module].items():
-                stored_transposed = type(module).__name__ == "Conv1D"
-                module._parameters[name] = self.weight(matrix.T).T if stored_transposed else self.weight(matrix)
-            return (self.operand(args[0]), *args[1:]) if args and args[0].is_floating_point() else args
-
-        def restore(module: nn.Module, *_: Any) -> None:
-            module._parameters.update(exact.pop(module, {}))
-
-        for module in model.modules():
-            if module is head:
-                continue
-            if isinstance(module, nn.Embedding):
-                if module is model.get_input_embeddings():
-                    hooks.append(module.register_forward_hook(lambda _m, _a, rows: self.weight(rows, is_head=is_tied)))
-            elif any(parameter.ndim > 1 for parameter in module.parameters(recurse=False)):
-                hooks.append(module.register_forward_pre_hook(before))
-                hooks.append(module.register_forward_hook(restore, prepend=True, always_call=True))
-            hooks.append(module.register_forward_hook(lambda _m, _a, output: self.result(output)))
+        embedding, head = architecture.embedding, architecture.head
+        is_tied = head is not None and head.weight is embedding.weight
+        hooks = [embedding.register_forward_hook(lambda _m, _a, rows: self.weight(rows, is_head=is_tied))]
+        for unit in (*architecture.layers, *architecture.outside_the_layers):
+            hooks += swap_while_running(unit, self._parameter)
+        for module in architecture.text_modules.values():
+            if module is not head and (isinstance(module, nn.Linear | Conv1D) or module in architecture.experts):
+                hooks.append(
+                    module.register_forward_pre_hook(lambda _m, args: (*map(self.operand, args[:1]), *args[1:]))
+                )
+            if module is not head:
+                hooks.append(module.register_forward_hook(lambda _m, _a, output: self.result(output)))
+        if head is not None:  # For a model whose output layer cannot be taken apart.
+            hooks.append(head.register_forward_pre_hook(lambda _m, args: (args[0].to(head.weight.dtype),)))
         try:
             yield
         finally:

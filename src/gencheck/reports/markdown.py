@@ -72,9 +72,10 @@ def _sections(run: Run) -> Iterator[str]:
         ]
         yield from ("## Sampling", _table(["Client", "Setting", "Asked", "Applied", "95% interval"], rows))
     if run.against:
-        yield f"## The same requests to {_prose(words.engine_words(run.against))}"
+        yield f"## The same checks on {_prose(words.engine_words(run.against))}"
         yield _prose(f"{run.against.verdict.upper()}: {words.headline(run.against)} {words.coverage_line(run.against)}")
         yield _table(["Difference", "Here", "There"], [[d.what, d.here, d.there] for d in run.differences])
+        yield _prose(words.sides_line(run))
     if run.checks:
         yield from ("## Checks", _table(["Check", "Result", ""], [[c.name, c.outcome, c.note] for c in run.checks]))
 
@@ -119,6 +120,7 @@ def _reproduction(run: Run, found: Reproduction) -> Iterator[str]:
     yield "**The smallest request found that shows it:**" if found.shrunk else "**A request that shows it:**"
     if found.call:
         key = ' \\\n  -H "Authorization: Bearer $API_KEY"' if run.engine.needs_key else ""
+        key += "".join(f" \\\n  -H {shlex.quote(f'{name}: VALUE')}" for name in run.engine.headers)
         body = shlex.quote(json.dumps(found.call.body))
         yield _block(
             f"curl -sS {shlex.quote(found.call.url)} \\\n  -H 'Content-Type: application/json'{key} \\\n  -d {body}",

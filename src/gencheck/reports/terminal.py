@@ -204,9 +204,10 @@ def _facts(run: Run) -> Iterator[tuple[str, Text | str]]:
 
 
 def _against(run: Run, other: Run) -> Iterator[RenderableType]:
-    yield from ("", _line(f"The same requests to {words.engine_words(other)}", "bold"), "")
+    yield from ("", _line(f"The same checks on {words.engine_words(other)}", "bold"), "")
     yield from _parts(other)
     table = _table("Differences", "first engine", "second engine")
     for difference in run.differences:
         table.add_row(*map(_line, (difference.what, difference.here[:300], difference.there[:300])))
     yield from ("", table if run.differences else _line("Their prompts and effective settings do not differ."))
+    yield from ("", _line(words.sides_line(run), "bold"))

@@ -134,3 +134,17 @@ def reading_cells(reading: SettingReading) -> tuple[str, str, str]:
 
     asked = "not set" if reading.asked is None else shown(reading.asked)
     return asked, shown(reading.applied), f"{shown(reading.low)} to {shown(reading.high)}"
+
+
+def sides_line(run: Run) -> str:
+    """The last word on two engines."""
+    order = ("not known", "only the second", "only the first", "both")
+    parts = [
+        f"{', '.join(ids)}: not judged alike on the two, so it cannot be placed."
+        if side == "not known"
+        else f"{', '.join(ids)}: on {side}."
+        for side in order
+        if (ids := next((ids for name, ids in run.sides.items() if name == side), None))
+    ]
+    is_clean = run.against and not any(found.severity != "info" for found in (*run.findings, *run.against.findings))
+    return " ".join(parts) or "No fault was found on either." * bool(is_clean)

@@ -1,24 +1,18 @@
-""" "Works there, fails here": the same requests to a second engine, and how the two differ."""
+""" "Works there, fails here": the same checks on a second engine, and how the two differ."""
 
+from collections import defaultdict
 from dataclasses import replace
 
-from gencheck.auditing.earlier_runs import audit_run
-from gencheck.checks.base import Skip
-from gencheck.checks.prober import Prober
-from gencheck.engines.opening import opened
-from gencheck.judging.loading import ScorerLoader
+from gencheck.judging.findings import fault_key
 from gencheck.judging.rerun import Rerun
 from gencheck.options import Options
-from gencheck.records.errors import EngineLost, GencheckError
+from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.exchange import FIX, Exchange
-from gencheck.records.run import CANCELLED, Difference, Run, SettingReading
-from gencheck.records.secrets import ApiKey
+from gencheck.records.finding import Finding
+from gencheck.records.run import Difference, Run, SettingReading, Side
 from gencheck.runner.live import run_engine
 
 _PROMPT_CAUSES = ("bos", "chat-template", "tokenizer")
-# These need requests in flight together, or were chosen for the first engine's own faults and routes.
-_NOT_RESENT = ("concurrency", FIX, "stops", "parameters", "structured")
 _ROOM_BETWEEN_INTERVALS = 1.02
 
 
@@ -30,37 +24,46 @@ def run_both(target: object, options: Options, listener: Listener, rerun: Rerun 
     second = replace(
         options, model=run.model, launch=None, weights=None, precision=None, served_name=None, engine_options={}
     )
+    alone = replace(second, against=None, header=()).as_command("run", options.against)
     try:
-        run.against = _same_requests(run, target or options.launch, second, listener)
+        run.against = run_engine(options.against, second, listener, alone, after=target or options.launch)
     except GencheckError as error:
         error.run = run
         raise
     run.differences = [*_prompt_differences(run, run.against), *_setting_differences(run, run.against)]
+    run.sides = _sides(run, run.against)
     return run
 
 
-def _same_requests(run: Run, first: object, options: Options, listener: Listener) -> Run:
-    collected, source = options.new_run("run"), options.for_scorer(first)
-    key = ApiKey.for_second_server("GENCHECK_AGAINST_API_KEY", options.against, first)
-    with opened(options.against, replace(options.for_engine, key=key), None, listener) as engine:
-        collected.engine, prober = engine.info, Prober(engine, ScorerLoader(source, listener).card, listener)
-        try:
-            for exchange in run.exchanges:
-                if exchange.check not in _NOT_RESENT:
-                    sent = prober.send_one(exchange.check, exchange.probe, exchange.request.but(route=None))
-                    collected.exchanges.append(
-                        exchange.model_copy(update={"request": sent.request, "reply": sent.reply})
-                    )
-        except (EngineLost, KeyboardInterrupt) as error:
-            collected.interrupted = str(error) or f"{CANCELLED}."
-    skip = Skip("its requests are not sent to a second engine")
-    not_asked = {check.name: skip for check in run.checks if check.name in _NOT_RESENT}
-    rerun = replace(options, against=None).as_command("run", options.against)
-    return audit_run(collected, options, listener, rerun, source=source, not_asked=not_asked)
+def _sides(first: Run, second: Run) -> dict[Side, list[str]]:
+    sides: dict[Side, dict[str, None]] = defaultdict(dict)
+    pairs: tuple[tuple[Run, Run, Side], ...] = (first, second, "only the first"), (second, first, "only the second")
+    for here, there, alone in pairs:
+        theirs = {fault_key(finding) for finding in there.findings if finding.severity != "info"}
+        for finding in (finding for finding in here.findings if finding.severity != "info"):
+            side = (
+                "both" if fault_key(finding) in theirs else alone if _is_cleared(finding, here, there) else "not known"
+            )
+            sides[side][finding.id] = None
+    return {side: list(ids) for side, ids in sides.items()}
+
+
+def _is_cleared(finding: Finding, here: Run, there: Run) -> bool:
+    """Whether the other engine was judged on the requests that show it, and as strictly."""
+    shown = {(e.check, e.probe) for e in here.exchanges if e.id in finding.exchanges}
+    not_made = {check.name for check in there.checks if check.status == "skipped"}
+    judged = {(e.check, e.probe) for e in there.exchanges if e.answered and e.check not in not_made}
+    if finding.is_cause or finding.id == "unexplained":
+        # A looser limit, as behind a gateway, may hide the same noise.
+        limit = max(here.noise.limit, here.noise.measured / 2) if here.noise else None
+        if not (limit and there.noise and (there.noise.under_causes or there.noise.measured) <= limit):
+            return bool(finding.evidence.prompts and there.passed and shown & judged)
+    return bool(shown & judged)
 
 
 def _prompt_differences(here: Run, there: Run) -> list[Difference]:
-    theirs: dict[str, Exchange] = {exchange.id: exchange for exchange in there.exchanges}
+    texts = {exchange.id: exchange.request.text for exchange in here.exchanges}
+    theirs = {exchange.id: exchange for exchange in there.exchanges if texts.get(exchange.id) == exchange.request.text}
     counts = [(e.reply.prompt_tokens, theirs[e.id].reply.prompt_tokens, e.id) for e in here.exchanges if e.id in theirs]
     differences = [
         Difference(what=f"prompt tokens, {name}", here=str(a), there=str(b))

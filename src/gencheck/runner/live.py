@@ -19,29 +19,41 @@ from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.judging.verdict import COVERAGE, Doubt
 from gencheck.options import Options
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import OWN_CASE
 from gencheck.records.run import CANCELLED, ONLY_COLLECTED, Run
+from gencheck.runner import served_model
 from gencheck.runner.baseline_run import BaselineRun
 from gencheck.runner.model_run import ModelRun, OwnPrompts
 
 _Kind = ModelRun | BaselineRun
 
 
-def run_engine(target: object, options: Options, listener: Listener, rerun: Rerun | None = None) -> Run:
-    started, criteria = time.monotonic(), options.for_judging(rerun or options.as_command("run", target))
-    if options.baseline:
-        options = replace(options, depth="quick")
-        kind: _Kind = BaselineRun(options.baseline or "", options.model, options.precision)
-    else:
-        options = replace(options, model=options.model or model_of(target))
-        own = OwnPrompts(options.requests, options.raw, options.repeat)
-        loader = ScorerLoader(options.for_scorer(target), listener)
-        kind = ModelRun(loader, own, criteria, collect_only=options.collect_only)
+def run_engine(
+    target: object, options: Options, listener: Listener, rerun: Rerun | None = None, *, after: object = None
+) -> Run:
+    """`after` is the first engine, if this one is the second of --against. The user's key is that one's."""
+    started, rerun = time.monotonic(), rerun or options.as_command("run", target)
+    options = (
+        replace(options, depth="quick")
+        if options.baseline
+        else replace(options, model=options.model or model_of(target))
+    )
+    kind, wanted = _kind_of_run(options, rerun, after or target, listener), options.for_engine
+    if after:
+        wanted = replace(wanted, key=wanted.key.for_second_server("GENCHECK_AGAINST_API_KEY", target, after))
     run, checks = options.new_run("run"), [*selected(options.depth, options.only), *kind.own_checks]
-    with opened(target, options.for_engine, options.for_launch, listener) as engine:
-        run.model, run.engine = kind.model_name, engine.info
+    with opened(target, wanted, options.for_launch, listener) as engine:
+        engine.info.precision = served_model.declared_precision(engine.info)
+        if not (options.baseline or options.collect_only or kind.card):
+            model, rerun = _model_of_the_engine(engine.info, rerun, listener)
+            kind, run.model_was_found = (
+                _kind_of_run(replace(options, model=model), rerun, after or target, listener),
+                bool(model),
+            )
+        run.model, run.engine, criteria = kind.model_name, engine.info, options.for_judging(rerun)
         prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges)
         with _keeping_what_was_collected(run, prober, criteria):
             kind.start(engine.info)
@@ -52,6 +64,29 @@ def run_engine(target: object, options: Options, listener: Listener, rerun: Reru
         run.engine = prober.info
         run.seconds = {"total": round(time.monotonic() - started, 1), "engine": round(prober.seconds_waited, 1)}
     return run
+
+
+def _kind_of_run(options: Options, rerun: Rerun, target: object, listener: Listener) -> _Kind:
+    if options.baseline:
+        return BaselineRun(options.baseline, options.model, options.precision)
+    own, loader = (
+        OwnPrompts(options.requests, options.raw, options.repeat),
+        ScorerLoader(options.for_scorer(target), listener),
+    )
+    return ModelRun(loader, own, options.for_judging(rerun), collect_only=options.collect_only)
+
+
+def _model_of_the_engine(engine: EngineInfo, rerun: Rerun, listener: Listener) -> tuple[str | None, Rerun]:
+    """The model if it is on this machine, and the command that names it. Nothing is downloaded unasked."""
+    served = f"It serves {engine.served_name}. " if engine.served_name else ""
+    if model := served_model.model_on_this_machine(engine):
+        listener.note(f"{served}Using {model} as the model; --model names another.")
+        return model, rerun.but(model=model)
+    download = served_model.model_to_download(engine)
+    size = f" (it downloads {download.size / 1e9:.1f} GB)" if download else ""
+    listener.note(f"{served}Without --model, only the text is checked and the run cannot pass. For a verdict{size}:")
+    listener.command(str(rerun.but(model=download.name if download else "MODEL")))
+    return None, rerun.but(model=download.name) if download else rerun
 
 
 def _ask_and_judge(

@@ -7,7 +7,7 @@ from gencheck.checks import main_probes, text
 from gencheck.checks.base import Check, Judgement, Skip
 from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.table import named
-from gencheck.engines.transport import is_local
+from gencheck.engines.transport import is_on_this_machine
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import NEEDS_MODEL, Criteria
 from gencheck.model.prompts import as_chat_if_plain
@@ -55,10 +55,7 @@ class ModelRun:
     def start(self, engine: EngineInfo) -> None:
         if self.collect_only:
             return
-        if not self.card:
-            served = f" It serves {engine.served_name}." if engine.served_name else ""
-            self.loader.listener.note(f"Without --model, only the text is checked and the run cannot pass.{served}")
-        self.loader.start(engine)
+        self.loader.start(engine, is_engine_here=is_on_this_machine(engine.target))
 
     def inputs(self, prober: Prober) -> JudgeInput:
         return self.loader.inputs(prober.exchanges, prober.info)
@@ -99,8 +96,7 @@ class ModelRun:
         return any(finding.severity == "error" for finding in findings)
 
     def _watch(self, prober: Prober) -> None:
-        target = prober.info.target
-        self.loader.catch_up(prober.exchanges, engine_is_local=is_local(target) or "://" not in target)
+        self.loader.catch_up(prober.exchanges)
         # The latest replies are enough, and keep a long list of prompts from being read over and over.
         latest, ends = tuple(prober.exchanges[-_WATCHED:]), self.card.end_tokens if self.card else {}
         for finding in text.beyond_doubt(JudgeInput(latest, prober.info, end_tokens=ends)):

@@ -66,11 +66,12 @@ class Calibration:
         return self.noise > self.fail_at
 
     def looks_like(self, noise: float) -> str:
-        if noise > _BEYOND_THE_COARSEST * max(self.expected.values()):
+        seen = {name: math.hypot(expected, self.own_noise) for name, expected in self.expected.items()}
+        if noise > _BEYOND_THE_COARSEST * max(seen.values()):
             return WORSE_THAN_ANY_PRECISION
 
         def distance(name: str) -> float:
-            ratio = max(noise, 1e-4) / max(self.expected[name], 1e-4)
+            ratio = max(noise, 1e-4) / max(seen[name], 1e-4)
             is_claimed = name == self.precision and self.basis != "assumed"
             return abs(math.log(ratio)) - _PREFERENCE_FOR_THE_CLAIMED * is_claimed
 
@@ -94,7 +95,9 @@ def simulate_limits(
     scorer: Scorer, exchanges: Sequence[Exchange], promised: Precision | None, reported: Precision | None
 ) -> Calibration:
     """Always the same simulations, so that no result depends on which limit is read first."""
-    precision = promised or (OWN_WEIGHTS if scorer.uses_engines_weights else reported or ASSUMED_PRECISION)
+    # An FP8 engine rounds its activations too, so its own weights do not take its noise away.
+    is_own = scorer.uses_engines_weights and reported != "fp8"
+    precision = promised or (OWN_WEIGHTS if is_own else reported or ASSUMED_PRECISION)
     names = dict.fromkeys((*_ALWAYS_SIMULATED, _simulated(precision)))
     simulated, own_noise = {name: scorer.expected_noise(name, exchanges) for name in names}, scorer.own_noise(exchanges)
 

@@ -12,47 +12,34 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import Reply
 from gencheck.records.precision import precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
-from gencheck.records.scores import Job, ModelChange, Scores
-from gencheck.reference.options import ReferenceOptions
+from gencheck.records.scores import UNROUNDED, Job, ModelChange, Scores
+from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.sampler import pick_token
+from gencheck.scorers.hypothesis import changed_model
 from gencheck.scorers.replaying import ReplayScorer
 
 if TYPE_CHECKING:
     from gencheck.reference.replay import Reference
 
-# Only to decide whether a replay is long enough to announce: a modest CPU's rate.
-_OPERATIONS_A_SECOND = {"cpu": 1.5e11, "accelerator": 1e13}
-_LONG_SECONDS = 20
 
-
-def load_reference(card: ModelCard, options: ReferenceOptions, listener: Listener) -> "Reference":
+def load_reference(
+    card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour | None = None
+) -> "Reference":
     quieten_libraries()
     from gencheck.reference.replay import Reference
 
-    return Reference(card, options, listener)
+    return Reference(card, options, listener, neighbour or Neighbour())
 
 
-class _Announcing:
-    """Says how long a long replay will take, from the rate of those before it."""
-
+class _WithProgress:
     def __init__(self, reference: "Reference", listener: Listener) -> None:
         self.reference, self.listener = reference, listener
-        rate = _OPERATIONS_A_SECOND["cpu" if reference.placement.device == "cpu" else "accelerator"]
-        self._seconds_a_token = 2 * reference.parameters / rate
 
     def can(self, model_change: ModelChange) -> bool:
         return self.reference.can(model_change)
 
     def score(self, jobs: Sequence[Job]) -> list[Scores]:
-        tokens = sum(len(replay.prompt) + len(replay.output) for replay, _ in jobs)
-        if (seconds := tokens * self._seconds_a_token) > _LONG_SECONDS:
-            size = f"{self.reference.parameters / 1e9:.1f}B parameters"
-            self.listener.note(f"Replaying {tokens:,} tokens through {size}: about {seconds / 60:.1f} min.")
-        started = time.monotonic()
-        scores = self.reference.score(jobs)
-        if tokens > 300:
-            self._seconds_a_token = (time.monotonic() - started) / tokens
-        return scores
+        return self.reference.score(jobs, self.listener)
 
 
 class LocalScorer(ReplayScorer):
@@ -62,11 +49,12 @@ class LocalScorer(ReplayScorer):
         card = reference.card
         self.reference = reference
         self.uses_engines_weights = own_weights or bool(card.gguf and card.gguf.weight_bytes == engine_bytes)
-        own = [precision_of_dtype(reference.placement.dtype)]
-        if card.gguf and not self.uses_engines_weights:
-            own.append(precision_of_bits(card.gguf.average_bits))
-        rounded = [precision for precision in own if precision and precision != "32"]
-        super().__init__(card, _Announcing(reference, listener), f"transformers, {reference.placement}", rounded)
+        rounded = precision_of_bits(card.gguf.average_bits) if card.gguf and not self.uses_engines_weights else "32"
+        backend, description = _WithProgress(reference, listener), f"transformers, {reference.placement}"
+        super().__init__(card, backend, description, [rounded] * (rounded != "32"))
+        self.has_experts |= bool(reference.architecture.experts)
+        if precision_of_dtype(reference.placement.dtype) != "32":
+            self.unrounded = changed_model(rounding=UNROUNDED)
 
     def greedy_paths(self, requests: Sequence[Request], length: int, beyond: int) -> list[tuple[list[int], list[int]]]:
         """The reference's own replies, each with its end token, and what it would write after that token."""

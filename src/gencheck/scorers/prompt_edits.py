@@ -11,7 +11,7 @@ from gencheck.model.card import ModelCard
 from gencheck.model.template import ChatTemplate, TemplateRefuses
 from gencheck.model.vocabulary import Vocabulary
 from gencheck.records.exchange import Exchange
-from gencheck.records.request import Message
+from gencheck.records.request import Message, Request
 
 
 class PromptEdit(ABC):
@@ -107,6 +107,17 @@ class OwnTemplate(PromptEdit):
         except TemplateRefuses:
             return ids
         return card.vocabulary.encode(text)
+
+
+@dataclass(frozen=True)
+class RawAsChat(PromptEdit):
+    stage = 0
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        try:
+            return card.prompt_ids(Request.chat(text)) if (text := exchange.request.prompt) else ids
+        except TemplateRefuses:
+            return ids
 
 
 @dataclass(frozen=True)

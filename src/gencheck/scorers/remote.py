@@ -1,7 +1,6 @@
 """A trusted vLLM or SGLang deployment as the reference, through its prompt logprobs."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from gencheck.scorers.replaying import ReplayScorer
 from gencheck.stats.thresholds import UNSIMULATED_NOISE
 
 _TOP = 20  # vLLM's default limit.
-_AT_ONCE = 4
 _TAIL_TOKENS = 1000.0
 
 Row = tuple[float, dict[int, float]]
@@ -37,8 +35,7 @@ class _PromptLogprobs:
         return model_change == ModelChange()
 
     def score(self, jobs: Sequence[Job]) -> list[Scores]:
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            return list(pool.map(self._score, [replay for replay, _ in jobs]))
+        return [self._score(replay) for replay, _ in jobs]
 
     def _score(self, replay: Replay) -> Scores:
         # One more token is appended, to learn what would follow the reply.
@@ -89,6 +86,8 @@ class _PromptLogprobs:
 
 class RemoteScorer(ReplayScorer):
     has_logits = False
+    # vLLM reserves no memory for prompt logprobs, and dies if they do not fit. So requests also go one at a time.
+    longest_replay = 2048
 
     def can(self, hypothesis: Hypothesis) -> bool:
         return super().can(hypothesis) and hypothesis.hidden_penalty is None

@@ -1,5 +1,6 @@
 """Scores from replaying each reply through a reference, here or remote."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Protocol
@@ -32,6 +33,9 @@ class Backend(Protocol):
 
 class ReplayScorer(Scorer):
     card: ModelCard
+    unrounded: Hypothesis = NO_FAULT
+    """What makes the backend compute in float32."""
+    longest_replay = MAX_REPLAYED_TOKENS
 
     def __init__(self, card: ModelCard, backend: Backend, description: str, own_precisions: Sequence[str] = ()) -> None:
         self.card, self.backend, self.description = card, backend, description
@@ -77,18 +81,26 @@ class ReplayScorer(Scorer):
         return reading if isinstance(reading, str) else "too-long" if reading.is_cut else None
 
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
+        noise = self._noise_under(changed_model(rounding=precision), exchanges)
+        return UNSIMULATED_NOISE[precision] if noise is None else noise
+
+    def own_noise(self, exchanges: Sequence[Exchange]) -> float:
+        parts = [self.expected_noise(precision, exchanges) for precision in self._own_precisions]
+        if self.unrounded != NO_FAULT:
+            parts.append(self._noise_under(NO_FAULT, exchanges) or UNSIMULATED_NOISE["bf16"])
+        return math.hypot(*parts)
+
+    def _noise_under(self, hypothesis: Hypothesis, exchanges: Sequence[Exchange]) -> float | None:
+        """Against float32 arithmetic, on some of the replies. None if they have no tokens to compare."""
         scored = [(e, self.noise_rows(s)) for e, s in zip(exchanges, self.score(exchanges), strict=True) if s]
         sample: list[tuple[Exchange, Scores]] = []
         for exchange, scores in sorted(scored, key=lambda pair: -pair[1].usable.sum() / len(pair[1].prompt) ** 0.2):
             if sum(kept.usable.sum() for _, kept in sample) < _SIMULATED_TOKENS:
                 sample.append((exchange, scores))
         if not any(scores.usable.any() for _, scores in sample):
-            return UNSIMULATED_NOISE[precision]
-        exact, rounded = self.logits([e for e, _ in sample], [NO_FAULT, changed_model(rounding=precision)])
+            return None
+        exact, rounded = self.logits([e for e, _ in sample], [self.unrounded, hypothesis])
         return noise_between([self.noise_rows(s) for s in exact if s], [s for s in rounded if s])
-
-    def own_noise(self, exchanges: Sequence[Exchange]) -> float:
-        return float(np.linalg.norm([self.expected_noise(precision, exchanges) for precision in self._own_precisions]))
 
     def _run(self, jobs: list[Job]) -> None:
         if missing := [job for job in dict.fromkeys(jobs) if job not in self._scores]:
@@ -123,7 +135,7 @@ class ReplayScorer(Scorer):
         return replace(whole, **arrays)  # type: ignore[arg-type]
 
     def _within_context(self, replay: Replay) -> Replay:
-        limit = min(self.card.context_length or MAX_REPLAYED_TOKENS, MAX_REPLAYED_TOKENS)
+        limit = min(self.card.context_length or self.longest_replay, self.longest_replay)
         prompt = replay.prompt[-limit:]
         return replace(replay, prompt=prompt, output=replay.output[: limit - len(prompt)])
 

@@ -24,7 +24,7 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError, first_line
 from gencheck.records.exchange import Reply
 from gencheck.records.files import describe_invalid
-from gencheck.records.precision import precision_of_bits, precision_of_dtype
+from gencheck.records.precision import precision_of_bits, precision_of_dtype, precision_of_scheme
 from gencheck.records.request import Request
 
 _WORKER = Path(__file__).parent.parent / "worker"
@@ -35,9 +35,10 @@ _POLL_SECONDS = 0.2
 
 class LibraryEngine(Engine):
     def __init__(self, kind: str, target: str, described: dict[str, Any]) -> None:
-        """A backend may give `dtype` or `bits` (a weight, on average) in place of `precision`, and `may_echo`."""
+        """A backend may give `dtype`, `quantization` or average `bits` for `precision`, and `may_echo`."""
         bits = described.get("bits")
-        precision = precision_of_bits(bits) if bits else precision_of_dtype(described.get("dtype"))
+        dtype, scheme = precision_of_dtype(described.pop("dtype", None)), described.pop("quantization", None)
+        precision = precision_of_bits(bits) if bits else precision_of_scheme(scheme) if scheme else dtype
         self.info = EngineInfo.model_validate({"kind": kind, "target": target, "precision": precision, **described})
         self._echoes = EchoRemover() if described.get("may_echo") else None
 

@@ -1,6 +1,7 @@
 """What the script adapters share: a command with no shell, launched once for each batch of requests."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,10 @@ class ScriptEngine(Engine):
         learn_keys(command)
         self.target = f"{kind}:{command}"
         self._has_worked = False
+        # optimum-habana's multi-card launcher joins its arguments into one line for bash.
+        self._goes_through_bash = any(word.endswith(("gaudi_spawn.py", ".gaudi_spawn")) for word in self.words)
+        if self._goes_through_bash and any(word.startswith("--hostfile") for word in self.words):
+            raise GencheckError("With --hostfile, each node's shell would read the prompts as commands; use one node.")
 
     @abstractmethod
     def batch_key(self, request: Request) -> Hashable:
@@ -119,6 +124,8 @@ class ScriptEngine(Engine):
 
     def launch(self, words: list[str], prompts: int, standard_input: str = "") -> str:
         """What the script printed. After one good launch, a failure is the reply to those requests alone."""
+        if self._goes_through_bash:
+            words = [word if word in self.words else _for_bash(word) for word in words]
         try:
             printout = self.run(words, self.options.timeout * prompts, standard_input)
         except OSError as error:
@@ -162,6 +169,13 @@ class ScriptEngine(Engine):
                 )
             if process.returncode is not None:
                 return
+
+
+def _for_bash(word: str) -> str:
+    """Without a space in it, since the launcher would put its own quotes round such a word."""
+    return (
+        "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode()) + "'" if re.search(r"[^\w./=-]|^$", word) else word
+    )
 
 
 def _size(file: IO[bytes]) -> int:

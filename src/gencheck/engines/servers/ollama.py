@@ -7,7 +7,7 @@ from gencheck.engines.server import same_names, translated
 from gencheck.engines.servers.openai import OpenAIServer, model_cards
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import entry_logprob, finish_reason
-from gencheck.records.engine_info import EngineInfo
+from gencheck.records.engine_info import EngineInfo, names_in_metadata
 from gencheck.records.exchange import Reply
 from gencheck.records.precision import Precision, precision_of_bits
 from gencheck.records.request import Request
@@ -45,12 +45,21 @@ class Ollama(OpenAIServer):
 
     def describe(self) -> EngineInfo:
         name = self.served_name()
+        entry, shown = (
+            self._entry("/api/tags", name),
+            self.transport.post_if_offered("/api/show", {"model": name}) or {},
+        )
+        # With an adapter, the file that FROM names is not the whole model.
+        lines = dict(re.findall(r"^(FROM|ADAPTER) (/.+)", str(shown.get("modelfile")), re.M)[::-1])
         return EngineInfo(
             kind="ollama",
             name="Ollama",
             version=self.transport.look_object("/api/version").get("version"),
             served_name=name,
-            precision=_precision(self._entry("/api/tags", name)),
+            precision=_precision(entry),
+            model_names=[] if "ADAPTER" in lines else names_in_metadata(shown.get("model_info") or {}),
+            weight_file=None if "ADAPTER" in lines else lines.get("FROM"),
+            weight_bytes=entry.get("size"),
             offers={"openai": [*_FEATURES, *self.fields], "native": [*_FEATURES, "prompt", *_OPTIONS]},
             remedies=_REMEDIES,
         )

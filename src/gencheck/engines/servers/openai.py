@@ -54,7 +54,11 @@ class OpenAIServer(ServerEngine):
         )
 
     def served_name(self) -> str | None:
-        return self.choose_served_name([str(card["id"]) for card in model_cards(self.transport)])
+        # A gateway lists only some of the names that it routes.
+        return self.choose_served_name(self._listed(), any_name_works=type(self) is OpenAIServer)
+
+    def _listed(self) -> list[str]:
+        return [str(card["id"]) for card in model_cards(self.transport)]
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
         settings = request.settings
@@ -82,7 +86,9 @@ class OpenAIServer(ServerEngine):
             self._limit_field = _NEWER_LIMIT
             reply = super().generate(request)
         self._has_answered |= reply.error is None
-        statuses = reply.error_status or 0, self.transport.failed_looks.get("/v1/models", 0)
+        if not self._has_answered and reply.refused and "model" in (reply.error or "").lower():
+            self.choose_served_name(self._listed() if self.options.served_name else ())  # It refuses an unlisted name.
+        statuses = reply.error_status or 0, self.transport.failed_looks.get(self.transport.route("/v1/models"), 0)
         if not self._has_answered and not reply.refused and min(statuses) >= HTTPStatus.INTERNAL_SERVER_ERROR:
             raise EngineError(
                 f"{self.transport.url} fails even to list its models ({reply.error}); "

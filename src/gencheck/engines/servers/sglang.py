@@ -11,7 +11,7 @@ from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import finish_reason, token_logprob
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Reply
-from gencheck.records.precision import Precision, precision_of_dtype
+from gencheck.records.precision import precision_of_dtype, precision_of_scheme
 from gencheck.records.request import NEUTRAL, Request
 
 _NATIVE_FIELDS = same_names("temperature", *NEUTRAL, "stop", "stop_token_ids", "ignore_eos", "logit_bias") | {
@@ -55,19 +55,36 @@ class Sglang(OpenAIServer):
         # A seed acts only in this mode, and releases from before it fail on the field.
         seeded = bool(started.get("enable_deterministic_inference"))
         self._native_fields = _NATIVE_FIELDS | ({"seed": "sampling_seed"} if seeded else {})
+        # In that mode, a request with min-p ends the server.
+        lacks = "min_p" if seeded else "seed"
+        self._adapter = name if card.get("parent") else None
         return EngineInfo(
             kind="sglang",
             name="SGLang",
             version=started.get("version"),
             served_name=name,
-            precision=_precision(started),
+            precision=precision_of_scheme(started["quantization"]) if started.get("quantization") else None,
+            checkpoint=None if self._adapter or started.get("quantization") else started.get("model_path"),
+            dtype=precision_of_dtype(started.get("dtype")),
             context_limit=card.get("max_model_len") or started.get("context_length"),
             offers={
-                "native": ["prompt", "prompt_ids", "stream", "logprobs", "json_schema", *self._native_fields],
-                "openai": [*OPENAI_FEATURES, "prompt_ids", *(n for n in self.fields if seeded or n != "seed")],
+                "native": [
+                    "prompt",
+                    "prompt_ids",
+                    "stream",
+                    "logprobs",
+                    "json_schema",
+                    *(n for n in self._native_fields if n != lacks),
+                ],
+                "openai": [*OPENAI_FEATURES, "prompt_ids", *(n for n in self.fields if n != lacks)],
             },
             remedies=_REMEDIES,
         )
+
+    def generate(self, request: Request) -> Reply:
+        if request.settings.min_p and not self.info.can("min_p"):
+            return Reply(error="min_p would end SGLang under --enable-deterministic-inference", refused=True)
+        return super().generate(request)
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
         spelled = no_top_k_as(request, -1)
@@ -81,6 +98,8 @@ class Sglang(OpenAIServer):
         if settings.json_schema:
             sampling["json_schema"] = json.dumps(settings.json_schema)
         body = {"input_ids" if isinstance(prompt, list) else "text": prompt, "sampling_params": sampling}
+        if self._adapter:
+            body["lora_path"] = self._adapter
         if settings.logprobs:
             body |= {"return_logprob": True, "return_text_in_logprobs": True}
         return "/generate", body | translated(settings, same_names("stream"))
@@ -100,9 +119,3 @@ class Sglang(OpenAIServer):
             logprobs=[token_logprob(text, logprob) for logprob, _, text in entries] or None,
         )
         return without_incomplete_ids(request, reply)
-
-
-def _precision(started: dict[str, Any]) -> Precision | None:
-    if scheme := started.get("quantization"):
-        return "fp8" if "fp8" in scheme else None
-    return precision_of_dtype(started.get("dtype"))

@@ -6,6 +6,7 @@ from gencheck.engines.servers.llama_cpp_python import LlamaCppPythonServer
 from gencheck.engines.servers.llama_server import LlamaServer
 from gencheck.engines.servers.mii_gateway import MiiGateway
 from gencheck.engines.servers.mii_openai import MiiOpenAI
+from gencheck.engines.servers.mlx_lm import MlxLm
 from gencheck.engines.servers.ollama import Ollama
 from gencheck.engines.servers.openai import OpenAIServer
 from gencheck.engines.servers.sglang import Sglang
@@ -28,6 +29,7 @@ SERVERS: dict[str, type[ServerEngine]] = {
     "llama-cpp-python": LlamaCppPythonServer,
     "transformers-serve": TransformersServe,
     "mii-gateway": MiiGateway,
+    "mlx-lm": MlxLm,
     "gencheck": BuiltIn,
     "openai": OpenAIServer,
 }

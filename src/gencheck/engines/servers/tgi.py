@@ -47,12 +47,15 @@ class Tgi(OpenAIServer):
 
     def describe(self) -> EngineInfo:
         about = self.transport.look_object("/info")
+        name = self.options.served_name
+        self._adapter = None if name in ("tgi", about.get("model_id")) else name  # As its chat route reads the name.
         return EngineInfo(
             kind="tgi",
             name="TGI",
             version=about.get("version"),
             served_name=self.options.served_name or about.get("model_id"),
-            precision=precision_of_dtype(about.get("model_dtype")),
+            checkpoint=None if self._adapter else about.get("model_id"),
+            dtype=precision_of_dtype(about.get("model_dtype")),
             context_limit=about.get("max_total_tokens"),
             offers={
                 "native": ["prompt", "stream", "logprobs", *_NATIVE],
@@ -72,6 +75,8 @@ class Tgi(OpenAIServer):
             parameters["do_sample"] = settings.temperature > 0
         if settings.temperature == 0:
             del parameters["temperature"]
+        if self._adapter:
+            parameters["adapter_id"] = self._adapter
         if settings.json_schema:
             parameters["grammar"] = {"type": "json", "value": settings.json_schema}
         path = "/generate_stream" if settings.stream else "/generate"

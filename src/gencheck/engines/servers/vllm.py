@@ -60,6 +60,7 @@ class Vllm(OpenAIServer):
             name="vLLM",
             version=version,
             served_name=name,
+            checkpoint=card.get("root"),
             context_limit=card.get("max_model_len"),
             offers={"openai": [n for n in (*OPENAI_FEATURES, "prompt_ids", *self.fields) if n not in self._lacks]},
             remedies=_REMEDIES,

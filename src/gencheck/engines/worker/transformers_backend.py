@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import torch
@@ -59,12 +60,15 @@ class Backend:
 
     def describe(self) -> dict[str, Any]:
         chat = ["messages"] if self.tokenizer.chat_template else []
-        quantised = getattr(self.model.config, "quantization_config", None)
+        quantised: Any = getattr(self.model.config, "quantization_config", None)
         return {
             "name": "transformers",
             "version": transformers.__version__,
             "served_name": self.model.name_or_path,
-            "dtype": None if quantised else str(self.model.dtype),
+            "dtype": str(self.model.dtype),
+            "quantization": json.loads(quantised.to_json_string(False))
+            if hasattr(quantised, "to_json_string")
+            else quantised,
             "context_limit": self.context,
             "offers": {"native": [*chat, *_OFFERS, *_SAME_NAME]},
             "snippet": _SNIPPET,

@@ -56,12 +56,17 @@ class Backend:
             "name": "vLLM",
             "version": vllm.__version__,
             "served_name": self.config.model,
-            "dtype": None if self.config.quantization else str(self.config.dtype),
+            "dtype": str(self.config.dtype),
+            "quantization": self._quantization(),
             "context_limit": self.config.max_model_len,
             "offers": {"native": [*(["messages"] if chats else []), "prompt", "prompt_ids", *self.fields]},
             "snippet": _SNIPPET,
             "remedies": _REMEDIES,
         }
+
+    def _quantization(self) -> Any:
+        declared = getattr(getattr(self.config, "hf_config", None), "quantization_config", None)
+        return declared if isinstance(declared, dict) else self.config.quantization
 
     def generate(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return in_batches(requests, self._generate_batch, _is_chat)

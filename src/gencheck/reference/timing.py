@@ -1,0 +1,46 @@
+"""How long the reference will take: a guess before it loads, and the time left while it works."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gencheck.records.events import Listener, duration
+from gencheck.reference.architecture import Architecture
+from gencheck.reference.placement import Placement
+
+# A modest machine's rates, and the tokens that a healthy quick run replays, simulations and the search included.
+_OPERATIONS_A_SECOND_ON_A_CPU, _OPERATIONS_A_SECOND_ON_A_GPU = 1.5e11, 1e13
+_TOKENS_OF_A_QUICK_RUN = 8000
+_WORTH_ANNOUNCING_SECONDS = 30
+
+
+def announce(architecture: Architecture, placement: Placement, listener: Listener) -> None:
+    rate = _OPERATIONS_A_SECOND_ON_A_CPU if placement.device == "cpu" else _OPERATIONS_A_SECOND_ON_A_GPU
+    seconds = _TOKENS_OF_A_QUICK_RUN * 2 * architecture.parameters_per_token / rate
+    if seconds > _WORTH_ANNOUNCING_SECONDS or placement.streamed:
+        listener.note(
+            f"The reference has {architecture.parameters / 1e9:.1f}B parameters ({placement}) and takes about "
+            f"{placement.bytes_needed / 1e9:.1f} GB of memory. Judging a quick run takes about {duration(seconds)}."
+        )
+
+
+class Countdown:
+    """Counts tokens as they pass each layer, since one pass over a large model takes minutes."""
+
+    def __init__(self, architecture: Architecture, tokens: int, listener: Listener) -> None:
+        self._layers, self._listener = architecture.layers, listener
+        self._total, self._done, self._started = tokens * len(self._layers), 0, time.monotonic()
+
+    @contextmanager
+    def during_a_pass(self, tokens: int) -> Iterator[None]:
+        def count(*_: Any) -> None:
+            self._done += tokens
+            self._listener.progress(min(1.0, self._done / self._total), time.monotonic() - self._started)
+
+        hooks = [layer.register_forward_hook(count) for layer in self._layers]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()

@@ -1,0 +1,97 @@
+"""From what an engine says that it serves: the model's files on this machine, and the precision that they declare."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gencheck.engines.transport import is_on_this_machine
+from gencheck.model.gguf_file import read_gguf
+from gencheck.model.hub import ADAPTER_CONFIG, cached_folder, cached_models, download_size, has_weights, is_path
+from gencheck.model.quantisation import quantisation_in
+from gencheck.records.background import in_background
+from gencheck.records.engine_info import EngineInfo, names_in_metadata
+from gencheck.records.errors import GencheckError
+from gencheck.records.files import read_json
+from gencheck.records.precision import Precision
+
+# Endings that say how a model was stored, and not which model it is.
+_FORMAT = re.compile(
+    r"(?:[-_. ](?:gguf|awq|gptq|fp8|dynamic|mxfp4|nvfp4|int[48]|[48]bit|bnb|mlx|ud|b?fp?(?:16|32)|w\da\d+|i?q\d\w*))+$",
+    re.I,
+)
+_HUB_NAME = re.compile(r"(?:^|/)([\w.-]+/[\w.-]+)(?::\w+)?$", re.ASCII)
+_DEQUANTISED_BY_TRANSFORMERS = ("fp8", "mxfp4")
+_HUB_SECONDS = 5
+
+
+class Download(NamedTuple):
+    name: str
+    size: int
+
+
+def declared_precision(engine: EngineInfo) -> Precision | None:
+    """An engine finds the quantisation in the checkpoint, and computes in 16 bits unless it was told otherwise."""
+    folder = _folder(engine, engine.checkpoint) if engine.checkpoint else None
+    if engine.precision or not folder or not (folder / "config.json").is_file():
+        return engine.precision
+    quantisation = quantisation_in(folder)
+    return quantisation.precision if quantisation else engine.dtype or "bf16"
+
+
+def model_on_this_machine(engine: EngineInfo) -> str | None:
+    names, cached = list(_names(engine)), cached_models()
+    for name in names:
+        if _is_usable(_folder(engine, name)):
+            return name
+        alike = [model for model, aliases in cached.items() if _plain(name) in map(_plain, aliases)]
+        if len(usable := [model for model in alike if _is_usable(cached_folder(model))]) == 1:
+            return usable[0]
+    return None
+
+
+def model_to_download(engine: EngineInfo) -> Download | None:
+    names = (
+        _FORMAT.sub("", match[1])
+        for name in _names(engine)
+        if not name.startswith(("/", ".", "~")) and (match := _HUB_NAME.search(name))
+    )
+    for name in list(dict.fromkeys(names))[:2]:
+        with suppress(TimeoutError):
+            if size := in_background(lambda name=name: download_size(name)).result(_HUB_SECONDS):  # type: ignore[misc]
+                return Download(name, size)
+    return None
+
+
+def _names(engine: EngineInfo) -> Iterator[str]:
+    """The surest first. The served name comes last, since whoever starts a server chooses it freely."""
+    names = [engine.checkpoint, *engine.model_names]
+    if engine.weight_file and is_on_this_machine(engine.target):
+        with suppress(GencheckError):
+            names += names_in_metadata(read_gguf(Path(engine.weight_file)).metadata)
+    # Ollama's tags leave "instruct" out, and so look like the base model's name.
+    is_telling = engine.kind != "ollama" or "/" in (engine.served_name or "")
+    is_a_hub_name = bool(engine.checkpoint) and not is_path(engine.checkpoint or "")
+    yield from filter(
+        None, [*names, engine.weight_file, engine.served_name if is_telling and not is_a_hub_name else None]
+    )
+
+
+def _folder(engine: EngineInfo, name: str) -> Path | None:
+    """The same path on another machine may hold another model."""
+    return None if is_path(name) and not is_on_this_machine(engine.target) else cached_folder(name)
+
+
+def _is_usable(folder: Path | None) -> bool:
+    if not folder:
+        return False
+    if not (folder / "config.json").is_file():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        return isinstance(base, str) and bool(found := cached_folder(base)) and found != folder and _is_usable(found)
+    quantisation = quantisation_in(folder)
+    return has_weights(folder) and (not quantisation or quantisation.method in _DEQUANTISED_BY_TRANSFORMERS)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", _FORMAT.sub("", name.rstrip("/").rpartition("/")[2].partition(":")[0])).lower()
