@@ -3,6 +3,7 @@
 import pytest
 
 import gencheck
+from gencheck.reports.terminal import as_text
 from rig.ggufs import gguf_file
 from rig.paths import GRANITE, SMOLLM, SMOLLM3, SMOLVLM, llama_cpp_program
 from rig.servers import llama_server
@@ -15,7 +16,9 @@ pytestmark = pytest.mark.long
 def run_live(model, quantisation, *flags, **options):
     require(llama_cpp_program("llama-server"))
     with llama_server(gguf_file(quantisation, model=model), "-c", "4096", *flags) as url:
-        return gencheck.run(url, model, depth="quick", max_memory=8 * 10**9, **options)
+        run = gencheck.run(url, model, depth="quick", max_memory=8 * 10**9 if model == SMOLLM3 else None, **options)
+    print(as_text(run))
+    return run
 
 
 @pytest.mark.parametrize(

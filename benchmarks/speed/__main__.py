@@ -7,11 +7,12 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.page import table, write_section
-from benchmarks.speed import processes
+from benchmarks.speed import processes, real_models
 from benchmarks.speed.measuring import Figure
 
 # Whole processes come first, while this one is still small.
 WHOLE = ("start_up", "large_log", "live_run", "four_bit_run", "audit_against_generation", "scaling", "large_models")
+REAL_MODELS = ("granite", "smollm3")
 IN_PROCESS = ("replay", "diagnosis")
 
 
@@ -20,11 +21,11 @@ def figures(name: str) -> Iterator[Figure]:
         yield from getattr(import_module("benchmarks.speed.replay_speed"), name)()
         return
     with tempfile.TemporaryDirectory() as folder:
-        yield from getattr(processes, name)(Path(folder))
+        yield from getattr(real_models if name in REAL_MODELS else processes, name)(Path(folder))
 
 
 measured = []
-for name in sys.argv[1:] or (*WHOLE, *IN_PROCESS):
+for name in sys.argv[1:] or (*WHOLE, *REAL_MODELS, *IN_PROCESS):
     for figure in figures(name):
         measured.append(figure)
         print(" | ".join(figure), flush=True)

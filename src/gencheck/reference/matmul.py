@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_FEWEST_ROWS = 16  # Below this the product is bound by memory, and oneDNN's set-up costs more than it gains.
+_FEWEST_ROWS = 32  # Below this the product is bound by memory, and oneDNN's set-up costs more than it gains.
 
 
 @cache

@@ -25,7 +25,7 @@ from gencheck.reference.summaries import summarise
 from gencheck.reference.timing import Countdown
 
 # Enough for full speed, and few enough that activations stay small. Streaming wants fewer, larger passes.
-_PACK_TOKENS, _STREAMED_PACK_TOKENS = 1536, 3072
+_PACK_TOKENS, _STREAMED_PACK_TOKENS = 1792, 3072
 _LOGITS_AT_ONCE = 2**23
 
 
