@@ -10,16 +10,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import gencheck
+from gencheck.judging.loading import ScorerLoader, ScorerSource
 from gencheck.model import hub
 from gencheck.model.card import read_card
 from gencheck.model.gguf_file import read_gguf
 from gencheck.model.gguf_tokenizer import tokenizer_of
 from gencheck.model.template import ChatTemplate
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.precision import precision_of_scheme
 from gencheck.records.request import Request
 from gencheck.reference.comparison import compare_tensors
+from gencheck.reference.options import ReferenceOptions
 from rig.paths import converter
 from tests.families import folder_of
 from tests.test_architectures import plain_top_logits, top_logits
@@ -109,7 +112,7 @@ def _groups(weights, activations=None):
 @pytest.mark.parametrize(
     ("scheme", "precision"),
     [
-        *(("fp8", "fp8"), ("awq_marlin", "4"), ("mxfp4", "4"), ("modelopt_fp4", "4"), ("gptq", None)),
+        *(("fp8", "fp8"), ("awq_marlin", "4"), ("mxfp4", "4"), ("w4afp8", "4"), ("modelopt_fp4", "4"), ("gptq", None)),
         ({"quant_method": "gptq", "bits": 8}, "8"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "4"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8"),
@@ -216,3 +219,17 @@ def test_a_gguf_tokenizer_splits_llama_cpps_test_strings_as_it_does(name):
     tokenizer = tokenizer_of(read_gguf(file))
     assert len(texts) > 40
     assert [tokenizer.encode(text, add_special_tokens=False).ids for text in texts] == expected
+
+
+@pytest.mark.slow
+def test_an_fp8_checkpoint_sets_the_limit_as_weights_and_widens_it_as_the_model(tmp_path):
+    folder = str(rewritten("llama", tmp_path / "quantised", to_fp8, FP8))
+
+    def inputs(model, weights, precision):
+        loader = ScorerLoader(ScorerSource(model, ReferenceOptions(weights=weights)), Listener())
+        loader.start(engine := EngineInfo(precision=precision))
+        return loader.inputs([], engine)
+
+    assert inputs(str(folder_of("llama")), folder, None).engine.precision == "fp8"
+    own_noise = [inputs(folder, None, precision).reference.own_noise([]) for precision in ("fp8", "bf16")]
+    assert own_noise[0] == 0 < own_noise[1]

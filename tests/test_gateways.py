@@ -6,7 +6,11 @@ import httpx2
 import pytest
 
 import gencheck
+from gencheck.engines.headers import parse_headers
 from gencheck.records.errors import GencheckError
+from gencheck.records.finding import Finding
+from gencheck.records.secrets import without_keys
+from gencheck.runner.against import sides_of
 from rig.ggufs import gguf_file
 from rig.paths import SMOLLM, python_of
 from rig.python_servers import litellm_proxy
@@ -16,7 +20,7 @@ from tests.engines.real_servers import CHAT
 from tests.engines.standins.loopback import Answer, Log, serve
 from tests.engines.standins.openai_shape import openai_answer
 from tests.engines.standins.opened import opened
-from tests.playback import RECORDED
+from tests.playback import RECORDED, Playback
 from tests.tiny import built_in, problems
 
 SECRET = "open-sesame-7731"
@@ -87,6 +91,16 @@ def test_a_header_reaches_the_engine_alone_and_no_file(command, mock, files):
     assert files.run.engine.headers == ["Authorization", "X-Tenant"]
 
 
+def test_each_token_of_a_header_is_hidden_but_not_the_models_name():
+    parse_headers(["X-Route: Token t0ken-in-4-header; sid=c00kie-value", "X-Provider: meta-llama"], ["meta-llama/1B"])
+    assert without_keys("t0ken-in-4-header c00kie-value meta-llama/1B") == "[hidden] [hidden] meta-llama/1B"
+
+
+def test_two_engines_without_a_verdict_are_not_cleared(command, healthy):
+    _, out, _ = command("run", healthy, "--against", healthy, "--prompt", "Hi", "--only", "case", "--max-tokens", "2")
+    assert out.splitlines()[-1] == "The first engine has no verdict. The second engine has no verdict."
+
+
 @pytest.mark.parametrize(
     "header", [SECRET, f"X Y: {SECRET}", f"X: {SECRET}\nY: 1", f"X: é{SECRET}", "Content-Length: 1"]
 )
@@ -124,6 +138,15 @@ def test_a_fault_in_what_the_other_engine_cannot_be_asked_is_not_placed(tiny, ti
     with built_in(tiny_reference, "parameter-ignored=repetition_penalty") as engine, gateway(engine) as front:
         run = gencheck.run(engine, tiny, only="parameters", against=front)
     assert run.sides == {"not known": ["parameter-ignored"]}
+
+
+@pytest.mark.parametrize(("limit", "side"), [(0.17, "only the first"), (0.87, "not known")])
+def test_a_looser_limit_does_not_clear_the_second_engine(limit, side):
+    first = gencheck.run(Playback(0.08), baseline=RECORDED)
+    second = first.model_copy(deep=True)
+    first.findings = [Finding(id="unexplained", severity="warning", summary="", exchanges=[first.exchanges[0].id])]
+    first.noise.limit, second.noise.limit = 0.17, limit
+    assert sides_of(first, second) == {side: ["unexplained"]}
 
 
 @pytest.mark.long

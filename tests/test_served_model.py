@@ -16,7 +16,9 @@ from tests.conftest import require
 from tests.engines.standins.opened import opened
 from tests.engines.standins.sglang import sglang
 from tests.test_gateways import gateway
+from tests.tiny import built_in, make_model, reference_of
 
+FP8 = "acme/Wide-2B-FP8"
 HERE, THERE = "http://127.0.0.1:8000", "http://gpu-7.example:8000"
 INSTRUCT, BASE, AWQ = "acme/Tiny-1B-Instruct", "acme/Tiny-1B", "acme/Tiny-1B-Instruct-AWQ"
 
@@ -24,13 +26,13 @@ INSTRUCT, BASE, AWQ = "acme/Tiny-1B-Instruct", "acme/Tiny-1B", "acme/Tiny-1B-Ins
 @pytest.fixture
 def cache(monkeypatch, tmp_path, tiny):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    for number, name in enumerate((INSTRUCT, BASE, AWQ, "acme/Unfinished")):
+    for number, name in enumerate((INSTRUCT, BASE, AWQ, FP8, "acme/Unfinished")):
         repository = tmp_path / f"models--{name.replace('/', '--')}"
         folder = shutil.copytree(tiny, repository / "snapshots" / f"c0ffee{number}")
         (repository / "refs").mkdir()
         (repository / "refs" / "main").write_text(folder.name)
-        if name == AWQ:
-            (folder / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "awq", "bits": 4}}))
+        if method := {AWQ: "awq", FP8: "fp8"}.get(name):
+            (folder / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": method}}))
     (folder / "model.safetensors").unlink()
 
 
@@ -44,7 +46,14 @@ def cache(monkeypatch, tmp_path, tiny):
         ({"checkpoint": AWQ}, INSTRUCT),
         ({"weight_file": "/models/Tiny-1B-Instruct.Q4_K_M.gguf"}, INSTRUCT),
         ({"weight_file": "/models/Tiny-1B-Instruct-medical-Q4_K_M.gguf"}, None),
-        ({"served_name": BASE, "model_names": ["Tiny 1B Instruct"]}, INSTRUCT),
+        ({"served_name": BASE, "model_names": ["Tiny 1B Instruct"]}, None),
+        ({"served_name": "prod", "model_names": ["Tiny 1B Instruct"]}, INSTRUCT),
+        ({"served_name": INSTRUCT, "has_adapter": True}, None),
+        ({"checkpoint": "other/Tiny-1B"}, None),
+        ({"checkpoint": "/mnt/model", "served_name": "tiny-1b"}, BASE),
+        ({"served_name": "ollama/tiny-1b:instruct"}, INSTRUCT),
+        ({"served_name": "acme/Wide-2B"}, None),
+        ({"served_name": FP8}, FP8),
         ({"model_names": ["C0Ffee1"]}, BASE),
         ({"model_names": names_in_metadata({"general.name": "Tuned", "general.base_model.0.name": "Tiny 1B"})}, None),
         ({"kind": "ollama", "served_name": "tiny:1b"}, None),
@@ -82,6 +91,15 @@ def test_a_url_is_enough(command, healthy, tiny):
     with gateway(healthy, tiny) as url:
         status, _, err = command("run", url, "--depth", "quick")
     assert (status, "as the model" in " ".join(err.split())) == (0, True)
+
+
+@pytest.mark.slow
+def test_a_fine_tune_under_its_parents_name_is_not_accused(tiny, tmp_path):
+    tuned = make_model(tmp_path, initializer_range=0.3)  # The same random weights, a little larger.
+    with built_in(reference_of(tuned)) as engine, gateway(engine, tiny) as url:
+        found, named = (gencheck.run(url, model, depth="quick", precision="8") for model in (None, tiny))
+    assert (found.verdict, named.verdict, "--model" in found.next_command) == ("inconclusive", "fail", True)
+    assert "fail" not in {check.status for check in found.checks}
 
 
 def test_a_model_that_is_not_here_is_named_before_anything_is_asked(command, monkeypatch, healthy):

@@ -104,6 +104,19 @@ def test_mlx_lm_is_not_made_to_load_another_model(cached):
     assert [(reply.error, reply.call.body["model"]) for reply in replies] == [(None, "default_model")] * 2
 
 
+def test_a_fastapi_server_is_not_taken_for_mlx_lm():
+    alike = mlx_lm(["mine"])
+    with opened(lambda *call: {"openapi": "3.1.0"} if call[1] == "/openapi.json" else alike(*call)) as engine:
+        assert (engine.info.kind, engine.info.served_name) == ("openai", "mine")
+
+
+@pytest.mark.parametrize("scale", [0.0, 1.0])
+def test_llama_server_reports_an_adapter_that_is_applied(scale):
+    pages = {"/props": {"default_generation_settings": {}}, "/lora-adapters": [{"id": 0, "scale": scale}]}
+    with opened(lambda _method, path, _body: pages.get(path)) as engine:
+        assert (engine.info.kind, engine.info.has_adapter) == ("llama-server", bool(scale))
+
+
 def test_tgis_failed_generation_is_no_refusal():
     real = tgi()
     with opened(lambda *call: Answer({"error": "CUDA error"}, 424) if call[0] == "POST" else real(*call)) as engine:

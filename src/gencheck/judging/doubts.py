@@ -59,8 +59,9 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
         return None
     model, is_live = run.model or rerun.options.get("model") or "MODEL", rerun.words[0] == "run"
     with_model, live = rerun.but(model=model, baseline=None), Rerun(("run", "URL"), {"model": model})
-    if remedy == "weights" and run.engine.weight_file and not run.weights and not is_gguf(model):
-        return lint_command(run.engine.weight_file, model)
+    file = None if run.engine.has_adapter else run.engine.weight_file
+    if remedy == "weights" and file and not run.weights and not is_gguf(model):
+        return lint_command(file, model)
     deeper = with_model.but(only=None) if rerun.options.get("only") else with_model.but(depth="deep")
     commands: dict[Remedy, Rerun] = {
         "again": rerun,

@@ -10,6 +10,7 @@ from gencheck.records.run import Noise, Run
 # Each of these is a closer account of the same disagreement as `unexplained`.
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply")
 _TOLD_APART_BY = {"parameter-ignored": "parameter", "weights": "kind", "rope-scale": "scaling"}
+_FAULTS_WITH_ANY_MODEL = ("engine-error", "constant-token", "salad")
 _ANOTHER_MODELS_AGREEMENT = 0.7
 _FOR_THE_MODEL = "This is no fault of the engine. Change the sampling settings, or use a larger model."
 _WITHOUT_REFERENCE = "Add --model to learn whether the model would write this too. "
@@ -22,11 +23,22 @@ def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -
         finding.fix = finding.fix or fix_for(finding, run.engine.remedies, has_reference=run.reference is not None)
     if run.baseline:
         _add_what_a_baseline_cannot_tell(listed, run.model, noise)
-    if run.model_was_found and listed and listed[0].severity == "error":
-        listed[0].evidence.notes.append(
-            f"{run.model} was taken from what the engine reports; if it runs another model, give --model."
-        )
+    if run.model_was_found and run.model != run.engine.checkpoint:
+        _allow_for_another_model(listed, run.model)
     return listed
+
+
+def _allow_for_another_model(findings: list[Finding], model: str | None) -> None:
+    """The model was found by its name. A fine-tune of that name would disagree with it as a broken engine does."""
+    if not (unexplained := next((finding for finding in findings if finding.id == "unexplained"), None)):
+        return
+    unexplained.evidence.notes.append(
+        f"{model} was found by its name, and may not be the engine's model. Give --model."
+    )
+    for finding in findings:
+        if finding.severity == "error" and finding.id not in _FAULTS_WITH_ANY_MODEL:
+            finding.severity, finding.blame = "warning", "unknown"
+    findings.sort(key=_rank)
 
 
 def fault_key(finding: Finding) -> object:

@@ -14,6 +14,7 @@ from gencheck.checks.base import Judgement
 from gencheck.engines.base import DEFAULT_TIMEOUT
 from gencheck.model.card import ModelCard, read_card
 from gencheck.model.hub import require_weights
+from gencheck.model.quantisation import quantisation_in
 from gencheck.records.background import in_background
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
@@ -98,6 +99,9 @@ class ScorerLoader:
 
     def inputs(self, exchanges: Sequence[Exchange], engine: EngineInfo) -> JudgeInput:
         """Not yet calibrated."""
+        weights = self.source.local.weights
+        if not engine.precision and weights and (quantisation := quantisation_in(Path(weights).expanduser())):
+            engine = engine.model_copy(update={"precision": quantisation.precision})
         return JudgeInput(tuple(exchanges), engine, self.scorer(), self.card.end_tokens if self.card else {})
 
     def _load(self, card: ModelCard, engine: EngineInfo, collected: datetime | None) -> ReplayScorer:
@@ -120,7 +124,7 @@ class ScorerLoader:
             _kept.clear()
             _kept[key] = load_reference(card, wanted, self.listener, neighbour)
         own_weights = wanted.weights is not None
-        return LocalScorer(_kept[key], self.listener, own_weights=own_weights, engine_bytes=engine.weight_bytes)
+        return LocalScorer(_kept[key], self.listener, own_weights=own_weights, engine=engine)
 
     def _after_the_others(self, job: Callable[[], Any]) -> Future[Any]:
         earlier = self._last

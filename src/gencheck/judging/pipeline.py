@@ -119,7 +119,9 @@ def _result(run: Run, name: str, judgement: Judgement, causes: Judgement | None)
     findings: list[Finding] = list(judgement.findings)
     if name == agreement.NAME and causes:  # It is judged under the causes, but they are why the engine disagrees.
         findings += causes.findings
-    if failing := dict.fromkeys(finding.id for finding in findings if run.fails_on(finding)):
+    # The report may have lowered a finding's severity, or merged it into its first.
+    shown = [(found, run.finding(found.id) or run.findings[0]) for found in findings if run.fails_on(found)]
+    if failing := dict.fromkeys(found.id for found, reported in shown if run.fails_on(reported)):
         return CheckResult(name=name, status="fail", note=", ".join(failing))
     return CheckResult(name=name, status="pass" if judgement.outcome == "made" else "skipped", note=judgement.note)
 

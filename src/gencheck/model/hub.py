@@ -67,10 +67,14 @@ def cached_models() -> dict[str, list[str]]:
 
 
 def has_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    if index.is_file() and isinstance(listed := read_json(index), dict) and listed.get("weight_map"):
+    return any(_has_every_shard(folder, pattern) for pattern in _WEIGHT_FORMATS)
+
+
+def _has_every_shard(folder: Path, pattern: str) -> bool:
+    index = next(folder.glob(f"{pattern}.index.json"), None)
+    if index and isinstance(listed := read_json(index), dict) and listed.get("weight_map"):
         return all((folder / shard).is_file() for shard in set(listed["weight_map"].values()))
-    return any(next(folder.glob(pattern), None) for pattern in _WEIGHT_FORMATS)
+    return any(folder.glob(pattern))
 
 
 def adapter_weights(name: str) -> Path:
@@ -85,13 +89,12 @@ def require_weights(name: str) -> None:
 
 
 def weights_folder(name: str, folder: Path, listener: Listener) -> Path:
+    if has_weights(folder):
+        return folder
     if folder == Path(name).expanduser():
-        if has_weights(folder):
-            return folder
         raise GencheckError(f"{name} holds no weights; add its safetensors files, or give its Hugging Face name.")
     for pattern in _WEIGHT_FORMATS:
-        if not has_weights(folder):
-            _announce_download(name, pattern, folder, listener)
+        _announce_download(name, pattern, folder, listener)
         if has_weights(folder := _download(name, [pattern])):
             return folder
     raise GencheckError(f"{name} has no weights that transformers loads; give the model that it was made from.")

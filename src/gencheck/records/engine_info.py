@@ -24,6 +24,8 @@ class EngineInfo(Record):
     """The type that it was started with. A quantised checkpoint overrides that."""
     model_names: list[str] = Field(default_factory=list)
     """What the metadata of its weight file calls the model."""
+    has_adapter: bool = False
+    """A LoRA adapter is applied, so its names and its weight file are only the base model's."""
     weight_file: str | None = None
     """The GGUF file that it serves, if it says."""
     weight_bytes: int | None = None

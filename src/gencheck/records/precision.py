@@ -30,7 +30,7 @@ def precision_of_scheme(scheme: str | Mapping[str, Any]) -> Precision | None:
     fewest = min((count for count in bits if isinstance(count, int)), default=None)
     if fewest and fewest < _BYTE:
         return cast(Precision, str(max(2, fewest)))
-    if config.get("load_in_4bit") or re.search("fp4|awq|int4", name):
+    if config.get("load_in_4bit") or re.search("fp4|awq|int4|w4a", name):
         return "4"
     # One scale for a whole row of 8-bit activations is about as coarse as FP8.
     rounds_activations = config.get("load_in_8bit") or any(group.get("input_activations") for group in groups)

@@ -81,7 +81,7 @@ def compare_tensors(card: ModelCard, path: str, listener: Listener) -> Compariso
 
 
 def _error(seen: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((seen - expected).norm() / expected.norm().clamp_min(1e-12))
+    return ((seen - expected).norm() / expected.norm().clamp_min(1e-12)).item()
 
 
 def _compare(source: Weights, name: str, engine: Weights, their_name: str, rows: slice) -> Damage | None:

@@ -10,7 +10,7 @@ from gencheck.reference.architecture import Architecture
 from gencheck.reference.placement import Placement
 
 # A modest machine's rates, and the tokens that a healthy quick run replays, simulations and the search included.
-_OPERATIONS_A_SECOND_ON_A_CPU, _OPERATIONS_A_SECOND_ON_A_GPU = 1.5e11, 1e13
+_OPERATIONS_A_SECOND_ON_A_CPU, _OPERATIONS_A_SECOND_ON_A_GPU = 8e10, 1e13
 _TOKENS_OF_A_QUICK_RUN = 8000
 _WORTH_ANNOUNCING_SECONDS = 30
 

@@ -146,5 +146,7 @@ def sides_line(run: Run) -> str:
         for side in order
         if (ids := next((ids for name, ids in run.sides.items() if name == side), None))
     ]
-    is_clean = run.against and not any(found.severity != "info" for found in (*run.findings, *run.against.findings))
-    return " ".join(parts) or "No fault was found on either." * bool(is_clean)
+    engines = {"first": run, "second": run.against or run}
+    parts += [f"The {name} engine has no verdict." for name, its in engines.items() if its.verdict == "inconclusive"]
+    is_clean = not any(found.severity != "info" for its in engines.values() for found in its.findings)
+    return " ".join(parts) or "No fault was found on either." * is_clean

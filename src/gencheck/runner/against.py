@@ -9,11 +9,11 @@ from gencheck.options import Options
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
-from gencheck.records.run import Difference, Run, SettingReading, Side
+from gencheck.records.run import Difference, Noise, Run, SettingReading, Side
 from gencheck.runner.live import run_engine
 
 _PROMPT_CAUSES = ("bos", "chat-template", "tokenizer")
-_ROOM_BETWEEN_INTERVALS = 1.02
+_ROOM_BETWEEN_INTERVALS, _ROOM_BETWEEN_LIMITS = 1.02, 1.5
 
 
 def run_both(target: object, options: Options, listener: Listener, rerun: Rerun | None = None) -> Run:
@@ -31,11 +31,11 @@ def run_both(target: object, options: Options, listener: Listener, rerun: Rerun 
         error.run = run
         raise
     run.differences = [*_prompt_differences(run, run.against), *_setting_differences(run, run.against)]
-    run.sides = _sides(run, run.against)
+    run.sides = sides_of(run, run.against)
     return run
 
 
-def _sides(first: Run, second: Run) -> dict[Side, list[str]]:
+def sides_of(first: Run, second: Run) -> dict[Side, list[str]]:
     sides: dict[Side, dict[str, None]] = defaultdict(dict)
     pairs: tuple[tuple[Run, Run, Side], ...] = (first, second, "only the first"), (second, first, "only the second")
     for here, there, alone in pairs:
@@ -53,12 +53,19 @@ def _is_cleared(finding: Finding, here: Run, there: Run) -> bool:
     shown = {(e.check, e.probe) for e in here.exchanges if e.id in finding.exchanges}
     not_made = {check.name for check in there.checks if check.status == "skipped"}
     judged = {(e.check, e.probe) for e in there.exchanges if e.answered and e.check not in not_made}
-    if finding.is_cause or finding.id == "unexplained":
-        # A looser limit, as behind a gateway, may hide the same noise.
-        limit = max(here.noise.limit, here.noise.measured / 2) if here.noise else None
-        if not (limit and there.noise and (there.noise.under_causes or there.noise.measured) <= limit):
-            return bool(finding.evidence.prompts and there.passed and shown & judged)
+    # A looser limit, as behind a gateway, may hide the same noise.
+    is_quieter = there.verdict != "inconclusive" and _is_plainly_quieter(there.noise, here.noise)
+    if (finding.is_cause or finding.id == "unexplained") and not is_quieter:
+        return bool(finding.evidence.prompts and there.passed and shown & judged)
     return bool(shown & judged)
+
+
+def _is_plainly_quieter(there: Noise | None, here: Noise | None) -> bool:
+    if not (there and here):
+        return False
+    if here.measured <= here.limit:  # The fault is in a few tokens, which only as tight a limit would show.
+        return there.limit <= _ROOM_BETWEEN_LIMITS * here.limit
+    return (there.under_causes or there.measured) <= max(here.limit, here.measured / 2)
 
 
 def _prompt_differences(here: Run, there: Run) -> list[Difference]:

@@ -1,7 +1,6 @@
 """From what an engine says that it serves: the model's files on this machine, and the precision that they declare."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +17,8 @@ from gencheck.records.precision import Precision
 
 # Endings that say how a model was stored, and not which model it is.
 _FORMAT = re.compile(
-    r"(?:[-_. ](?:gguf|awq|gptq|fp8|dynamic|mxfp4|nvfp4|int[48]|[48]bit|bnb|mlx|ud|b?fp?(?:16|32)|w\da\d+|i?q\d\w*))+$",
+    r"(?:[-_. :](?:latest|gguf|awq|gptq|fp8|dynamic|mxfp4|nvfp4|int[48]|[48]bit|bnb|mlx|ud"
+    r"|b?fp?(?:16|32)|w\da\d+|i?q\d\w*))+$",
     re.I,
 )
 _HUB_NAME = re.compile(r"(?:^|/)([\w.-]+/[\w.-]+)(?::\w+)?$", re.ASCII)
@@ -41,14 +41,17 @@ def declared_precision(engine: EngineInfo) -> Precision | None:
 
 
 def model_on_this_machine(engine: EngineInfo) -> str | None:
-    names, cached = list(_names(engine)), cached_models()
-    for name in names:
+    """None if its names point to several models: a fine-tune's file often keeps its parent's name."""
+    cached = {model: {_plain(alias) for alias in aliases} for model, aliases in cached_models().items()}
+    found = set()
+    for name in _names(engine):
         if _is_usable(_folder(engine, name)):
-            return name
-        alike = [model for model, aliases in cached.items() if _plain(name) in map(_plain, aliases)]
-        if len(usable := [model for model in alike if _is_usable(cached_folder(model))]) == 1:
-            return usable[0]
-    return None
+            found.add(name)
+        # Another owner's checkpoint of the same name may be a fine-tune, unless it is a quantised copy.
+        elif name != engine.checkpoint or is_path(name) or _FORMAT.search(name):
+            alike = [model for model, aliases in cached.items() if _plain(name) in aliases]
+            found |= {model for model in alike if _is_usable(cached_folder(model), quantised=False)}
+    return found.pop() if len(found) == 1 else None
 
 
 def model_to_download(engine: EngineInfo) -> Download | None:
@@ -64,18 +67,19 @@ def model_to_download(engine: EngineInfo) -> Download | None:
     return None
 
 
-def _names(engine: EngineInfo) -> Iterator[str]:
+def _names(engine: EngineInfo) -> list[str]:
     """The surest first. The served name comes last, since whoever starts a server chooses it freely."""
+    if engine.has_adapter:
+        return []
+    if engine.checkpoint and (not is_path(engine.checkpoint) or _is_usable(_folder(engine, engine.checkpoint))):
+        return [engine.checkpoint]
     names = [engine.checkpoint, *engine.model_names]
     if engine.weight_file and is_on_this_machine(engine.target):
         with suppress(GencheckError):
             names += names_in_metadata(read_gguf(Path(engine.weight_file)).metadata)
     # Ollama's tags leave "instruct" out, and so look like the base model's name.
     is_telling = engine.kind != "ollama" or "/" in (engine.served_name or "")
-    is_a_hub_name = bool(engine.checkpoint) and not is_path(engine.checkpoint or "")
-    yield from filter(
-        None, [*names, engine.weight_file, engine.served_name if is_telling and not is_a_hub_name else None]
-    )
+    return list(filter(None, [*names, engine.weight_file, engine.served_name if is_telling else None]))
 
 
 def _folder(engine: EngineInfo, name: str) -> Path | None:
@@ -83,15 +87,16 @@ def _folder(engine: EngineInfo, name: str) -> Path | None:
     return None if is_path(name) and not is_on_this_machine(engine.target) else cached_folder(name)
 
 
-def _is_usable(folder: Path | None) -> bool:
+def _is_usable(folder: Path | None, *, quantised: bool = True) -> bool:
     if not folder:
         return False
     if not (folder / "config.json").is_file():
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
         return isinstance(base, str) and bool(found := cached_folder(base)) and found != folder and _is_usable(found)
     quantisation = quantisation_in(folder)
-    return has_weights(folder) and (not quantisation or quantisation.method in _DEQUANTISED_BY_TRANSFORMERS)
+    can_load = not quantisation or (quantised and quantisation.method in _DEQUANTISED_BY_TRANSFORMERS)
+    return can_load and has_weights(folder)
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", _FORMAT.sub("", name.rstrip("/").rpartition("/")[2].partition(":")[0])).lower()
+    return re.sub(r"[\W_]", "", _FORMAT.sub("", name.rstrip("/").rpartition("/")[2])).lower()

@@ -92,30 +92,20 @@ def _simulated(precision: str) -> str:
 
 
 def simulate_limits(
-    scorer: Scorer,
-    exchanges: Sequence[Exchange],
-    promised: Precision | None,
-    reported: Precision | None,
-    noise: float | None,
+    scorer: Scorer, exchanges: Sequence[Exchange], promised: Precision | None, reported: Precision | None
 ) -> Calibration:
-    """`noise` is the engine's, if it could be measured. Within its own limit, the other precisions only label it."""
     # An FP8 engine rounds its activations too, so its own weights do not take its noise away.
     is_own = scorer.uses_engines_weights and reported != "fp8"
     precision = promised or (OWN_WEIGHTS if is_own else reported or ASSUMED_PRECISION)
-    simulated = {_simulated(precision): scorer.expected_noise(_simulated(precision), exchanges)}
-    own_noise = scorer.own_noise(exchanges)
+    # The 4-bit limit can decide any verdict. The noise of 8 bits is only a label, which a 4-bit engine does not need.
+    usual = [ASSUMED_PRECISION] if (promised or reported) == precision == ASSUMED_PRECISION else _USUAL_PRECISIONS
+    names = dict.fromkeys((*usual, _simulated(precision)))
+    simulated, own_noise = {name: scorer.expected_noise(name, exchanges) for name in names}, scorer.own_noise(exchanges)
 
     def limit(name: str) -> float:
         headroom = thresholds.HEADROOM.get(name, thresholds.USUAL_HEADROOM)
-        return headroom * math.hypot(_scaled(_simulated(name), simulated), own_noise) + thresholds.NOISE_FLOOR
+        return headroom * math.hypot(simulated[_simulated(name)], own_noise) + thresholds.NOISE_FLOOR
 
-    if (
-        noise is None
-        or noise > limit(precision)
-        or precision not in (*_USUAL_PRECISIONS, OWN_WEIGHTS)
-        or not (promised or reported)
-    ):
-        simulated = {name: scorer.expected_noise(name, exchanges) for name in _USUAL_PRECISIONS} | simulated
     rate = thresholds.OUTLIER_RATE_WITH_EXPERTS if scorer.has_experts else thresholds.OUTLIER_RATE
     return Calibration(
         precision=precision,
@@ -137,11 +127,7 @@ def simulate_limits(
 
 
 def _scaled(name: str, simulated: Mapping[str, float]) -> float:
-    if name in simulated:
-        return simulated[name]
     relative = thresholds.RELATIVE_NOISE
-    nearest = min(
-        (other for other in _USUAL_PRECISIONS if other in simulated),
-        key=lambda other: abs(math.log(relative[other] / relative[name])),
-    )
+    known = [other for other in _USUAL_PRECISIONS if other in simulated]
+    nearest = min(known, key=lambda other: abs(math.log(relative[other] / relative[name])))
     return simulated[nearest] * relative[name] / relative[nearest]

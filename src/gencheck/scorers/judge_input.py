@@ -16,8 +16,8 @@ from gencheck.scorers.base import Scorer
 from gencheck.scorers.calibration import Calibration, simulate_limits
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
 from gencheck.stats.budget import Budget, Level
-from gencheck.stats.noise import Choices, excess_nats, outlier_chance, overall_noise
-from gencheck.stats.thresholds import PROMPT_VARIATION_NATS, TOKENS_TO_MEASURE_NOISE
+from gencheck.stats.noise import Choices, excess_nats, outlier_chance
+from gencheck.stats.thresholds import PROMPT_VARIATION_NATS
 
 Scored = tuple[Exchange, Scores]
 
@@ -56,9 +56,7 @@ class JudgeInput:
     def calibrated(self, promised: Precision | None) -> "JudgeInput":
         """With the limits simulated and the noise measured, for a model without a fault."""
         greedy = [exchange for exchange, _ in self.scored(self.greedy)]
-        choices = self.choices(greedy, NO_FAULT)
-        noise = overall_noise(choices) if len(choices) >= TOKENS_TO_MEASURE_NOISE else None
-        limits = simulate_limits(self.reference, greedy or self.main_replies, promised, self.engine.precision, noise)
+        limits = simulate_limits(self.reference, greedy or self.main_replies, promised, self.engine.precision)
         return replace(self, _calibration=limits).under(NO_FAULT)
 
     def under(self, hypothesis: Hypothesis, excluded: frozenset[str] = frozenset()) -> "JudgeInput":

@@ -9,9 +9,11 @@ import numpy as np
 
 from gencheck.model.card import ModelCard
 from gencheck.model.hub import quieten_libraries
+from gencheck.model.quantisation import quantisation_in
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Reply
-from gencheck.records.precision import precision_of_bits, precision_of_dtype
+from gencheck.records.precision import Precision, precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
 from gencheck.records.scores import UNROUNDED, Job, ModelChange, Scores
 from gencheck.reference.options import Neighbour, ReferenceOptions
@@ -44,14 +46,22 @@ class _WithProgress:
         return self.reference.score(jobs, self.listener)
 
 
+def _stored_precision(card: ModelCard, engine: EngineInfo) -> Precision:
+    """Of the reference's weights. A quantised checkpoint is taken for the engine's own, unless that reports another."""
+    if card.gguf:
+        return precision_of_bits(card.gguf.average_bits)
+    stored = quantisation.precision if (quantisation := quantisation_in(card.folder)) else None
+    return stored if stored and engine.precision not in (None, stored) else "32"
+
+
 class LocalScorer(ReplayScorer):
     def __init__(
-        self, reference: "Reference", listener: Listener, *, own_weights: bool, engine_bytes: int | None = None
+        self, reference: "Reference", listener: Listener, *, own_weights: bool, engine: EngineInfo | None = None
     ) -> None:
-        card = reference.card
+        card, engine = reference.card, engine or EngineInfo()
         self.reference = reference
-        self.uses_engines_weights = own_weights or bool(card.gguf and card.gguf.weight_bytes == engine_bytes)
-        rounded = precision_of_bits(card.gguf.average_bits) if card.gguf and not self.uses_engines_weights else "32"
+        self.uses_engines_weights = own_weights or bool(card.gguf and card.gguf.weight_bytes == engine.weight_bytes)
+        rounded = "32" if self.uses_engines_weights else _stored_precision(card, engine)
         backend, description = _WithProgress(reference, listener), f"transformers, {reference.placement}"
         super().__init__(card, backend, description, [rounded] * (rounded != "32"))
         self.has_experts |= bool(reference.architecture.experts)

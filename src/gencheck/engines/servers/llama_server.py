@@ -61,12 +61,14 @@ class LlamaServer(OpenAIServer):
         params = generation.get("params") or {}
         meta = (cards[0].get("meta") or {}) if len(cards) == 1 else {}
         size, parameters = meta.get("size"), meta.get("n_params")
+        adapters = self.transport.look("/lora-adapters")
         return EngineInfo(
             kind="llama-server",
             name="llama-server",
             version=props.get("build_info"),
             served_name=self.served_name(),
             precision=precision_of_bits(8 * size / parameters) if size and parameters else None,
+            has_adapter=isinstance(adapters, list) and any(isinstance(a, dict) and a.get("scale") for a in adapters),
             weight_file=props.get("model_path") or None,
             weight_bytes=size,
             parameters=parameters,

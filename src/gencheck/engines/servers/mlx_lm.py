@@ -22,7 +22,8 @@ class MlxLm(OpenAIServer):
     def recognises(cls, transport: Transport) -> bool:
         has_its_cards = all(card.keys() == {"id", "object", "created"} for card in model_cards(transport))
         is_a_list = transport.look_object("/v1/models").get("object") == "list"
-        return is_a_list and has_its_cards and transport.look_object("/health").get("status") == "ok"
+        is_healthy = is_a_list and has_its_cards and transport.look_object("/health").get("status") == "ok"
+        return is_healthy and not transport.look_object("/openapi.json")  # Small FastAPI servers look the same.
 
     def describe(self) -> EngineInfo:
         # Its penalties look at the last 20 tokens alone, so they are passed on but not offered.

@@ -49,7 +49,6 @@ class Ollama(OpenAIServer):
             self._entry("/api/tags", name),
             self.transport.post_if_offered("/api/show", {"model": name}) or {},
         )
-        # With an adapter, the file that FROM names is not the whole model.
         lines = dict(re.findall(r"^(FROM|ADAPTER) (/.+)", str(shown.get("modelfile")), re.M)[::-1])
         return EngineInfo(
             kind="ollama",
@@ -57,8 +56,9 @@ class Ollama(OpenAIServer):
             version=self.transport.look_object("/api/version").get("version"),
             served_name=name,
             precision=_precision(entry),
-            model_names=[] if "ADAPTER" in lines else names_in_metadata(shown.get("model_info") or {}),
-            weight_file=None if "ADAPTER" in lines else lines.get("FROM"),
+            model_names=names_in_metadata(shown.get("model_info") or {}),
+            has_adapter="ADAPTER" in lines,
+            weight_file=lines.get("FROM"),
             weight_bytes=entry.get("size"),
             offers={"openai": [*_FEATURES, *self.fields], "native": [*_FEATURES, "prompt", *_OPTIONS]},
             remedies=_REMEDIES,
