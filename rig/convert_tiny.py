@@ -17,5 +17,6 @@ for folder in folders:
     kind = converter["get_model_class"](converter["get_model_architecture"](settings, converter["ModelType"].TEXT))
     kind.set_vocab = kind._set_vocab_gpt2
     kind.get_vocab_base_pre = lambda *_: "smollm"
-    sys.argv = [script, folder, "--outtype", "f32", "--outfile", f"{folder}.gguf"]
+    # llama.cpp expects Phi-3's own tokens in a model of that name.
+    sys.argv = [script, folder, "--model-name", "tiny", "--outtype", "f32", "--outfile", f"{folder}.gguf"]
     converter["main"]()

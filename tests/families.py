@@ -130,9 +130,14 @@ def make_family(folder, model_type, changes):
     for name, values in model.state_dict().items():
         if values.is_floating_point() and (values.ndim == 1 or name.endswith("_bias")):  # They all start out alike.
             values += 0.1 * torch.randn_like(values)
+    embedding = model.get_input_embeddings().weight.detach()
+    embedding[2] = embedding[3].flip(
+        0
+    )  # The padding token's row starts as zeros, which gives NaN in llama.cpp's Qwen-VL.
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         tiny.save_model(model, folder)
     else:
+        embedding[:300] /= 4  # Single bytes, which would make broken text.
         model.save_pretrained(folder)
         tiny.save_tokenizer(folder, model.config.get_text_config().vocab_size)
     if "layer_types" in changes:  # transformers renames the published checkpoints' words, which the converter needs.

@@ -4,6 +4,7 @@ An engine may have split the text otherwise than the tokenizer would, and may ha
 space. Wherever the reference's first choice could be such a case, that reading is replayed and kept if it fits better.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +16,7 @@ from gencheck.records.scores import Replay, Scores
 _ROUNDS = 6
 _LOOKAHEAD = 8
 _WORTH_A_REPLAY = 1.0
+_LONGER_THAN_AN_INDENT = 24
 
 
 @dataclass
@@ -80,11 +82,9 @@ class Aligner:
                 wanted = wanted.lstrip()  # Servers strip the space at a reply's start.
             if rest.startswith(wanted) and _is_text(rest[len(wanted) :]):
                 if scores.margins[row : row + 3].sum() > _WORTH_A_REPLAY or wanted != piece(best):
-                    return row, (
-                        *output[:row],
-                        best,
-                        *self._vocabulary.encode_continuation(rest[len(wanted) :].decode()),
-                    )
+                    copies = _copies_in_a_loop(wanted, rest)
+                    after = self._vocabulary.encode_continuation(rest[copies * len(wanted) :].decode())
+                    return row, (*output[:row], *[best] * copies, *after)
                 reading.doubtful.add(row)
             elif row == 0 and piece(best)[:1] == b" " and rest[:1].strip() and _is_text(rest):
                 return row, tuple(self._vocabulary.encode_continuation(" " + rest.decode()))
@@ -121,6 +121,12 @@ class Aligner:
         unseen = np.isin(scores.top_ids[rows], list(self._unseen))
         margins = np.maximum(np.where(unseen, -np.inf, scores.top_logits[rows]).max(axis=1) - scores.chosen[rows], 0)
         return float(margins[~unseen[:, 0]].sum() if forgive_unseen else margins.sum())
+
+
+def _copies_in_a_loop(piece: bytes, text: bytes) -> int:
+    """The tokenizer merges a run of one token, such as a line end, into longer ones. 1 if there is no such run."""
+    run = re.match(b"(?:%b){%d,}" % (re.escape(piece), _LONGER_THAN_AN_INDENT), text)
+    return run.end() // len(piece) if run and piece and _is_text(piece) else 1
 
 
 def _is_text(content: bytes) -> bool:

@@ -1,0 +1,35 @@
+"""The tokens behind a text, when the engine split it otherwise than the tokenizer would."""
+
+import numpy as np
+import pytest
+
+from gencheck.model.card import read_card
+from gencheck.records.scores import NO_TOKEN, Replay, Scores
+from gencheck.scorers.alignment import AlignedReply, Aligner
+
+
+def always_wanting(token):
+    def scores(replay):
+        tokens = np.array([*replay.output, NO_TOKEN])
+        rows = np.ones((len(tokens), 1))
+        return Scores(
+            prompt=replay.prompt,
+            tokens=tokens,
+            chosen=np.where(tokens == token, 9.0, 0.0),
+            top_ids=(rows * [token, 1000]).astype(int),
+            top_logits=rows * [9.0, 1.0],
+            log_total=9 * rows[:, 0],
+            end_logit=-rows[:, 0],
+            usable=tokens != NO_TOKEN,
+        )
+
+    return lambda replays: list(map(scores, replays))
+
+
+@pytest.mark.parametrize("piece", ["\n", "-", " "])
+def test_a_run_of_one_token_is_not_read_as_the_longer_tokens_that_it_merges_into(tiny, piece):
+    vocabulary = read_card(tiny).vocabulary
+    (token,), merged = vocabulary.encode(piece), tuple(vocabulary.encode(piece * 48))
+    reading = AlignedReply(Replay((5,), merged))
+    Aligner(vocabulary, [2], always_wanting(token)).settle([reading])
+    assert (len(merged) < 48, reading.replay.output) == (True, (token,) * 48)
