@@ -33,3 +33,13 @@ def test_a_run_of_one_token_is_not_read_as_the_longer_tokens_that_it_merges_into
     reading = AlignedReply(Replay((5,), merged))
     Aligner(vocabulary, [2], always_wanting(token)).settle([reading])
     assert (len(merged) < 48, reading.replay.output) == (True, (token,) * 48)
+
+
+def test_a_restored_space_is_not_held_against_the_engine_under_another_prompt(tiny):
+    vocabulary = read_card(tiny).vocabulary
+    (spaced,) = vocabulary.encode(" the")
+    reading, score = AlignedReply(Replay((5,), tuple(vocabulary.encode("the the")))), always_wanting(spaced)
+    Aligner(vocabulary, [2], score).settle([reading])
+    (scores,) = score([reading.replay])
+    usable = [list(reading.restrict(scores, after_another_prompt=other).usable[:2]) for other in (False, True)]
+    assert (reading.replay.output, usable) == ((spaced, spaced), [[True, True], [False, True]])

@@ -157,7 +157,7 @@ def test_litellm(monkeypatch):
         llama_server(gguf_file()) as sound,
         llama_server(gguf_file(), "--rope-freq-base", "10000") as broken,
         litellm_proxy(
-            {"sound": f"openai/m {sound}", "broken": f"openai/m {broken}", "chat": f"groq/m {sound}"}, key
+            {"sound": f"openai/m {sound}", "broken": f"openai/m {broken}", "chat": f"openrouter/m {sound}"}, key
         ) as url,
     ):
         run = gencheck.run(url, SMOLLM, served_name="sound", depth="quick")

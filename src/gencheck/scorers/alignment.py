@@ -28,14 +28,17 @@ class AlignedReply:
     """How many more tokens the engine counted than the text has."""
     hidden: tuple[int, ...] = ()
     doubtful: set[int] = field(default_factory=set)
+    restored_spaces: set[int] = field(default_factory=set)
+    """Rows with a space that the text lacks. It is a guess, from what the model writes after the declared prompt."""
     known_until: int | None = None
     settled_until: int = 0
     is_cut: bool = False
     """Its end lies beyond the model's context, and is not replayed."""
 
-    def restrict(self, scores: Scores) -> Scores:
+    def restrict(self, scores: Scores, *, after_another_prompt: bool = False) -> Scores:
+        doubtful = self.doubtful | self.restored_spaces if after_another_prompt else self.doubtful
         known = np.arange(len(scores.tokens)) < (len(scores.tokens) if self.known_until is None else self.known_until)
-        known[[row for row in self.doubtful if row < len(known)]] = False
+        known[[row for row in doubtful if row < len(known)]] = False
         return replace(scores.only(known), hidden=self.hidden)
 
 
@@ -112,6 +115,8 @@ class Aligner:
             if inserted in self._unseen:
                 reading.hidden += (row,)
                 reading.spare_tokens = reading.spare_tokens and reading.spare_tokens - 1
+            elif self._vocabulary.decode(other.output) != self._vocabulary.decode(current.output):
+                reading.restored_spaces.add(row)
             if inserted in self._ends:
                 reading.known_until = row + 1
 

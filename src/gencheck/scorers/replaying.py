@@ -70,7 +70,9 @@ class ReplayScorer(Scorer):
         self._run([job for plan in plans for jobs in plan for job in jobs])
         return [
             [
-                reading.restrict(self._assembled(jobs, hypothesis.slot)) if reading and jobs else None
+                reading.restrict(self._assembled(jobs, hypothesis.slot), after_another_prompt=bool(hypothesis.edits))
+                if reading and jobs
+                else None
                 for reading, jobs in zip(readings, plan, strict=True)
             ]
             for hypothesis, plan in zip(hypotheses, plans, strict=True)
