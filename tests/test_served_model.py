@@ -8,6 +8,7 @@ import pytest
 
 import gencheck
 from gencheck.records.engine_info import EngineInfo, names_in_metadata
+from gencheck.records.events import Listener
 from gencheck.runner import served_model
 from rig.ggufs import gguf_file
 from rig.paths import SMOLLM, llama_cpp_program
@@ -121,3 +122,11 @@ def test_llama_servers_file_names_its_source(command, tmp_path):
         run = gencheck.run(url, depth="quick")
     assert (run.model, run.model_was_found, run.passed) == (SMOLLM, True, False)
     assert run.verdict == "fail" or command(*shlex.split(run.next_command)[1:])[0] == 1
+
+
+def test_progress_runs_once_through_all_of_the_main_probes(healthy, tiny):
+    listener, shares = Listener(), []
+    listener.progress = lambda share, _seconds: shares.append(share)
+    run = gencheck.run(healthy, tiny, depth="quick", collect_only=True, listener=listener)
+    count = sum(exchange.check == "agreement" for exchange in run.exchanges)
+    assert shares[:count] == [done / count for done in range(count)]

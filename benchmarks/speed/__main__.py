@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed [NAME]...: with no name it runs them all, and writes their table."""
+"""python -m benchmarks.speed [NAME]...: with no name it runs all but the larger models, and writes their table."""
 
 import sys
 import tempfile
@@ -25,7 +25,7 @@ def figures(name: str) -> Iterator[Figure]:
 
 
 measured = []
-for name in sys.argv[1:] or (*WHOLE, *REAL_MODELS, *IN_PROCESS):
+for name in sys.argv[1:] or (*WHOLE, *IN_PROCESS):
     for figure in figures(name):
         measured.append(figure)
         print(" | ".join(figure), flush=True)

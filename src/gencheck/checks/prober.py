@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -47,13 +48,17 @@ class Prober:
     calibrated: JudgeInput | None = None
     """The main replies, once they have been scored. Later checks choose their probes by them."""
     after_reply: Callable[[], None] = lambda: None
-    seconds_waited: float = 0.0
     lost: str | None = None
     """Why the engine can no longer be asked."""
     without_reply: list[Exchange] = field(default_factory=list)
     """The requests that were in flight then."""
     missing_routes: set[tuple[Route, str]] = field(default_factory=set)
     """Routes that turned out not to take `messages`, or `prompt`."""
+    _seconds_by_check: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def seconds_waited(self) -> float:
+        return sum(self._seconds_by_check.values())
 
     @property
     def info(self) -> EngineInfo:
@@ -102,9 +107,10 @@ class Prober:
         offered = self.info.offers[route := self.info.route_for(request.but(**unset))]
         return request.but(route=route, **{name: value for name, value in unset.items() if name in offered})
 
-    def send(self, check: str, probes: Sequence[Probe]) -> list[Exchange]:
+    def send(self, check: str, probes: Sequence[Probe], *, to_follow: int = 0) -> list[Exchange]:
+        """`to_follow` is how many more the check will send next, for the time left."""
         exchanges = []
-        for exchange in self._collect(check, probes, self.engine.generate_each):
+        for exchange in self._collect(check, probes, self.engine.generate_each, to_follow):
             exchanges.append(exchange)
             self._give_up_if_busy()
         for index, exchange in enumerate(exchanges):
@@ -140,22 +146,22 @@ class Prober:
             self.lost = str(error)
 
     def _collect(
-        self, check: str, probes: Sequence[Probe], ask: Callable[[list[Request]], Iterable[Reply]]
+        self, check: str, probes: Sequence[Probe], ask: Callable[[list[Request]], Iterable[Reply]], to_follow: int = 0
     ) -> Iterator[Exchange]:
         if self.lost:
             raise EngineLost(self.lost)
         first = 1 + max((int(e.id.rpartition("-")[2]) for e in self.exchanges if e.check == check), default=0)
         requests = [self.for_route(probe.request) for probe in probes]
-        replies, began = _lazily(ask, requests), time.monotonic()
+        replies = _lazily(ask, requests)
         for number, (probe, request) in enumerate(zip(probes, requests, strict=True), first):
             self.listener.stage(f"Asking the engine: {check}, request {number}")
-            self.listener.progress((number - first) / len(probes), time.monotonic() - began)
+            self.listener.progress((number - 1) / (first - 1 + len(probes) + to_follow), self._seconds_by_check[check])
             exchange = Exchange(id=f"{check}-{number}", check=check, probe=probe.name, request=request, reply=Reply())
             exchange.notes, exchange.derived_from, started = dict(probe.notes), probe.derived_from, time.monotonic()
             self.without_reply.append(exchange)
             exchange.reply = reply = next(replies)
             self.without_reply.pop()
-            self.seconds_waited += time.monotonic() - started
+            self._seconds_by_check[check] += time.monotonic() - started
             if reply.token_ids and not reply.text and self.card:
                 reply.text = self.card.vocabulary.decode(reply.token_ids, keep_special=False)
             self.exchanges.append(exchange)

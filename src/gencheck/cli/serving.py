@@ -1,5 +1,6 @@
 """generate, serve and demo: the reference as an engine."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -94,6 +95,22 @@ def serve(
         server.run([listener])
 
 
+# A fifth of a quick run's tokens, since the built-in engine is slow on a CPU.
+_DEMO_REQUESTS: dict[str, Any] = {
+    "prompts": [
+        "I am moving to Quebec in spring, with two children and a dog. What should we pack?",
+        "Write a short letter to the captain of a ferry, to thank her for finding my bicycle.",
+        "Explain to a child why the sea rises and falls twice a day.",
+        "Write a Python function that finds the longest word in a sentence.",
+        "Tell the story of a baker who finds a silver coin in a sack of flour.",
+        "What are the advantages and the drawbacks of living in a small village?",
+    ],
+    "only": "case",
+    "temperature": 0,
+    "max_tokens": 32,
+}
+
+
 @click.command()
 @click.option("--model", "-m", metavar="M", default=DEMO_MODEL, show_default=True, help="The model to use.")
 @click.option("--html", metavar="FILE", help="Write the broken engine's report as a page.")
@@ -114,8 +131,8 @@ def demo(model: str, html: str | None) -> int:
     ):
         click.secho(f"\n{title}\n", bold=True)
         with serving_in_background(Generator(reference, parse_faults(faults))) as url:
-            page = html if faults else None
-            statuses.append(judged(lambda listener: api.run(url, model, depth="quick", html=page, listener=listener)))  # noqa: B023
+            run = partial(api.run, url, model, html=html if faults else None, **_DEMO_REQUESTS)
+            statuses.append(judged(lambda listener, run=run: run(listener=listener)))  # type: ignore[misc]
     click.echo(f"\n{f'The page is in {html}. ' if html else ''}Now try your own: gencheck run URL --model MODEL")
     return 0 if statuses == [0, 1] or (statuses == [0, 0] and fault != "rope-base") else 1
 

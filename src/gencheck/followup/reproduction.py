@@ -113,7 +113,6 @@ def _shrunk(
         if exchange.answered and (found := shows(exchange)):
             best, sighting, options = exchange, found, _smaller(exchange.request)
     short = quiet.send_one(SHRINK, "shorter", best.request.but(max_tokens=min(sighting[0], best.token_limit or 10**9)))
-    prober.seconds_waited = quiet.seconds_waited
     if short.answered and (found := shows(short)):
         best, sighting = short, found
     return best, sighting[1]

@@ -82,7 +82,7 @@ class ModelRun:
         if only and all(check.depth != "quick" for check in named(only)):  # They then serve only to calibrate.
             probes = probes[: len(probes) // 2 + 1]
         first = len(probes) if prober.info.slow_to_launch else _BEFORE_STOPPING_EARLY
-        prober.send(main_probes.NAME, probes[:first])
+        prober.send(main_probes.NAME, probes[:first], to_follow=len(probes[first:]))
         prober.require_an_answer()
         if not self._writes_one_token_for_ever(prober):
             prober.send(main_probes.NAME, probes[first:])
