@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from gencheck.checks import prompts
 from gencheck.model.card import read_card
 from gencheck.records.events import Listener
-from gencheck.records.request import Message
+from gencheck.records.message import Message
 from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.options import ReferenceOptions
 from gencheck.reference.replay import Reference

@@ -11,7 +11,10 @@ from pydantic import ValidationError
 
 from gencheck.auditing.audit import audit_exchanges, audit_files
 from gencheck.options import Options
-from gencheck.readers.prompts import read_prompts
+from gencheck.readers.apis.openai_chat import message_of
+from gencheck.readers.apis.table import with_settings
+from gencheck.readers.base import Unreadable
+from gencheck.readers.prompts import read_prompts, request_of
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
@@ -23,8 +26,8 @@ from gencheck.reports.formats import FORMATS, Outputs
 from gencheck.runner.against import run_both
 from gencheck.runner.live import run_engine
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | Request
-"""Text, token ids, or chat messages."""
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Request
+"""Text, token ids, chat messages, or the body of an API request."""
 
 _OPTIONS = {field.name for field in fields(Options)}
 
@@ -87,17 +90,17 @@ def audit(
 
 def check(
     prompt: Prompt,
-    output: str | Sequence[int],
+    output: str | Sequence[int] | Mapping[str, Any],
     model: object = None,
     *,
     finish_reason: str | None = None,
     **keywords: Any,
 ) -> Run:
-    """Judges one reply, as text or token ids, in memory."""
+    """Judges one reply in memory: text, token ids, or a message of OpenAI's chat API."""
     settings, outputs, options = _sorted_out({"model": model, **keywords})
-    if not isinstance(output, str) and model is None:
+    if not isinstance(output, str | Mapping) and model is None:
         raise GencheckError("Token ids can only be judged with their model; pass model=.")
-    reply = Reply(text=output) if isinstance(output, str) else Reply(token_ids=_ids(output))
+    reply = _reply(output)
     reply.finish_reason = finish_reason
     exchange, chosen = Exchange(id="1", request=_request(prompt, settings), reply=reply), Options(**options)
     return outputs.of(lambda: audit_exchanges([exchange], chosen, Listener()))
@@ -142,14 +145,28 @@ def _ids(tokens: Any) -> list[int]:
         raise GencheckError("Token ids must be one flat sequence of integers; pass one row of a batch.") from None
 
 
+def _reply(output: Any) -> Reply:
+    if not isinstance(output, Mapping):
+        return Reply(text=output) if isinstance(output, str) else Reply(token_ids=_ids(output))
+    try:
+        turn = message_of({"role": "assistant", "content": "", **output})
+    except (AttributeError, TypeError, ValueError):
+        raise GencheckError("The reply is not a message of OpenAI's chat API; pass choices[0].message.") from None
+    calls, refusal = turn.tool_calls, output.get("refusal")
+    return Reply(text=turn.content, reasoning=turn.reasoning, calls=calls, tool_calls=bool(calls), refusal=refusal)
+
+
 def _request(prompt: Any, settings: dict[str, Any]) -> Request:
     """A request's own settings come before the general ones."""
     try:
         if isinstance(prompt, str):
             prompt = Request(prompt=prompt or None)
+        elif isinstance(prompt, Mapping):
+            prompt = request_of(dict(prompt))
         elif not isinstance(prompt, Request):
             is_chat = len(prompt) > 0 and isinstance(prompt[0], Mapping)
-            prompt = Request.model_validate({"messages": prompt} if is_chat else {"prompt_ids": _ids(prompt)})
-        return prompt.but(settings=Settings(**settings | prompt.settings.given()))
-    except ValidationError as error:
-        raise GencheckError(f"The request is not valid ({describe_invalid(error)}); correct it.") from None
+            prompt = request_of({"messages": list(map(dict, prompt))}) if is_chat else Request(prompt_ids=_ids(prompt))
+        return with_settings(prompt, Settings(**settings))
+    except (ValidationError, Unreadable) as error:
+        problem = describe_invalid(error) if isinstance(error, ValidationError) else error
+        raise GencheckError(f"The request is not valid ({problem}); correct it.") from None

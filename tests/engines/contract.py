@@ -2,7 +2,17 @@
 
 from gencheck.records.request import NEUTRAL, Request, Settings
 
-FEATURES = {"messages", "prompt", "prompt_ids", "top_level_schema", *Settings.model_fields}
+FEATURES = {
+    "tools",
+    "chat_template_kwargs",
+    "forced",
+    "prefill",
+    "messages",
+    "prompt",
+    "prompt_ids",
+    "top_level_schema",
+    *Settings.model_fields,
+}
 COUNTING = "one, two, three, four, five, six,"
 QUESTION = "<|im_start|>user\nRepeat this word once: apple<|im_end|>\n<|im_start|>assistant\n"
 

@@ -9,6 +9,7 @@ import pytest
 
 from gencheck.engines.base import EngineOptions
 from gencheck.engines.registry import model_of, open_engine
+from gencheck.engines.servers.openai import TOOL_FEATURES
 from gencheck.engines.worker.function_backend import SETTINGS
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError
 from gencheck.records.request import Request, Settings
@@ -72,8 +73,8 @@ def test_contract(function, offers):
     check_contract(engine)
 
 
-def test_every_setting_but_logprobs_can_be_named():
-    assert set(SETTINGS) == set(Settings.model_fields) - {"logprobs", "top_logprobs"}
+def test_every_setting_but_logprobs_and_tools_can_be_named():
+    assert set(SETTINGS) == set(Settings.model_fields) - {"logprobs", "top_logprobs", *TOOL_FEATURES}
 
 
 def test_absent_settings_are_passed_only_where_the_call_needs_them():

@@ -4,7 +4,8 @@ import pytest
 
 from gencheck.engines.base import EngineOptions
 from gencheck.engines.registry import open_engine
-from gencheck.records.request import Message, Request, Settings
+from gencheck.records.message import Message
+from gencheck.records.request import Request, Settings
 from rig.paths import SMOLLM, python_of
 from tests.conftest import require
 from tests.engines.contract import COUNTING, check_contract

@@ -32,8 +32,8 @@ def test_records_with_settings(write):
         ('{"seed": 1}', "either a prompt or messages"),
         ('{"prompt": "a', "not valid JSON"),
         ("[1]", "one JSON object"),
-        ('{"prompt": "a", "tools": []}', "cannot send tools"),
-        ('{"messages": [{"role": "assistant", "content": null, "tool_calls": [{}]}]}', "cannot send tools"),
+        ('{"messages": [{"role": "user", "content": "a"}], "tools": [1]}', "tool"),
+        ('{"messages": [], "metadata": ' + "[" * 70 + "]" * 70 + "}", "limit is 64 levels"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "cannot send images"),
     ],
 )
@@ -52,12 +52,11 @@ def test_too_few_and_too_many(write, content, complaint):
 
 def test_a_curl_command_is_not_taken_for_a_prompt(write):
     with pytest.raises(GencheckError, match="it is a curl command"):
-        read_prompts(write("curl http://localhost:8000/v1/chat/completions -d '{}'\n"))
+        read_prompts(write("A prompt\ncurl http://localhost:8000/v1/chat/completions -d '{}'\n"))
     assert read_prompts(write("curl is a tool for\n")) == [Request(prompt="curl is a tool for")]
 
 
 def test_text_parts_are_joined_as_servers_join_them(write):
     parts = '[{"type": "text", "text": "Paris?"}, {"type": "text", "text": "Answer"}]'
-    assert read_prompts(write(f'{{"messages": [{{"role": "user", "content": {parts}}}]}}')) == [
-        Request.chat("Paris?\nAnswer")
-    ]
+    (request,) = read_prompts(write(f'{{"messages": [{{"role": "user", "content": {parts}}}]}}'))
+    assert request.messages[0].content == "Paris?\nAnswer"

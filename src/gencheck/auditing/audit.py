@@ -10,6 +10,8 @@ from gencheck.auditing.earlier_runs import audit_run, tally_of_earlier_run
 from gencheck.auditing.infer_settings import infer_settings
 from gencheck.auditing.saved import SavedReplies
 from gencheck.causes.search import Diagnosis
+from gencheck.checks import own_requests
+from gencheck.checks.base import Check
 from gencheck.checks.table import CHECKS
 from gencheck.followup.steps import follow_up
 from gencheck.judging.findings import fault_key
@@ -27,6 +29,10 @@ from gencheck.stats.budget import Budget
 
 KEPT_REPLIES, KEPT_FOR_A_FINDING = 1000, 200
 _CHECKS = [check for check in CHECKS if check.name in ("agreement", "stopping", "text", "sampler")]
+
+
+def _checks_for(batch: list[Exchange]) -> list[Check]:
+    return [*_CHECKS, own_requests.CHECK] if any(map(own_requests.applies_to, batch)) else _CHECKS
 
 
 def audit_files(paths: Sequence[str], given: Request, options: Options, listener: Listener, rerun: Rerun) -> Run:
@@ -72,7 +78,7 @@ class _Audit:
     def _read_text(self, exchanges: Iterable[Exchange]) -> Diagnosis:
         inputs = self.loader.inputs((), self.run.engine)
         for batch in batches.in_their_order(exchanges):
-            self._add(batch, judge(inputs.with_exchanges(batch), _CHECKS, Listener()))
+            self._add(batch, judge(inputs.with_exchanges(batch), _checks_for(batch), Listener()))
         return Diagnosis(inputs)
 
     def _replay(self, exchanges: Iterable[Exchange]) -> Diagnosis:
@@ -91,7 +97,7 @@ class _Audit:
                 infer_settings(batch, inputs.reference, raw=self.raw)
                 diagnosis = diagnosis or calibrate(inputs, self.criteria, self.listener)
                 inputs = replace(diagnosis.inputs, exchanges=tuple(batch), budget=Budget(count))
-                self._add(batch, judge(inputs, _CHECKS, self.listener))
+                self._add(batch, judge(inputs, _checks_for(batch), self.listener))
         self.run.exchanges.sort(key=lambda exchange: places[exchange.id])
         assert diagnosis, "files without a reply are refused as they are read"
         return diagnosis

@@ -43,7 +43,7 @@ def shuffled(exchanges: Iterable[Exchange]) -> Iterator[tuple[int, Iterator[list
 def _rank(exchange: Exchange) -> tuple[bool, bool, bytes]:
     """Those on which the noise can be measured come first."""
     request, reply = exchange.request, exchange.reply
-    is_left_out = request.omitted or request.settings.constrained or reply.tool_calls or exchange.is_redacted
+    is_left_out = request.omitted or request.constrained or reply.tool_calls or exchange.is_redacted
     can_be_replayed = exchange.answered and request.has_prompt and not is_left_out
     digest = hashlib.blake2b(ascii(exchange.content).encode(), digest_size=8).digest()
     return not can_be_replayed, not exchange.greedy, digest

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 
+from gencheck.checks import own_requests
 from gencheck.checks.base import Judgement
 from gencheck.checks.table import selected
 from gencheck.followup.fixes import with_penalty_settled
@@ -32,6 +33,7 @@ def audit_run(earlier: Run, options: Options, listener: Listener, rerun: Rerun |
     run.exchanges = [exchange.model_copy(update={"tokens": None}) for exchange in earlier.exchanges]
     asked = {exchange.check for exchange in run.exchanges}
     checks = [check for check in selected("deep", options.only) if check.depth == "quick" or check.name in asked]
+    checks += [own_requests.CHECK] * any(map(own_requests.applies_to, run.exchanges))
 
     loader = ScorerLoader(options.for_scorer(), listener)
     loader.start(run.engine, datetime.fromisoformat(earlier.started).astimezone())

@@ -18,7 +18,7 @@ def infer_settings(exchanges: Sequence[Exchange], scorer: Scorer, *, raw: bool) 
     card = scorer.card
     assert card
     for exchange in exchanges:
-        if exchange.reply.token_ids and not exchange.reply.text:
+        if exchange.reply.token_ids and not exchange.reply.message.in_words:
             exchange.reply.text = card.vocabulary.decode(exchange.reply.token_ids, keep_special=False)
     if card.template and not raw:
         _infer_form([e for e in exchanges if e.request.prompt and not e.check], scorer)

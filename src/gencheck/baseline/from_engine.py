@@ -6,6 +6,7 @@ from dataclasses import replace
 from gencheck.baseline import source_checks
 from gencheck.baseline.from_reference import PATH_TOKENS, STORED_TOP
 from gencheck.checks import main_probes
+from gencheck.checks.chat.probes import chat_probes
 from gencheck.checks.prober import Probe, Prober
 from gencheck.engines.opening import opened
 from gencheck.engines.registry import model_of
@@ -97,6 +98,7 @@ def _baseline(answered: list[Exchange], info: EngineInfo, card: ModelCard | None
         own_noise=UNSIMULATED_NOISE[options.precision or info.precision or "bf16"],
         paths=paths,
         pieces={token: piece.encode("utf-8", "replace").decode("latin-1") for piece, token in ids.items()},
+        chat=chat_probes(card, options.seed) if card else None,
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from gencheck.causes.table import CANDIDATES
 from gencheck.checks import main_probes
+from gencheck.checks.chat.probes import chat_probes
 from gencheck.checks.prober import Probe
 from gencheck.judging.loading import ScorerLoader, ScorerSource
 from gencheck.model.card import ModelCard
@@ -73,6 +74,7 @@ def record_reference(source: ScorerSource, seed: int, listener: Listener) -> Bas
         causes=[cause for cause, _ in causes.values()],
         paths=paths,
         pieces={token: scorer.piece(token).decode("latin-1") for token in sorted(tokens)},
+        chat=chat_probes(card, seed),
     )
 
 

@@ -87,7 +87,7 @@ def require_a_pass(engine: Engine, baseline: Baseline) -> None:
     """An engine that samples, or that goes another way from a prefix, would leave a baseline that nothing passes."""
     with tempfile.TemporaryDirectory() as folder:
         save_baseline(baseline, file := Path(folder, "baseline.json"))
-        run = run_engine(engine, Options(baseline=str(file)), Listener())
+        run = run_engine(engine, Options(baseline=str(file), depth="quick"), Listener())
     if run.was_cancelled:
         raise KeyboardInterrupt
     if run.interrupted:

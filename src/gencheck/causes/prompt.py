@@ -22,14 +22,19 @@ def _ids(card: ModelCard, exchange: Exchange, hypothesis: Hypothesis) -> list[in
     return with_edits(hypothesis.edits, card, exchange, card.prompt_ids(exchange.request))
 
 
+def _plain(search: SearchRound) -> list[Exchange]:
+    """The checks of tools and reasoning judge the prompts of the others."""
+    return [exchange for exchange in search.exchanges if exchange.request.is_plain]
+
+
 def _forms(search: SearchRound, card: ModelCard, limit: int | None = None) -> list[Cause]:
     """Those that change some prompt, each with the difference that it makes."""
-    causes, seen = [], {tuple(tuple(_ids(card, e, search.current)) for e in search.exchanges)}
+    causes, seen = [], {tuple(tuple(_ids(card, e, search.current)) for e in _plain(search))}
     for family in (template_forms, bos_forms, tokenizer_forms):
         kept = []
         for cause in family(card):
             pairs = [
-                (_ids(card, e, search.current), _ids(card, e, search.current + cause.change)) for e in search.exchanges
+                (_ids(card, e, search.current), _ids(card, e, search.current + cause.change)) for e in _plain(search)
             ]
             if (prompts := tuple(tuple(after) for _, after in pairs)) not in seen:
                 seen.add(prompts)
@@ -41,8 +46,8 @@ def _forms(search: SearchRound, card: ModelCard, limit: int | None = None) -> li
 
 def _miscounted(search: SearchRound, card: ModelCard, hypothesis: Hypothesis) -> list[Exchange] | None:
     """The exchanges whose prompt the engine counts differently. None if it gives no counts to go by."""
-    counted = [exchange for exchange in search.exchanges if exchange.reply.prompt_tokens]
-    if not search.inputs.engine.counts_are_exact or len(counted) < max(2, len(search.exchanges) / 2):
+    counted = [exchange for exchange in _plain(search) if exchange.reply.prompt_tokens]
+    if not search.inputs.engine.counts_are_exact or len(counted) < max(2, len(_plain(search)) / 2):
         return None
     return [e for e in counted if e.reply.prompt_tokens != len(_ids(card, e, hypothesis))]
 
@@ -52,7 +57,7 @@ def reported(search: SearchRound) -> list[Cause]:
     if not card:
         return []
     differing = [
-        e for e in search.exchanges if e.reply.prompt_ids and e.reply.prompt_ids != _ids(card, e, search.current)
+        e for e in _plain(search) if e.reply.prompt_ids and e.reply.prompt_ids != _ids(card, e, search.current)
     ]
     if differing:
         return [replace(_from_ids(search, card, differing), is_reported=True)]
@@ -63,7 +68,7 @@ def reported(search: SearchRound) -> list[Cause]:
 
 
 def _from_ids(search: SearchRound, card: ModelCard, differing: list[Exchange]) -> Cause:
-    reporting = [exchange for exchange in search.exchanges if exchange.reply.prompt_ids]
+    reporting = [exchange for exchange in _plain(search) if exchange.reply.prompt_ids]
     for cause in _forms(search, card):
         if all(_ids(card, e, search.current + cause.change) == e.reply.prompt_ids for e in reporting):
             return cause
@@ -72,7 +77,7 @@ def _from_ids(search: SearchRound, card: ModelCard, differing: list[Exchange]) -
 
 def replayed(search: SearchRound) -> list[Cause]:
     card = search.card
-    if not card or all(exchange.reply.prompt_ids or exchange.request.prompt_ids for exchange in search.exchanges):
+    if not card or all(exchange.reply.prompt_ids or exchange.request.prompt_ids for exchange in _plain(search)):
         return []
     miscounted = _miscounted(search, card, search.current)
     if miscounted == [] and not search.is_far_off:
@@ -113,7 +118,7 @@ def unknown_template(search: SearchRound, found: Sequence[Cause]) -> list[Cause]
     card, inputs = search.card, search.inputs
     if not all(exchange.greedy for exchange in search.exchanges) or any(c.id == "chat-template" for c in found):
         return []
-    chats = [exchange for exchange in search.exchanges if exchange.request.messages]
+    chats = [exchange for exchange in _plain(search) if exchange.request.messages]
     raw = [exchange for exchange in search.exchanges if not exchange.request.messages]
     miscounted = _miscounted(search, card, search.current) if card else None
     if (

@@ -15,6 +15,7 @@ from gencheck.scorers.prompt_edits import (
     OwnTemplate,
     PromptEdit,
     RawAsChat,
+    TemplateDefault,
 )
 
 ANOTHER_DATE = "The engine writes another date into the chat template, which is harmless."
@@ -47,12 +48,27 @@ def template_forms(card: ModelCard) -> Iterator[Cause]:
     for days in (0, -1, 1) if card.template.is_dated else ():
         change = edited_prompt(OwnTemplate(day=noon + timedelta(days=days)))
         yield Cause("chat-template", ANOTHER_DATE, change, {"kind": f"date {days}"}, "info", "settings")
+    if switch := card.chat_format.thinking_switch:
+        yield from (_thinking_by_default(switch, is_on) for is_on in (True, False))
     for kind, what in _TEMPLATE_FAULTS.items():
         edit = OtherTemplate(kind) if kind in (NO_TEMPLATE, *TEMPLATE_FAMILIES) else OwnTemplate(kind)
         yield Cause("chat-template", f"The engine {what}.", edited_prompt(edit), {"kind": kind})
     summary = "Raw prompts reach the model as a user's message, as some gateways send them."
     yield Cause(
         "chat-template", summary, edited_prompt(RawAsChat()), {"kind": RAW_AS_CHAT}, "warning", "settings", fix=_RAW_FIX
+    )
+
+
+def _thinking_by_default(switch: str, is_on: bool) -> Cause:
+    state, other = ("on", "off") if is_on else ("off", "on")
+    return Cause(
+        "chat-template",
+        f"The engine turns thinking {state} by default; the model's template has it {other}.",
+        edited_prompt(TemplateDefault(switch, is_on)),
+        {"kind": f"thinking {state}"},
+        "warning",
+        "settings",
+        fix=f'To choose, send "chat_template_kwargs": {{"{switch}": {str(not is_on).lower()}}}.',
     )
 
 

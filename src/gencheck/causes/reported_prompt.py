@@ -1,6 +1,5 @@
 """Says how prompts that an engine reports differ from the model's own, where no known form gives them."""
 
-import re
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cached_property
@@ -9,12 +8,12 @@ from typing import Any
 from gencheck.causes.prompt_forms import ANOTHER_DATE, bos_cause
 from gencheck.causes.search_round import Cause
 from gencheck.model.card import ModelCard
+from gencheck.model.markup import without_date
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import PromptDifference
 from gencheck.scorers.hypothesis import edited_prompt
 from gencheck.scorers.prompt_edits import AsReported
 
-_DATE_WORD = re.compile(r"[\d\s,./:-]+|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*|\b[A-Z][a-z]+day\b")
 # These only choose the wording of a difference that the engine itself reports.
 _SHORTEST_TRUNCATED, _KEPT_END, _WRAPPER_CHARACTERS, _SIMILAR_TEMPLATE = 64, 32, 16, 0.6
 
@@ -88,7 +87,7 @@ def _is_auto_tokenizers(card: ModelCard, exchange: Exchange, ids: list[int]) -> 
 
 def _other_date(prompts: _Prompts) -> Cause | None:
     is_dated = prompts.card.template and prompts.card.template.is_dated
-    if not is_dated or any(_DATE_WORD.sub("", ours) != _DATE_WORD.sub("", theirs) for ours, theirs in prompts.texts):
+    if not is_dated or any(without_date(ours) != without_date(theirs) for ours, theirs in prompts.texts):
         return None
     return _cause("chat-template", ANOTHER_DATE, severity="info", blame="settings")
 

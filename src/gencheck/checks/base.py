@@ -1,7 +1,7 @@
 """What a check is: something to ask, and a judge that works from exchanges and scores alone."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gencheck.checks.prober import Prober
@@ -29,6 +29,8 @@ class Judgement:
     counts: tuple[int, ...] = ()
     """They add up over the batches of an audit. The first is the number of replies."""
     outcome: Literal["made", "skipped", "inconclusive"] = "made"
+    outcomes: Mapping[str, str] = field(default_factory=dict)
+    """The ledger's entry for some exchanges, by id, where only the check can tell."""
 
     @classmethod
     def of_skip(cls, skip: Skip) -> "Judgement":
@@ -50,6 +52,8 @@ class Check:
     depth: Depth = "standard"
     """The lowest depth that runs it."""
     needs_reference: bool = True
+    works_from_a_baseline: bool = False
+    """For a check that asks."""
 
 
 def finding(

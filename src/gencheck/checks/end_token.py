@@ -172,7 +172,8 @@ def _wrong_end(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> StopPr
     reply, settings, row = exchange.reply, exchange.request.settings, _end_row(inputs, scores)
     is_readable = scores.usable[max(0, row - 3) : row].all()
     has_own_limit = inputs.engine.offers and not inputs.engine.can("max_tokens")
-    if settings.stop or settings.stop_token_ids or has_own_limit or not is_readable or inputs.calibration.is_too_noisy:
+    may_be_stopped = settings.stop or settings.stop_token_ids or reply.calls  # A grammar may end the reply at a call.
+    if may_be_stopped or has_own_limit or not is_readable or inputs.calibration.is_too_noisy:
         return None
     was_cut = _was_cut_by_limit(inputs, exchange, scores)
     # Servers strip the space before an end token, so a text may end a little before the model does.

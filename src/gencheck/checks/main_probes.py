@@ -7,7 +7,8 @@ from gencheck.checks.prober import Probe
 from gencheck.model.card import ModelCard
 from gencheck.model.template import TemplateRefuses
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.request import Message, Request, Settings
+from gencheck.records.message import Message
+from gencheck.records.request import Request, Settings
 
 NAME = "agreement"
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from gencheck.engines.base import Engine
 from gencheck.model.card import ModelCard
+from gencheck.records.chat_format import ChatProbes
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineError, EngineLost
 from gencheck.records.events import Listener
@@ -18,7 +19,7 @@ from gencheck.records.request import NEUTRAL, Request, Route
 from gencheck.records.run import Depth
 from gencheck.scorers.judge_input import JudgeInput
 
-_NO_SUCH_ROUTE = (404, 405, 501)
+NO_SUCH_ROUTE = (404, 405, 501)
 # Each has been through all of its retries, so asking on would only take long.
 _MOST_BUSY_IN_A_ROW = 3
 
@@ -47,6 +48,8 @@ class Prober:
     exchanges: list[Exchange] = field(default_factory=list)
     calibrated: JudgeInput | None = None
     """The main replies, once they have been scored. Later checks choose their probes by them."""
+    chat_probes: ChatProbes | None = None
+    """From a baseline. Otherwise they are made from the model's files."""
     after_reply: Callable[[], None] = lambda: None
     lost: str | None = None
     """Why the engine can no longer be asked."""
@@ -88,11 +91,16 @@ class Prober:
     def token_count(self, text: str) -> int:
         return len(self.card.encode_raw(text)) if self.card else len(text) // 3
 
+    def takes_as_a_chat(self, request: Request, route: Route | None = None) -> bool:
+        return self.info.can("messages", *() if request.is_plain else ("tools",), route=route)
+
     def for_route(self, request: Request, route: Route | None = None) -> Request:
         """In a form that the engine takes: a chat is rendered for one that has no chat route, and the reverse."""
         info = self.info
-        if request.messages and self.card and not info.can("messages", route=route):
-            request = request.but(messages=None, prompt=self.card.as_raw_prompt(request.messages))
+        if request.original:
+            return request
+        if request.messages and self.card and not self.takes_as_a_chat(request, route):
+            request = request.as_raw(self.card.as_raw_prompt(request.messages, request.template_arguments))
         elif request.prompt and not info.can("prompt", route=route) and info.can("messages", route=route):
             request = Request.chat(request.prompt).but(settings=request.settings)
         if request.prompt and self.card and info.can("prompt_ids") and not info.can("prompt"):
@@ -130,7 +138,7 @@ class Prober:
         if not self.exchanges or not all(exchange.reply.refused for exchange in self.exchanges):
             return
         error, status = self.exchanges[0].reply.error or "", self.exchanges[0].reply.error_status
-        step = "check the URL" if status in _NO_SUCH_ROUTE else "see its log, and whether it wants an API key"
+        step = "check the URL" if status in NO_SUCH_ROUTE else "see its log, and whether it wants an API key"
         if "model" in error.lower():
             step = "set --served-name to the name that it serves"
         raise EngineError(f"{self.info.target} refused every request ({error}); {step}.")
@@ -162,7 +170,11 @@ class Prober:
             exchange.reply = reply = next(replies)
             self.without_reply.pop()
             self._seconds_by_check[check] += time.monotonic() - started
-            if reply.token_ids and not reply.text and self.card:
+            if (
+                reply.token_ids
+                and not (reply.text or reply.calls or reply.reasoning or request.wants_details)
+                and self.card
+            ):
                 reply.text = self.card.vocabulary.decode(reply.token_ids, keep_special=False)
             self.exchanges.append(exchange)
             self.after_reply()
@@ -176,7 +188,9 @@ class Prober:
 
     def _shows_a_missing_route(self, exchange: Exchange) -> bool:
         """Some servers have only the chat route, or only the other. One that has answered before is not missing."""
-        if exchange.reply.error_status not in _NO_SUCH_ROUTE or "model" in (exchange.reply.error or "").lower():
+        if exchange.reply.error_status not in NO_SUCH_ROUTE or "model" in (exchange.reply.error or "").lower():
+            return False
+        if exchange.request.original:
             return False
         route, form = place = self._place(exchange.request)
         has_answered = any(other.answered and self._place(other.request) == place for other in self.exchanges)

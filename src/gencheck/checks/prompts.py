@@ -5,11 +5,11 @@ No prompt has a run of whitespace before a digit, on which sound tokenizers for 
 
 from random import Random
 
-from gencheck.records.request import Message
+from gencheck.records.message import Message
 
 _PEOPLE = ("lighthouse keeper", "beekeeper", "night nurse", "retired pilot", "young baker", "ferry captain", "tailor")
 _THINGS = ("brass key", "torn map", "sealed letter", "stopped clock", "blue umbrella", "wooden flute", "silver coin")
-_PLACES = ("Lisbon", "Kyoto", "Nairobi", "Oslo", "Lima", "Hanoi", "Cairo", "Dublin", "Quebec", "Perth")
+PLACES = ("Lisbon", "Kyoto", "Nairobi", "Oslo", "Lima", "Hanoi", "Cairo", "Dublin", "Quebec", "Perth")
 _SUBJECTS = ("tides", "vaccines", "bridges", "volcanoes", "compilers", "glaciers", "batteries", "interest rates")
 _TASKS = (
     "merges two sorted lists",
@@ -57,9 +57,9 @@ def open_chats(random: Random) -> dict[str, list[Message]]:
         ),
         "scripts": _chat(pick(_FOREIGN)),
         "turns": _chat(
-            f"I am moving to {pick(_PLACES)} in spring.", "That sounds exciting! How can I help?", "What should I pack?"
+            f"I am moving to {pick(PLACES)} in spring.", "That sounds exciting! How can I help?", "What should I pack?"
         ),
-        "system": _chat(f"Tell me about your day in {pick(_PLACES)}.", system=f"You are a cheerful {pick(_PEOPLE)}."),
+        "system": _chat(f"Tell me about your day in {pick(PLACES)}.", system=f"You are a cheerful {pick(_PEOPLE)}."),
         "letter": _chat(f"Write a warm note to a {pick(_PEOPLE)} who lent me a {pick(_THINGS)}."),
         "opinion": _chat(f"Who are you, and what do you find surprising about {pick(_SUBJECTS)}?"),
     }
@@ -84,15 +84,15 @@ def open_texts(random: Random) -> dict[str, str]:
         "tale": f"The {pick(_PEOPLE)} had never seen a {pick(_THINGS)} like it before, and",
         "source": f'import os\n\n\ndef {pick(_FUNCTIONS)}:\n    """',
         "edges": f"  Notes on {pick(_SUBJECTS)}:\n\n\t- The first thing to know is that",
-        "figures": f"In {random.randint(1820, 1980)}, {pick(_PLACES)} had {random.randint(11, 98)},400 people. "
+        "figures": f"In {random.randint(1820, 1980)}, {pick(PLACES)} had {random.randint(11, 98)},400 people. "
         "Its mayor",
-        "news": f"{pick(_PLACES).upper()} (Tuesday) — Officials said that the new rules on {pick(_SUBJECTS)}",
-        "diary": f"Dear diary,\nToday I met a {pick(_PEOPLE)} from {pick(_PLACES)}. She told me",
+        "news": f"{pick(PLACES).upper()} (Tuesday) — Officials said that the new rules on {pick(_SUBJECTS)}",
+        "diary": f"Dear diary,\nToday I met a {pick(_PEOPLE)} from {pick(PLACES)}. She told me",
         "essay": f"Most people misunderstand {pick(_SUBJECTS)}. The reason",
-        "quote": f'The sign in {pick(_PLACES)} read "Добро пожаловать, 欢迎", which the {pick(_PEOPLE)}',
+        "quote": f'The sign in {pick(PLACES)} read "Добро пожаловать, 欢迎", which the {pick(_PEOPLE)}',
         "dialogue": f'"Where did you get that {pick(_THINGS)}?" asked the {pick(_PEOPLE)}.\n"Well,',
         "review": f"I bought this {pick(_THINGS)} last month, and honestly",
-        "recipe": f"To make the soup that they serve in {pick(_PLACES)}, start by",
+        "recipe": f"To make the soup that they serve in {pick(PLACES)}, start by",
         "answer": f"Q: Why do {pick(_SUBJECTS)} matter?\nA:",
     }
 
@@ -101,7 +101,7 @@ def closed_texts(random: Random) -> dict[str, str]:
     """Documents about to end, for a base model."""
     year = random.randint(2008, 2019)
     return {
-        "copyright": f"Police in {random.choice(_PLACES)} gave no more details.\n\nCopyright {year} by the publisher. "
+        "copyright": f"Police in {random.choice(PLACES)} gave no more details.\n\nCopyright {year} by the publisher. "
         "All rights reserved. This material may not be published, broadcast, rewritten or",
         "program": 'def main():\n    print("done")\n\n\nif __name__ == "__main__":\n    main',
     }
@@ -116,9 +116,9 @@ def filler(random: Random) -> str:
     pick = random.choice
     return pick(
         (
-            f"A {pick(_PEOPLE)} in {pick(_PLACES)} once wrote about {pick(_SUBJECTS)}.",
-            f"Nobody in {pick(_PLACES)} could say who had left the {pick(_THINGS)} there.",
+            f"A {pick(_PEOPLE)} in {pick(PLACES)} once wrote about {pick(_SUBJECTS)}.",
+            f"Nobody in {pick(PLACES)} could say who had left the {pick(_THINGS)} there.",
             f"Later that year the {pick(_PEOPLE)} traded a {pick(_THINGS)} for a {pick(_THINGS)}.",
-            f"The talk turned to {pick(_SUBJECTS)}, and then to the weather in {pick(_PLACES)}.",
+            f"The talk turned to {pick(_SUBJECTS)}, and then to the weather in {pick(PLACES)}.",
         )
     )

@@ -10,7 +10,7 @@ from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
-from gencheck.records.texts import shared_length
+from gencheck.records.texts import is_subsequence, shared_length
 from gencheck.scorers.judge_input import JudgeInput, text_spot
 
 NAME = "streams"
@@ -75,7 +75,7 @@ def _mismatch(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding
     if text == whole or is_tail_of_limit or "\ufffd" in whole[: fork + 1]:
         return None
     lost_or_damaged = _FRAGILE.sub("", text) == _FRAGILE.sub("", whole) and (
-        "\ufffd" in text or _is_subsequence(text, whole)
+        "\ufffd" in text or is_subsequence(text, whole)
     )
     same_count = exchange.reply.finish_reason == base.reply.finish_reason == "length"
     lead = len(base.reply.text) - len(base.reply.text.lstrip())
@@ -89,11 +89,6 @@ def _mismatch(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding
     spot = text_spot(exchange, lead + fork, lead + fork + 1, whole[fork : fork + 12])
     summary = f"With {form} on, the engine gives another text for the same request ({exchange.probe})."
     return finding("stream-mismatch", summary, [exchange, base], spot=spot, value=fork, form=form)
-
-
-def _is_subsequence(short: str, long: str) -> bool:
-    remaining = iter(long)
-    return all(character in remaining for character in short)
 
 
 def _logprob_distance(inputs: JudgeInput, exchange: Exchange) -> float | None:

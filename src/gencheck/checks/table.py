@@ -13,11 +13,13 @@ from gencheck.checks import (
     length,
     limits,
     parameters,
+    reasoning,
     sampler,
     stop_strings,
     streams,
     structured,
     text,
+    tools,
 )
 from gencheck.checks.base import Check
 from gencheck.records.errors import GencheckError
@@ -36,6 +38,8 @@ CHECKS: tuple[Check, ...] = (
     parameters.CHECK,
     streams.CHECK,
     structured.CHECK,
+    reasoning.CHECK,
+    tools.CHECK,
     cache.CHECK,
     concurrency.CHECK,
     length.CHECK,

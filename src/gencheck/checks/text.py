@@ -38,7 +38,9 @@ def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | 
         if (defect := find_defect(sample)) and defect.id in _ALSO_IN_REASONING:
             return defect._replace(what=f"{defect.what} in its reasoning", in_reasoning=True)
     met_a_stop_string = request.settings.stop and reply.finish_reason != "length"
-    if not reply.text.strip() and (reply.reasoning is not None or reply.tool_calls or met_a_stop_string):
+    if not reply.text.strip() and (
+        reply.reasoning is not None or reply.tool_calls or reply.refusal or met_a_stop_string
+    ):
         return None
     if not reply.text and reply.token_ids and not end_tokens:  # Ids that nobody could decode.
         return None
@@ -119,7 +121,7 @@ def judge(inputs: JudgeInput) -> Judgement:
     flagged = {exchange.id for exchange, _ in seen}
     others = inputs.scored([exchange for exchange in inputs.main_replies if exchange.id not in flagged])
     seen += [(exchange, defect) for exchange, found in others if (defect := unlikely_stretch(inputs.reference, found))]
-    scores = {e.id: found for e, found in inputs.scored([e for e, _ in seen if not e.request.settings.constrained])}
+    scores = {e.id: found for e, found in inputs.scored([e for e, _ in seen if not e.request.constrained])}
     findings = _not_replayed([pair for pair in seen if pair[0].id not in scores], len(replies))
     scored = [
         (e, defect) for e, defect in seen if e.id in scores and not _is_past_the_end(inputs, scores[e.id], defect)

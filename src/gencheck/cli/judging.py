@@ -18,7 +18,7 @@ GIT_BISECT_SKIP, GIT_BISECT_STOP = 125, 128
 @shared.baseline
 @shared.depth
 @click.option("--prompt", multiple=True, metavar="TEXT", help="Your own prompt, which is sent first.")
-@click.option("--prompts", metavar="FILE", help="Your own prompts: text lines, or JSONL with settings.")
+@click.option("--prompts", metavar="FILE", help="Your own requests: text lines, JSON bodies or a curl command.")
 @shared.raw
 @shared.sampling
 @click.option("--repeat", type=click.IntRange(1, 10_000), help="Send each of your prompts this many times.")

@@ -53,6 +53,10 @@ class Engine(ABC):
     @abstractmethod
     def generate(self, request: Request) -> Reply: ...
 
+    def as_it_is(self, request: Request) -> tuple[Request, list[str]] | None:
+        """A user's own API request as it will be sent, with any changes. None if the engine has no such API."""
+        return None
+
     def generate_each(self, requests: Sequence[Request]) -> Iterator[Reply]:
         """Replies in order. An engine that is slow to launch takes them all in one go."""
         return (self.generate(request) for request in requests)

@@ -7,6 +7,7 @@ from typing import Any
 
 from gencheck.engines.base import Engine, EngineOptions
 from gencheck.engines.transport import ErrorReply, Transport
+from gencheck.readers.apis.table import APIS
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineError, EngineLost, first_line
 from gencheck.records.exchange import Call, Reply
@@ -41,8 +42,9 @@ class ServerEngine(Engine):
         """From a stream's events, or from a list that holds the one JSON reply."""
 
     def generate(self, request: Request) -> Reply:
-        path, body = self.encode(request)
-        body |= request.extra
+        original = request.original
+        path, body = (APIS[original.api].path(original.body), original.body) if original else self.encode(request)
+        body = body | request.extra
         started, failures = time.monotonic(), list[Exception]()
         try:
             if request.settings.stream:
@@ -59,7 +61,7 @@ class ServerEngine(Engine):
 
     def _decoded(self, request: Request, events: list[Any]) -> Reply:
         try:
-            return self.decode(request, events)
+            return APIS[request.original.api].reply(events) if request.original else self.decode(request, events)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise EngineLost(
                 f"{self.transport.url} sent JSON that is no reply of {self.info.name} "

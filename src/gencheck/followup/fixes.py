@@ -60,7 +60,8 @@ def _meets_the_stop_string(_: JudgeInput, finding: Finding, resent: list[Exchang
 
 
 def _own_template(prober: Prober, finding: Finding) -> Settings | None:
-    return _TEMPLATED if finding.severity != "info" and prober.card and prober.info.can("prompt") else None
+    is_about_plain_chats = finding.severity != "info" and "part" not in finding.params
+    return _TEMPLATED if is_about_plain_chats and prober.card and prober.info.can("prompt") else None
 
 
 def _agrees_now(inputs: JudgeInput, _: Finding, resent: list[Exchange]) -> bool:
@@ -99,7 +100,7 @@ def _with_fix(prober: Prober, request: Request, settings: Settings) -> Request |
         return (_with_fix(prober, request, _TEMPLATED) or request if only_raw else request).but(**settings)
     if not request.messages or not prober.card:
         return None
-    return request.but(messages=None, prompt=prober.card.as_raw_prompt(request.messages))
+    return request.as_raw(prober.card.as_raw_prompt(request.messages, request.template_arguments))
 
 
 def _resent(inputs: JudgeInput, finding: Finding) -> list[Exchange]:
@@ -138,7 +139,7 @@ def attach_trials(inputs: JudgeInput, findings: Sequence[Finding]) -> None:
     for finding in findings:
         if finding.id in _TRUNCATIONS and finding.params.get("asked") is None:
             finding.fix_trial = _neutral_value_trial(inputs, finding, findings) or finding.fix_trial
-        elif finding.id in _FIXES and (resent := _resent(inputs, finding)):
+        elif finding.id in _FIXES and "part" not in finding.params and (resent := _resent(inputs, finding)):
             finding.fix_trial = _trial(resent, cured=_FIXES[finding.id].has_worked(inputs, finding, resent))
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gencheck.causes.search_round import compare
-from gencheck.checks import end_token
+from gencheck.checks import end_token, own_requests
 from gencheck.checks.prober import Prober
 from gencheck.checks.text import defect_in
 from gencheck.model.template import TemplateRefuses
@@ -37,7 +37,7 @@ def attach(findings: Sequence[Finding], inputs: JudgeInput) -> None:
 
 def shrink(findings: Sequence[Finding], inputs: JudgeInput, prober: Prober) -> None:
     for finding, exchange in _with_examples(findings, inputs)[:_MOST_FINDINGS]:
-        can_shrink = exchange.check in MAIN_CHECKS and exchange.greedy
+        can_shrink = exchange.check in MAIN_CHECKS and exchange.greedy and not own_requests.applies_to(exchange)
         if can_shrink and (found := _shrunk(prober, exchange, partial(_sighting, inputs, finding))):
             finding.reproduction = _reproduction(inputs, *found).model_copy(update={"shrunk": True})
 
@@ -48,11 +48,13 @@ def _with_examples(findings: Sequence[Finding], inputs: JudgeInput) -> list[tupl
 
 
 def _reproduction(inputs: JudgeInput, exchange: Exchange, expected: str | None) -> Reproduction:
-    request, reply, card = exchange.request, exchange.reply, inputs.scorer and inputs.scorer.card
-    found = Reproduction(request=request, call=reply.call, seen=reply.error or reply.text, expected=expected)
+    request, reply, card = exchange.request, exchange.reply, inputs.card
+    found = Reproduction(
+        request=request, call=reply.call, seen=reply.error or reply.message.in_words, expected=expected
+    )
     if card and request.messages:
         with suppress(TemplateRefuses):
-            found.rendered = card.as_raw_prompt(request.messages)
+            found.rendered = card.as_raw_prompt(request.messages, request.template_arguments)
     return found
 
 

@@ -1,11 +1,12 @@
-"""Keeps, with the replies that a report may show, what the reference thought of each token."""
+"""Keeps, with the replies that a report may show, the prompt and what the reference thought of each token."""
 
 import codecs
 from collections.abc import Sequence
 
 import numpy as np
 
-from gencheck.records.exchange import ScoredToken
+from gencheck.checks.chat.rendering import rendering_of
+from gencheck.records.exchange import OWN_CASE, ScoredToken
 from gencheck.records.finding import Finding
 from gencheck.records.scores import Scores
 from gencheck.scorers.base import Scorer
@@ -18,6 +19,8 @@ _ALTERNATIVES = 3
 
 
 def annotate(findings: Sequence[Finding], inputs: JudgeInput) -> None:
+    for exchange in [exchange for exchange in inputs.exchanges if exchange.check == OWN_CASE][:_MOST_REPLIES]:
+        exchange.rendering = rendering_of(inputs, exchange)
     if not (scorer := inputs.scorer):
         return
     named = [name for finding in findings for name in finding.exchanges[:_PER_FINDING]]

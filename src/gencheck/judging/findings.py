@@ -9,7 +9,12 @@ from gencheck.records.run import Noise, Run
 
 # Each of these is a closer account of the same disagreement as `unexplained`.
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply")
-_TOLD_APART_BY = {"parameter-ignored": "parameter", "weights": "kind", "rope-scale": "scaling"}
+_TOLD_APART_BY = {
+    "parameter-ignored": "parameter",
+    "rope-scale": "scaling",
+    "chat-template": "part",
+    **dict.fromkeys(("weights", "tool-call", "reasoning"), "kind"),
+}
 _FAULTS_WITH_ANY_MODEL = ("engine-error", "constant-token", "salad")
 _ANOTHER_MODELS_AGREEMENT = 0.7
 _FOR_THE_MODEL = "This is no fault of the engine. Change the sampling settings, or use a larger model."

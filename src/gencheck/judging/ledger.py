@@ -1,10 +1,11 @@
 """Gives every exchange its place in the ledger: judged, or not judged for a reason."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from gencheck.checks import errors, length
+from gencheck.checks.chat.asking import RAW_TEXT
 from gencheck.checks.table import CHECKS
 from gencheck.records.coverage import JUDGED, Coverage, group_of, reason_of_error
 from gencheck.records.exchange import FIX, MAIN_CHECKS, OWN_CASE, TRANSIENT_STATUSES, Exchange
@@ -22,7 +23,13 @@ class Entry(NamedTuple):
     """JUDGED, or a reason."""
 
 
-def entries(exchanges: Sequence[Exchange], scorer: Scorer | None, checks_made: Collection[str] = ()) -> list[Entry]:
+def entries(
+    exchanges: Sequence[Exchange],
+    scorer: Scorer | None,
+    checks_made: Collection[str] = (),
+    known: Mapping[str, str] = {},
+) -> list[Entry]:
+    """`known` holds the outcomes that a check has told, by id."""
     # An engine that has stopped answering ordinary requests does not refuse the others for their settings.
     last_answer = max((place for place, exchange in enumerate(exchanges) if exchange.answered), default=-1)
     has_stopped = not all(map(_is_optional, exchanges[last_answer + 1 :]))
@@ -30,6 +37,8 @@ def entries(exchanges: Sequence[Exchange], scorer: Scorer | None, checks_made: C
     def outcome(place: int, exchange: Exchange) -> str:
         if exchange.is_redacted:
             return "redacted"
+        if exchange.id in known and not (has_stopped and place > last_answer):
+            return known[exchange.id]
         if not exchange.answered:
             is_excused = _is_unsupported(exchange) and not (has_stopped and place > last_answer)
             return "unsupported" if is_excused else reason_of_error(exchange.reply)
@@ -43,7 +52,8 @@ def entries(exchanges: Sequence[Exchange], scorer: Scorer | None, checks_made: C
 def _is_optional(exchange: Exchange) -> bool:
     """It asks for more than any application needs: a further setting, or a prompt that may be too long."""
     request = exchange.request
-    asks_for_more = bool(request.extra or request.settings.given().keys() - _ORDINARY_SETTINGS)
+    is_more_than_a_chat = request.extra or request.wants_details or exchange.probe == RAW_TEXT
+    asks_for_more = bool(is_more_than_a_chat or request.features - _ORDINARY_SETTINGS)
     return exchange.check not in MAIN_CHECKS and (asks_for_more or exchange.check in (length.NAME, FIX))
 
 
@@ -55,13 +65,13 @@ def _is_unsupported(exchange: Exchange) -> bool:
 
 def _why_not_judged(exchange: Exchange, scorer: Scorer | None) -> str | None:
     reply, is_main = exchange.reply, exchange.check in MAIN_CHECKS
-    if reply.tool_calls:
+    if reply.tool_calls and not (reply.calls and (is_main or exchange.request.tools)):
         return "tool-call"
     if scorer:
-        if is_main and exchange.request.settings.constrained:
-            return "constrained"
+        if is_main and exchange.request.constrained:
+            return "constrained" if exchange.request.settings.constrained else "unknown-fields"
         return scorer.why_not_scored(exchange) if exchange.check in _REPLAYED_CHECKS else None
-    if not is_main or reply.text.strip():
+    if not is_main or reply.text.strip() or reply.calls or reply.refusal:
         return None
     return "reasoning-only" if reply.reasoning is not None else "ids-only" if reply.token_ids else None
 

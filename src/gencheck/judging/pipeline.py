@@ -64,7 +64,8 @@ def judge(inputs: JudgeInput, checks: Iterable[Check], listener: Listener, not_a
             except Skip as skip:
                 judgements[check.name] = Judgement.of_skip(skip)
     made = {name for name, judgement in judgements.items() if judgement.outcome == "made"}
-    return Tally.of(ledger.entries(inputs.exchanges, inputs.scorer, made), judgements)
+    outcomes = {name: outcome for judgement in judgements.values() for name, outcome in judgement.outcomes.items()}
+    return Tally.of(ledger.entries(inputs.exchanges, inputs.scorer, made, outcomes), judgements)
 
 
 def tally_of_causes(diagnosis: Diagnosis, weights: Mapping[str, Judgement]) -> Tally:
@@ -97,6 +98,7 @@ def list_findings(run: Run, tally: Tally) -> None:
 def conclude(run: Run, tally: Tally, criteria: Criteria, doubts: Sequence[Doubt] = ()) -> Run:
     """Writes the verdict, and everything that has to agree with it. Nothing changes them afterwards."""
     judgements = _judgements(tally)
+    run.format = run.format_needed
     run.coverage, run.replies = tally.coverage, tally.coverage.judged
     by_id = {exchange.id: exchange for exchange in run.exchanges}
     run.cases = [_with_findings(case, by_id, run.findings) for case in tally.cases]
@@ -128,7 +130,9 @@ def _result(run: Run, name: str, judgement: Judgement, causes: Judgement | None)
 
 def _with_findings(case: CaseResult, by_id: Mapping[str, Exchange], findings: Sequence[Finding]) -> CaseResult:
     """Identical replies are judged once, and count as often as they came."""
-    replies = {name: (by_id[name].reply.text, by_id[name].reply.error) for name in case.exchanges if name in by_id}
+    replies = {
+        name: (by_id[name].reply.message.in_words, by_id[name].reply.error) for name in case.exchanges if name in by_id
+    }
     shown = {found.id: {replies[name] for name in replies if name in found.exchanges} for found in findings}
     seen = {name: sum(reply in texts for reply in replies.values()) for name, texts in shown.items() if texts}
     return case.model_copy(update={"seen": seen})

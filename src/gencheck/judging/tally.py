@@ -7,7 +7,7 @@ from gencheck.checks.base import Judgement
 from gencheck.judging.findings import fault_key
 from gencheck.judging.ledger import Entry, cases_of, coverage_of, entries
 from gencheck.records.catalogue import CATALOGUE
-from gencheck.records.coverage import EXCUSED, Coverage
+from gencheck.records.coverage import EXCUSED, JUDGED, Coverage
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.run import CaseResult
@@ -26,7 +26,11 @@ class Tally:
 
     @classmethod
     def of(cls, ledger: Sequence[Entry], judgements: Mapping[str, Judgement] | None = None) -> "Tally":
-        troubled = [e for e, outcome in ledger if (not e.answered or e.reply.retried) and outcome not in EXCUSED]
+        troubled = [
+            e
+            for e, outcome in ledger
+            if outcome not in EXCUSED and (e.reply.retried if outcome == JUDGED else not e.answered or e.reply.retried)
+        ]
         return cls(coverage_of(ledger), judgements or {}, _examples(troubled), cases_of(ledger))
 
     @classmethod

@@ -32,6 +32,8 @@ _STEPS: dict[str, tuple[str, Remedy]] = {
     "unreadable": ("Correct or remove the bad lines.", "again"),
     "no-prompt": ("Give the prompt, or leave --model out to check the text alone.", "prompt"),
     "reasoning-withheld": ("Turn the engine's reasoning parser off.", "model"),
+    "tool-call": ("Send it at temperature 0, so that its raw text can be asked for.", "again"),
+    "unknown-fields": ("Leave out the fields that the note on that request names.", "again"),
     "unknown-ids": ("Check that --model is the model that wrote them.", "again"),
     "collected": ("", "audit"),
 }

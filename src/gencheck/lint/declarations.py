@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gencheck.model.card import ModelCard
 from gencheck.records.finding import Evidence, Finding, PromptDifference
-from gencheck.records.request import Message
+from gencheck.records.message import Message
 
 SAMPLE_CHAT = [Message(role="user", content="Hello")]
 

@@ -1,6 +1,7 @@
 """Everything that a model's small files say about how it generates."""
 
 import re
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -12,14 +13,18 @@ from typing import Any, Self
 from tokenizers import Tokenizer
 
 from gencheck.model import gguf_declarations
+from gencheck.model.chat_format import learn_chat_format
 from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
 from gencheck.model.gguf_tokenizer import tokenizer_of
 from gencheck.model.hub import ADAPTER_CONFIG, quieten_libraries, small_files_folder
 from gencheck.model.template import ChatTemplate, TemplateRefuses
+from gencheck.model.turns import TurnWriter
 from gencheck.model.vocabulary import Vocabulary
+from gencheck.records.chat_format import ChatFormat
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.files import read_json, read_text
-from gencheck.records.request import NEUTRAL, Message, Request
+from gencheck.records.message import Message
+from gencheck.records.request import NEUTRAL, Request
 
 TEMPLATE_SOURCE = "the chat template"
 
@@ -97,10 +102,20 @@ class ModelCard:
     @cached_property
     def template(self) -> ChatTemplate | None:
         source = self.tokenizer_config.get("chat_template")
-        if isinstance(source, list):
-            source = next((entry["template"] for entry in source if entry.get("name") == "default"), None)
+        named = {e.get("name"): e["template"] for e in source} if isinstance(source, list) else {"default": source}
         names = ("bos_token", "eos_token", "pad_token", "unk_token")
-        return ChatTemplate(source, {n: t for n in names if (t := self.token_named(n))}) if source else None
+        tokens = {name: token for name in names if (token := self.token_named(name))}
+        return ChatTemplate(usual, tokens, named.get("tool_use")) if (usual := named.get("default")) else None
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        special = [self.vocabulary.added[token] for token in self.vocabulary.special]
+        return learn_chat_format(self.template, [*self.end_tokens.values()], special) if self.template else ChatFormat()
+
+    def turn_writer(self, arguments: Mapping[str, Any]) -> TurnWriter:
+        """For the replies to a chat with these template arguments."""
+        assert self.template, "a chat is rendered before its reply is"
+        return TurnWriter(self.template, [*self.end_tokens.values()], arguments, self.chat_format.reasoning)
 
     @cached_property
     def bos_id(self) -> int | None:
@@ -216,14 +231,14 @@ class ModelCard:
         other.today = day
         return other
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message], arguments: Mapping[str, Any] = {}) -> str:
         if not self.template:
             raise TemplateRefuses(f"{self.name} has no chat template; send raw prompts instead of chats.")
-        return self.template.render(messages, today=self.today)
+        return self.template.render(messages, arguments, today=self.today)
 
-    def as_raw_prompt(self, messages: list[Message]) -> str:
+    def as_raw_prompt(self, messages: list[Message], arguments: Mapping[str, Any] = {}) -> str:
         """The chat as text for an engine that adds the BOS token itself."""
-        text = self.render(messages)
+        text = self.render(messages, arguments)
         return text.removeprefix(self.token_named("bos_token") or "") if self.adds_bos else text
 
     def encode_raw(self, text: str) -> list[int]:
@@ -236,7 +251,7 @@ class ModelCard:
         if request.prompt_ids:
             return request.prompt_ids
         if request.messages:
-            return self.vocabulary.encode(self.render(request.messages))
+            return self.vocabulary.encode(self.render(request.messages, request.template_arguments))
         return self.encode_raw(request.prompt or "")
 
 

@@ -1,7 +1,7 @@
 """A model's chat template, rendered by transformers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,14 +10,15 @@ from typing import Any
 
 from gencheck.model.hub import quieten_libraries
 from gencheck.records.errors import GencheckError, first_line
-from gencheck.records.request import Message
+from gencheck.records.message import Message
 
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MARK = "Zebra"
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
-def _as_parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]
+def _as_parts(*texts: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
 
 
 class TemplateRefuses(GencheckError):
@@ -28,6 +29,7 @@ class TemplateRefuses(GencheckError):
 class ChatTemplate:
     source: str
     special_tokens: dict[str, str]
+    source_for_tools: str | None = None
 
     @property
     def is_dated(self) -> bool:
@@ -47,19 +49,39 @@ class ChatTemplate:
     def render(
         self,
         messages: Sequence[Message],
+        arguments: Mapping[str, Any] = {},
         *,
         generation_prompt: bool = True,
         today: datetime | None = None,
         **names: Any,
     ) -> str:
+        """`arguments` are the template's own, and the tools."""
+        source = self.source_for_tools if self.source_for_tools and arguments.get("tools") else self.source
         # transformers takes only plain data for a template, so the calls are replaced by what they would give.
-        source = _DATE_CALL.sub(lambda call: repr(today.strftime(call[2])), self.source) if today else self.source
-        chat = [message.model_dump() for message in messages]
-        if self.wants_content_parts:
-            chat = [message | {"content": _as_parts(message["content"])} for message in chat]
-        return self._rendered(chat, source, generation_prompt, **names)
+        source = _DATE_CALL.sub(lambda call: repr(today.strftime(call[2])), source) if today else source
+        names |= arguments
+        try:
+            return self._rendered([self._turn(message) for message in messages], source, generation_prompt, names)
+        except TemplateRefuses:
+            if not any(message.tool_calls for message in messages):
+                raise
+        # Some templates want the arguments of a call as JSON text.
+        return self._rendered([self._turn(m, parsed=False) for m in messages], source, generation_prompt, names)
 
-    def _rendered(self, chat: list[dict[str, Any]], source: str, generation_prompt: bool, **names: Any) -> str:
+    def _turn(self, message: Message, *, parsed: bool = True) -> dict[str, Any]:
+        turn = message.as_openai(*_REASONING_FIELDS)
+        turn["content"] = (
+            _as_parts(*message.parts or [message.content]) if self.wants_content_parts else message.content
+        )
+        if message.role == "developer" and "developer" not in self.source:
+            turn["role"] = "system"
+        if message.tool_calls and parsed:
+            turn["tool_calls"] = [call.as_openai(call.values) for call in message.tool_calls]
+        return turn
+
+    def _rendered(
+        self, chat: list[dict[str, Any]], source: str, generation_prompt: bool, names: Mapping[str, Any] = {}
+    ) -> str:
         quieten_libraries()
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -68,8 +90,7 @@ class ChatTemplate:
                 conversations=[chat],
                 chat_template=source,
                 add_generation_prompt=generation_prompt,
-                **self.special_tokens,
-                **names,
+                **{**self.special_tokens, **names},
             )
         except Exception as error:
             raise TemplateRefuses(

@@ -24,6 +24,8 @@ SETTINGS = {
     "min_tokens": "min_tokens min_new_tokens",
     "logit_bias": "logit_bias",
     "json_schema": "json_schema",
+    "tool_choice": "tool_choice",
+    "parallel_tool_calls": "parallel_tool_calls",
 }
 _PARTS = {
     "custom_id": "custom_id",
@@ -34,6 +36,7 @@ _PARTS = {
     "messages": "messages conversation conversations chat",
     "prompt_ids": "prompt_token_ids prompt_ids input_ids input_token_ids",
     "tools": "tools functions",
+    "chat_template_kwargs": "chat_template_kwargs",
     "images": "images image_data",
     "tool_calls": "tool_calls",
     "choices": "choices",

@@ -2,18 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from gencheck.readers.apis.openai_calls import call_of
+from gencheck.readers.apis.openai_chat import message_of
 from gencheck.readers.base import TOO_DEEP, BadLine, Unreadable
 from gencheck.readers.echo import without_bos, without_echo
 from gencheck.readers.field_names import SETTINGS, part_named, parts_of
-from gencheck.readers.openai_reply import content_text, finish_reason, omitted_from, read_openai_reply
+from gencheck.readers.openai_reply import content_text, finish_reason, read_openai_reply
 from gencheck.records.errors import first_line
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.files import describe_invalid
-from gencheck.records.request import Message, Request, Settings
+from gencheck.records.message import Message
+from gencheck.records.request import Request, Settings
 
 REQUEST_ONLY = "request-only"
 
@@ -105,8 +108,8 @@ def _samples(parts: Parts) -> list[Parts]:
         return [parts]
     turns = _messages(parts.get("messages"))
     if turns and turns[-1].role == "assistant" and "custom_id" not in parts:
-        calls = parts["messages"][-1].get("tool_calls")
-        return [parts | {"messages": parts["messages"][:-1], "text": turns[-1].content, "tool_calls": calls}]
+        last = {"text": turns[-1].content, "tool_calls": parts["messages"][-1].get("tool_calls")}
+        return [parts | last | {"messages": parts["messages"][:-1], "reasoning": turns[-1].reasoning}]
     return []
 
 
@@ -152,6 +155,7 @@ def _reply(parts: Parts) -> Reply:
     text, reason = parts.get("echoed", parts.get("text")), parts.get("finish_reason")
     if isinstance(reason, dict):
         reason = reason.get("type")
+    calls = parts.get("tool_calls")
     reply = Reply(
         text=str(text) if isinstance(text, int | float) else text or "",
         token_ids=_ids(parts.get("token_ids")) or _ids_among_tokens(parts.get("tokens")),
@@ -159,7 +163,8 @@ def _reply(parts: Parts) -> Reply:
         prompt_tokens=prompt_tokens,
         completion_tokens=completion_tokens,
         reasoning=parts.get("reasoning") or None,
-        tool_calls=bool(parts.get("tool_calls")),
+        tool_calls=bool(calls),
+        calls=[call_of(entry) for entry in calls or ()] if _is_list_of(dict, calls) else None,
         error=None if text else _failure(parts),
     )
     reply.refused = (reply.error_status or 0) // 100 == 4
@@ -189,12 +194,26 @@ def _ids_among_tokens(value: Any) -> list[int] | None:
 def _messages(value: Any) -> list[Message] | None:
     if not _is_list_of(dict, value):
         return None
-    turns = [{str(name).lower(): field for name, field in turn.items()} for turn in value]
-    roles = [(turn.get("role") or turn.get("from") or "").strip().lower() for turn in turns]
-    return [
-        Message(role=_ROLES.get(role, role), content=content_text(turn.get("content", turn.get("value")), "\n"))
-        for role, turn in zip(roles, turns, strict=True)
-    ]
+    return [_message({str(name).lower(): field for name, field in turn.items()}) for turn in value]
+
+
+def _message(turn: dict[str, Any]) -> Message:
+    role = (turn.get("role") or turn.get("from") or "").strip().lower()
+    content = content_text(turn.get("content", turn.get("value")), "\n")
+    return message_of(turn | {"role": _ROLES.get(role, role), "content": content, "images": None})
+
+
+def _omitted(parts: Parts, request: Request) -> Literal["image", "tools"] | None:
+    """What the model saw and gencheck cannot give the reference."""
+    turns = parts.get("messages") or parts.get("prompt")
+    turns = turns if request.messages and isinstance(turns, list) and _is_list_of(dict, turns) else []
+    blocks = [block for turn in turns if isinstance(turn.get("content"), list) for block in turn["content"]]
+    kinds = [str(block.get("type")) for block in blocks if isinstance(block, dict) and "text" not in block]
+    if any("tool" in kind for kind in kinds) or (
+        not request.tools and (parts.get("tools") or "tools" in request.features)
+    ):
+        return "tools"
+    return "image" if kinds or parts.get("images") or any(turn.get("images") for turn in turns) else None
 
 
 def request_of(parts: Parts) -> Request:
@@ -212,10 +231,11 @@ def request_of(parts: Parts) -> Request:
     if prompt and not messages and parts.get("system") and isinstance(parts["system"], str):
         messages = [Message(role="system", content=parts["system"]), Message(role="user", content=prompt)]
     request = Request(prompt=None if messages else prompt, messages=messages, prompt_ids=ids, settings=_settings(parts))
-    if parts.get("images") or parts.get("tools"):
-        request.omitted = "image" if parts.get("images") else "tools"
-    elif _is_list_of(dict, turns := parts.get("messages") or parts.get("prompt") or []) and messages:
-        request.omitted = omitted_from(turns)
+    if messages and _is_list_of(dict, tools := parts.get("tools")) and all("function" in tool for tool in tools or ()):
+        request.tools = tools
+    if messages and isinstance(arguments := parts.get("chat_template_kwargs"), dict):
+        request.chat_template_kwargs = arguments or None
+    request.omitted = _omitted(parts, request)
     return request
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any
 
+from gencheck.readers.apis.openai_calls import CallCollector
 from gencheck.records.exchange import Reply, TokenLogprob
 
 _FINISH_REASONS = {
     **dict.fromkeys(("eos", "eos_token", "end_turn", "stop_sequence", "word", "end_id", "stop_words"), "stop"),
     **dict.fromkeys(("limit", "max_tokens", "max_new_tokens"), "length"),
+    "tool_use": "tool_calls",
 }
 
 
@@ -38,7 +40,7 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
     if len(events) == 1 and not events[0]["choices"]:
         raise ValueError("it has no choices")
     texts: dict[int, str] = {}
-    reasoning, reason, prompt_ids, tool_calls = "", None, None, False
+    reasoning, refusal, reason, prompt_ids, calls = "", "", None, None, CallCollector()
     ids: list[int] = []
     logprobs: list[TokenLogprob] = []
     usage: dict[str, Any] = {}
@@ -51,7 +53,8 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
             texts[index] = texts.get(index, "") + (choice.get("text") or content_text(message.get("content")))
             if index == 0:
                 reasoning += message.get("reasoning_content") or message.get("reasoning") or ""
-                tool_calls |= bool(message.get("tool_calls"))
+                refusal += message.get("refusal") or ""
+                calls.add(message.get("tool_calls") or [], is_delta=not choice.get("message"))
                 reason = finish_reason(choice.get("finish_reason")) or reason
                 prompt_ids = choice.get("prompt_token_ids") or prompt_ids
                 ids += choice.get("token_ids") or choice.get("response_token_ids") or []
@@ -69,7 +72,10 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
         logprobs=logprobs or None,
         reasoning=reasoning or ("" if withheld else None),
         other_texts=list(texts.values()) or None,
-        tool_calls=tool_calls,
+        tool_calls=bool(calls.calls),
+        calls=calls.calls or None,
+        api_errors=calls.errors or None,
+        refusal=refusal or None,
     )
 
 
@@ -78,15 +84,6 @@ def content_text(content: Any, between: str = "") -> str:
     if isinstance(content, list):
         return between.join(part if isinstance(part, str) else part.get("text") or "" for part in content)
     return content or ""
-
-
-def omitted_from(turns: Sequence[dict[str, Any]]) -> Literal["image", "tools"] | None:
-    """What these messages hold besides text."""
-    parts = [part for turn in turns if isinstance(turn.get("content"), list) for part in turn["content"]]
-    kinds = [str(part.get("type")) for part in parts if isinstance(part, dict) and "text" not in part]
-    if any(turn.get("tool_calls") or turn.get("role") == "tool" for turn in turns) or any("tool" in k for k in kinds):
-        return "tools"
-    return "image" if kinds or any(turn.get("images") for turn in turns) else None
 
 
 def _logprobs(block: dict[str, Any]) -> Iterator[TokenLogprob]:

@@ -7,9 +7,10 @@ from pydantic import Field, model_validator
 
 from gencheck.records.base import Record
 from gencheck.records.catalogue import CATALOGUE
+from gencheck.records.chat_format import ChatProbes
 from gencheck.records.files import parse_record, read_json, save_record
+from gencheck.records.message import Message
 from gencheck.records.precision import PRECISIONS
-from gencheck.records.request import Message
 
 BASELINE_FORMAT = 1
 LOGIT_UNIT = 0.01
@@ -85,6 +86,7 @@ class Baseline(Record):
     paths: list[RecordedPath] = Field(min_length=1)
     pieces: dict[int, str]
     """Each token's bytes, as Latin-1."""
+    chat: ChatProbes | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:

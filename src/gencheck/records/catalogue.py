@@ -73,7 +73,8 @@ CATALOGUE: dict[str, Entry] = {
     "chat-template": Entry(
         "Prompt",
         "The engine turns a chat into another prompt than the model's own template gives.",
-        "A built-in or generic template; a lost or added system prompt; no generation prompt.",
+        "A built-in or generic template; a lost or added system prompt; no generation prompt; tools, results or "
+        "reasoning left out of the history.",
         "Give the engine the model's own chat template, or render chats in the client and send raw prompts.",
     ),
     "tokenizer": Entry(
@@ -208,6 +209,20 @@ CATALOGUE: dict[str, Entry] = {
         "A request gets the reply that belongs to another request.",
         "A response cache with a wrong key; a proxy or a scheduler that mixes requests up.",
         "Turn off response caching, and send the requests to the engine directly, without a proxy. " + _REPORT,
+    ),
+    "tool-call": Entry(
+        "Tools and reasoning",
+        "The engine's parser loses, leaks or changes a tool call that the model wrote.",
+        "No tool parser is on, or another model's; markup inside a value; a separate code path for streams.",
+        "Start the engine with this model's tool parser. If it has that already, report the fault to its maintainers; "
+        "--markdown writes the report.",
+    ),
+    "reasoning": Entry(
+        "Tools and reasoning",
+        "The engine's parser loses reasoning, leaves it in the content, or takes the answer for it.",
+        "No reasoning parser is on, or another model's; a block that the prompt opened or closed.",
+        "Start the engine with this model's reasoning parser. If it has that already, report the fault to its "
+        "maintainers; --markdown writes the report.",
     ),
     "constant-token": Entry(
         "Text",

@@ -34,9 +34,15 @@ class EngineInfo(Record):
     defaults: dict[str, float] = Field(default_factory=dict)
     """Sampling defaults that the engine itself reports."""
     offers: dict[Route, list[str]] = Field(default_factory=dict)
-    """For each route, the preferred one first: `messages`, `prompt`, `prompt_ids` and names of settings."""
+    """For each route, the preferred one first: `messages`, `prompt`, `prompt_ids`, `tools` and names of settings.
+
+    `forced` means that a given text can be put through its parser, and `prefill` that this costs no generation.
+    """
     remedies: dict[str, str] = Field(default_factory=dict)
-    """For a finding id, what to do on this engine. `{name}` stands for one of the finding's params."""
+    """For a finding id, what to do on this engine. `{name}` stands for one of the finding's params.
+
+    `tool-parser` and `reasoning-parser` say how to turn those on, if the engine can run without them.
+    """
     constructor: list[str] = Field(default_factory=list)
     """The options that a library engine was made with."""
     snippet: str | None = None
@@ -65,7 +71,7 @@ class EngineInfo(Record):
         if request.route:
             return request.route
         form = "messages" if request.messages else "prompt"
-        wanted = set(request.settings.given()) | ({"prompt_ids"} if request.prompt_ids else set())
+        wanted = request.features | ({"prompt_ids"} if request.prompt_ids else set())
         return min(self.offers, key=lambda name: (form not in self.offers[name], len(wanted - set(self.offers[name]))))
 
 

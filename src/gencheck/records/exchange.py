@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from gencheck.records.base import Record
+from gencheck.records.message import Message, ToolCall
 from gencheck.records.request import Request
 
 OWN_CASE = "case"
@@ -49,6 +50,16 @@ class Reply(Record):
     other_texts: list[str] | None = None
     """The further choices of a request with `n`."""
     tool_calls: bool = False
+    calls: list[ToolCall] | None = None
+    """A file of format 1 has only `tool_calls`."""
+    refusal: str | None = None
+    """The model's own, where the API has a field for it."""
+    raw_text: str | None = None
+    """What the model wrote, before the engine parsed it."""
+    rendered_prompt: str | None = None
+    """The chat as the engine says that it rendered it."""
+    api_errors: list[str] | None = None
+    """How the calls break the rules of the API. Each completes "The engine sends …"."""
     error: str | None = None
     refused: bool = False
     """The error is an open refusal of the request (HTTP 4xx), not a failure of the engine."""
@@ -56,6 +67,12 @@ class Reply(Record):
     """An earlier try ended in a server error or a reset."""
     seconds: float | None = None
     call: Call | None = None
+
+    @property
+    def message(self) -> Message:
+        """What the client got."""
+        text = self.text or self.refusal or ""
+        return Message(role="assistant", content=text, reasoning=self.reasoning, tool_calls=self.calls)
 
     @property
     def error_status(self) -> int | None:
@@ -80,6 +97,16 @@ class ScoredToken(Record):
     end: bool = False
 
 
+class Rendering(Record):
+    """One of the user's own chats as the model saw it, for reports."""
+
+    prompt: str
+    is_engines: bool
+    """The engine reported it. Otherwise it comes from the model's template."""
+    dropped: list[str] = Field(default_factory=list)
+    """The kinds of things in the request that it lacks."""
+
+
 class Exchange(Record):
     id: str
     check: str = ""
@@ -93,6 +120,7 @@ class Exchange(Record):
     request: Request
     reply: Reply
     tokens: list[ScoredToken] | None = None
+    rendering: Rendering | None = None
 
     @property
     def answered(self) -> bool:
@@ -125,7 +153,15 @@ class Exchange(Record):
         turns = tuple((message.role, message.content) for message in request.messages or ())
         asked = turns, request.prompt, tuple(request.prompt_ids or ()), request.omitted, bool(request.settings.stop)
         ending = reply.finish_reason, reply.completion_tokens, reply.tool_calls, reply.error
-        return *asked, self.greedy, reply.text, reply.reasoning, tuple(reply.token_ids or ()), *ending
+        key = *asked, self.greedy, reply.text, reply.reasoning, tuple(reply.token_ids or ()), *ending
+        if request.is_plain and not (reply.calls or reply.refusal) and reply.raw_text is None:
+            return key
+        further = request.messages, request.template_arguments, reply.calls, reply.refusal, reply.raw_text
+        return *key, repr((*further, reply.prompt_ids, reply.rendered_prompt))
+
+    @property
+    def has_reported_prompt(self) -> bool:
+        return bool(self.reply.prompt_ids or self.reply.rendered_prompt)
 
     @property
     def token_limit(self) -> int | None:

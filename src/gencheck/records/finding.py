@@ -36,12 +36,21 @@ class PromptDifference(Record):
     seen: str
 
 
+class Parsing(Record):
+    """What went into the engine's parser, and what came out."""
+
+    wrote: str | None
+    """None if the engine does not show it."""
+    got: str
+
+
 class Evidence(Record):
     spot: Spot | None = None
     measures: list[Measure] = Field(default_factory=list)
     seen: int | None = None
     out_of: int | None = None
     prompts: PromptDifference | None = None
+    parsing: Parsing | None = None
     fit: list[tuple[float, float]] = Field(default_factory=list)
     """Values tried for the cause's parameter, each with its log-likelihood gain in nats."""
     notes: list[str] = Field(default_factory=list)

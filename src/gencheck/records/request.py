@@ -5,8 +5,10 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field
 
 from gencheck.records.base import Record
+from gencheck.records.message import Message
 
 Route = Literal["openai", "native"]
+ApiName = Literal["chat", "completions", "responses", "anthropic", "ollama"]
 
 NEUTRAL: dict[str, float] = {
     "top_k": 0,
@@ -19,11 +21,6 @@ NEUTRAL: dict[str, float] = {
 # A request with no limit would keep an engine that never stops busy for ever.
 DEFAULT_MAX_TOKENS = 256
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-
-
-class Message(Record):
-    role: str
-    content: str
 
 
 class Settings(Record):
@@ -52,6 +49,9 @@ class Settings(Record):
     top_logprobs: int | None = None
     json_schema: dict[str, Any] | None = None
     stream: bool | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    """As in OpenAI's chat API."""
+    parallel_tool_calls: bool | None = None
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if value is not None}
@@ -65,9 +65,35 @@ class Settings(Record):
         return any(getattr(self, name) not in (None, NEUTRAL[name]) for name in PENALTIES)
 
     @property
+    def named_tool(self) -> str | None:
+        function = self.tool_choice.get("function") if isinstance(self.tool_choice, dict) else None
+        return function.get("name") if isinstance(function, dict) else None
+
+    @property
     def constrained(self) -> bool:
         """Whether something besides the model and the sampler picks the tokens."""
-        return bool(self.logit_bias or self.json_schema or self.ignore_eos or self.min_tokens)
+        forces_a_call = self.tool_choice not in (None, "auto", "none")
+        return bool(self.logit_bias or self.json_schema or self.ignore_eos or self.min_tokens or forces_a_call)
+
+
+class Original(Record):
+    """The user's own API request, which is sent as it is."""
+
+    api: ApiName
+    body: dict[str, Any]
+    unknown_fields: list[str] = Field(default_factory=list)
+    """They may change the prompt or the tokens, so the reply cannot be replayed."""
+
+
+class ForcedText(Record):
+    """What the engine is made to take as the model's output, to test its parser."""
+
+    reasoning: str | None = None
+    answer: str
+    """What follows the reasoning, with the markup of any calls."""
+    whole: str
+    is_cut: bool = False
+    """It is to end at the token limit."""
 
 
 class Request(Record):
@@ -84,7 +110,14 @@ class Request(Record):
     abort_after: int | None = None
     """Hang up after this many stream events."""
     omitted: Literal["image", "tools"] | None = None
-    """What a saved request held besides text. Its reply cannot be replayed without it."""
+    """What a saved request held and its file does not. Its reply cannot be replayed without it."""
+    tools: list[dict[str, Any]] | None = None
+    """As in OpenAI's chat API."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    original: Original | None = None
+    forced: ForcedText | None = None
+    wants_details: bool = False
+    """Also ask for the prompt as rendered and for the output before parsing, where the engine gives them."""
 
     @classmethod
     def chat(cls, text: str, **settings: Any) -> Self:
@@ -95,9 +128,41 @@ class Request(Record):
         return cls(prompt=text, settings=Settings(**settings))
 
     def but(self, **changes: Any) -> Self:
-        """A copy with some fields or settings changed."""
+        """A copy with some fields or settings changed. It is then no longer the user's own body."""
+        changes = changes if changes.keys() <= {"route", "wants_details"} else {"original": None, **changes}
         settings = {name: changes.pop(name) for name in list(changes) if name in Settings.model_fields}
         return self.model_copy(update={"settings": self.settings.model_copy(update=settings), **changes})
+
+    def as_raw(self, prompt: str) -> Self:
+        """The same settings for a chat that is already rendered."""
+        chat_only = ("messages", "tools", "chat_template_kwargs", "tool_choice", "parallel_tool_calls", "route")
+        return self.but(prompt=prompt, wants_details=False, **dict.fromkeys(chat_only))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is text alone: no tools, calls, reasoning, content parts or template arguments."""
+        return not (self.tools or self.chat_template_kwargs) and all(m.is_plain for m in self.messages or ())
+
+    @property
+    def constrained(self) -> bool:
+        return self.settings.constrained or bool(self.forced or (self.original and self.original.unknown_fields))
+
+    @property
+    def features(self) -> set[str]:
+        """What an engine has to offer to take all of it."""
+        has_calls = any(message.tool_calls or message.role == "tool" for message in self.messages or ())
+        fields = {"tools": self.tools or has_calls, "chat_template_kwargs": self.chat_template_kwargs}
+        return {*self.settings.given(), *(name for name, value in fields.items() if value)}
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        return (self.chat_template_kwargs or {}) | ({"tools": self.tools} if self.tools else {})
+
+    @property
+    def functions(self) -> dict[str, dict[str, Any]]:
+        """The definitions of its tools, by name."""
+        functions = (tool.get("function") for tool in self.tools or ())
+        return {str(f["name"]): f for f in functions if isinstance(f, dict) and f.get("name")}
 
     @property
     def text(self) -> str:

@@ -12,7 +12,8 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.precision import Precision
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A run gets it only if it holds what a reader of format 1 would misread."""
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Side = Literal["both", "only the first", "only the second", "not known"]
@@ -103,7 +104,7 @@ class Trial(Record):
 
 
 class Run(Record):
-    format: int = FORMAT
+    format: int = 1
     command: str = "run"
     verdict: Verdict = "inconclusive"
     reason: str = ""
@@ -159,6 +160,14 @@ class Run(Record):
     @property
     def was_cancelled(self) -> bool:
         return (self.interrupted or "").startswith(CANCELLED)
+
+    @property
+    def format_needed(self) -> int:
+        has_more_than_text = any(
+            not e.request.is_plain or e.request.original or e.request.wants_details or e.reply.calls or e.reply.refusal
+            for e in self.exchanges
+        )
+        return max(FORMAT if has_more_than_text else 1, self.against.format_needed if self.against else 1)
 
     def ended_by(self, error: Exception) -> "Run":
         """What a file says when the command exits with 2. A fault that was found before still stands."""

@@ -1,5 +1,6 @@
 """A run without API keys, wherever in it they came to stand."""
 
+from gencheck.records.exchange import Exchange
 from gencheck.records.run import Run
 from gencheck.records.secrets import learn_keys, without_keys_within
 
@@ -16,21 +17,22 @@ def without_api_keys(run: Run) -> Run:
     return safe
 
 
+def _texts(exchange: Exchange) -> tuple[object, ...]:
+    request = exchange.request
+    return request.prompt, request.messages, request.template_arguments, exchange.reply.message
+
+
 def _drop_pieces(before: Run, after: Run) -> None:
     """Token ids, single tokens and excerpts would still spell a key that stood in a prompt or a reply."""
     held = set()
     for old, new in zip(before.exchanges, after.exchanges, strict=True):
-        if (old.request.text, old.reply.text, old.reply.reasoning) != (
-            new.request.text,
-            new.reply.text,
-            new.reply.reasoning,
-        ):
+        if _texts(old) != _texts(new):
             new.tokens = new.request.prompt_ids = new.reply.prompt_ids = new.reply.token_ids = None
             new.reply.logprobs = new.reply.call = None
             new.notes["held_key"] = True
             held.add(new.id)
     for finding in after.findings:
         if finding.example in held:
-            finding.evidence.spot = finding.reproduction = None
+            finding.evidence.spot = finding.evidence.parsing = finding.reproduction = None
         if held:
             finding.evidence.prompts = None

@@ -11,7 +11,7 @@ from gencheck.records.run import Run
 from gencheck.reports import text as words
 
 _SPECIAL = re.compile(r"([\\`*_\[\]<>|~&$!#@])")
-_LONGEST_TEXT = 1500
+_LONGEST_TEXT, _LONGEST_PROMPT, _MOST_IN_DETAIL = 1500, 12_000, 3
 
 
 def _prose(text: object) -> str:
@@ -62,6 +62,11 @@ def _sections(run: Run) -> Iterator[str]:
         yield "\n".join(
             f"- Own prompt {place}: {_prose(words.case_line(case))}" for place, case in enumerate(run.cases, 1)
         )
+    for place, case in enumerate(run.cases[:_MOST_IN_DETAIL], 1):
+        if exchange := words.first_exchange(run, case):
+            yield f"## Own prompt {place}"
+            for label, text in words.case_details(exchange).items():
+                yield from (f"{label}:", _block(text[:_LONGEST_PROMPT]))
     if run.trials:
         yield from _trials(run)
     for finding in run.findings:
@@ -110,6 +115,9 @@ def _finding(run: Run, finding: Finding) -> Iterator[str]:
             "The engine's:",
             _block(evidence.prompts.seen),
         )
+    if parsing := evidence.parsing:
+        yield from ("The model wrote:", _block(parsing.wrote)) if parsing.wrote else ()
+        yield from ("The client got:", _block(parsing.got))
     if finding.reproduction:
         yield from _reproduction(run, finding.reproduction)
     if finding.fix:

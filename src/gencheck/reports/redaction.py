@@ -62,7 +62,7 @@ def _private_ids(run: Run) -> dict[str, None]:
             return True
         if exchange.check == FIX and not exchange.derived_from:  # Earlier releases did not note what a fix repeats.
             return bool(own)
-        answer = exchange.reply.text + (exchange.reply.error or "")
+        answer = exchange.reply.message.in_words + (exchange.reply.error or "")
         return any(quote in answer for quote in quotes)
 
     return dict.fromkeys(exchange.id for exchange in run.exchanges if is_private(exchange))
@@ -114,4 +114,5 @@ def _redacted_finding(finding: Finding, run: Run, names: Mapping[str, str]) -> F
         )
     if finding.example in public:
         evidence.spot, safe.reproduction = finding.evidence.spot, finding.reproduction
+        evidence.parsing = finding.evidence.parsing
     return safe

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console, RenderableType
@@ -24,7 +25,8 @@ _STYLES = {
     "info": "bold cyan",
 }
 _AROUND = 50
-_MOST_LISTED = 5
+_MOST_LISTED, _MOST_IN_DETAIL = 5, 3
+_LONGEST_TEXT = 400
 
 
 class _Command(Text):
@@ -90,7 +92,7 @@ def _parts(run: Run) -> Iterator[RenderableType]:
     if run.cases:
         yield ""
         cases = [f"{case.prompt[:40]!r}{'…' * (len(case.prompt) > 40)}: {words.case_line(case)}" for case in run.cases]
-        yield _labelled(("Your prompt", line) for line in _some(cases, 2 * _MOST_LISTED))
+        yield _labelled(_case_rows(run, _some(cases, 2 * _MOST_LISTED)))
     if run.trials:
         yield from ("", _trials(run))
     for finding in run.findings:
@@ -102,6 +104,19 @@ def _parts(run: Run) -> Iterator[RenderableType]:
     yield _labelled(_facts(run))
     if run.against:
         yield from _against(run, run.against)
+
+
+def _case_rows(run: Run, lines: list[str]) -> Iterator[tuple[str, str]]:
+    for place, line in enumerate(lines):
+        yield "Your prompt", line
+        if place < _MOST_IN_DETAIL and (exchange := words.first_exchange(run, run.cases[place])):
+            yield from ((label, _shortened(text)) for label, text in words.case_details(exchange).items())
+
+
+def _shortened(text: str) -> str:
+    """The report files hold all of it."""
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} … {text[-half:]}"
 
 
 def _some(lines: list[str], most: int) -> list[str]:
@@ -118,6 +133,9 @@ def _finding_parts(finding: Finding) -> Iterator[RenderableType]:
     rows: list[tuple[str, Text | str]] = []
     if evidence.prompts:
         rows += _prompt_rows(evidence.prompts)
+    if parsing := evidence.parsing:
+        rows.append(("Model wrote", _shortened(parsing.wrote or "")))
+        rows += [("Client got" * (place == 0), line) for place, line in enumerate(_got_lines(parsing.got))]
     if evidence.spot and (finding.severity != "info" or OWN_CASE in evidence.spot.exchange):
         rows += _spot_rows(evidence.spot)
     rows.append(
@@ -127,6 +145,10 @@ def _finding_parts(finding: Finding) -> Iterator[RenderableType]:
     rows += [("Fix", finding.fix), ("Tried", words.trial_line(finding))]
     if any(content for _, content in rows):
         yield _labelled(rows, indent=2)
+
+
+def _got_lines(got: str) -> list[str]:
+    return _some([_shortened(part) for part in re.split(r"\n(?=(?:content|call|finish_reason): )", got)], _MOST_LISTED)
 
 
 def _marked(before: str, marked: str, after: str) -> Text:

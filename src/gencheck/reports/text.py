@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from gencheck.records.coverage import Count
+from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import CaseResult, Run, SettingReading, Trial
@@ -85,6 +86,23 @@ def case_line(case: CaseResult) -> str:
     if judged < total:
         parts.append(f"judged {Count(asked=total, judged=judged, not_judged=not_judged).in_words()}")
     return "; ".join(parts)
+
+
+def first_exchange(run: Run, case: CaseResult) -> Exchange | None:
+    return next((e for e in run.exchanges if e.id in case.exchanges[:1] and not e.is_redacted), None)
+
+
+def case_details(exchange: Exchange) -> dict[str, str]:
+    """What became of one of the user's own requests."""
+    rendering, reply = exchange.rendering, exchange.reply
+    source = "Engine's prompt" if rendering and rendering.is_engines else "Model's prompt"
+    details = {
+        "Changed": " ".join(exchange.notes.get("changes", ())),
+        source: rendering.prompt if rendering else "",
+        "Dropped": ", ".join(rendering.dropped) if rendering else "",
+        "Reply": reply.error or reply.message.in_words or "(empty)",
+    }
+    return {label: text for label, text in details.items() if text}
 
 
 def engine_words(run: Run) -> str:

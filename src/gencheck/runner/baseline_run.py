@@ -43,7 +43,7 @@ class BaselineRun:
 
     def __init__(self, file: str, model: str | None, precision: Precision | None) -> None:
         self.file, self.baseline, self.precision = file, load_baseline(file), precision
-        self.model_name = self.baseline.model
+        self.model_name, self.chat_probes = self.baseline.model, self.baseline.chat
         self.weights_judgements: Mapping[str, Judgement] = {}
         self._scorer = BaselineScorer(self.baseline, f"the baseline {file}, from {self.baseline.source}")
         self._reached: dict[int, set[int]] = defaultdict(set)
@@ -62,7 +62,10 @@ class BaselineRun:
         return JudgeInput(tuple(prober.exchanges), prober.info, self._scorer, self._scorer.end_tokens)
 
     def require_support(self, check: Check) -> None:
-        raise Skip("it needs --model, not a baseline")
+        if not check.works_from_a_baseline:
+            raise Skip("it needs --model, not a baseline")
+        if not self.chat_probes:
+            raise Skip("the baseline lacks the model's chat format; record it again with --model")
 
     def _other_model(self, why: str) -> GencheckError:
         return GencheckError(f"{self.file} is a baseline of {self.model_name}, but {why}; record one for this model.")

@@ -26,7 +26,8 @@ from gencheck.records.exchange import OWN_CASE
 from gencheck.records.run import CANCELLED, ONLY_COLLECTED, Run
 from gencheck.runner import served_model
 from gencheck.runner.baseline_run import BaselineRun
-from gencheck.runner.model_run import ModelRun, OwnPrompts
+from gencheck.runner.model_run import ModelRun
+from gencheck.runner.own_prompts import OwnPrompts
 
 _Kind = ModelRun | BaselineRun
 
@@ -36,6 +37,9 @@ def run_engine(
 ) -> Run:
     """`after` is the first engine, if this one is the second of --against. The user's key is that one's."""
     started, rerun = time.monotonic(), rerun or options.as_command("run", target)
+    checks = selected(options.depth, options.only)
+    if options.baseline:
+        checks = [c for c in checks if c.works_from_a_baseline or c in selected("quick", options.only)]
     options = (
         replace(options, depth="quick")
         if options.baseline
@@ -44,7 +48,7 @@ def run_engine(
     kind, wanted = _kind_of_run(options, rerun, after or target, listener), options.for_engine
     if after:
         wanted = replace(wanted, key=wanted.key.for_second_server("GENCHECK_AGAINST_API_KEY", target, after))
-    run, checks = options.new_run("run"), [*selected(options.depth, options.only), *kind.own_checks]
+    run, checks = options.new_run("run"), [*checks, *kind.own_checks]
     with opened(target, wanted, options.for_launch, listener) as engine:
         engine.info.precision = served_model.declared_precision(engine.info)
         if not (options.baseline or options.collect_only or kind.card):
@@ -54,7 +58,7 @@ def run_engine(
                 bool(model),
             )
         run.model, run.engine, criteria = kind.model_name, engine.info, options.for_judging(rerun)
-        prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges)
+        prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges, chat_probes=kind.chat_probes)
         with _keeping_what_was_collected(run, prober, criteria):
             kind.start(engine.info)
             if options.collect_only:

@@ -1,52 +1,33 @@
 """The main requests of a run with a model, or with none: the user's own prompts, then the built-in greedy probes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from gencheck.checks import main_probes, text
+from gencheck.checks import main_probes, own_requests, text
 from gencheck.checks.base import Check, Judgement, Skip
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Prober
 from gencheck.checks.table import named
 from gencheck.engines.transport import is_on_this_machine
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import NEEDS_MODEL, Criteria
-from gencheck.model.prompts import as_chat_if_plain
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import OWN_CASE
-from gencheck.records.request import DEFAULT_MAX_TOKENS, Request
+from gencheck.runner.own_prompts import OwnPrompts
 from gencheck.scorers.judge_input import JudgeInput
 
 _BEFORE_STOPPING_EARLY, _WATCHED = 8, 16
 
 
-@dataclass(frozen=True)
-class OwnPrompts:
-    requests: Sequence[Request] = ()
-    raw: bool = False
-    repeat: int = 1
-
-    def probes(self, prober: Prober) -> list[Probe]:
-        offered = {"temperature", "max_tokens", *(name for names in prober.info.offers.values() for name in names)}
-        probes = []
-        for number, given in enumerate(self.requests, 1):
-            request = as_chat_if_plain(given, prober.card) if prober.chats and not self.raw else given
-            if prober.card:
-                prober.card.prompt_ids(request)  # A chat that the model cannot render is refused here.
-            if request.settings.max_tokens is None:
-                request = request.but(max_tokens=DEFAULT_MAX_TOKENS)
-            if lacking := sorted(set(request.settings.given()) - offered):
-                prober.listener.note(f"{prober.info.name} may not take {', '.join(lacking)}.")
-            probes += [Probe(f"prompt {number}", request)] * self.repeat
-        return probes
-
-
 class ModelRun:
-    own_checks: Sequence[Check] = ()
+    chat_probes = None
 
     def __init__(self, loader: ScorerLoader, own: OwnPrompts, criteria: Criteria, *, collect_only: bool) -> None:
         self.loader, self.own, self.criteria, self.collect_only = loader, own, criteria, collect_only
         self.model_name, self.card = loader.source.model, loader.card
         self._announced: set[str] = set()
+
+    @property
+    def own_checks(self) -> Sequence[Check]:
+        return [own_requests.CHECK] * any(request.original or not request.is_plain for request in self.own.requests)
 
     @property
     def weights_judgements(self) -> Mapping[str, Judgement]:
@@ -67,7 +48,7 @@ class ModelRun:
     def ask(self, prober: Prober) -> None:
         prober.after_reply = lambda: self._watch(prober)
         try:
-            prober.send(OWN_CASE, self.own.probes(prober))
+            self.own.ask(prober)
             if list(self.criteria.only) != [OWN_CASE]:
                 self._ask_built_in(prober)
             prober.require_an_answer()

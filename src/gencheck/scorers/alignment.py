@@ -32,8 +32,8 @@ class AlignedReply:
     """Rows with a space that the text lacks. It is a guess, from what the model writes after the declared prompt."""
     known_until: int | None = None
     settled_until: int = 0
-    is_cut: bool = False
-    """Its end lies beyond the model's context, and is not replayed."""
+    why_partial: str | None = None
+    """The ledger's reason, if only its start can be replayed."""
 
     def restrict(self, scores: Scores, *, after_another_prompt: bool = False) -> Scores:
         doubtful = self.doubtful | self.restored_spaces if after_another_prompt else self.doubtful

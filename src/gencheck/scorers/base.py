@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from gencheck.model.card import ModelCard
+from gencheck.records.chat_format import ChatFormat
 from gencheck.records.exchange import Exchange
 from gencheck.records.scores import Scores
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
@@ -25,6 +26,10 @@ class Scorer(ABC):
     """False for logprobs of the top tokens only, which say too little to estimate a sampler or a penalty."""
     scores_any_text: bool = True
     """False for a baseline, which knows nothing beyond a fork."""
+
+    @property
+    def chat_format(self) -> ChatFormat | None:
+        return self.card.chat_format if self.card else None
 
     @abstractmethod
     def piece(self, token: int) -> bytes: ...

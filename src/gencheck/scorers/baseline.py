@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedPath
+from gencheck.records.chat_format import ChatFormat, ReasoningFormat
 from gencheck.records.exchange import FIX, Exchange
 from gencheck.records.scores import NO_TOKEN, ModelChange, Scores
 from gencheck.scorers.base import Scorer
@@ -32,6 +33,10 @@ class BaselineScorer(Scorer):
         self._pieces = {token: text.encode("latin-1", "replace") for token, text in baseline.pieces.items()}
         self._scored: dict[object, Scores | None] = {}
 
+    @property
+    def chat_format(self) -> ChatFormat | None:
+        return self.baseline.chat.format if self.baseline.chat else None
+
     def piece(self, token: int) -> bytes:
         return self._pieces.get(token, "…".encode())
 
@@ -49,8 +54,7 @@ class BaselineScorer(Scorer):
             return "tool-call"
         if "path" not in exchange.notes:
             return "no-prompt"
-        is_withheld = exchange.request.messages and self._withholds_reasoning(self._path(exchange), exchange)
-        return "reasoning-withheld" if is_withheld or exchange.reply.reasoning is not None else None
+        return "reasoning-withheld" if self._written(exchange) is None else None
 
     def logits(self, exchanges: Sequence[Exchange], hypotheses: Sequence[Hypothesis]) -> list[list[Scores | None]]:
         return [[self._under(exchange, hypothesis.recorded) for exchange in exchanges] for hypothesis in hypotheses]
@@ -120,10 +124,22 @@ class BaselineScorer(Scorer):
         )
         return replace(scores.choosing(tokens), usable=usable)
 
-    def _withholds_reasoning(self, path: RecordedPath, exchange: Exchange) -> bool:
-        start = self.text(path.ids[:4])
-        reasons = (path.prompt or "").rstrip().endswith(_REASONING) or start.lstrip().startswith(_REASONING)
-        return reasons and not exchange.reply.text.lstrip().startswith(start.strip())
+    def _written(self, exchange: Exchange) -> str | None:
+        """With any reasoning put back between the path's own markers. None if the engine withholds it."""
+        path, reply = self._path(exchange), exchange.reply
+        if reply.reasoning is None:
+            start = self.text(path.ids[:4])
+            reasons = (path.prompt or "").rstrip().endswith(_REASONING) or start.lstrip().startswith(_REASONING)
+            is_withheld = exchange.request.messages and reasons and not reply.text.lstrip().startswith(start.strip())
+            return None if is_withheld else reply.text
+        marks = (self.chat_format and self.chat_format.reasoning) or ReasoningFormat()
+        recorded = self.text(path.ids[exchange.notes["row"] :])
+        expected = "" if marks.is_open_after(path.prompt or "") else re.escape(marks.opening.strip())
+        if not reply.reasoning or not (opening := re.match(rf"\s*{expected}\s*", recorded)):
+            return None
+        closing = re.search(rf"\s*{re.escape(marks.closing.strip())}\s*", recorded)
+        answer = (closing[0] if closing else marks.closing) + reply.text.lstrip()
+        return opening[0] + reply.reasoning.strip() + (answer if reply.text else "")
 
     def _from_ids(self, path: RecordedPath, start: int, ids: list[int]) -> _Followed:
         shared = next(
@@ -132,7 +148,7 @@ class BaselineScorer(Scorer):
         return ids, min(len(ids), len(path.top_ids) - start) if shared is None else shared + 1, ()
 
     def _from_text(self, path: RecordedPath, start: int, exchange: Exchange) -> _Followed:
-        rest, output, is_opening = exchange.reply.text.encode("utf-8", "replace"), list[int](), True
+        rest, output, is_opening = (self._written(exchange) or "").encode("utf-8", "replace"), list[int](), True
         for row in path.top_ids[start:]:
             own, is_end = self.piece(row[0]), row[0] in self.end_tokens
             if is_opening and not rest.startswith(own) and rest[:1].strip():

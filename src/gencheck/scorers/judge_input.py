@@ -7,6 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from gencheck.model.card import ModelCard
+from gencheck.model.template import TemplateRefuses
+from gencheck.records.chat_format import ChatFormat
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import MAIN_CHECKS, Exchange
 from gencheck.records.finding import Spot
@@ -15,9 +18,10 @@ from gencheck.records.scores import NO_TOKEN, Scores
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.calibration import Calibration, simulate_limits
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.scorers.prompt_edits import with_edits
 from gencheck.stats.budget import Budget, Level
 from gencheck.stats.noise import Choices, excess_nats, outlier_chance
-from gencheck.stats.thresholds import PROMPT_VARIATION_NATS
+from gencheck.stats.thresholds import DATE_TOKENS, PROMPT_VARIATION_NATS
 
 Scored = tuple[Exchange, Scores]
 
@@ -39,6 +43,14 @@ class JudgeInput:
     def reference(self) -> Scorer:
         assert self.scorer, "a judge that needs the reference is skipped without one"
         return self.scorer
+
+    @property
+    def card(self) -> ModelCard | None:
+        return self.scorer.card if self.scorer else None
+
+    @property
+    def chat_format(self) -> ChatFormat | None:
+        return self.scorer.chat_format if self.scorer else None
 
     @property
     def calibration(self) -> Calibration:
@@ -75,7 +87,18 @@ class JudgeInput:
     @cached_property
     def main_replies(self) -> list[Exchange]:
         """To the user's own prompts and the built-in greedy probes, or read from a file."""
-        return [exchange for exchange in self.of(*MAIN_CHECKS) if not exchange.request.settings.constrained]
+        return [e for e in self.of(*MAIN_CHECKS) if not e.request.constrained and not self.has_other_prompt(e)]
+
+    def has_other_prompt(self, exchange: Exchange) -> bool:
+        """Its count shows that tools or reasoning were rendered otherwise, and the engine does not say how."""
+        card, counted = self.card, self.engine.counts_are_exact and exchange.reply.prompt_tokens
+        if exchange.request.is_plain or exchange.has_reported_prompt or not card or not counted:
+            return False
+        try:
+            ids = with_edits(self.hypothesis.edits, card, exchange, card.prompt_ids(exchange.request))
+        except TemplateRefuses:
+            return False
+        return abs(len(ids) - counted) > DATE_TOKENS
 
     @cached_property
     def greedy(self) -> list[Exchange]:
@@ -145,7 +168,7 @@ def distinct(exchanges: Sequence[Exchange]) -> list[Exchange]:
 
 def prompt_key(exchange: Exchange) -> object:
     request = exchange.request
-    return request.text, bool(request.messages), tuple(request.prompt_ids or ())
+    return request.text, bool(request.messages), tuple(request.prompt_ids or ()), repr(request.template_arguments)
 
 
 def text_spot(exchange: Exchange, start: int, end: int, expected: str | None = None, text: str | None = None) -> Spot:

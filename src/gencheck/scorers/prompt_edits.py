@@ -11,7 +11,8 @@ from gencheck.model.card import ModelCard
 from gencheck.model.template import ChatTemplate, TemplateRefuses
 from gencheck.model.vocabulary import Vocabulary
 from gencheck.records.exchange import Exchange
-from gencheck.records.request import Message, Request
+from gencheck.records.message import Message
+from gencheck.records.request import Request
 
 
 class PromptEdit(ABC):
@@ -22,8 +23,13 @@ class PromptEdit(ABC):
     def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]: ...
 
 
+def has_engines_prompt(exchange: Exchange) -> bool:
+    """A chat with tools or reasoning is replayed after the engine's own prompt. That prompt is judged apart."""
+    return not exchange.request.is_plain and exchange.has_reported_prompt
+
+
 def with_edits(edits: Sequence[PromptEdit], card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
-    for edit in edits:
+    for edit in () if has_engines_prompt(exchange) else edits:
         ids = edit.apply(card, exchange, ids) or ids
     return ids
 
@@ -101,12 +107,32 @@ class OwnTemplate(PromptEdit):
             return ids
         try:
             if self.day:
-                text = template.render(messages, today=self.day, date_string=self.day.strftime("%d %b %Y"))
+                date = self.day.strftime("%d %b %Y")
+                text = template.render(messages, exchange.request.template_arguments, today=self.day, date_string=date)
+            elif not exchange.request.is_plain:
+                return ids
             else:
                 text = _MISUSES[self.misuse or ""](template, messages)
         except TemplateRefuses:
             return ids
         return card.vocabulary.encode(text)
+
+
+@dataclass(frozen=True)
+class TemplateDefault(PromptEdit):
+    """An argument that the engine gives the template unless the request does."""
+
+    name: str
+    value: bool
+    stage = 0
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        request = exchange.request
+        arguments = {self.name: self.value} | (request.chat_template_kwargs or {})
+        try:
+            return card.prompt_ids(request.but(chat_template_kwargs=arguments)) if request.messages else ids
+        except TemplateRefuses:
+            return ids
 
 
 @dataclass(frozen=True)

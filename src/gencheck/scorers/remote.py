@@ -93,7 +93,7 @@ class RemoteScorer(ReplayScorer):
         return super().can(hypothesis) and hypothesis.hidden_penalty is None
 
     def _first_reading(self, exchange: Exchange) -> AlignedReply | str:
-        text = exchange.request.text + exchange.reply.text + (exchange.reply.reasoning or "")
+        text = f"{exchange.request.text} {exchange.reply.text} {exchange.content}"
         return super()._first_reading(exchange) if without_keys(text) == text else "key"
 
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:

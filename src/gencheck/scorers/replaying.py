@@ -11,18 +11,19 @@ from gencheck.model.card import ModelCard
 from gencheck.model.template import TemplateRefuses
 from gencheck.model.vocabulary import valid_text
 from gencheck.records.coverage import reason_of_error
-from gencheck.records.exchange import Exchange, Reply
+from gencheck.records.exchange import Exchange
 from gencheck.records.scores import Job, ModelChange, Replay, Scores
 from gencheck.scorers.alignment import AlignedReply, Aligner
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, WrongSlot, changed_model
-from gencheck.scorers.prompt_edits import with_edits
+from gencheck.scorers.prompt_edits import has_engines_prompt, with_edits
+from gencheck.scorers.written_text import has_markup, leave_out_guesses, written_text
 from gencheck.stats.noise import noise_between
 from gencheck.stats.thresholds import UNSIMULATED_NOISE
 
 MAX_REPLAYED_TOKENS = 32_768
 _SIMULATED_TOKENS = 360
-_THINK, _THOUGHT = "<think>", "</think>"
+_END_OF_A_PROMPT = 32  # Tokens. They show whether it opens the reasoning.
 
 
 class Backend(Protocol):
@@ -79,8 +80,10 @@ class ReplayScorer(Scorer):
         ]
 
     def why_not_scored(self, exchange: Exchange) -> str | None:
+        if has_markup(exchange, self.card):  # Only the replay tells whether it was put back rightly.
+            self._read([exchange])
         reading = self._readings.get(exchange.content) or self._first_reading(exchange)
-        return reading if isinstance(reading, str) else "too-long" if reading.is_cut else None
+        return reading if isinstance(reading, str) else reading.why_partial
 
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
         noise = self._noise_under(changed_model(rounding=precision), exchanges)
@@ -148,6 +151,9 @@ class ReplayScorer(Scorer):
         aligned = {key: reading for key, reading in new.items() if isinstance(reading, AlignedReply)}
         self._score_plainly([reading.replay for reading in aligned.values()])
         self._aligner.settle([reading for key, reading in aligned.items() if not unread[key].reply.token_ids])
+        parsed = {key: reading for key, reading in aligned.items() if has_markup(unread[key], self.card)}
+        for key, scores in zip(parsed, self._score_plainly([each.replay for each in parsed.values()]), strict=True):
+            leave_out_guesses(parsed[key], scores, unread[key], self.card.vocabulary)
         self._readings.update(new)
         return [reading if isinstance(reading := self._readings[key], AlignedReply) else None for key in keys]
 
@@ -156,17 +162,19 @@ class ReplayScorer(Scorer):
         request, reply, vocabulary = exchange.request, exchange.reply, self.card.vocabulary
         if not exchange.answered:
             return reason_of_error(reply)
-        if reply.tool_calls or request.omitted:
-            return request.omitted or "tool-call"
+        if reply.refusal or request.omitted:
+            return request.omitted or "refusal"
+        if reply.tool_calls and not (reply.calls and request.tools):
+            return "tools" if reply.calls else "tool-call"
         try:
-            prompt = tuple(self.card.prompt_ids(request)) if request.has_prompt else ()
+            prompt = tuple(self._prompt_ids(exchange)) if request.has_prompt else ()
         except TemplateRefuses:
             return "chat-template"
         if not prompt:
             return "no-prompt"
-        text = "" if reply.token_ids else self._whole_text(reply, prompt)
+        text = "" if reply.token_ids else written_text(exchange, self.card, self.text(prompt[-_END_OF_A_PROMPT:]))
         if text is None:
-            return "reasoning-withheld"
+            return "tool-call" if reply.calls else "reasoning-withheld"
         output = tuple(reply.token_ids or vocabulary.encode_continuation(text))
         size = max(self.card.declared("vocab_size") or 0, vocabulary.size)
         if not all(0 <= token < size for token in prompt + output):
@@ -174,38 +182,30 @@ class ReplayScorer(Scorer):
         replay = self._within_context(Replay(prompt, output, whole_distribution=not exchange.greedy))
         if replay.prompt != prompt:
             return "too-long"
+        reading = AlignedReply(replay, why_partial="too-long" if replay.output != output else None)
         if reply.token_ids:
-            return AlignedReply(replay, is_cut=replay.output != output)
+            return reading
         spare = reply.completion_tokens - len(output) if reply.completion_tokens else None
-        if spare and spare > 8 + len(output) / 4 and request.messages and not reply.reasoning and self._reasons():
-            return "reasoning-withheld"  # The engine counts far more tokens than it shows.
+        if spare and spare > 8 + len(output) / 4 and request.messages:  # The engine counts far more than it shows.
+            if not reply.reasoning and self._reasons():
+                return "reasoning-withheld"
+            if reply.calls:
+                return "tool-call"
         # One spare token is the end token of a reply that stopped.
-        reading = AlignedReply(replay, None if spare is None else max(0, spare - (reply.finish_reason == "stop")))
-        reading.is_cut = replay.output != output
+        has_stopped = reply.finish_reason in ("stop", "tool_calls")
+        reading.spare_tokens = None if spare is None else max(0, spare - has_stopped)
         reading.known_until = self._readable_tokens(text, replay.output)
         if request.settings.stop:
             reading.doubtful.add(len(output) - 1)  # A stop string may have cut it.
-        if reply.reasoning:  # The space around the markers is a guess.
-            marks = [
-                row for row, token in enumerate(output) if self.piece(token).decode("latin-1") in (_THINK, _THOUGHT)
-            ]
-            reading.doubtful.update(row + step for row in [0, *marks] for step in range(-2, 3) if row + step >= 0)
         return reading
 
-    def _reasons(self) -> bool:
-        source = self.card.template.source if self.card.template else ""
-        return _THOUGHT in source or "<|channel|>" in source or self.card.vocabulary.id_of(_THINK) is not None
+    def _prompt_ids(self, exchange: Exchange) -> list[int]:
+        if not has_engines_prompt(exchange):
+            return self.card.prompt_ids(exchange.request)
+        return exchange.reply.prompt_ids or self.card.encode_raw(exchange.reply.rendered_prompt or "")
 
-    def _whole_text(self, reply: Reply, prompt: tuple[int, ...]) -> str | None:
-        """With the reasoning that the server moved put back. None if that cannot be done."""
-        source = self.card.template.source if self.card.template else ""
-        if reply.reasoning is None:
-            return None if "<|channel|>" in source else reply.text
-        if not reply.reasoning or not (_THOUGHT in source or self.card.vocabulary.id_of(_THINK) is not None):
-            return None
-        opening = "" if self.text(prompt[-4:]).rstrip().endswith(_THINK) else f"{_THINK}\n"
-        closing = f"\n{_THOUGHT}\n\n{reply.text.lstrip()}" if reply.text else ""
-        return opening + reply.reasoning.strip() + closing
+    def _reasons(self) -> bool:
+        return bool(self.card.chat_format.reasoning) or self.card.vocabulary.id_of("<think>") is not None
 
     def _readable_tokens(self, text: str, output: tuple[int, ...]) -> int | None:
         """How many tokens spell the text up to its first lost byte. None if they spell all of it."""

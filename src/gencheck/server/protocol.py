@@ -8,7 +8,8 @@ from typing import Any
 
 from gencheck.readers.openai_reply import content_text
 from gencheck.records.errors import GencheckError
-from gencheck.records.request import Message, Request, Settings
+from gencheck.records.message import Message
+from gencheck.records.request import Request, Settings
 from gencheck.server.generator import Generator, Step
 
 MOST_CHOICES = 16

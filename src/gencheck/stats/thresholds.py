@@ -136,6 +136,17 @@ ONSET_OUTLIER_LIMITS = 6, 14
 ONSET_DECISIVE_LIMITS, ONSET_DECISIVE_FLOOR = (10, 24), 4
 """One token this far behind is enough, since broken text follows it. The floor is in logits, for greedy replies."""
 
+# Tools and reasoning.
+
+OTHER_MARKUP_MARGIN = 2.0
+"""Logits. A token of markup that was put back and is this far behind is not what the model wrote."""
+FEWEST_GROWN_TOKENS = 6
+"""By which a prompt grows if it holds a part of the request that was made 20 words longer."""
+MOST_WORDS_IN_A_SMALL_DIFFERENCE = 8
+"""Between two renderings of a chat. A few keys of a schema stay within this, and another preamble does not."""
+DROPPED_SHARE = 0.6
+"""Of the words of a part of a request. Some of them occur in the template's own text too."""
+
 # Baselines.
 
 LEAST_BASELINE_SHARE, FEWEST_BASELINE_TOKENS = 0.8, 64

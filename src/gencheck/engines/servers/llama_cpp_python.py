@@ -37,6 +37,7 @@ _REMEDIES = {
     "cache": "Start the server with --cache false.",
     "unexplained": _OTHER_BUILD + "as --weights to tell a damaged file from wrong arithmetic.",
     "constant-token": _OTHER_BUILD + "as --weights to look for NaN.",
+    "tool-parser": "The server parses calls only under a --chat_format that is made for them, such as functionary-v2.",
 }
 
 
@@ -59,7 +60,7 @@ class LlamaCppPythonServer(OpenAIServer):
             version=openapi(self.transport, "info").get("version"),
             served_name=self.choose_served_name(served, any_name_works=len(served) == 1),
             defaults={name: value for name, value in defaults.items() if value is not None},
-            offers={"openai": ["messages", "prompt", "stream", "logprobs", *settings]},
+            offers={"openai": ["messages", "prompt", "stream", "logprobs", "tools", "tool_choice", *settings]},
             remedies=_REMEDIES,
         )
 

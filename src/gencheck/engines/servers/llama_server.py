@@ -1,17 +1,27 @@
 """llama.cpp's llama-server: its own routes for raw prompts, which give token ids, and the OpenAI routes."""
 
+from functools import cached_property
 from typing import Any, ClassVar
 
 from gencheck.engines.server import same_names, translated
-from gencheck.engines.servers.counted_ids import add_prompt_ids
-from gencheck.engines.servers.openai import OPENAI_FEATURES, OPENAI_FIELDS, OpenAIServer, model_cards, owned_by
+from gencheck.engines.servers.counted_ids import add_prompt_ids, without_incomplete_ids
+from gencheck.engines.servers.openai import (
+    OPENAI_FEATURES,
+    OPENAI_FIELDS,
+    TOOL_FEATURES,
+    OpenAIServer,
+    model_cards,
+    owned_by,
+)
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import entry_logprob, finish_reason
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineLost
 from gencheck.records.exchange import Reply
+from gencheck.records.message import Message
 from gencheck.records.precision import precision_of_bits
-from gencheck.records.request import Request
+from gencheck.records.request import ForcedText, Request
+from gencheck.records.texts import shared_length
 
 _OWN_FIELDS = same_names("top_k", "min_p", "ignore_eos") | {"repetition_penalty": "repeat_penalty"}
 _NATIVE_FIELDS = (
@@ -45,6 +55,15 @@ _REMEDIES = {
     "unexplained": "Look for damaged tensors with gencheck lint FILE.gguf --model MODEL. If there are none, "
     "try llama-server with -ngl 0, -fa off and no -ctk or -ctv.",
     "constant-token": "Pass the GGUF file as --weights to look for NaN, and try llama-server with -ngl 0 and -fa off.",
+    "reasoning-parser": "Start llama-server with --jinja and --reasoning-format deepseek, and without "
+    "--skip-chat-parsing.",
+    "earlier reasoning": "Start llama-server with --no-reasoning-preserve.",
+    "tool_choice": 'llama-server takes only auto, none and required. To get one tool, send it alone, with "required".',
+}
+_TOOL_PARSER_OFF = {"tool-parser": "Start llama-server with --jinja, and without --skip-chat-parsing."}
+_NO_TOOL_PARSER = {
+    "tool-call": "llama-server builds its parser from how the chat template renders a call, and this one renders none. "
+    "Pass a template that does with --chat-template-file."
 }
 
 
@@ -62,6 +81,7 @@ class LlamaServer(OpenAIServer):
         meta = (cards[0].get("meta") or {}) if len(cards) == 1 else {}
         size, parameters = meta.get("size"), meta.get("n_params")
         adapters = self.transport.look("/lora-adapters")
+        has_tool_parser = (props.get("chat_template_caps") or {}).get("supports_tool_calls") is not False
         return EngineInfo(
             kind="llama-server",
             name="llama-server",
@@ -76,14 +96,18 @@ class LlamaServer(OpenAIServer):
             defaults={n: round(params[_NATIVE_FIELDS[n]], 4) for n in _SAMPLER if _NATIVE_FIELDS[n] in params},
             offers={
                 "native": ["prompt", "prompt_ids", "logprobs", "logit_bias", *_NATIVE_FIELDS],
-                "openai": [*OPENAI_FEATURES, "top_level_schema", *self.fields],
+                "openai": [*OPENAI_FEATURES, "top_level_schema", *self.fields, *TOOL_FEATURES, "forced", "prefill"],
             },
-            remedies=_REMEDIES,
+            remedies=_REMEDIES | (_TOOL_PARSER_OFF if has_tool_parser else _NO_TOOL_PARSER),
         )
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
         if self.info.route_for(request) == "openai":
-            return super().encode(request)
+            path, chat = super().encode(request)
+            if request.forced:
+                return path, chat | self._prefilled(request, request.forced)
+            wants_tokens = request.wants_details and not request.settings.stream
+            return path, chat | ({"verbose": True, "return_tokens": True} if wants_tokens else {})
         settings = request.settings
         body: dict[str, Any] = {
             "model": self.info.served_name,
@@ -97,9 +121,30 @@ class LlamaServer(OpenAIServer):
             body["n_probs"] = settings.top_logprobs or 1
         return "/completion", body
 
+    def takes_model_name(self, name: object) -> bool:
+        return len(model_cards(self.transport)) == 1 or super().takes_model_name(name)
+
+    def _prefilled(self, request: Request, forced: ForcedText) -> dict[str, Any]:
+        """The parser reads a last assistant message as the start of the output. One token ends it, or cuts it off."""
+        turn = Message(role="assistant", content=forced.answer, reasoning=forced.reasoning)
+        body = self.chat_fields(request.but(messages=[*(request.messages or ()), turn]))
+        bias = {str(token): 100 for token in self._tokens("a" if forced.is_cut else self._end_token)[-1:]}
+        return body | {"max_tokens": 1, "logit_bias": bias} | ({"echo": True} if request.settings.stream else {})
+
+    @cached_property
+    def _end_token(self) -> str:
+        return str(self.transport.look_object("/props").get("eos_token") or "")
+
+    def _tokens(self, text: str) -> list[int]:
+        answer = self.transport.post_if_offered("/tokenize", {"model": self.info.served_name, "content": text})
+        return list((answer or {}).get("tokens") or [])
+
     def decode(self, request: Request, events: list[Any]) -> Reply:
         if self.info.route_for(request) == "openai":
-            return super().decode(request, events)
+            reply = super().decode(request, events)
+            if request.wants_details and not request.forced and events:
+                reply.token_ids = (events[-1].get("__verbose") or {}).get("tokens")
+            return without_incomplete_ids(request, reply)
         last = events[-1] if events else {}
         entries = [entry for event in events for entry in event.get("completion_probabilities") or []]
         return Reply(
@@ -116,13 +161,31 @@ class LlamaServer(OpenAIServer):
         reply = super().generate(request)
         if reply.error_status == 503:
             raise EngineLost(f"{self.transport.url} is not ready ({reply.error}); wait until it has loaded the model.")
-        if reply.prompt_tokens and not request.prompt_ids and (text := self._rendered(request)) is not None:
-            body = {"model": self.info.served_name, "content": text, "add_special": True}
-            add_prompt_ids(reply, self.transport, "/tokenize", body)
+        if request.forced:
+            reply.raw_text = self._prefill_as_rendered(request, request.forced)
+        elif not request.prompt_ids and (reply.prompt_tokens or request.wants_details):
+            self._add_prompt(request, reply)
         return reply
 
-    def _rendered(self, request: Request) -> str | None:
-        if not request.messages:
-            return request.prompt
-        body = {"model": self.info.served_name, "messages": [message.model_dump() for message in request.messages]}
-        return (self.transport.post_if_offered("/apply-template", body) or {}).get("prompt")
+    def _add_prompt(self, request: Request, reply: Reply) -> None:
+        original = request.original
+        own_body = original.body if original and original.api == "chat" else None
+        text = self._rendered(own_body or self.chat_fields(request)) if request.messages else request.prompt
+        if text is not None:
+            body = {"model": self.info.served_name, "content": text, "add_special": True}
+            add_prompt_ids(reply, self.transport, "/tokenize", body)
+        # The route takes only chat bodies. Another API's may render otherwise, so there the count has to agree.
+        if request.wants_details and request.messages and (own_body or not original or reply.prompt_ids):
+            reply.rendered_prompt = text
+
+    def _prefill_as_rendered(self, request: Request, forced: ForcedText) -> str | None:
+        before, after = self._rendered(self.chat_fields(request)), self._rendered(self._prefilled(request, forced))
+        if before is None or after is None:
+            return None
+        fork = shared_length(before, after)
+        tag = after.rfind("<", 0, fork)
+        return after[tag if fork < len(before) and tag > after.rfind(">", 0, fork) else fork :]
+
+    def _rendered(self, body: dict[str, Any]) -> str | None:
+        answer = self.transport.post_if_offered("/apply-template", {"model": self.info.served_name} | body)
+        return (answer or {}).get("prompt")

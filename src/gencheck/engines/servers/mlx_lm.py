@@ -32,7 +32,7 @@ class MlxLm(OpenAIServer):
             kind="mlx-lm",
             name="mlx_lm.server",
             served_name=self.options.served_name or _AS_STARTED,
-            offers={"openai": ["messages", "prompt", "stream", "logprobs", *offered]},
+            offers={"openai": ["messages", "prompt", "stream", "logprobs", "tools", "chat_template_kwargs", *offered]},
         )
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:

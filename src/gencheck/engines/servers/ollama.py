@@ -6,17 +6,19 @@ from typing import Any, ClassVar
 from gencheck.engines.server import same_names, translated
 from gencheck.engines.servers.openai import OpenAIServer, model_cards
 from gencheck.engines.transport import Transport
-from gencheck.readers.openai_reply import entry_logprob, finish_reason
+from gencheck.readers.apis.ollama import OLLAMA, read_ollama_reply
 from gencheck.records.engine_info import EngineInfo, names_in_metadata
 from gencheck.records.exchange import Reply
+from gencheck.records.message import Message
 from gencheck.records.precision import Precision, precision_of_bits
-from gencheck.records.request import Request
+from gencheck.records.request import ApiName, Request
 
 _SHARED = same_names("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop")
 _OPTIONS = (
     _SHARED | same_names("top_k", "min_p") | {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
 )
-_FEATURES = ["messages", "stream", "logprobs", "json_schema"]
+_FEATURES = ["messages", "stream", "logprobs", "json_schema", "tools", "chat_template_kwargs"]
+_RENDERS_SINCE = (0, 11, 5)
 
 _REMEDIES = {
     "eos-ignored": "Add the line PARAMETER stop {token} to the Modelfile, and run ollama create again.",
@@ -33,11 +35,19 @@ _REMEDIES = {
     "as cut off.",
     "rope-base": "Correct rope.freq_base in the GGUF file to {declared:.0f}, and run ollama create again.",
     "batching": "Set OLLAMA_NUM_PARALLEL=1 until it is mended.",
+    "tool-parser": "Give the Modelfile a TEMPLATE that renders .Tools and .ToolCalls as the model does; "
+    "Ollama takes its tool parser from that.",
+    "reasoning-parser": "Give the Modelfile a TEMPLATE that renders .Thinking between the model's tags; "
+    "Ollama takes its reasoning parser from that.",
+    "tool_choice": "Ollama has no tool_choice. To get one tool, send it alone; to get none, send no tools.",
 }
 
 
 class Ollama(OpenAIServer):
     fields: ClassVar[dict[str, str]] = _SHARED | same_names("max_tokens")
+    apis: ClassVar[tuple[ApiName, ...]] = ("chat", "responses", "anthropic", "ollama")
+    """Its /v1/completions applies the chat template, so a raw prompt goes to its own route."""
+    reasoning_field = "reasoning"
 
     @classmethod
     def recognises(cls, transport: Transport) -> bool:
@@ -49,6 +59,7 @@ class Ollama(OpenAIServer):
             self._entry("/api/tags", name),
             self.transport.post_if_offered("/api/show", {"model": name}) or {},
         )
+        self._parses_reasoning = "thinking" in (shown.get("capabilities") or ())
         lines = dict(re.findall(r"^(FROM|ADAPTER) (/.+)", str(shown.get("modelfile")), re.M)[::-1])
         return EngineInfo(
             kind="ollama",
@@ -74,6 +85,13 @@ class Ollama(OpenAIServer):
         entries = (listed.get("models") or []) if isinstance(listed, dict) else []
         return next((entry for entry in entries if entry.get("name") == name), {})
 
+    def takes_model_name(self, name: object) -> bool:
+        return self.info.served_name in (name, f"{name}:latest")
+
+    def chat_fields(self, request: Request) -> dict[str, Any]:
+        effort = {True: {"reasoning_effort": "medium"}, False: {"reasoning_effort": "none"}, None: {}}
+        return super().chat_fields(request.but(chat_template_kwargs=None)) | effort[_thinks(request)]
+
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
         if self.info.route_for(request) == "openai":
             return super().encode(request)
@@ -82,29 +100,56 @@ class Ollama(OpenAIServer):
         body |= {"options": translated(settings, _OPTIONS)}
         body |= translated(settings, same_names("logprobs", "top_logprobs") | {"json_schema": "format"})
         if request.messages:
-            return "/api/chat", body | {"messages": [message.model_dump() for message in request.messages]}
-        return "/api/generate", body | {"prompt": request.prompt, "raw": True}
+            return "/api/chat", body | _native_chat(request)
+        # It would take the reasoning out of a raw reply too.
+        unparsed = {"think": False} if self._parses_reasoning else {}
+        return "/api/generate", body | {"prompt": request.prompt, "raw": True, **unparsed}
 
     def decode(self, request: Request, events: list[Any]) -> Reply:
         if self.info.route_for(request) == "openai":
             return super().decode(request, events)
-        last = events[-1] if events else {}
-        messages = [event.get("message") or event for event in events]
-        entries = [entry for event in events for entry in event.get("logprobs") or []]
-        return Reply(
-            text="".join(message.get("content") or message.get("response") or "" for message in messages),
-            reasoning="".join(message.get("thinking") or "" for message in messages) or None,
-            finish_reason=finish_reason(last.get("done_reason")),
-            prompt_tokens=last.get("prompt_eval_count"),
-            completion_tokens=last.get("eval_count"),
-            logprobs=list(map(entry_logprob, entries)) or None,
-        )
+        return read_ollama_reply(events)
 
     def generate(self, request: Request) -> Reply:
         reply = super().generate(request)
         if self.info.context_limit is None and reply.error is None:  # It is known only once the model is loaded.
             self.info.context_limit = self._entry("/api/ps", self.info.served_name).get("context_length")
+        if request.wants_details and request.messages and reply.error is None:
+            reply.rendered_prompt = self._rendered(request)
         return reply
+
+    def _rendered(self, request: Request) -> str | None:
+        """Only its own route says how it renders, and an old release would generate instead."""
+        if tuple(map(int, re.findall(r"\d+", self.info.version or "")[:3])) < _RENDERS_SINCE:
+            return None
+        original = request.original
+        body = original.body if original and original.api == "ollama" else _native_chat(request)
+        if original and original.api != "ollama" and not _renders_alike(request):
+            return None
+        body = body | {"model": self.info.served_name, "stream": False, "_debug_render_only": True}
+        answer = self.transport.post_if_offered(OLLAMA.path(body), body) or {}
+        return (answer.get("_debug_info") or {}).get("rendered_template")
+
+
+def _thinks(request: Request) -> bool | None:
+    """Ollama has one switch, whatever the model's template calls its own."""
+    arguments = (request.chat_template_kwargs or {}).items()
+    return next((value for name, value in arguments if name in ("enable_thinking", "thinking")), None)
+
+
+def _renders_alike(request: Request) -> bool:
+    """On its other routes each content part is a message, and reasoning and switches may go unread."""
+    return not request.chat_template_kwargs and not any(m.parts or m.reasoning for m in request.messages or ())
+
+
+def _native_chat(request: Request) -> dict[str, Any]:
+    def turn(message: Message) -> dict[str, Any]:
+        calls = [call.as_openai(call.values or {}) for call in message.tool_calls or ()]
+        fields = {"content": message.content, "tool_calls": calls or None, "name": None, "tool_name": message.name}
+        return {name: value for name, value in (message.as_openai("thinking") | fields).items() if value is not None}
+
+    fields = {"messages": list(map(turn, request.messages or ())), "tools": request.tools, "think": _thinks(request)}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _precision(entry: dict[str, Any]) -> Precision | None:

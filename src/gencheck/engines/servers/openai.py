@@ -6,17 +6,19 @@ from typing import Any, ClassVar
 
 from gencheck.engines.server import ServerEngine, same_names, translated
 from gencheck.engines.transport import Transport
+from gencheck.readers.apis.table import setting_named
 from gencheck.readers.openai_reply import read_openai_reply
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineError
 from gencheck.records.exchange import Reply
-from gencheck.records.request import Request
+from gencheck.records.request import PENALTIES, ApiName, Request
 
 OPENAI_FIELDS = same_names(
     "max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop", "logit_bias", "n"
 )
 OPENAI_FEATURES = ["messages", "prompt", "stream", "logprobs", "json_schema"]
 COMMON_EXTENSIONS = same_names("top_k", "min_p", "repetition_penalty", "stop_token_ids", "ignore_eos", "min_tokens")
+TOOL_FEATURES = ["tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"]
 _NEWER_LIMIT = "max_completion_tokens"
 
 
@@ -38,6 +40,10 @@ def _wants_the_newer_limit(reply: Reply) -> bool:
 class OpenAIServer(ServerEngine):
     fields: ClassVar[dict[str, str]] = OPENAI_FIELDS | COMMON_EXTENSIONS
     """How settings are spelled. Probes use only those that `describe` offers; the rest serve the user's own case."""
+    apis: ClassVar[tuple[ApiName, ...]] = ("chat", "completions", "responses", "anthropic")
+    """Those that it may serve."""
+    reasoning_field = "reasoning_content"
+    """Where it reads the reasoning of an earlier turn."""
     _limit_field = "max_tokens"
     _has_answered = False
 
@@ -50,7 +56,7 @@ class OpenAIServer(ServerEngine):
             kind="openai",
             name="an OpenAI-compatible server",
             served_name=self.served_name(),
-            offers={"openai": [*OPENAI_FEATURES, *OPENAI_FIELDS]},
+            offers={"openai": [*OPENAI_FEATURES, *OPENAI_FIELDS, *TOOL_FEATURES]},
         )
 
     def served_name(self) -> str | None:
@@ -60,11 +66,40 @@ class OpenAIServer(ServerEngine):
     def _listed(self) -> list[str]:
         return [str(card["id"]) for card in model_cards(self.transport)]
 
+    def takes_model_name(self, name: object) -> bool:
+        """Whether a request that names this model reaches the one that is being checked."""
+        is_unlisted = type(self) is OpenAIServer and not self.options.served_name and name not in self._listed()
+        return is_unlisted or name == self.info.served_name
+
+    def as_it_is(self, request: Request) -> tuple[Request, list[str]] | None:
+        original, changes = request.original, []
+        if not original or original.api not in self.apis:
+            return None
+        if not self.takes_model_name(original.body.get("model")):
+            original = original.model_copy(update={"body": original.body | {"model": self.info.served_name}})
+            changes.append(f"Its model was set to {self.info.served_name}.")
+        # The replay must not apply a penalty that the engine knows under another name.
+        names = [name for name in original.body if setting_named(name) in PENALTIES]
+        for name in (name for name in names if name not in self.fields.values() and self.info.kind != "openai"):
+            request = request.but(**{str(setting_named(name)): None})
+            changes.append(f"{self.info.name} has no field {name}.")
+        return request.but(original=original), changes
+
+    def chat_fields(self, request: Request) -> dict[str, Any]:
+        """All that goes into the chat template."""
+        fields = {
+            "messages": [message.as_openai(self.reasoning_field) for message in request.messages or ()],
+            "tools": request.tools,
+            "chat_template_kwargs": request.chat_template_kwargs,
+            **translated(request.settings, same_names("tool_choice", "parallel_tool_calls")),
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
         settings = request.settings
         body: dict[str, Any] = {"model": self.info.served_name or "default"}
         if request.messages:
-            body["messages"] = [message.model_dump() for message in request.messages]
+            body |= self.chat_fields(request)
         else:
             body["prompt"] = self.raw_prompt(request)
         body |= translated(settings, self.fields)
@@ -82,11 +117,11 @@ class OpenAIServer(ServerEngine):
 
     def generate(self, request: Request) -> Reply:
         reply = super().generate(request)
-        if reply.refused and _wants_the_newer_limit(reply):
+        if reply.refused and not request.original and _wants_the_newer_limit(reply):
             self._limit_field = _NEWER_LIMIT
             reply = super().generate(request)
         self._has_answered |= reply.error is None
-        if not self._has_answered and reply.refused and "model" in (reply.error or "").lower():
+        if not self._has_answered and not request.original and reply.refused and "model" in (reply.error or "").lower():
             self.choose_served_name(self._listed() if self.options.served_name else ())  # It refuses an unlisted name.
         statuses = reply.error_status or 0, self.transport.failed_looks.get(self.transport.route("/v1/models"), 0)
         if not self._has_answered and not reply.refused and min(statuses) >= HTTPStatus.INTERNAL_SERVER_ERROR:

@@ -5,7 +5,7 @@ from typing import Any
 
 from gencheck.engines.server import same_names, translated
 from gencheck.engines.servers.counted_ids import without_incomplete_ids
-from gencheck.engines.servers.openai import OPENAI_FEATURES, OpenAIServer, model_cards, owned_by
+from gencheck.engines.servers.openai import OPENAI_FEATURES, TOOL_FEATURES, OpenAIServer, model_cards, owned_by
 from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import finish_reason, token_logprob
@@ -39,6 +39,8 @@ _REMEDIES = {
     "cache": "Start SGLang with --disable-radix-cache until it is mended.",
     "batching": "Start SGLang with --max-running-requests 1 until it is mended.",
     "unexplained": "Try SGLang with --disable-cuda-graph, with --kv-cache-dtype auto, and another --attention-backend.",
+    "tool-parser": "Start SGLang with this model's --tool-call-parser.",
+    "reasoning-parser": "Start SGLang with this model's --reasoning-parser.",
 }
 
 
@@ -76,7 +78,13 @@ class Sglang(OpenAIServer):
                     "json_schema",
                     *(n for n in self._native_fields if n != lacks),
                 ],
-                "openai": [*OPENAI_FEATURES, "prompt_ids", *(n for n in self.fields if n != lacks)],
+                "openai": [
+                    *OPENAI_FEATURES,
+                    "prompt_ids",
+                    *(n for n in self.fields if n != lacks),
+                    *TOOL_FEATURES,
+                    "forced",
+                ],
             },
             remedies=_REMEDIES,
         )
@@ -93,7 +101,8 @@ class Sglang(OpenAIServer):
             path, body = super().encode(spelled)
             # Some releases refuse to return ids in a stream.
             asked = {"stream_options": {"include_usage": True}} if settings.stream else {"return_token_ids": True}
-            return path, body | asked
+            forced = {"ebnf": f"root ::= {json.dumps(request.forced.answer)}"} if request.forced else {}
+            return path, body | asked | forced
         prompt, sampling = self.raw_prompt(request), translated(settings, self._native_fields)
         if settings.json_schema:
             sampling["json_schema"] = json.dumps(settings.json_schema)

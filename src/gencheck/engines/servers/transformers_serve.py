@@ -18,6 +18,10 @@ _IN_CONFIG = same_names("top_k", "min_p", "repetition_penalty") | {
     "stop_token_ids": "eos_token_id",
 }
 _IN_EITHER = "in the request's \"generation_config\" (a JSON string), or in the model's generation_config.json."
+_RESPONSE_TEMPLATE = (
+    "transformers serve parses replies by the response_template in the model's tokenizer_config.json; "
+    "add one, or correct it."
+)
 
 _REMEDIES = {
     "eos-ignored": f'Set "eos_token_id": {{end_ids}} {_IN_EITHER}',
@@ -31,6 +35,9 @@ _REMEDIES = {
     "min-p": f'Set "min_p": 0 {_IN_EITHER}',
     "batching": "Start transformers serve without --continuous-batching until it is mended.",
     "unexplained": "Try transformers serve with --attn-implementation eager, and without --quantization and --compile.",
+    "tool-call": _RESPONSE_TEMPLATE,
+    "reasoning-parser": _RESPONSE_TEMPLATE,
+    "tool_choice": "It has no tool_choice. To get one tool, send it alone; to get none, send no tools.",
 }
 
 
@@ -47,7 +54,7 @@ class TransformersServe(OpenAIServer):
             kind="transformers-serve",
             name="transformers serve",
             served_name=self.served_name(),
-            offers={"openai": ["messages", *raw, "stream", *_OFFERED, *_IN_CONFIG]},
+            offers={"openai": ["messages", *raw, "stream", "tools", "chat_template_kwargs", *_OFFERED, *_IN_CONFIG]},
             remedies=_REMEDIES,
         )
 

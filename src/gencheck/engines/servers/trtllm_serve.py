@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gencheck.engines.servers.openai import OpenAIServer, owned_by
+from gencheck.engines.servers.openai import TOOL_FEATURES, OpenAIServer, owned_by
 from gencheck.engines.servers.spelling import greedy_as_top_k, no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.records.engine_info import EngineInfo
@@ -28,6 +28,8 @@ _REMEDIES = {
     "min-p": 'Send "min_p": 0.',
     "cache": "Set kv_cache_config.enable_block_reuse to false in the file of --extra_llm_api_options.",
     "batching": "Start trtllm-serve with --max_batch_size 1 until it is mended.",
+    "tool-parser": "Start trtllm-serve with this model's --tool_parser.",
+    "reasoning-parser": "Start trtllm-serve with this model's --reasoning_parser.",
 }
 
 
@@ -43,7 +45,7 @@ class TrtllmServe(OpenAIServer):
             name="trtllm-serve",
             version=self.transport.look_object("/version").get("version"),
             served_name=self.served_name(),
-            offers={"openai": ["messages", "prompt", "prompt_ids", "stream", *settings]},
+            offers={"openai": ["messages", "prompt", "prompt_ids", "stream", *settings, *TOOL_FEATURES]},
             remedies=_REMEDIES,
             stops_on_text=False,
         )

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from gencheck.engines.servers.counted_ids import add_prompt_ids, without_incomplete_ids
-from gencheck.engines.servers.openai import OPENAI_FEATURES, OpenAIServer, model_cards, owned_by
+from gencheck.engines.servers.openai import OPENAI_FEATURES, TOOL_FEATURES, OpenAIServer, model_cards, owned_by
 from gencheck.engines.servers.openapi import request_fields
 from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
@@ -12,7 +12,14 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Reply
 from gencheck.records.request import Request
 
-_SINCE = {"seed": (0, 3, 2), "min_tokens": (0, 4, 0), "stream_options": (0, 5, 0), "return_token_ids": (0, 10, 2)}
+_SINCE = {
+    "seed": (0, 3, 2),
+    "min_tokens": (0, 4, 0),
+    "stream_options": (0, 5, 0),
+    "return_token_ids": (0, 10, 2),
+    "structured_outputs": (0, 11, 0),
+}
+_IN_THE_PROMPT = ("model", "prompt", "messages", "tools", "chat_template_kwargs")
 _JSON_SCHEMA_SINCE = (0, 6, 0)
 _OWN_DEFAULTS = "or start vLLM with --generation-config vllm, so that the model's generation_config.json sets none."
 
@@ -38,6 +45,8 @@ _REMEDIES = {
     "unexplained": "Try vLLM with --enforce-eager, with --kv-cache-dtype auto, and with the model's own --dtype.",
     "constant-token": "Try vLLM with --dtype bfloat16 or float32, since float16 overflows in some models, "
     "and with --enforce-eager.",
+    "tool-parser": "Start vLLM with --enable-auto-tool-choice and this model's --tool-call-parser.",
+    "reasoning-parser": "Start vLLM with this model's --reasoning-parser.",
 }
 
 
@@ -55,6 +64,8 @@ class Vllm(OpenAIServer):
         if release < _JSON_SCHEMA_SINCE and "return_token_ids" in self._lacks:
             self._lacks.add("json_schema")
         card = next((card for card in model_cards(self.transport) if card["id"] == name), {})
+        forced = [] if "structured_outputs" in self._lacks else ["forced"]
+        features = [*OPENAI_FEATURES, "prompt_ids", *self.fields, *TOOL_FEATURES, *forced]
         return EngineInfo(
             kind="vllm-server",
             name="vLLM",
@@ -62,13 +73,15 @@ class Vllm(OpenAIServer):
             served_name=name,
             checkpoint=card.get("root"),
             context_limit=card.get("max_model_len"),
-            offers={"openai": [n for n in (*OPENAI_FEATURES, "prompt_ids", *self.fields) if n not in self._lacks]},
+            offers={"openai": [name for name in features if name not in self._lacks]},
             remedies=_REMEDIES,
         )
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
         path, body = super().encode(no_top_k_as(request, -1))
         body["return_token_ids"] = True
+        if request.forced:
+            body["structured_outputs"] = {"choice": [request.forced.answer]}
         if request.settings.stream:
             body["stream_options"] = {"include_usage": True}
         return path, {name: value for name, value in body.items() if name not in self._lacks}
@@ -78,7 +91,8 @@ class Vllm(OpenAIServer):
 
     def generate(self, request: Request) -> Reply:
         reply = super().generate(request)
-        if reply.call and not request.prompt_ids:
-            asked = {name: value for name, value in reply.call.body.items() if name in ("model", "prompt", "messages")}
+        is_other_api = request.original and request.original.api not in ("chat", "completions")
+        if reply.call and not request.prompt_ids and not is_other_api:
+            asked = {name: value for name, value in reply.call.body.items() if name in _IN_THE_PROMPT}
             add_prompt_ids(reply, self.transport, "/tokenize", asked)
         return reply
