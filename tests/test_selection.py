@@ -14,7 +14,7 @@ from tests.tiny import problems
     [
         ("cache", ["cache"]),
         ("early-stop", ["stopping", "limits"]),
-        ("parameter-ignored", ["limits", "parameters", "structured"]),
+        ("parameter-ignored", ["limits", "parameters", "structured", "reasoning", "tools"]),
         ("parameter-ignored:response_format", ["structured"]),
         ("parameter-ignored:ignore_eos", ["parameters"]),
     ],
