@@ -70,6 +70,7 @@ def test_smollm3_passes_on_llama_server_with_a_template_that_renders_calls(tmp_p
 def test_a_sound_modelfile_passes_on_ollama(model, modelfile, only, tmp_path):
     run, _ = run_on(on_ollama(model, modelfile()), model, tmp_path, only=only)
     assert run.verdict == "pass"
+    assert any("schemas out of the prompt: maxLength" in found.summary for found in run.findings)
 
 
 def test_granite_on_transformers_serve(tmp_path):

@@ -166,10 +166,21 @@ def _spot_rows(spot: Spot) -> list[tuple[str, Text | str]]:
 
 def _prompt_rows(prompts: PromptDifference) -> list[tuple[str, Text | str]]:
     pair = prompts.expected, prompts.seen
-    start = shared_length(*pair)
-    end = shared_length(*(text[start:][::-1] for text in pair))
-    marked = [_marked(text[:start], text[start : len(text) - end], text[len(text) - end :]) for text in pair]
+    starts = _first_difference(*pair)
+    end = shared_length(*(text[start:][::-1] for text, start in zip(pair, starts, strict=True)))
+    marked = [
+        _marked(text[:start], text[start : len(text) - end], text[len(text) - end :])
+        for text, start in zip(pair, starts, strict=True)
+    ]
     return [("Model's", marked[0]), ("Engine's", marked[1])]
+
+
+def _first_difference(expected: str, seen: str) -> tuple[int, int]:
+    """Its place in each text. One of spacing counts only if there is no other."""
+    ours, theirs = (re.finditer(r"\S|\Z", text) for text in (expected, seen))
+    places = ((a.start(), b.start()) for a, b in zip(ours, theirs, strict=False) if a[0] != b[0])
+    shared = shared_length(expected, seen)
+    return next(places, (shared, shared))
 
 
 def _table(*headings: str) -> Table:

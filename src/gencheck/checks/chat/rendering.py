@@ -3,6 +3,8 @@
 Its rendering route tells best, then its token counts, then the replay.
 """
 
+import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -117,21 +119,31 @@ def _by_text(inputs: JudgeInput, exchange: Exchange) -> Finding | None:
         summary = "The engine renders a chat with tools or reasoning differently from the model's own template."
         made = _finding(summary, exchange, "wording")
     elif size == "small":
-        summary = "The engine's prompt differs from the model's own in a few words or tags."
-        made = _finding(summary, exchange, "words", severity="warning")
+        made = _a_few_words(exchange, expected, seen)
     else:
         made = _finding(f"{_HARMLESS}, which is harmless here.", exchange, "spacing", severity="info")
     made.evidence.prompts = PromptDifference(expected=expected, seen=seen)
     return made
 
 
+def _a_few_words(exchange: Exchange, expected: str, seen: str) -> Finding:
+    lost = _counted(expected) - _counted(seen)
+    summary, fix = "The engine's prompt differs from the model's own in a few words or tags.", ""
+    if lost and lost.keys() <= set(words(schemas := json.dumps(exchange.request.tools))):
+        spelled = dict.fromkeys(word for word in re.findall(r"[^\W_]+", schemas) if word.lower() in lost)
+        summary = f"The engine leaves parts of the tools' schemas out of the prompt: {', '.join(spelled)}."
+        fix = "If the model needs these, repeat them in the tool's description."
+    return _finding(summary, exchange, "words", severity="warning", fix=fix)
+
+
+def _counted(text: str) -> Counter[str]:
+    return Counter(word for word in words(text) if word not in _JSON_WORDS)
+
+
 def _size(expected: str, seen: str, *, is_dated: bool) -> Size:
     if expected == seen or (is_dated and _is_only_the_date(expected, seen)):
         return "none"
-    ours, theirs = (
-        Counter(word for word in words(without_date(text, " ") if is_dated else text) if word not in _JSON_WORDS)
-        for text in (expected, seen)
-    )
+    ours, theirs = (_counted(without_date(text, " ") if is_dated else text) for text in (expected, seen))
     if ((ours - theirs) + (theirs - ours)).total() > thresholds.MOST_WORDS_IN_A_SMALL_DIFFERENCE:
         return "large"
     return "small" if ours - theirs or TAG.findall(expected) != TAG.findall(seen) else "harmless"
