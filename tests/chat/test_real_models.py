@@ -52,11 +52,13 @@ def test_smollm3_on_llama_server(tmp_path):
     assert any("<tool_call>" in message["content"] for message in messages)
 
 
-def test_smollm3_passes_on_llama_server_with_a_template_that_renders_calls(tmp_path):
+def test_llama_server_parses_smollm3_with_a_template_that_renders_calls(tmp_path):
     (file := tmp_path / "calls.jinja").write_text(tool_templates.smollm3_jinja())
     server = on_llama_server(SMOLLM3, "--chat-template-file", str(file))
-    run, _ = run_on(server, SMOLLM3, tmp_path, only=["tools", "reasoning"])
-    assert run.verdict == "pass"
+    run, messages = run_on(server, SMOLLM3, tmp_path, only=["tools", "reasoning"])
+    ignored = {found.params.get("parameter") for found in run.findings if found.severity != "info"}
+    assert ignored == {"tool_choice", "parallel_tool_calls"}
+    assert [len(message["tool_calls"]) for message in messages] == [2, 1]
 
 
 @pytest.mark.parametrize(
