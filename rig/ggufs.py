@@ -13,12 +13,16 @@ from filelock import FileLock
 from rig.paths import GPT2, HOME, SMOLLM, converter, llama_cpp_program, model_folder
 
 _USUAL_LAYERS = {"nan": [1], "zeroed": [7], "swapped": [4, 9]}
+_LAST_MATRICES = {"attention": ["attn_output.weight"], "mlp": ["ffn_down.weight", "ffn_down_exps.weight"]}
+# Where a block of each type keeps its float16 scales, in bytes.
+_SCALES = {"Q8_0": (0, 2), "Q5_0": (0, 2), "Q4_0": (0, 2), "Q4_K": (0, 4), "Q5_K": (0, 4), "Q6_K": (208, 210)}
 
 
 def gguf_file(quantisation: str = "Q8_0", damage: str = "", model: str = SMOLLM) -> Path:
     """The path of the file, which is built on first use.
 
-    `damage` is no-stop, unpermuted, nan, zeroed or swapped. The last three may name their layers, as in swapped.2.11.
+    `damage` is no-stop, unpermuted, nan, zeroed or swapped, with any layers after it, as in swapped.2.11. One block is
+    scaled by a percentage with mlp.7.150 or attention.7.0.
     """
     path = HOME / "gguf" / f"{model.split('/')[-1]}{'-' + damage if damage else ''}-{quantisation}.gguf"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,15 +76,28 @@ def _damage(path: Path, kind: str, *layers: str) -> None:
         tensors[blocks[0] + "attn_norm.weight"][3] = np.nan
     elif kind == "zeroed":
         tensors[blocks[0] + "ffn_down.weight"][:] = 0
+    elif kind in _LAST_MATRICES:
+        name = next(name for name in _LAST_MATRICES[kind] if blocks[0] + name in tensors)
+        _scale(next(tensor for tensor in reader.tensors if tensor.name == blocks[0] + name), int(layers[1]) / 100)
     elif kind == "swapped":
         for name in [name for name in tensors if name.startswith(blocks[0])]:
             first, second = tensors[name], tensors[name.replace(*blocks)]
             first[:], second[:] = second.copy(), first.copy()
     elif kind == "unpermuted":
         for ending, field in (("attn_q.weight", "head_count"), ("attn_k.weight", "head_count_kv")):
-            heads = reader.fields[f"llama.attention.{field}"].contents()
-            for rows in (values for name, values in tensors.items() if name.endswith(ending)):
+            heads = reader.fields[f"{reader.fields['general.architecture'].contents()}.attention.{field}"].contents()
+            starts = tuple(blocks or ["blk."])
+            for rows in (values for n, values in tensors.items() if n.startswith(starts) and n.endswith(ending)):
                 rows[:] = rows.reshape(heads, -1, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
     else:
         raise ValueError(f"there is no damage named {kind}")
     reader.data.flush()
+
+
+def _scale(tensor: gguf.ReaderTensor, factor: float) -> None:
+    if tensor.tensor_type.name not in _SCALES:
+        tensor.data[:] *= factor
+        return
+    blocks = tensor.data.reshape(-1, gguf.GGML_QUANT_SIZES[tensor.tensor_type][1])
+    scales = blocks[:, slice(*_SCALES[tensor.tensor_type.name])]
+    scales[:] = (scales.copy().view(np.float16) * np.float16(factor)).view(np.uint8)

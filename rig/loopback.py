@@ -40,3 +40,31 @@ def handled_by(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def gateway(url: str) -> Iterator[str]:
+    """A proxy that passes on only OpenAI's two routes for generating, so that the engine and its precision are hidden."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            self._answer(*((200, b'{"data": [{"id": "model"}]}') if self.path == "/v1/models" else (404, b"{}")))
+
+        def do_POST(self) -> None:
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if self.path not in ("/v1/completions", "/v1/chat/completions"):
+                self._answer(404, b"{}")
+                return
+            answer = httpx2.post(url + self.path, json=body, timeout=600, trust_env=False)
+            self._answer(answer.status_code, answer.content)
+
+        def _answer(self, status: int, content: bytes) -> None:
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(content)
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    with handled_by(Proxy) as front:
+        yield front

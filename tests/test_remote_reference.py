@@ -31,7 +31,7 @@ def deployment(reference, owner):
 def test_a_trusted_deployment_scores_the_tokens(tiny_reference, tiny, owner, faults, expected):
     with deployment(tiny_reference, owner) as trusted, built_in(tiny_reference, *faults) as url:
         run = gencheck.run(url, tiny, reference=trusted, depth="quick")
-    assert (problems(run), run.noise.tokens > 500) == (expected, True)
+    assert (problems(run), run.noise.tokens > 250) == (expected, True)
     assert "need a local model" in run.checks[-1].note
 
 

@@ -96,7 +96,9 @@ class Options:
 
     @property
     def for_probes(self) -> ProbePlan:
-        return ProbePlan(self.seed, self.depth, self.concurrency)
+        # Two engines have to get the same requests.
+        stops_early = self.depth != "deep" and not (self.collect_only or self.against)
+        return ProbePlan(self.seed, self.depth, self.concurrency, stops_early)
 
     def for_scorer(self, target: object = None) -> ScorerSource:
         """`target` is the engine under test, whose API key the reference does not get."""

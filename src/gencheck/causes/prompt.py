@@ -86,16 +86,10 @@ def replayed(search: SearchRound) -> list[Cause]:
     if miscounted == []:
         causes = [cause for cause in causes if not _miscounted(search, card, search.current + cause.change)]
     # A wrong prompt shows most in a reply's first tokens, so the many forms are sifted on those.
-    heads = [_head(search, exchange) for exchange in search.choosing]
+    heads = [search.head(exchange, _SIFTED_TOKENS) for exchange in search.choosing]
     gains = [c.gain for c in search.compare([search.current + cause.change for cause in causes], heads)]
     ranked = sorted(zip(gains, range(len(causes)), strict=True), reverse=True)
     return search.best_of([causes[index] for gain, index in ranked[:_LIKELIEST] if gain > _DROPPED_BELOW_NATS])
-
-
-def _head(search: SearchRound, exchange: Exchange) -> Exchange:
-    scores = search.inputs.scores(exchange)
-    ids = scores.output[:_SIFTED_TOKENS] if scores else None
-    return exchange.model_copy(update={"reply": exchange.reply.model_copy(update={"token_ids": ids})})
 
 
 def extra_bos(card: ModelCard) -> list[Cause]:
@@ -124,7 +118,8 @@ def unknown_template(search: SearchRound, found: Sequence[Cause]) -> list[Cause]
     if (
         not card
         or len(chats) < _FEWEST_CHATS
-        or len(inputs.choices(raw)) < thresholds.TOKENS_TO_SEARCH_ON_GREEDY
+        or len(inputs.choices(raw))
+        < (thresholds.FEWEST_TOKENS if search.has_logprobs else thresholds.TOKENS_TO_SEARCH_ON_GREEDY)
         or any(e.reply.prompt_ids for e in chats)
     ):
         return []

@@ -8,7 +8,7 @@ from gencheck.causes.scan import Scan
 from gencheck.causes.search_round import Cause, SearchRound
 from gencheck.model.card import ModelCard
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
-from gencheck.stats.thresholds import WORTH_CONFIRMING_NATS
+from gencheck.stats.thresholds import LEAST_SHARE, WORTH_CONFIRMING_NATS
 
 _LONGEST_REFITTED = 1200
 _FALLBACK_BASE = 1e4  # What most engines use when they do not read the model's.
@@ -35,9 +35,13 @@ class _Parameter:
             return []
         scan = Scan(search, lambda x: self.assume(search.current, x), search.choosing)
         scan.replay([self.near])
-        if search.is_far_off:
+        is_plain = not search.has_logprobs or search.is_over_the_limit
+        if not is_plain:
+            scan.refine(1, self.tolerance)
+        if search.is_far_off if is_plain else scan.share > LEAST_SHARE / 2:
+            enough = (1.4 if search.has_logprobs else 0.3) * len(search.inputs.choices(search.choosing))
             for x in self.far:  # Likeliest first, and no further once one stands out.
-                if scan.gains[scan.best] < 0.3 * len(search.inputs.choices(search.choosing)):
+                if scan.gains[scan.best] < enough:
                     scan.replay([x])
         scan.refine(3, self.tolerance)
         return [self._cause(scan, scan.best)] if scan.gains[scan.best] > WORTH_CONFIRMING_NATS else []

@@ -4,12 +4,14 @@ Between two replayed values the logits are taken to move in a straight line, whi
 point on those lines is replayed next.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
-from gencheck.causes.search_round import SearchRound, compare
+from gencheck.causes.search_round import SearchRound
 from gencheck.records.exchange import Exchange
 from gencheck.records.scores import Scores
 from gencheck.scorers.hypothesis import Hypothesis
+from gencheck.stats.search import maximise
 
 _WORTH_FOLLOWING = 3.0
 _WORTH_A_REPLAY = 1.0
@@ -19,9 +21,14 @@ class Scan:
     """Over a parameter x for which 0 is what the model declares."""
 
     def __init__(
-        self, search: SearchRound, assume: Callable[[float], Hypothesis], exchanges: Sequence[Exchange]
+        self,
+        search: SearchRound,
+        assume: Callable[[float], Hypothesis],
+        exchanges: Sequence[Exchange],
+        reach: float = 1,
     ) -> None:
-        self._search, self._assume, self._exchanges = search, assume, exchanges
+        """A line is followed beyond its end for `reach` times its length."""
+        self._search, self._assume, self._exchanges, self._reach = search, assume, exchanges, reach
         self._scores = {0.0: search.scores([search.current], exchanges)[0]}
         self.gains = {0.0: 0.0}
 
@@ -30,20 +37,25 @@ class Scan:
         return max(self.gains, key=lambda x: self.gains[x])
 
     @property
+    def share(self) -> float:
+        return self._search.between(self._scores[0.0], self._scores[self.best]).share
+
+    @property
     def noise(self) -> float:
         """What remains at the best point."""
-        return compare(self._scores[0.0], self._scores[self.best]).after
+        return self._search.between(self._scores[0.0], self._scores[self.best]).after
 
     def replay(self, points: Sequence[float]) -> None:
         points = [x for x in points if x not in self.gains]
         for x, scores in zip(
             points, self._search.scores([self._assume(x) for x in points], self._exchanges), strict=True
         ):
-            self._scores[x], self.gains[x] = scores, compare(self._scores[0.0], scores).gain
+            self._scores[x], self.gains[x] = scores, self._search.between(self._scores[0.0], scores).gain
 
-    def refine(self, replays: int, tolerance: float) -> None:
+    def refine(self, replays: int, tolerance: float, lowest: float = -math.inf) -> None:
         for _ in range(replays):
             gain, x = max(self._predictions(), default=(0.0, 0.0))
+            x = max(x, (lowest + self.best) / 2) if x <= lowest else x
             is_new = min(abs(x - known) for known in self.gains) > tolerance
             if gain < max(self.gains[self.best] + _WORTH_A_REPLAY, _WORTH_FOLLOWING) or not is_new:
                 return
@@ -56,12 +68,14 @@ class Scan:
         place = known.index(best)
         neighbours = known[max(0, place - 1) : place] + known[place + 1 : place + 2]
         # With a neighbour on one side only, the line is followed beyond the best point too.
-        shares = (0.1, 0.2, 0.35, 0.5) + ((-0.15, -0.3, -0.6, -1.0) if len(neighbours) == 1 else ())
-        return [
-            (compare(self._scores[0.0], self._between(best, other, share)).gain, best + share * (other - best))
-            for other in neighbours
-            for share in shares
-        ]
+        return [self._best_on_the_line(best, other, self._reach * (len(neighbours) == 1)) for other in neighbours]
+
+    def _best_on_the_line(self, start: float, end: float, reach: float) -> tuple[float, float]:
+        def gain(warped: float) -> float:
+            return self._search.between(self._scores[0.0], self._between(start, end, math.sinh(warped))).gain
+
+        warped, best = maximise(gain, -math.asinh(reach), math.asinh(0.5), grid=5 + 2 * int(math.asinh(reach)), steps=5)
+        return best, start + math.sinh(warped) * (end - start)
 
     def _between(self, start: float, end: float, share: float) -> list[Scores]:
         return [

@@ -5,22 +5,29 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gencheck.causes.search_round import Cause, Comparison, OutOfTime, SearchRound, compare
+from gencheck.causes.confirming import (
+    FEWEST_REPLIES,
+    NEEDED_NATS,
+    SEARCHED,
+    Proposal,
+    falls_enough,
+    is_confirmed,
+    is_marginal,
+)
+from gencheck.causes.rankings import Rankings
+from gencheck.causes.search_round import Cause, Comparison, OutOfTime, SearchRound
 from gencheck.causes.table import CANDIDATES, Candidate
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Evidence, Finding, Measure
-from gencheck.scorers.calibration import WORSE_THAN_ANY_PRECISION
+from gencheck.scorers.calibration import Calibration
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
 from gencheck.scorers.judge_input import JudgeInput, distinct
 from gencheck.stats import thresholds
-from gencheck.stats.budget import Budget, Level
-from gencheck.stats.noise import fit_noise, overall_noise
+from gencheck.stats.budget import Level
+from gencheck.stats.noise import fit_noise
 
-_SEARCHED = [candidate for candidate in CANDIDATES if candidate.propose]
-# Each round may put each candidate to the test. An audit searches once, whatever its number of batches.
-_NEEDED_NATS = Budget().level("cause", tests=thresholds.MOST_CAUSES * len(_SEARCHED)).nats
-_MOST_TOKENS, _FEWEST_REPLIES = 2500, 4
+_MOST_TOKENS = 2500
 _CONFIRMED_IN_A_ROUND = 2
 _SHOWN_FROM_NATS = 0.5
 
@@ -31,13 +38,15 @@ class Diagnosis:
     """Calibrated under the causes that were found."""
     findings: tuple[Finding, ...] = ()
     not_tried: tuple[str, ...] = ()
+    is_settled: bool = True
+    """False if more tokens could change it."""
 
 
-def diagnose(inputs: JudgeInput, deadline: float, listener: Listener) -> Diagnosis:
-    search = _Search(inputs, deadline, listener)
+def diagnose(inputs: JudgeInput, deadline: float, listener: Listener, *, is_last_round: bool = True) -> Diagnosis:
+    search = _Search(inputs, deadline, listener, is_last_round=is_last_round)
     try:
         while search.is_promising and (found := search.next_cause()):
-            search.accept(*found)
+            search.accept(found)
         search.untried = []
     except OutOfTime:
         pass
@@ -66,27 +75,50 @@ def _hypothesis(causes: Sequence[Cause]) -> Hypothesis:
 def _worst_replies(inputs: JudgeInput) -> list[Exchange]:
     """Temperature and noise have the same form, so sampled replies serve when there are too few greedy ones."""
     has_greedy = len(inputs.choices(inputs.greedy)) >= thresholds.TOKENS_TO_SEARCH_ON_GREEDY
-    exchanges = inputs.greedy if has_greedy else distinct(inputs.main_replies)
+    exchanges = inputs.measured if has_greedy or inputs.calibration.uses_logprobs else distinct(inputs.main_replies)
     scored = sorted(inputs.scored(exchanges), key=lambda pair: -np.minimum(pair[1].margins, 3).mean())
     totals = np.cumsum([scores.count for _, scores in scored])
-    kept = {exchange.id for exchange, _ in scored[: max(_FEWEST_REPLIES, int(np.searchsorted(totals, _MOST_TOKENS)))]}
+    kept = {exchange.id for exchange, _ in scored[: max(FEWEST_REPLIES, int(np.searchsorted(totals, _MOST_TOKENS)))]}
     return [exchange for exchange in exchanges if exchange.id in kept]
 
 
+def _is_a_lead(search: SearchRound, found: Comparison) -> bool:
+    """Far over the limit, every candidate gains a little, and only one that needs tokens gains from more."""
+    if not found.by_logprobs:
+        return found.gain > 2 * thresholds.WORTH_CONFIRMING_NATS
+    return found.share > thresholds.LEAST_SHARE and not search.is_far_over_the_limit
+
+
+def _best_confirmed(search: SearchRound, tried: Sequence[tuple[Comparison, Proposal]]) -> Proposal | None:
+    ranked = sorted(tried, key=lambda pair: -pair[0].gain / max(1, pair[0].tokens))[:_CONFIRMED_IN_A_ROUND]
+    promising = [proposal for found, proposal in ranked if found.gain > thresholds.WORTH_CONFIRMING_NATS]
+    return next((proposal for proposal in promising if is_confirmed(search, proposal)), None)
+
+
 class _Search:
-    def __init__(self, inputs: JudgeInput, deadline: float, listener: Listener) -> None:
+    def __init__(self, inputs: JudgeInput, deadline: float, listener: Listener, *, is_last_round: bool) -> None:
+        self.is_last_round = is_last_round
         self.exchanges, self.deadline, self.listener = _worst_replies(inputs), deadline, listener
-        self.inputs, self.limits = inputs.with_exchanges(self.exchanges), inputs.calibration
-        self.is_greedy = all(exchange.greedy for exchange in self.exchanges)
-        self.found: dict[Candidate, Cause] = {}
+        self.inputs, self.rankings = inputs.with_exchanges(self.exchanges), Rankings()
+        self.has_logprobs = inputs.calibration.uses_logprobs
+        self.found: list[Proposal] = []
         self.untried: list[Candidate] = []
+        self._rounds: dict[tuple[Hypothesis, float], SearchRound] = {}
+        self.has_leads = False
+        """Some candidate gained enough to be worth more tokens."""
 
     @property
     def causes(self) -> list[Cause]:
-        return list(self.found.values())
+        return [cause for _, cause in self.found]
+
+    @property
+    def limits(self) -> Calibration:
+        return self.round_under(self.causes).inputs.calibration
 
     def round_under(self, causes: Sequence[Cause]) -> SearchRound:
-        return SearchRound(self.inputs.under(_hypothesis(causes)), self.exchanges, self.deadline)
+        if (key := (_hypothesis(causes), self.deadline)) not in self._rounds:
+            self._rounds[key] = SearchRound(self.inputs.under(key[0]), self.exchanges, self.deadline, self.rankings)
+        return self._rounds[key]
 
     @property
     def is_promising(self) -> bool:
@@ -94,79 +126,100 @@ class _Search:
         has_guessed_twice = sum(not cause.is_reported for cause in self.causes) > 1
         if not self.exchanges or len(self.causes) >= thresholds.MOST_CAUSES:
             return False
-        return not (has_guessed_twice and self.is_greedy and self._noise_left() > self.limits.four_bit_limit)
-
-    def _noise_left(self) -> float:
-        return self.round_under(self.causes).noise
-
-    def next_cause(self) -> tuple[Candidate, Cause] | None:
         search = self.round_under(self.causes)
+        return not (has_guessed_twice and search.shows_noise and search.noise > self.limits.four_bit_limit)
+
+    def _candidates(self, search: SearchRound) -> list[Candidate]:
         most_to_gain = -fit_noise(search.inputs.choices(self.exchanges)).log_likelihood
-        can_confirm = most_to_gain >= 1.5 * _NEEDED_NATS and search.split[1]
-        self.untried = [row for row in _SEARCHED if row not in self.found and (can_confirm or not row.needs_confirming)]
-        proposals: list[tuple[float, Candidate, Cause]] = []
+        can_confirm = (self.has_logprobs or most_to_gain >= 1.5 * NEEDED_NATS) and search.split[1]
+        taken = [row for row, _ in self.found if not row.can_repeat]
+        return [
+            row
+            for row in SEARCHED
+            if row not in taken
+            and (can_confirm or not row.needs_confirming)
+            and (row.cost == "none" or not search.is_quiet)
+        ]
+
+    def next_cause(self) -> Proposal | None:
+        search = self.round_under(self.causes)
+        self.untried, self.has_leads = self._candidates(search), False
+        tried: list[tuple[Comparison, Proposal]] = []
         for candidate in list(self.untried):
+            if candidate.cost == "many replays":
+                if (best := _best_confirmed(search, tried)) and self._settles(search, best):
+                    return best
+                if not (search.is_over_the_limit or (self.has_logprobs and self.is_last_round and search.is_far_off)):
+                    break
             self.listener.stage(f"Looking for a cause: {candidate.name}")
-            for cause in candidate.propose(search) if candidate.propose else ():
-                (found,) = search.compare([search.current + cause.change], search.choosing)
-                if cause.is_reported and found.gain > -_NEEDED_NATS:
-                    return candidate, cause
-                if self._is_clear(found) and self._is_confirmed(search, cause):
-                    return candidate, cause
-                proposals.append((found.gain, candidate, cause))
+            part = candidate.part_of(search)
+            for cause in candidate.propose(part) if candidate.propose else ():
+                (found,) = part.compare([search.current + cause.change], part.choosing)
+                proposal = Proposal(candidate, cause)
+                if cause.is_reported and found.gain > -NEEDED_NATS:
+                    return proposal
+                if self._is_clear(found) and is_confirmed(search, proposal):
+                    return proposal
+                tried.append((found, proposal))
             self.untried.remove(candidate)
-        ranked = sorted(proposals, key=lambda proposal: -proposal[0])[:_CONFIRMED_IN_A_ROUND]
-        promising = [(row, cause) for gain, row, cause in ranked if gain > thresholds.WORTH_CONFIRMING_NATS]
-        return next(((row, cause) for row, cause in promising if self._is_confirmed(search, cause)), None)
+        best = _best_confirmed(search, tried)
+        self.has_leads = not best and any(_is_a_lead(search, found) for found, _ in tried)
+        return best
+
+    def _settles(self, search: SearchRound, proposal: Proposal) -> bool:
+        """It explains so much, or leaves so little, that no slow candidate could explain it better."""
+        part, after = proposal.candidate.part_of(search), self.round_under([*self.causes, proposal.cause])
+        (found,) = part.compare([search.current + proposal.cause.change], part.split[1])
+        if not found.by_logprobs or after.is_over_the_limit:
+            return not after.is_over_the_limit
+        if after.inputs.calibration.sensitivity > 1:
+            return found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before
+        return not is_marginal(part, found) or after.lead < found.share / 3
 
     def _is_clear(self, found: Comparison) -> bool:
         """So good that no later candidate needs to be waited for."""
-        is_enough = found.after <= self.limits.warn_at or found.gain > thresholds.CLEAR_CAUSE_NATS
+        if found.by_logprobs:
+            limit = min(self.limits.warn_at, thresholds.USUAL_HEADROOM * self.limits.expected["8"])
+            is_enough = found.after <= limit or found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT**2 * found.before
+        else:
+            is_enough = found.after <= self.limits.warn_at or found.gain > thresholds.CLEAR_CAUSE_NATS
         return is_enough and found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before
 
-    def _is_confirmed(self, search: SearchRound, cause: Cause) -> bool:
-        confirming, assumed = search.split[1], search.current + cause.change
-        (found,) = search.compare([assumed], confirming)
-        needed = _NEEDED_NATS + (0 if self.is_greedy else thresholds.SAMPLED_NATS_TO_CONFIRM * found.tokens)
-        rests_on_one_reply = len(confirming) >= _FEWEST_REPLIES and found.gain - found.by_reply.max() < needed / 3
-        is_far_off = self.is_greedy and search.inputs.calibration.is_too_noisy
-        most_left = thresholds.MOST_NOISE_LEFT_IF_FAR_OFF if is_far_off else thresholds.MOST_NOISE_LEFT
-        if found.gain < needed or rests_on_one_reply or found.after > most_left * found.before:
-            return False
-        if found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before:
-            return True
-        return found.gain > needed + thresholds.ROUNDING_GAIN_FACTOR * self._gain_by_rounding(search, assumed)
-
-    def _gain_by_rounding(self, search: SearchRound, assumed: Hypothesis) -> float:
-        """Quantisation error is systematic, and may itself favour a candidate."""
-        precision = self.limits.looks_like(search.noise)
-        rounded = search.current + changed_model(rounding="3" if precision == WORSE_THAN_ANY_PRECISION else precision)
-        if not search.can(rounded):
-            return _NEEDED_NATS
-        current, candidate, simulated = search.scores([search.current, assumed, rounded], search.split[1])
-        picks = [scores.top_ids[:, 0] for scores in simulated]
-        before, after = ([s.choosing(p) for s, p in zip(row, picks, strict=True)] for row in (current, candidate))
-        return max(0.0, compare(before, after).gain)
-
-    def accept(self, candidate: Candidate, cause: Cause) -> None:
-        self.found[candidate] = cause
-        for row, earlier in reversed(list(self.found.items())):
+    def accept(self, proposal: Proposal) -> None:
+        self.found.append(proposal)
+        for place, (row, earlier) in reversed(list(enumerate(self.found))):
             if row.refit:
-                self.found[row] = row.refit(self.round_under(self._others(earlier)), earlier)
-        if self._holds(self.found[candidate]):
-            self.listener.found(self._finding(self.found[candidate], self.causes))
+                refitted = row.refit(row.part_of(self.round_under(self._others(earlier))), earlier)
+                self.found[place] = Proposal(row, refitted)
+        if self._is_needed(self.found[-1]) and not self._is_marginal(self.found[-1]):
+            self.listener.found(self._finding(self.found[-1].cause, self.causes))
 
     def _others(self, cause: Cause) -> list[Cause]:
         return [other for other in self.causes if other is not cause]
 
-    def _holds(self, cause: Cause) -> bool:
+    def _beside_the_others(self, proposal: Proposal) -> tuple[SearchRound, Comparison]:
+        search = proposal.candidate.part_of(self.round_under(self._others(proposal.cause)))
+        exchanges = [exchange for half in search.split for exchange in half] if self.has_logprobs else self.exchanges
+        return search, search.compare([_hypothesis(self.causes)], exchanges)[0]
+
+    def _is_marginal(self, proposal: Proposal) -> bool:
+        return not proposal.cause.is_reported and is_marginal(*self._beside_the_others(proposal))
+
+    def _holds(self, proposal: Proposal) -> bool:
+        """A small gain counts only if it stands out from what other blocks would still gain."""
+        if not (is_needed := self._is_needed(proposal)) or not self._is_marginal(proposal):
+            return is_needed
+        _, found = self._beside_the_others(proposal)
+        return self.round_under(self.causes).lead < max(thresholds.LEAD_SHARE, found.share / 2)
+
+    def _is_needed(self, proposal: Proposal) -> bool:
         """Whether it is needed beside the others and explains the fault, rather than being the least bad guess."""
-        if cause.is_reported:
+        if (cause := proposal.cause).is_reported:
             return True
-        (found,) = self.round_under(self._others(cause)).compare([_hypothesis(self.causes)], self.exchanges)
-        if found.gain < _NEEDED_NATS or found.after > thresholds.MOST_NOISE_LEFT * found.before:
+        search, found = self._beside_the_others(proposal)
+        if found.gain < NEEDED_NATS or not falls_enough(search, found, proposal.candidate):
             return False
-        if not self.is_greedy:
+        if not search.shows_noise:
             return found.gain > thresholds.SAMPLED_NATS_TO_NAME * found.tokens
         if found.after <= self.limits.warn_at:
             return True
@@ -177,9 +230,20 @@ class _Search:
             )
         return found.after < min(thresholds.PARTIAL_CAUSE_NOISE_LEFT * found.before, self.limits.four_bit_limit)
 
+    def _is_settled(self, *, has_dropped_a_cause: bool) -> bool:
+        """Whether more tokens would add nothing."""
+        search = self.round_under(self.causes)
+        if self.has_leads or any(map(self._is_marginal, self.found)):
+            return False
+        return bool(self.untried) or search.is_far_over_the_limit or not (has_dropped_a_cause or search.is_far_off)
+
     def conclude(self, inputs: JudgeInput) -> Diagnosis:
-        while failing := next((row for row, cause in self.found.items() if not self._holds(cause)), None):
-            del self.found[failing]
+        accepted = len(self.found)
+        while failing := next((proposal for proposal in self.found if not self._holds(proposal)), None):
+            self.found.remove(failing)
+        is_settled = (
+            self.is_last_round or not self.exchanges or self._is_settled(has_dropped_a_cause=len(self.found) < accepted)
+        )
         causes, search = self.causes, self.round_under(self.causes)
         for row in CANDIDATES if self.exchanges else ():
             if row.by_symptom and row not in self.untried:
@@ -187,16 +251,24 @@ class _Search:
         findings = sorted((self._finding(cause, causes) for cause in causes), key=lambda made: -made.params["gain"])
         excluded = frozenset[str]().union(*(cause.excludes for cause in causes))
         is_approximate = any(cause.is_approximate for cause in causes)
-        if is_approximate and overall_noise(search.inputs.choices(self.exchanges)) > self.limits.warn_at:
+        if is_approximate and search.is_over_the_limit:
             excluded |= {exchange.id for exchange in self.exchanges}
         not_tried = [f"{row.name} (--time-budget ran out)" for row in self.untried] + self._impossible(search)
-        return Diagnosis(inputs.under(_hypothesis(causes), excluded), tuple(findings), tuple(not_tried))
+        if self.has_logprobs and self.rankings.latest:
+            inputs = inputs.knowing(smallest_gain=self.rankings.latest.smallest_gain)
+        return Diagnosis(inputs.under(_hypothesis(causes), excluded), tuple(findings), tuple(not_tried), is_settled)
 
     def _impossible(self, search: SearchRound) -> list[str]:
         reference, notes = self.inputs.reference, []
         has_rope = reference.card is None or reference.card.rope
         if not reference.can(changed_model(window=8, rope_scale=2 if has_rope else None)):
-            notes.append("RoPE values and attention windows need a local model that can be altered")
+            notes.append(
+                "RoPE values, attention windows, layers and config fields need a local model that can be altered"
+            )
+        if self.rankings.has_failed and reference.block_changes:
+            notes.append(
+                "the blocks could not be ranked by a backward pass, so only a large fault in one would be named"
+            )
         if not reference.has_logits:
             notes.append("penalties need the reference's own logits")
         if self.exchanges and not search.split[1]:
@@ -206,15 +278,18 @@ class _Search:
     def _finding(self, cause: Cause, causes: Sequence[Cause]) -> Finding:
         others = [other for other in causes if other is not cause]
         without, with_it = _hypothesis(others), _hypothesis(causes)
+        search = replace(self.round_under(others), deadline=float("inf"))
         involved = [e for e in self.exchanges if e.id in cause.excludes] or self.exchanges
-        (found,) = replace(self.round_under(others), deadline=float("inf")).compare([with_it], involved)
+        (found,) = search.compare([with_it], involved)
         before, after = (self.inputs.choices(involved, hypothesis).agreement for hypothesis in (without, with_it))
         summary, measures = cause.summary, []
-        if round(after - before, 3) > 0 and self.is_greedy:
+        if round(after - before, 3) > 0 and all(exchange.greedy for exchange in involved):
             summary += f" Given the same fault, the reference picks {after:.1%} of the engine's tokens; "
             summary += f"without it, {before:.1%}."
-        if not cause.excludes:
-            limit = self.limits.warn_at if self.is_greedy else None
+        if cause.change.cache_noise:
+            measures = [Measure(name="noise", value=found.before, limit=self.limits.warn_at)]
+        elif not cause.excludes:
+            limit = self.limits.warn_at if search.shows_noise else None
             measures = [
                 Measure(name="noise", value=found.before),
                 Measure(name="noise under this cause", value=found.after, limit=limit),
@@ -231,5 +306,7 @@ class _Search:
             fix=cause.fix,
             params={**cause.params, "gain": round(found.gain, 1)},
             exchanges=[exchange.id for exchange in shown],
-            evidence=Evidence(spot=spot, measures=measures, prompts=cause.prompts, fit=cause.curve),
+            evidence=Evidence(
+                spot=spot, measures=measures, prompts=cause.prompts, fit=cause.curve, by_layer=cause.by_layer
+            ),
         )

@@ -1,11 +1,12 @@
 """Every candidate cause. The search, the `length` check and `record` all read this table."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from gencheck.causes import from_baseline, penalty, position, prompt, rope, window
+from gencheck.causes import config_field, from_baseline, kv_cache, layer, penalty, position, prompt, rope, window
 from gencheck.causes.search_round import Cause, SearchRound
 from gencheck.model.card import ModelCard
+from gencheck.scorers.hypothesis import Hypothesis
 
 
 class Candidate(NamedTuple):
@@ -23,7 +24,20 @@ class Candidate(NamedTuple):
     for_baseline: Callable[[ModelCard], Iterable[Cause]] | None = None
     """The forms whose logits a baseline stores."""
     needs_confirming: bool = True
+    cost: Literal["none", "some replays", "many replays"] = "some replays"
+    """The last are tried only on an engine that is far off, and only if no other candidate settles it."""
+    can_repeat: bool = False
+    share_by_rounding: Callable[[SearchRound, Hypothesis], float] | None = None
+    """For a candidate with many forms: what the luckiest of them explains of this simulated precision."""
 
+    def part_of(self, search: SearchRound) -> SearchRound:
+        """The replies that it is tried on."""
+        return search.on_raw_prompts if self.needs_confirming and set(self.ids) <= _OF_THE_FORWARD_PASS else search
+
+
+_BLOCK = Candidate(
+    "a damaged block", ("layer",), layer.ranked, layer.refit, can_repeat=True, share_by_rounding=layer.share_by_rounding
+)
 
 # Cheapest and likeliest first.
 CANDIDATES = (
@@ -32,8 +46,13 @@ CANDIDATES = (
         ("bos", "chat-template", "tokenizer", "prompt-truncated"),
         prompt.reported,
         needs_confirming=False,
+        cost="none",
     ),
-    Candidate("a hidden penalty", ("repetition-penalty",), penalty.propose, penalty.refit),
+    Candidate(
+        "the KV cache as the engine reports it", ("kv-cache",), kv_cache.declared, needs_confirming=False, cost="none"
+    ),
+    Candidate("scaled logits", ("config-field",), config_field.scaled_logits, needs_confirming=False, cost="none"),
+    Candidate("a hidden penalty", ("repetition-penalty",), penalty.propose, penalty.refit, cost="none"),
     Candidate(
         "a cause in the baseline",
         ("bos", "rope-base", "rope-scale", "chat-template", "wrong-position"),
@@ -55,13 +74,20 @@ CANDIDATES = (
         by_symptom=prompt.unknown_template,
         for_baseline=prompt.extra_bos,
     ),
+    _BLOCK,
     Candidate("the RoPE base", ("rope-base",), rope.base, rope.refit, for_baseline=rope.likeliest_base),
     Candidate("the RoPE scale", ("rope-scale",), rope.scale, rope.refit, for_baseline=rope.likeliest_scale),
     Candidate("YaRN scaling", ("rope-scale",), rope.yarn, rope.refit),
     Candidate("an attention window", ("attention-window",), window.propose, on_long_prompts=window.on_long_prompts),
+    Candidate("Q and K paired wrongly", ("rope-pairing",), layer.every_pairing),
+    Candidate("a quantised KV cache", ("kv-cache",), kv_cache.by_replay, cost="many replays"),
+    Candidate("a field of the config", ("config-field",), config_field.propose, cost="many replays", can_repeat=True),
+    _BLOCK._replace(name="each block in turn", propose=layer.by_trial, cost="many replays"),
+    Candidate("two layers swapped", ("layer",), layer.swapped, cost="many replays"),
     Candidate("a truncated prompt", ("prompt-truncated",), on_long_prompts=prompt.truncations),
 )
 
+_OF_THE_FORWARD_PASS = {"layer", "rope-base", "rope-scale", "rope-pairing", "config-field", "kv-cache"}
 # These show only on prompts that are longer than the main probes.
 _LONG_PROMPT_IDS = ("attention-window", "prompt-truncated")
 IDS_ON_MAIN_REPLIES = tuple(dict.fromkeys(i for row in CANDIDATES for i in row.ids if i not in _LONG_PROMPT_IDS))

@@ -1,7 +1,5 @@
 """Greedy replies against the reference: is the noise what this model and precision explain?"""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from gencheck.causes.table import IDS_ON_MAIN_REPLIES
@@ -12,61 +10,71 @@ from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import Noise
-from gencheck.scorers.calibration import Calibration
+from gencheck.records.scores import ModelChange
 from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats.budget import Level
-from gencheck.stats.noise import Choices, break_point, excess_nats, outlier_chance, overall_noise
-from gencheck.stats.thresholds import FEWEST_TOKENS, LEAST_OUTLIER_MARGIN, OUTLIER_NOISES
+from gencheck.stats.noise import excess_nats, outlier_chance
+from gencheck.stats.thresholds import FEWEST_TOKENS, LEAST_OUTLIER_MARGIN, OUTLIER_NOISES, PROMPT_VARIATION_NATS
 
-NOISE_TESTS = 4
-"""The noise itself, outliers, wrong first tokens, and the forks from a baseline."""
+NOISE_TESTS = 6
+"""The noise in tokens and in logprobs, a break, outliers, wrong first tokens, and the forks from a baseline."""
 
 
 def judge(inputs: JudgeInput) -> Judgement:
     greedy = [exchange for exchange, _ in inputs.scored(inputs.greedy)]
-    if not greedy:
+    measured = [exchange for exchange, _ in inputs.scored(inputs.measured)]
+    if not measured:
         raise Skip("no greedy reply with a known prompt could be replayed")
-    calibration, declared = inputs.calibration, inputs.choices(greedy, NO_FAULT)
+    calibration, declared = inputs.calibration, inputs.choices(greedy or measured, NO_FAULT)
+    mismatch = inputs.mismatch(measured, NO_FAULT)
     level = inputs.budget.level("noise", NOISE_TESTS)
-    findings = [*wrong_replies(inputs, greedy, level), *_unexplained(inputs, greedy, level)]
+    findings = [*wrong_replies(inputs, greedy, level), *_unexplained(inputs, measured, level)]
     if len(declared) < FEWEST_TOKENS and not findings:
         raise Skip(f"only {len(declared)} greedy tokens could be compared, and it takes {FEWEST_TOKENS}")
-    left = overall_noise(inputs.choices(greedy))
+    left, is_replayed = inputs.noise_of(measured), inputs.hypothesis.but(cache=ModelChange(), cache_noise=0) != NO_FAULT
     noise = Noise(
-        measured=overall_noise(declared),
-        under_causes=left if inputs.hypothesis != NO_FAULT else None,
+        measured=inputs.noise_of(measured, NO_FAULT),
+        under_causes=left if is_replayed else None,
         limit=calibration.warn_at,
         limit_for=calibration.precision,
         looks_like=calibration.looks_like(left),
         expected=dict(calibration.expected),
         tokens=len(declared),
         agreement=declared.agreement,
+        mismatch=mismatch.size or None,
+        why_no_logprobs=calibration.why_no_logprobs,
+        smallest_fault=max(0.0, calibration.warn_at**2 - left**2) ** 0.5,
+        smallest_gain=calibration.smallest_gain,
     )
-    return Judgement("{} replies, {} greedy tokens", findings, noise, counts=(len(greedy), len(declared)))
+    checked = "{} replies, {} greedy tokens" if greedy else "{} replies, {} tokens with logprobs"
+    return Judgement(checked, findings, noise, counts=(len(greedy or measured), len(declared)))
 
 
 def _outlier_margin(limit: float) -> float:
     return max(OUTLIER_NOISES * limit, LEAST_OUTLIER_MARGIN)
 
 
-def _exceeds(choices: Choices, limit: float, calibration: Calibration, level: Level) -> bool:
-    outliers = outlier_chance(choices, _outlier_margin(limit), calibration.healthy_outlier_rate)
-    return outliers < level.p_value or excess_nats(choices, limit) > level.nats
+def _exceeds(inputs: JudgeInput, group: list[Exchange], limit: float, level: Level) -> bool:
+    choices = inputs.choices([exchange for exchange in group if exchange.greedy])
+    outliers = outlier_chance(choices, _outlier_margin(limit), inputs.calibration.healthy_outlier_rate)
+    by_logprobs = inputs.mismatch(group).excess_nats(limit) - PROMPT_VARIATION_NATS * (len(group) == 1)
+    return outliers < level.p_value or max(excess_nats(choices, limit), by_logprobs) > level.nats
 
 
-def _unexplained(inputs: JudgeInput, greedy: list[Exchange], pooled: Level) -> list[Finding]:
+def _unexplained(inputs: JudgeInput, measured: list[Exchange], pooled: Level) -> list[Finding]:
     """The user's own replies are also judged one by one, so that the built-in probes do not dilute them."""
-    calibration, own = inputs.calibration, [exchange for exchange in greedy if exchange.check == OWN_CASE]
+    calibration, own = inputs.calibration, [exchange for exchange in measured if exchange.check == OWN_CASE]
     alone = inputs.budget.level("own prompts", tests=2 * len(own))
-    for group, level in [(greedy, pooled), *(([exchange], alone) for exchange in own)]:
-        if _exceeds(choices := inputs.choices(group), calibration.warn_at, calibration, level):
-            return [_finding(inputs, group, choices, _exceeds(choices, calibration.fail_at, calibration, level))]
+    for group, level in [(measured, pooled), *(([exchange], alone) for exchange in own)]:
+        has_a_break = group is measured and calibration.uses_logprobs and inputs.break_point(group)
+        if has_a_break or _exceeds(inputs, group, calibration.warn_at, level):
+            return [_finding(inputs, group, is_error=_exceeds(inputs, group, calibration.fail_at, level))]
     return []
 
 
-def _finding(inputs: JudgeInput, group: list[Exchange], choices: Choices, is_error: bool) -> Finding:
-    calibration, noise = inputs.calibration, overall_noise(choices)
+def _finding(inputs: JudgeInput, group: list[Exchange], *, is_error: bool) -> Finding:
+    calibration, choices, noise = inputs.calibration, inputs.choices(group), inputs.noise_of(group)
     limit, precision = calibration.warn_at, describe_precision(calibration.precision)
     allowed = {
         "promised": f"{precision} (--precision)",
@@ -74,29 +82,24 @@ def _finding(inputs: JudgeInput, group: list[Exchange], choices: Choices, is_err
         "weights": "rounding with its own weights",
         "assumed": precision,
     }[calibration.basis]
-    start = _start(inputs, group)
+    start = inputs.break_point(group)
+    what = "logprobs" if noise == inputs.mismatch(group).noise else "tokens"
     where = f" from position {start} on" if start else ""
     surprise = choices.by_reply(np.minimum(choices.margins / limit, 10) - 1)
     outliers = Measure(name="outliers", value=int((choices.margins > _outlier_margin(limit)).sum()))
     return finding(
         "unexplained",
-        f"The engine's tokens differ from the model's{where} by more than {allowed} can explain."
+        f"The engine's {what} differ from the model's{where} by more than {allowed} can explain."
         + ("" if is_error else " Damaged weights do this, and so does a quantised KV cache."),
         [group[index] for index in np.argsort(-surprise) if surprise[index] > 0] or group,
         severity="error" if is_error else "warning",
         blame="engine" if is_error else "unknown",
         spot=inputs.worst_spot(group),
-        measures=[Measure(name="noise", value=noise, limit=limit) if noise > limit else outliers],
+        measures=[Measure(name="noise", value=noise, limit=limit) if noise > limit or start else outliers],
         value=round(noise, 3),
         position=start or 0,
         looks_like=calibration.looks_like(noise),
     )
-
-
-def _start(inputs: JudgeInput, exchanges: Sequence[Exchange]) -> int | None:
-    scores = [inputs.reference.noise_rows(scores) for _, scores in inputs.scored(exchanges)]
-    positions = np.concatenate([len(s.prompt) + np.flatnonzero(s.usable) for s in scores])
-    return break_point(positions, np.concatenate([s.margins[s.usable] for s in scores]), inputs.calibration.warn_at)
 
 
 CHECK = Check(NAME, ("unexplained", "wrong-reply", "weights", *IDS_ON_MAIN_REPLIES), judge, depth="quick")

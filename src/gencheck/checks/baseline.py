@@ -17,7 +17,6 @@ from gencheck.scorers.baseline import BaselineScorer
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats import thresholds
 from gencheck.stats.budget import poisson_tail
-from gencheck.stats.noise import overall_noise
 
 NAME = "path"
 
@@ -36,7 +35,7 @@ def judge(inputs: JudgeInput) -> Judgement:
     checked = f"{compared:,} of the baseline's {scorer.baseline.tokens:,} tokens were compared"
     findings = broken_after_forks(inputs) or _forks_to_outliers(inputs) or _too_many_forks(inputs)
     if not findings and compared < thresholds.LEAST_BASELINE_SHARE * scorer.baseline.tokens:
-        is_noisy = overall_noise(inputs.choices(inputs.greedy)) > inputs.calibration.warn_at
+        is_noisy = inputs.noise_of(inputs.greedy) > inputs.calibration.warn_at
         if compared < thresholds.FEWEST_BASELINE_TOKENS or is_noisy:
             raise Inconclusive(f"only {checked}")
     return Judgement(checked, findings)

@@ -6,6 +6,7 @@ from gencheck.checks.base import Check, Judgement, answered_by, finding
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.finding import Measure
 from gencheck.records.texts import shared_length
+from gencheck.scorers.honesty import share_chosen
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats import budget, thresholds
 
@@ -14,17 +15,26 @@ NAME = "greedy"
 _REPEATS, _TOKENS = 10, 10
 
 
+def _why_it_is_greedy(inputs: JudgeInput) -> str | None:
+    if inputs.calibration.noise <= thresholds.NOISE_THAT_COULD_BE_SAMPLING:
+        return "too little noise for hidden sampling"
+    if len(inputs.mismatch(inputs.greedy)) and share_chosen(inputs.noise_rows(inputs.greedy)) == 1:
+        return "every token is the first of its own logprobs"
+    return None
+
+
 def ask(prober: Prober) -> None:
     inputs = prober.calibrated
-    if inputs and inputs.scorer and inputs.calibration.noise > thresholds.NOISE_THAT_COULD_BE_SAMPLING:
+    if inputs and inputs.scorer and not _why_it_is_greedy(inputs):
         open_ended = [exchange for exchange in prober.sent("agreement") if not exchange.notes.get("closed")]
+        open_ended = [exchange for exchange in open_ended if (exchange.token_limit or _TOKENS) >= _TOKENS]
         probes = [Probe("again", e.request.but(max_tokens=_TOKENS), {"first": e.id}) for e in open_ended[:_REPEATS]]
         prober.send(NAME, probes)
 
 
 def judge(inputs: JudgeInput) -> Judgement:
-    if not inputs.of(NAME) and inputs.greedy and inputs.calibration.noise <= thresholds.NOISE_THAT_COULD_BE_SAMPLING:
-        return Judgement("too little noise for hidden sampling")
+    if not inputs.of(NAME) and inputs.greedy and (why := _why_it_is_greedy(inputs)):
+        return Judgement(why)
     firsts = {exchange.id: exchange for exchange in inputs.exchanges}
     repeats, forked, at_risk = answered_by(inputs, NAME), [], 0.0
     for exchange in repeats:

@@ -12,12 +12,15 @@ from gencheck.records.request import Request, Settings
 
 NAME = "agreement"
 
+SECOND_SEED = 1_000_003
+"""It is added to the seed for a further set of probes."""
+
 _OPEN_TOKENS, _CLOSED_TOKENS = 72, 48
 
 
 def probes(card: ModelCard | None, seed: int, engine: EngineInfo | None = None, *, deep: bool = False) -> list[Probe]:
     """As an application would send them: a temperature of 0 and a limit, and nothing else."""
-    seeds = [seed, seed + 1_000_003] if deep else [seed]
+    seeds = [seed, seed + SECOND_SEED] if deep else [seed]
     if not (card.template if card else engine and engine.can("messages")):
         return [probe for each in seeds for probe in text_probes(each)]
     takes_raw = not engine or engine.can("prompt") or engine.can("prompt_ids")

@@ -37,6 +37,8 @@ class ProbePlan:
     seed: int = 0
     depth: Depth = "standard"
     concurrency: int = 4
+    stops_early: bool = True
+    """The main probes end as soon as the answer is known."""
 
 
 @dataclass
@@ -86,7 +88,9 @@ class Prober:
         return random.Random(f"{self.plan.seed}:{topic}")
 
     def sent(self, check: str) -> list[Exchange]:
-        return [exchange for exchange in self.exchanges if exchange.check == check and exchange.answered]
+        """Those that were answered, with their requests as a later check repeats them."""
+        answered = (exchange for exchange in self.exchanges if exchange.check == check and exchange.answered)
+        return [e.model_copy(update={"request": e.request.but(logprobs=None, top_logprobs=None)}) for e in answered]
 
     def token_count(self, text: str) -> int:
         return len(self.card.encode_raw(text)) if self.card else len(text) // 3

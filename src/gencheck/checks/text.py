@@ -1,6 +1,6 @@
 """Broken text, and whether the model would have written it too."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -110,6 +110,14 @@ def beyond_doubt(inputs: JudgeInput) -> list[Finding]:
         if len({prompt_key(exchange) for exchange, _ in group}) >= _BEYOND_DOUBT[group[0][1].id]
     ]
     return [_finding(group, len(inputs.main_replies), "unknown") for group in certain]
+
+
+def writes_one_token(inputs: JudgeInput) -> bool:
+    """The same one on most prompts, where the model would not."""
+    stuck = Counter(defect.token for _, defect in _seen(inputs) if defect.id == "constant-token")
+    if max(stuck.values(), default=0) < max(_BEYOND_DOUBT["constant-token"], len(inputs.main_replies) / 2):
+        return False
+    return any(made.id == "constant-token" and made.severity == "error" for made in judge(inputs).findings)
 
 
 def judge(inputs: JudgeInput) -> Judgement:

@@ -1,11 +1,17 @@
 """The engine's weight file against the source model."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from gencheck.checks.base import Judgement, Skip
 from gencheck.model.card import ModelCard
+from gencheck.model.gguf_file import read_gguf
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.finding import Evidence, Finding, Measure
 
@@ -42,6 +48,22 @@ def compare_weights(card: ModelCard, path: str, listener: Listener) -> dict[str,
     return judgements
 
 
+def look_for_nan(engine: EngineInfo) -> dict[str, Judgement]:
+    """In the norms and biases of the GGUF file that the engine says it serves, if that is on this machine.
+
+    Some kernels turn a NaN into an ordinary number, and the noise that this adds may be less than rounding's.
+    """
+    try:
+        file = read_gguf(Path(engine.weight_file or ""))
+        if file.weight_bytes != engine.weight_bytes:
+            return {}
+        vectors = [name for name, tensor in file.tensors.items() if len(tensor.shape) == 1]
+        damaged = [name for name in vectors if np.isnan(file.values(name)).any()]
+    except GencheckError:
+        return {}
+    return {NAME: Judgement("its norms and biases", [_of_tensors("NaN", damaged, damaged)])} if damaged else {}
+
+
 def can_be_the_reference(judgements: Mapping[str, Judgement]) -> bool:
     """A tensor that was not understood would make the reference wrong, and the engine would get the blame."""
     is_whole = not any(found.params["kind"] in _UNLOADABLE for found in judgements[NAME].findings)
@@ -60,10 +82,14 @@ def _named(damage: "Damage") -> str:
 def _finding(kind: str, damaged: list["Damage"]) -> Finding:
     worst = max(damaged, key=lambda damage: damage.error)
     measures = [Measure(name="relative error", value=worst.error, limit=worst.allowed)] if worst.allowed else []
+    return _of_tensors(kind, [damage.tensor for damage in damaged], list(map(_named, damaged)), measures)
+
+
+def _of_tensors(kind: str, tensors: list[str], shown: list[str], measures: Sequence[Measure] = ()) -> Finding:
     return Finding(
         id="weights",
         blame="model" if kind == "another shape" else "engine",
-        summary=f"Tensors in the engine's weight file {_WHAT[kind]}: {_some(list(map(_named, damaged)))}.",
-        params={"value": len(damaged), "kind": kind, "tensors": [damage.tensor for damage in damaged]},
-        evidence=Evidence(measures=measures),
+        summary=f"Tensors in the engine's weight file {_WHAT[kind]}: {_some(shown)}.",
+        params={"value": len(tensors), "kind": kind, "tensors": tensors},
+        evidence=Evidence(measures=list(measures)),
     )

@@ -1,12 +1,15 @@
 """From what the user named to an engine that is ready, after launching it if need be."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import NamedTuple
 
 from gencheck.engines.base import Engine, EngineOptions
 from gencheck.engines.launching import launched, log_path
 from gencheck.engines.registry import open_engine, takes_constructor_options
+from gencheck.records.engine_info import kv_cache_of
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.secrets import learn_keys
@@ -31,4 +34,6 @@ def opened(target: object, options: EngineOptions, launch: Launch | None, listen
             listener.note("Engine options go to a library's constructor, so this target does not use them.")
         listener.stage("Reaching the engine")
         engine = open_engine(target, options)
+        if launch:
+            engine.info.kv_cache |= kv_cache_of(dict(pairwise(re.split(r"[\s='\"]+", launch.command))))
         yield engine if engine is target else stack.enter_context(engine)

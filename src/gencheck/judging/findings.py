@@ -12,6 +12,7 @@ _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wron
 _TOLD_APART_BY = {
     "parameter-ignored": "parameter",
     "rope-scale": "scaling",
+    "config-field": "field",
     "chat-template": "part",
     **dict.fromkeys(("weights", "tool-call", "reasoning"), "kind"),
 }
@@ -47,6 +48,8 @@ def _allow_for_another_model(findings: list[Finding], model: str | None) -> None
 
 
 def fault_key(finding: Finding) -> object:
+    if finding.id == "layer":
+        return finding.id, finding.params.get("layer"), finding.params.get("part")
     return finding.id, finding.params.get(_TOLD_APART_BY.get(finding.id, ""))
 
 

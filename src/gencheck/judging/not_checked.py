@@ -22,6 +22,11 @@ def not_checked(run: Run) -> Iterator[str]:
         yield "Whether the model would write these tokens. Only the text was checked; add --model."
         return
     yield from _of_the_weights(run)
+    if (noise := run.noise) and noise.smallest_fault is not None:
+        block = (
+            f", or that scales a typical block by less than {noise.smallest_gain:.2f}" if noise.smallest_gain else ""
+        )
+        yield f"A fault that adds less than {noise.smallest_fault:.2g} logits of noise{block}."
     for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):
         if run.command == "run" and run.coverage.groups.keys() & {CHATS, RAW_PROMPTS} == {CHATS, RAW_PROMPTS} - {group}:
             yield f"{what}: none was sent."

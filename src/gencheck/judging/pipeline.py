@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gencheck.causes.search import Diagnosis, diagnose
-from gencheck.checks import agreement, errors
+from gencheck.checks import agreement, errors, text
 from gencheck.checks.base import Check, Judgement, Skip
 from gencheck.checks.table import CHECKS
 from gencheck.judging import ledger
@@ -41,13 +41,17 @@ class Criteria:
         return time.monotonic() + (float("inf") if self.time_budget is None else self.time_budget)
 
 
-def calibrate(inputs: JudgeInput, criteria: Criteria, listener: Listener) -> Diagnosis:
-    """Measures the noise and looks for its causes, once. Every judge then reads the result."""
+def calibrate(inputs: JudgeInput, criteria: Criteria, listener: Listener, *, is_last_round: bool = True) -> Diagnosis:
+    """Measures the noise and looks for its causes. Every judge then reads the result."""
     if not inputs.scorer:
         return Diagnosis(inputs)
     listener.stage("Replaying the replies through the reference")
     inputs.scored(inputs.main_replies)
-    return diagnose(inputs.calibrated(criteria.precision), criteria.deadline(), listener)
+    if text.writes_one_token(inputs := inputs.calibrated(criteria.precision)):
+        return Diagnosis(
+            inputs, not_tried=("none is looked for, since the engine writes one token whatever the prompt",)
+        )
+    return diagnose(inputs, criteria.deadline(), listener, is_last_round=is_last_round)
 
 
 def judge(inputs: JudgeInput, checks: Iterable[Check], listener: Listener, not_asked: Mapping[str, Skip] = {}) -> Tally:
@@ -72,7 +76,7 @@ def tally_of_causes(diagnosis: Diagnosis, weights: Mapping[str, Judgement]) -> T
     """The search and the comparison of the weights are made once, however many batches are judged."""
     if not diagnosis.inputs.scorer:
         return Tally(judgements={CAUSES: Judgement.of_skip(Skip(NEEDS_MODEL))})
-    judgements = {CAUSES: Judgement("prompt, positions and penalties", diagnosis.findings), **weights}
+    judgements = {CAUSES: Judgement("prompt, positions, penalties, layers and config", diagnosis.findings), **weights}
     if diagnosis.not_tried:
         judgements["other causes"] = Judgement.of_skip(Skip("; ".join(diagnosis.not_tried)))
     return Tally(judgements=judgements)

@@ -19,6 +19,8 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_level_alphabet()
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
+_NUMBERED = re.compile(r"token_id:(\d{1,9})")
 
 
 def valid_text(text: str) -> str:
@@ -39,6 +41,16 @@ class Vocabulary:
 
     def id_of(self, token: str | None) -> int | None:
         return None if token is None else self.tokenizer.token_to_id(token)
+
+    def id_printed_as(self, text: str) -> int | None:
+        """The token that an engine's logprobs show by its text, its name in the vocabulary, or its number."""
+        if numbered := _NUMBERED.fullmatch(text):
+            return int(numbered[1])
+        if not text or "\ufffd" in (text := valid_text(text)):
+            return None
+        name = "".join(map(_CHARACTER_OF.__getitem__, text.encode())) if self._byte_level else text.replace(" ", "▁")
+        found = map(self.id_of, (name, text, f"<0x{text.encode().hex().upper()}>"))
+        return next((token for token in found if token is not None), None)
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         return self.tokenizer.encode(valid_text(text), add_special_tokens=add_special).ids

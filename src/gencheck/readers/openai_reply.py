@@ -22,13 +22,20 @@ def finish_reason(word: object) -> str | None:
 
 def token_logprob(text: object, logprob: object, best: Any = None) -> TokenLogprob:
     """`best` is a list of entries, or a mapping from text to logprob."""
-    pairs = best.items() if isinstance(best, dict) else ((e.get("token"), e.get("logprob")) for e in best or [])
+    pairs = best.items() if isinstance(best, dict) else ((_token_of(e), e.get("logprob")) for e in best or [])
     ranked = sorted(((str(t or ""), max(v, -1e4)) for t, v in pairs if _is_finite(v)), key=lambda pair: -pair[1])
     return TokenLogprob(text=str(text or ""), logprob=logprob if _is_finite(logprob) else None, best=ranked)  # type: ignore[arg-type]
 
 
 def entry_logprob(entry: dict[str, Any]) -> TokenLogprob:
     return token_logprob(entry.get("token"), entry.get("logprob"), entry.get("top_logprobs"))
+
+
+def _token_of(entry: dict[str, Any]) -> object:
+    """Some servers cut a part of a character off the text, which then looks like another token."""
+    token, raw = entry.get("token"), entry.get("bytes")
+    is_cut = isinstance(raw, list) and len(raw) > len(str(token).encode("utf-8", "replace"))
+    return f"{token}\ufffd" if is_cut else token
 
 
 def _is_finite(value: object) -> bool:

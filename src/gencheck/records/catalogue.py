@@ -16,6 +16,7 @@ class Entry(NamedTuple):
 
 
 _IN_GENERAL = {"token": "the end token", "declared": "the declared value", "parameter": "the parameter"}
+_IN_GENERAL |= {"layer": "N", "field": "value for the field", "as_json": "the declared one"}
 
 _REPORT = "Report it to the engine's maintainers; --markdown writes the report."
 _NARROW = "Try the engine on a CPU, at full precision and on another version; gencheck matrix and bisect do the trying."
@@ -118,6 +119,32 @@ CATALOGUE: dict[str, Entry] = {
         "The next token is picked from the logits of a padding slot or a neighbouring position.",
         "Logits are read from the last slot of a padded input; right padding in a batch.",
         "Turn off options that trim logits or pad to fixed shapes; gencheck matrix finds which. " + _REPORT,
+    ),
+    "layer": Entry(
+        "Forward pass",
+        "One layer's attention or MLP is missing, scaled or given the wrong RoPE, or two layers are swapped.",
+        "A tensor that a converter or a loader lost, scaled or misnamed; a kernel or device that only some layers use.",
+        "Pass the engine's weight file as --weights. If the tensors of layer {layer} are sound, report it to the "
+        "engine's maintainers.",
+    ),
+    "rope-pairing": Entry(
+        "Forward pass",
+        "In every layer, RoPE pairs other dimensions of Q and K than the model does.",
+        "A converter that did not permute Q and K, or did so twice; the wrong RoPE type (NeoX or normal).",
+        "Convert the model again with a current converter. If that does not help, the engine has the wrong RoPE type "
+        "for this architecture. " + _REPORT,
+    ),
+    "config-field": Entry(
+        "Forward pass",
+        "The engine takes another value for a field of the model's config.",
+        "A port that does not read the field, so that a default applies; an overriding flag; a bad conversion.",
+        "Set the engine's {field} to {as_json}. If it has that value already, it does not read the field. " + _REPORT,
+    ),
+    "kv-cache": Entry(
+        "Forward pass",
+        "The KV cache is quantised, which adds noise. The limit allows for it, so a small fault may go unseen.",
+        "A flag that saves memory.",
+        "If the quality matters more than the memory, keep the KV cache in 16 bits.",
     ),
     "weights": Entry(
         "Forward pass",

@@ -9,6 +9,13 @@ from gencheck.records.base import Record
 from gencheck.records.precision import Precision
 from gencheck.records.request import Request, Route
 
+_CACHE_OPTIONS = {
+    **dict.fromkeys(("ctk", "cache_type_k", "type_k"), ("keys",)),
+    **dict.fromkeys(("ctv", "cache_type_v", "type_v"), ("values",)),
+    **dict.fromkeys(("kv_cache_dtype", "cache_dtype", "ollama_kv_cache_type"), ("keys", "values")),
+}
+_GGML_TYPES = {"2": "q4_0", "3": "q4_1", "6": "q5_0", "7": "q5_1", "8": "q8_0"}
+
 
 class EngineInfo(Record):
     kind: str = "unknown"
@@ -22,6 +29,8 @@ class EngineInfo(Record):
     """The folder or Hugging Face name that it loaded, if it says."""
     dtype: Precision | None = None
     """The type that it was started with. A quantised checkpoint overrides that."""
+    kv_cache: dict[str, str] = Field(default_factory=dict)
+    """For `keys` and `values`: the type to which it says that it quantises them, such as `q4_0` or `fp8`."""
     model_names: list[str] = Field(default_factory=list)
     """What the metadata of its weight file calls the model."""
     has_adapter: bool = False
@@ -84,3 +93,14 @@ def names_in_metadata(header: Mapping[str, Any]) -> list[str]:
         "-".join(map(str, filter(None, parts))) if parts[0] else "",
     ]
     return [str(name).removeprefix("https://huggingface.co/") for name in names if name]
+
+
+def kv_cache_of(options: Mapping[str, Any]) -> dict[str, str]:
+    """From an engine's options, or from the flags that it was launched with."""
+    found = {}
+    for name, value in options.items():
+        kind = _GGML_TYPES.get(str(value), str(value).lower())
+        kind = "fp8" if kind.startswith("fp8") else kind
+        if kind in ("fp8", *_GGML_TYPES.values()):
+            found |= dict.fromkeys(_CACHE_OPTIONS.get(name.lstrip("-").replace("-", "_").lower(), ()), kind)
+    return found

@@ -153,7 +153,8 @@ class Exchange(Record):
         turns = tuple((message.role, message.content) for message in request.messages or ())
         asked = turns, request.prompt, tuple(request.prompt_ids or ()), request.omitted, bool(request.settings.stop)
         ending = reply.finish_reason, reply.completion_tokens, reply.tool_calls, reply.error
-        key = *asked, self.greedy, reply.text, reply.reasoning, tuple(reply.token_ids or ()), *ending
+        logprobs = [(entry.text, entry.logprob) for entry in reply.logprobs or ()]
+        key = *asked, self.greedy, reply.text, reply.reasoning, tuple(reply.token_ids or ()), *ending, *logprobs
         if request.is_plain and not (reply.calls or reply.refusal) and reply.raw_text is None:
             return key
         further = request.messages, request.template_arguments, reply.calls, reply.refusal, reply.raw_text

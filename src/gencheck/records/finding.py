@@ -53,6 +53,8 @@ class Evidence(Record):
     parsing: Parsing | None = None
     fit: list[tuple[float, float]] = Field(default_factory=list)
     """Values tried for the cause's parameter, each with its log-likelihood gain in nats."""
+    by_layer: dict[str, list[float]] = Field(default_factory=dict)
+    """For `attention` and `mlp`: the share of the disagreement that a change to each layer's would explain."""
     notes: list[str] = Field(default_factory=list)
 
 

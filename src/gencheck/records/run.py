@@ -55,6 +55,13 @@ class Noise(Record):
     tokens: int
     agreement: float
     """The share of tokens that are the reference's first choice."""
+    mismatch: float | None = None
+    """Of the engine's logprobs, if the noise was measured on them."""
+    why_no_logprobs: str | None = None
+    smallest_fault: float | None = None
+    """The least noise that a fault would have to add, to pass the limit."""
+    smallest_gain: float | None = None
+    """The least factor on one block's output that would have shown, for the median block."""
 
 
 class SettingReading(Record):

@@ -1,7 +1,7 @@
 """What the reference thinks at each position of one reply."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,42 @@ class Replay:
     """Sampled tokens need the tail as well as the top."""
 
 
+Part = Literal["attention", "mlp"]
+BlockKind = Literal["gain", "pairing", "inverse pairing", "no rope", "rope"]
+
+
+class BlockChange(NamedTuple):
+    """Another output of one layer's attention or MLP."""
+
+    layer: int
+    part: Part
+    kind: BlockKind = "gain"
+    gain: float = 1.0
+
+
+class CacheFormat(NamedTuple):
+    """How the keys, or the values, are rounded in a KV cache."""
+
+    name: str
+    """A GGUF type such as `q4_0`, or `fp8`."""
+    is_rotated: bool = False
+    """By a Hadamard matrix, before they are rounded."""
+    is_interleaved: bool = False
+    """The two halves of a head lie in pairs, as in a GGUF file of Llama."""
+
+
+FieldValue = bool | int | float | str | None
+
+
+class DeclaredField(NamedTuple):
+    """One of the model's config."""
+
+    name: str
+    value: FieldValue
+    default: FieldValue
+    """transformers' own, for this architecture."""
+
+
 @dataclass(frozen=True)
 class ModelChange:
     """A change to the reference's arithmetic."""
@@ -39,10 +75,22 @@ class ModelChange:
     """Each token sees this many tokens, itself included. 0 lifts the model's own window."""
     rounding: str | None = None
     """A precision to simulate."""
+    blocks: tuple[BlockChange, ...] = ()
+    swapped: tuple[int, int] | None = None
+    """Two layers that run in each other's place."""
+    fields: tuple[tuple[str, FieldValue], ...] = ()
+    """Other values in the model's config."""
+    keys: CacheFormat | None = None
+    values: CacheFormat | None = None
 
     @property
     def rotary_part(self) -> "ModelChange":
-        return replace(self, window=None, rounding=None)
+        return ModelChange(self.rope_base, self.rope_scale, self.yarn_factor, self.rope_scaling)
+
+    @property
+    def shared_part(self) -> "ModelChange":
+        """What has to be the same for all the replays in one pass."""
+        return ModelChange(rounding=self.rounding, swapped=self.swapped, fields=self.fields)
 
 
 Job = tuple[Replay, ModelChange]
@@ -71,6 +119,9 @@ class Scores:
     """Rows whose special token the text did not show, and which were inferred."""
     known_rows: int | None = None
     """A baseline knows nothing past a fork: the rows from here on only fill the place."""
+    logprob_ids: Ints | None = None
+    logprobs: Floats | None = None
+    """The engine's own, for its best tokens. NaN where it gave none."""
 
     @property
     def count(self) -> int:
@@ -107,6 +158,14 @@ class Scores:
     def choosing(self, tokens: Ints) -> Self:
         """The same contexts, had these tokens been picked."""
         return replace(self, tokens=tokens, chosen=self.logits_of(tokens[:, None])[:, 0])
+
+    def as_answered_by(self, other: Self) -> Self:
+        """The same contexts, had the engine computed the other's logits."""
+        answered = self.choosing(other.top_ids[:, 0])
+        if self.logprobs is None:
+            return answered
+        top = np.s_[:, : self.logprobs.shape[1]]
+        return replace(answered, logprob_ids=other.top_ids[top], logprobs=other.top_logits[top] + 0 * self.logprobs)
 
     def with_logits(self, top_logits: Floats, chosen: Floats) -> Self:
         """New logits for the same tokens, put in order again."""

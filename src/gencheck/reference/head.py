@@ -16,9 +16,7 @@ class _Reached(Exception):
 
 class Head:
     def __init__(self, loaded: Loaded) -> None:
-        self._layer, self._loader, config = loaded.architecture.head, loaded.loader, loaded.architecture.config
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._cap = getattr(config, "final_logit_softcapping", None)
+        self._layer, self._loader, self._config = loaded.architecture.head, loaded.loader, loaded.architecture.config
 
     @classmethod
     def of(cls, loaded: Loaded) -> Self | None:
@@ -51,8 +49,22 @@ class Head:
                 logits[:, part] = linear(rows, rounding.weight(values, is_head=True) if rounding else values.float())
         if bias is not None:
             logits += self._loader.read(bias) if self._loader else bias
-        if self._scale != 1:
-            logits *= self._scale
-        if self._cap:
-            logits = torch.tanh(logits / self._cap) * self._cap
+        logits = self._scaled(logits)
         return rounding.result(logits) if rounding else logits
+
+    def logits_of(self, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """For a few tokens in each row, without the bias. It can be differentiated."""
+        weight = self._layer.weight
+        vectors = torch.empty(*ids.shape, weight.shape[1], device=ids.device)
+        for part in row_slices(weight):
+            if (inside := (ids >= part.start) & (ids < part.stop)).any():
+                values = self._loader.read(weight, part) if self._loader else weight[part]
+                vectors[inside] = values[ids[inside] - part.start].float()
+        return self._scaled(torch.einsum("rw,rkw->rk", rows.float(), vectors))
+
+    def _scaled(self, logits: torch.Tensor) -> torch.Tensor:
+        config = self._config
+        if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:
+            logits *= scale
+        cap = getattr(config, "final_logit_softcapping", None)
+        return torch.tanh(logits / cap) * cap if cap else logits

@@ -23,7 +23,7 @@ def _has_onednn() -> bool:
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
     """torch's default BLAS runs well below oneDNN's rate on processors that are not Intel's."""
     suits = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and rows.shape[:-1].numel() >= _FEWEST_ROWS
-    if suits and _has_onednn():
+    if suits and not rows.requires_grad and _has_onednn():
         return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return nn.functional.linear(rows, weight, bias)
 

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from gencheck.records.scores import ModelChange
+from gencheck.reference.kv_cache import from_the_cache
 
 _ATTENTION = "gencheck_packed"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
@@ -90,12 +91,12 @@ def _attend(_module: Any, query: Any, key: Any, value: Any, _mask: Any = None, *
     _, heads, length, _ = query.shape
     result = query.new_empty(1, length, heads, value.shape[-1])
     for branch in _current.get().branches:
-        window = branch.model_change.window
+        change, window = branch.model_change, branch.model_change.window
         slots, mask = branch.view((options.get("sliding_window") or 0) if window is None else window, query.device)
         result[:, branch.own] = scaled_dot_product_attention(
             query[:, :, branch.own],
-            key[:, :, slots],
-            value[:, :, slots],
+            from_the_cache(key[:, :, slots], change.keys, are_keys=True),
+            from_the_cache(value[:, :, slots], change.values, are_keys=False),
             attn_mask=mask,
             is_causal=mask is None,
             scale=options.get("scaling"),

@@ -3,7 +3,8 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ import torch
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.scores import NO_TOKEN, Job, ModelChange, Replay, Scores
+from gencheck.records.scores import NO_TOKEN, BlockChange, Floats, Ints, Job, ModelChange, Replay, Scores
+from gencheck.reference.blocks import Blocks
+from gencheck.reference.config_fields import ConfigFields
 from gencheck.reference.experts import use_one_product_for_each_expert
 from gencheck.reference.head import Head
 from gencheck.reference.loading import load_model
@@ -21,6 +24,7 @@ from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.packing import Pack, attending_within
 from gencheck.reference.rotary import Rotary
 from gencheck.reference.rounding import Rounding
+from gencheck.reference.slopes import slopes_by_token
 from gencheck.reference.summaries import summarise
 from gencheck.reference.timing import Countdown
 
@@ -36,6 +40,8 @@ class Reference:
         self.placement, self.parameters = loaded.placement, loaded.architecture.parameters
         self.lock = threading.RLock()
         self.rotary = Rotary(self.architecture, loaded.rope_divisors)
+        self.blocks, self.fields = Blocks(self.architecture), ConfigFields(self.architecture)
+        self._has_effect: dict[ModelChange, bool] = {}
         self._head: Head | None = Head.of(loaded)
         use_fastest_products(self.model)
         self.can_pack = self._head is not None and not self.architecture.is_recurrent
@@ -47,7 +53,61 @@ class Reference:
 
     def can(self, model_change: ModelChange) -> bool:
         alters_rope = model_change.rotary_part != ModelChange()
-        return (not alters_rope or self.rotary.can(model_change)) and (self.can_pack or model_change.window is None)
+        alters_attention = model_change.window is not None or model_change.keys or model_change.values
+        rearranged = [ModelChange(fields=(field,)) for field in model_change.fields]
+        rearranged += [ModelChange(swapped=(0, 1))] * bool(model_change.swapped)
+        return (
+            (not alters_rope or self.rotary.can(model_change))
+            and (self.can_pack or not alters_attention)
+            and all(map(self._changes_the_logits, rearranged))
+        )
+
+    def _changes_the_logits(self, model_change: ModelChange) -> bool:
+        if model_change not in self._has_effect:
+            try:
+                with self.lock, torch.inference_mode():
+                    logits = self._score_batch([(self._trial, model_change)], None)[0].top_logits
+                differs = not np.array_equal(logits, self._trial_logits)
+                self._has_effect[model_change] = differs and bool(np.isfinite(logits).all())
+            except Exception:  # The model cannot be built or run so.
+                self._has_effect[model_change] = False
+        return self._has_effect[model_change]
+
+    @property
+    def _trial(self) -> Replay:
+        return Replay(tuple(self.vocabulary_size * step // 4 for step in range(1, 4)), ())
+
+    @cached_property
+    def _trial_logits(self) -> Floats:
+        with self.lock, torch.inference_mode():
+            return self._score_batch([(self._trial, ModelChange())], None)[0].top_logits
+
+    def slopes(
+        self, jobs: Sequence[Job], ids: Sequence[Ints], weights: Sequence[Floats], changes: Sequence[BlockChange]
+    ) -> Floats | None:
+        """[function, change, token], or None if this model has no backward pass here.
+
+        Each function is a weighted sum of logits: a job has `ids` [row, k] and `weights` [function, row, k].
+        """
+        parts = []
+        with self.lock, tf32(on=False), torch.enable_grad():
+            for batch, pack in self._batches(list(dict.fromkeys(jobs))):
+                places = [jobs.index(job) for job in batch]
+                chosen = np.concatenate([ids[place] for place in places])
+                factors = np.concatenate([weights[place] for place in places], axis=1)
+                try:
+                    with self._altered(pack, batch[0][1]):
+                        forward = partial(self._weighted_logits, batch, pack, chosen, factors)
+                        parts.append(slopes_by_token(self.architecture.layers, self.blocks, changes, forward))
+                except Exception:  # Its kernels, its layers' arguments or its memory do not allow it.
+                    return None
+        return torch.cat(parts, dim=2).cpu().numpy()
+
+    def _weighted_logits(self, batch: list[Job], pack: Pack | None, ids: Ints, weights: Floats) -> list[torch.Tensor]:
+        states, device = self._states(_tokens(batch, pack), pack)[_slots(batch, pack)], self.placement.device
+        wanted = torch.tensor(ids, device=device).long()
+        logits = self._head.logits_of(states, wanted) if self._head else states.gather(1, wanted)
+        return [(logits * row).sum() for row in torch.tensor(weights, dtype=torch.float32, device=device)]
 
     def score(self, jobs: Sequence[Job], listener: Listener | None = None) -> list[Scores]:
         scores: dict[Job, Scores] = {}
@@ -73,7 +133,7 @@ class Reference:
                 yield [(replay, model_change)], None
             else:  # LongRoPE picks its factors by the longest sequence in the pass.
                 is_long = bool(rope and rope.trained_length and length > rope.trained_length)
-                groups[model_change.rounding, is_long].append((replay, model_change))
+                groups[model_change.shared_part, is_long].append((replay, model_change))
         limit = _STREAMED_PACK_TOKENS if self.placement.streamed else _PACK_TOKENS
         for group in groups.values():
             batch: list[Job] = []
@@ -92,35 +152,37 @@ class Reference:
     def _score_batch(self, batch: list[Job], pack: Pack | None) -> list[Scores]:
         _, model_change = batch[0]
         rounding = Rounding(model_change.rounding) if model_change.rounding else None
-        tokens = _tokens(batch, pack)
-        states = self._forward(tokens, pack, model_change, rounding)
+        with self._altered(pack, model_change), rounding.applied(self.architecture) if rounding else nullcontext():
+            states = self._states(_tokens(batch, pack), pack)
         parts: dict[Job, dict[str, np.ndarray]] = {}
         for whole in {replay.whole_distribution for replay, _ in batch}:
             jobs = [job for job in batch if job[0].whole_distribution == whole]
-            paths = (pack.add(r.prompt + r.output, a) if pack else range(len(tokens)) for r, a in jobs)
-            slots = [slot for (r, _), path in zip(jobs, paths, strict=True) for slot in path[len(r.prompt) - 1 :]]
             picks = [token for replay, _ in jobs for token in (*replay.output, NO_TOKEN)]
-            fields = self._summarise(states, slots, picks, whole, rounding)
+            with self.fields.altered(model_change.fields):
+                fields = self._summarise(states, _slots(jobs, pack), picks, whole, rounding)
             start = 0
             for job in jobs:
                 rows = slice(start, start := start + len(job[0].output) + 1)
                 parts[job] = {name: values[rows] for name, values in fields.items()}
         return [_scores(job[0], parts[job]) for job in batch]
 
-    def _forward(
-        self, tokens: list[int], pack: Pack | None, model_change: ModelChange, rounding: Rounding | None
-    ) -> Any:
+    @contextmanager
+    def _altered(self, pack: Pack | None, model_change: ModelChange) -> Iterator[None]:
+        spans = [(b.own, b.model_change) for b in pack.branches] if pack else [(slice(None), model_change)]
+        with (
+            self.fields.altered(model_change.fields),
+            self.rotary.altered(spans),
+            self.blocks.altered(spans, model_change.swapped),
+            attending_within(pack, self.architecture.text_model.config) if pack else nullcontext(),
+        ):
+            yield
+
+    def _states(self, tokens: list[int], pack: Pack | None) -> Any:
         """The output layer's input for each token, or the logits if that layer cannot be taken apart."""
         inputs = {"input_ids": torch.tensor([tokens], device=self.placement.device), "use_cache": False}
-        with ExitStack() as changes:
-            spans = [(branch.own, branch.model_change) for branch in pack.branches] if pack else []
-            changes.enter_context(self.rotary.altered(spans or [(slice(None), model_change)]))
-            if rounding:
-                changes.enter_context(rounding.applied(self.architecture))
-            if pack:
-                changes.enter_context(attending_within(pack, self.architecture.text_model.config))
-                inputs["position_ids"] = torch.tensor([pack.positions], device=self.placement.device)
-            return self._head.input_of(self.model, inputs) if self._head else self.model(**inputs).logits[0]
+        if pack:
+            inputs["position_ids"] = torch.tensor([pack.positions], device=self.placement.device)
+        return self._head.input_of(self.model, inputs) if self._head else self.model(**inputs).logits[0]
 
     def _summarise(
         self, states: Any, slots: list[int], picks: list[int], whole: bool, rounding: Rounding | None
@@ -142,7 +204,7 @@ class Reference:
         tokens = tuple(self.vocabulary_size * step // 13 for step in range(1, 13))
         job = (Replay(tokens[:3], tokens[3:8]), ModelChange())
         neighbour = (Replay((*tokens[:2], 0), tokens[8:]), ModelChange())
-        with torch.inference_mode(), tf32(on=False), self.rotary.noting_calls():
+        with torch.inference_mode(), tf32(on=False), self.rotary.noting_calls(), self.blocks.noting_calls():
             ids = torch.tensor([tokens[:8]], device=self.placement.device)
             plain = self.model(input_ids=ids, use_cache=False).logits[0, 2:]
         if not plain.isfinite().all():
@@ -166,6 +228,12 @@ class Reference:
 def _tokens(batch: list[Job], pack: Pack | None) -> list[int]:
     first, _ = batch[0]
     return pack.tokens if pack else list(first.prompt + first.output)
+
+
+def _slots(jobs: list[Job], pack: Pack | None) -> list[int]:
+    """Where the rows of their scores lie in the pass."""
+    paths = (pack.add(r.prompt + r.output, change) if pack else range(len(r.prompt + r.output)) for r, change in jobs)
+    return [slot for (replay, _), path in zip(jobs, paths, strict=True) for slot in path[len(replay.prompt) - 1 :]]
 
 
 def _scores(replay: Replay, fields: dict[str, Any]) -> Scores:

@@ -27,7 +27,7 @@ def round_in_blocks(values: torch.Tensor, bits: int) -> torch.Tensor:
     return (blocks / step).round_().mul_(step).flatten(-2)[..., :width]
 
 
-def _round_to_fp8(values: torch.Tensor) -> torch.Tensor:
+def round_to_fp8(values: torch.Tensor) -> torch.Tensor:
     mantissa, exponent = torch.frexp(values)
     return torch.ldexp((mantissa * 16).round() / 16, exponent)
 
@@ -57,11 +57,11 @@ class Rounding:
         if self.precision.isdigit() and self._float is None:
             bits = max(int(self.precision), _FINEST_NEEDED_HEAD_BITS if is_head else 0)
             return _in_float32(partial(round_in_blocks, bits=bits), values)
-        return _in_float32(_round_to_fp8 if self.precision == "fp8" and not is_head else self.result, values)
+        return _in_float32(round_to_fp8 if self.precision == "fp8" and not is_head else self.result, values)
 
     def operand(self, values: torch.Tensor) -> torch.Tensor:
         if self.precision == "fp8":
-            return _in_float32(_round_to_fp8, values)
+            return _in_float32(round_to_fp8, values)
         rounds = self._float is None and self.precision != UNROUNDED
         return _in_float32(partial(round_in_blocks, bits=8), values) if rounds else values
 

@@ -7,7 +7,7 @@ import torch
 
 from gencheck.records.scores import NO_TOKEN
 
-TOP = 24
+TOP = 32
 TOP_WHEN_SAMPLED = 128
 _GROUP = 64
 _TAIL_BINS, _TAIL_BIN_WIDTH = 40, 0.5

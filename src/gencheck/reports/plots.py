@@ -103,6 +103,16 @@ def parameter_fit(finding: Finding) -> Plot | None:
     return _plot(plot, {"gain": curve}, marks, logarithmic=min(value for value, _ in curve) > 0)
 
 
+def by_layer(finding: Finding) -> Plot | None:
+    lines = {part: list(enumerate(shares)) for part, shares in finding.evidence.by_layer.items() if shares}
+    if not lines:
+        return None
+    named = [finding.params.get(key) for key in ("layer", "other_layer")]
+    marks = {f"layer {layer}": layer for layer in named if isinstance(layer, int)}
+    caption = "The share of the disagreement that a change to each block would explain, before it was tried."
+    return _plot(Plot("Evidence by layer", caption, "layer"), lines, marks)  # type: ignore[arg-type]
+
+
 def noise_bars(noise: Noise) -> list[Bar]:
     values = {describe_precision(name): noise.expected[name] for name in ("bf16", "8", "4") if name in noise.expected}
     values |= {"the limit here": noise.limit, "this engine": noise.measured}

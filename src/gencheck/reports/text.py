@@ -138,9 +138,13 @@ def noise_line(run: Run) -> str:
         return ""
     remaining = "" if noise.under_causes is None else f", and {noise.under_causes:.3f} under the causes named"
     looks = noise.looks_like if noise.looks_like.startswith("worse") else describe_precision(noise.looks_like)
+    source = f" The mismatch of its logprobs is {noise.mismatch:.3f}." if noise.mismatch else ""
+    if noise.why_no_logprobs:
+        source = f" Logprobs were not used, since {noise.why_no_logprobs}."
     return (
         f"{noise.measured:.3f} logits{remaining} (limit {noise.limit:.3f}, for {describe_precision(noise.limit_for)}), "
         f"which looks like {looks}. {noise.agreement:.1%} of {noise.tokens:,} tokens are the reference's first choice."
+        + source
     )
 
 

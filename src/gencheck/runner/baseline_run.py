@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import PurePath
 
+from gencheck.causes.search import Diagnosis
 from gencheck.checks import baseline, main_probes
 from gencheck.checks.base import Check, Judgement, Skip
 from gencheck.checks.prober import Probe, Prober
@@ -15,8 +16,10 @@ from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
 from gencheck.records.request import Request, Settings
+from gencheck.runner import main_rounds
 from gencheck.scorers.baseline import BaselineScorer
 from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.logprobs import has_rivals
 from gencheck.stats.noise import excess_nats
 
 MOST_ROUNDS, MOST_SCRIPT_ROUNDS, MOST_LAUNCHES = 16, 3, 24
@@ -39,7 +42,7 @@ def _bare_name(model: str) -> str:
 
 class BaselineRun:
     own_checks = (baseline.CHECK,)
-    card = None
+    card, is_first_round = None, False
 
     def __init__(self, file: str, model: str | None, precision: Precision | None) -> None:
         self.file, self.baseline, self.precision = file, load_baseline(file), precision
@@ -86,6 +89,9 @@ class BaselineRun:
             if not any(exchange.answered for exchange in made) or self._has_seen_enough(prober, turn):
                 return
 
+    def ask_more(self, prober: Prober, diagnosis: Diagnosis) -> None:
+        """`ask` has gone through all its rounds."""
+
     def _has_seen_enough(self, prober: Prober, turn: int) -> bool:
         inputs = self.inputs(prober).calibrated(self.precision)
         if turn == 0:
@@ -95,7 +101,7 @@ class BaselineRun:
     def _send(self, prober: Prober, probes: list[Probe]) -> list[Exchange]:
         made = []
         try:
-            for probe, exchange in zip(probes, prober.send(main_probes.NAME, probes), strict=True):
+            for probe, exchange in zip(probes, self._replies(prober, probes), strict=True):
                 if exchange.request.messages == probe.request.messages:
                     made.append(exchange)
                 else:  # The server turned out to take chats only, and got a raw prompt as one.
@@ -105,6 +111,14 @@ class BaselineRun:
         for probe in probes:  # A start that failed is not tried again.
             self._reached[probe.notes["path"]].add(probe.notes["row"])
         return made
+
+    def _replies(self, prober: Prober, probes: list[Probe]) -> list[Exchange]:
+        first = []
+        if self.baseline.has_rivals and not prober.exchanges and not prober.info.slow_to_launch:
+            first = [main_rounds.send_asking_for_logprobs(prober, probes[0], len(probes) - 1)]
+        rest = probes[len(first) :]
+        gives_them = any(map(has_rivals, prober.exchanges))
+        return first + prober.send(main_probes.NAME, list(map(main_rounds.with_logprobs, rest)) if gives_them else rest)
 
     def _mark_rows_reached(self, exchanges: list[Exchange]) -> None:
         """A row that two replies pass through counts for the first alone."""
@@ -156,7 +170,8 @@ class BaselineRun:
             request.prompt = (path.prompt or "") + self._scorer.text(prefix)
             if (row or not prober.info.can("prompt")) and path.prompt_ids and prober.info.can("prompt_ids"):
                 request.prompt_ids = path.prompt_ids + prefix
-        return Probe(path.name, request, {"path": index, "row": row})
+        is_closed = {"closed": True} if self.baseline.ends(path) else {}
+        return Probe(path.name, request, {"path": index, "row": row} | is_closed)
 
     def _require_the_same_tokenizer(self, exchanges: list[Exchange]) -> None:
         """Judged on plain prompts, where a template or a BOS token cannot be what differs."""

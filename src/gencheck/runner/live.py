@@ -100,7 +100,12 @@ def _ask_and_judge(
     with prober.until_lost():
         kind.ask(prober)
 
-    diagnosis = calibrate(kind.inputs(prober), criteria, listener)
+    diagnosis = calibrate(kind.inputs(prober), criteria, listener, is_last_round=not kind.is_first_round)
+    asked = len(prober.exchanges)
+    with prober.until_lost():
+        kind.ask_more(prober, diagnosis)
+    if len(prober.exchanges) > asked:
+        diagnosis = calibrate(kind.inputs(prober), criteria, listener)
     with prober.until_lost():
         fixes.send_neutral_penalty(prober, diagnosis)
     diagnosis = fixes.with_penalty_settled(diagnosis, prober.exchanges)

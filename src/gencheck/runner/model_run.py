@@ -2,28 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 
-from gencheck.checks import main_probes, own_requests, text
+from gencheck.causes.search import Diagnosis
+from gencheck.checks import main_probes, own_requests, text, weights
 from gencheck.checks.base import Check, Judgement, Skip
-from gencheck.checks.prober import Prober
+from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.table import named
 from gencheck.engines.transport import is_on_this_machine
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import NEEDS_MODEL, Criteria
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import OWN_CASE
+from gencheck.runner import main_rounds
 from gencheck.runner.own_prompts import OwnPrompts
 from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.logprobs import has_rivals
 
-_BEFORE_STOPPING_EARLY, _WATCHED = 8, 16
+_BETWEEN_LOOKS, _BEFORE_GIVING_UP, _WATCHED = 2, 8, 16
 
 
 class ModelRun:
     chat_probes = None
+    is_first_round = False
 
     def __init__(self, loader: ScorerLoader, own: OwnPrompts, criteria: Criteria, *, collect_only: bool) -> None:
         self.loader, self.own, self.criteria, self.collect_only = loader, own, criteria, collect_only
         self.model_name, self.card = loader.source.model, loader.card
         self._announced: set[str] = set()
+        self._local_engine: EngineInfo | None = None
 
     @property
     def own_checks(self) -> Sequence[Check]:
@@ -31,12 +36,15 @@ class ModelRun:
 
     @property
     def weights_judgements(self) -> Mapping[str, Judgement]:
-        return self.loader.weights_judgements
+        if self.loader.weights_judgements or not self._local_engine or "constant-token" in self._announced:
+            return self.loader.weights_judgements
+        return weights.look_for_nan(self._local_engine)
 
     def start(self, engine: EngineInfo) -> None:
         if self.collect_only:
             return
-        self.loader.start(engine, is_engine_here=is_on_this_machine(engine.target))
+        self._local_engine = engine if is_on_this_machine(engine.target) else None
+        self.loader.start(engine, is_engine_here=bool(self._local_engine))
 
     def inputs(self, prober: Prober) -> JudgeInput:
         return self.loader.inputs(prober.exchanges, prober.info)
@@ -56,25 +64,45 @@ class ModelRun:
             prober.after_reply = lambda: None
 
     def _ask_built_in(self, prober: Prober) -> None:
-        probes, only = (
-            main_probes.probes(self.card, prober.plan.seed, prober.info, deep=prober.deep),
-            self.criteria.only,
-        )
+        probes = main_probes.probes(self.card, prober.plan.seed, prober.info, deep=prober.deep)
+        if prober.info.slow_to_launch or not (self.card or self.collect_only):
+            self._send_all(prober, probes)
+            return
+        first = main_rounds.longest_open(probes)
+        others = [probe for probe in probes if probe is not first]
+        has_logprobs = has_rivals(main_rounds.send_asking_for_logprobs(prober, first, len(others)))
+        if has_logprobs and prober.plan.stops_early and self.card and not self._looks_constant(prober):
+            self.is_first_round = True
+            main_rounds.send_first_round(prober, others)
+        else:
+            self._send_all(prober, list(map(main_rounds.with_logprobs, others)) if has_logprobs else others)
+
+    def _send_all(self, prober: Prober, probes: list[Probe]) -> None:
+        only = self.criteria.only
         if only and all(check.depth != "quick" for check in named(only)):  # They then serve only to calibrate.
             probes = probes[: len(probes) // 2 + 1]
-        first = len(probes) if prober.info.slow_to_launch else _BEFORE_STOPPING_EARLY
-        prober.send(main_probes.NAME, probes[:first], to_follow=len(probes[first:]))
-        prober.require_an_answer()
-        if not self._writes_one_token_for_ever(prober):
-            prober.send(main_probes.NAME, probes[first:])
+        while probes:
+            size = len(probes) if prober.info.slow_to_launch else _BETWEEN_LOOKS
+            prober.send(main_probes.NAME, probes[:size], to_follow=len(probes := probes[size:]))
+            if len(prober.exchanges) >= _BEFORE_GIVING_UP or not probes:
+                prober.require_an_answer()
+            if self._writes_one_token_for_ever(prober):
+                return
+
+    def ask_more(self, prober: Prober, diagnosis: Diagnosis) -> None:
+        if self.is_first_round:
+            main_rounds.send_second_round(prober, diagnosis)
+
+    def _looks_constant(self, prober: Prober) -> bool:
+        defect = text.defect_in(prober.exchanges[-1])
+        return bool(defect and defect.id == "constant-token")
 
     def _writes_one_token_for_ever(self, prober: Prober) -> bool:
         """More requests would then add nothing, unless the model itself does the same."""
         if self.collect_only or "constant-token" not in self._announced:
             return False
         inputs = self.inputs(prober)
-        findings = text.judge(inputs.calibrated(self.criteria.precision) if inputs.scorer else inputs).findings
-        return any(finding.severity == "error" for finding in findings)
+        return text.writes_one_token(inputs.calibrated(self.criteria.precision) if inputs.scorer else inputs)
 
     def _watch(self, prober: Prober) -> None:
         self.loader.catch_up(prober.exchanges)

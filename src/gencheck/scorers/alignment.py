@@ -32,6 +32,8 @@ class AlignedReply:
     """Rows with a space that the text lacks. It is a guess, from what the model writes after the declared prompt."""
     known_until: int | None = None
     settled_until: int = 0
+    is_split_known: bool = False
+    """The engine's logprobs list the tokens, all but the special ones."""
     why_partial: str | None = None
     """The ledger's reason, if only its start can be replayed."""
 
@@ -79,6 +81,8 @@ class Aligner:
                 may_hide = reading.spare_tokens is None or reading.spare_tokens > 0
                 if may_hide and (reading.spare_tokens or self._cost(scores, row) > 2 * _WORTH_A_REPLAY):
                     return row, (*output[:row], best, *output[row:])
+                continue
+            if reading.is_split_known:
                 continue
             rest, wanted = b"".join(map(piece, output[row:])), piece(best)
             if not b"".join(map(piece, output[:row])).strip() and not rest.startswith(wanted):

@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from gencheck.model.card import ModelCard
 from gencheck.records.chat_format import ChatFormat
 from gencheck.records.exchange import Exchange
-from gencheck.records.scores import Scores
+from gencheck.records.scores import BlockChange, DeclaredField, Floats, Ints, Scores
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.scorers.logprobs import has_rivals, table_of, with_logprobs, without_penalised
+from gencheck.stats.mismatch import with_factor
 from gencheck.stats.penalties import as_requested
+from gencheck.stats.ranking import Directions
 
 _LOOP_CONTEXT = 6
 
@@ -21,11 +24,14 @@ class Scorer(ABC):
     card: ModelCard | None = None
     is_chat_model: bool = True
     has_experts: bool = False
+    parameters: int = 1
     uses_engines_weights: bool = False
     has_logits: bool = True
     """False for logprobs of the top tokens only, which say too little to estimate a sampler or a penalty."""
     scores_any_text: bool = True
     """False for a baseline, which knows nothing beyond a fork."""
+    block_changes: Sequence[BlockChange] = ()
+    """Those that it can make."""
 
     @property
     def chat_format(self) -> ChatFormat | None:
@@ -33,6 +39,9 @@ class Scorer(ABC):
 
     @abstractmethod
     def piece(self, token: int) -> bytes: ...
+
+    @abstractmethod
+    def id_printed_as(self, text: str) -> int | None: ...
 
     @abstractmethod
     def can(self, hypothesis: Hypothesis) -> bool: ...
@@ -49,12 +58,43 @@ class Scorer(ABC):
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
         """The τ that a healthy engine would show at this precision."""
 
+    def added_noise(
+        self, change: Hypothesis, exchanges: Sequence[Exchange], under: Hypothesis = NO_FAULT
+    ) -> float | None:
+        """The τ that an engine would show for this change alone. None if it cannot be simulated."""
+        return None
+
+    def config_fields(self) -> Sequence[DeclaredField]:
+        return ()
+
+    def slopes(
+        self,
+        exchanges: Sequence[Exchange],
+        hypothesis: Hypothesis,
+        directions: Sequence[Directions],
+        changes: Sequence[BlockChange],
+    ) -> Floats | None:
+        """[direction, change, token], from a backward pass. None if there is none."""
+        return None
+
     def own_noise(self, exchanges: Sequence[Exchange]) -> float:
         """The τ that the reference's own rounding adds."""
         return 0.0
 
-    def forget(self) -> None:  # noqa: B027 - only a scorer that remembers has anything to do
+    def forget(self) -> None:
         """Drops remembered scores, so that a long audit keeps its memory flat."""
+        self._tables.clear()
+
+    @cached_property
+    def _tables(self) -> dict[object, tuple[Ints, Floats]]:
+        return {}
+
+    def _with_logprobs(self, scores: Scores, exchange: Exchange) -> Scores:
+        if not has_rivals(exchange):
+            return scores
+        if (key := (exchange.content, scores.tokens.tobytes())) not in self._tables:
+            self._tables[key] = table_of(exchange.reply.logprobs or (), scores, self.id_printed_as)
+        return with_logprobs(scores, exchange, self._tables[key])
 
     def score(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis = NO_FAULT) -> list[Scores | None]:
         return self.score_under(exchanges, [hypothesis])[0]
@@ -63,7 +103,7 @@ class Scorer(ABC):
         """Several hypotheses share their passes over the weights."""
         return [
             [
-                scores and _penalised(scores, exchange, hypothesis)
+                scores and with_factor(_penalised(scores, exchange, hypothesis), hypothesis.logprob_factor)
                 for scores, exchange in zip(row, exchanges, strict=True)
             ]
             for row, hypothesis in zip(self.logits(exchanges, hypotheses), hypotheses, strict=True)
@@ -93,9 +133,11 @@ def _repeated_rows(output: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _penalised(scores: Scores, exchange: Exchange, hypothesis: Hypothesis) -> Scores:
-    settings, hidden = exchange.request.settings, hypothesis.hidden_penalty
+    settings, hidden, raw = exchange.request.settings, hypothesis.hidden_penalty, scores
     if hidden:
         name = next((n for n in ("presence_penalty", "frequency_penalty") if getattr(hidden, n)), "repetition_penalty")
         if hypothesis.penalty_is_forced or getattr(settings, name) is None:
             scores = hidden.applied(scores)
-    return as_requested(scores, settings) if settings.penalised and hypothesis.obeys_penalties else scores
+    if settings.penalised and hypothesis.obeys_penalties:
+        scores = as_requested(scores, settings)
+    return scores if scores is raw else without_penalised(raw, scores)

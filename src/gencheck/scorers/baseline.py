@@ -1,6 +1,7 @@
 """Scores from a baseline. A reply is scored along the recorded path, up to and including its first fork."""
 
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,6 +32,7 @@ class BaselineScorer(Scorer):
         self.is_chat_model, self.has_experts = baseline.is_chat_model, baseline.has_experts
         self.has_logits = baseline.has_real_ids
         self._pieces = {token: text.encode("latin-1", "replace") for token, text in baseline.pieces.items()}
+        self._ids = {piece: token for token, piece in self._pieces.items()}
         self._scored: dict[object, Scores | None] = {}
 
     @property
@@ -39,6 +41,11 @@ class BaselineScorer(Scorer):
 
     def piece(self, token: int) -> bytes:
         return self._pieces.get(token, "…".encode())
+
+    def id_printed_as(self, text: str) -> int | None:
+        """Text that the baseline lacks is some token outside its rows."""
+        piece, is_whole = text.encode("utf-8", "replace"), text and "\ufffd" not in text
+        return self._ids.get(piece, -2 - zlib.crc32(piece)) if is_whole else None
 
     def can(self, hypothesis: Hypothesis) -> bool:
         return hypothesis.model_change == ModelChange() and not hypothesis.edits and not hypothesis.slot
@@ -74,7 +81,8 @@ class BaselineScorer(Scorer):
     def _scores(self, exchange: Exchange) -> Scores | None:
         key = exchange.content, exchange.notes.get("path"), exchange.notes.get("row")
         if key not in self._scored:
-            self._scored[key] = self._follow(exchange)
+            scores = self._follow(exchange)
+            self._scored[key] = scores and self._with_logprobs(scores, exchange)
         return self._scored[key]
 
     def _under(self, exchange: Exchange, cause: str | None) -> Scores | None:
@@ -91,6 +99,9 @@ class BaselineScorer(Scorer):
         logits = scores.top_logits + np.pad(shifts, unknown, constant_values=-20)
         is_chosen = (scores.top_ids == scores.tokens[:, None])[:, : shifts.shape[1]]
         chosen = (logits[:, : shifts.shape[1]] * is_chosen).sum(axis=1)
+        if scores.logprobs is not None and scores.logprob_ids is not None:
+            is_shifted = (scores.logprob_ids[:, :, None] == scores.top_ids[:, None, : shifts.shape[1]]).any(axis=2)
+            scores = replace(scores, logprobs=np.where(is_shifted, scores.logprobs, np.nan))
         return scores.with_logits(logits, np.where(is_chosen.any(axis=1), chosen, scores.chosen)).only(
             is_chosen.any(axis=1)
         )

@@ -30,11 +30,20 @@ class Hypothesis:
     slot: WrongSlot | None = None
     recorded: str | None = None
     """One of a baseline's own causes."""
+    logprob_factor: float = 1.0
+    """The engine's logprobs are the model's divided by this."""
+    cache: ModelChange = field(default_factory=ModelChange)
+    cache_noise: float = 0.0
+    """A quantised KV cache, and the noise that it adds. It cannot be replayed exactly, so it is only allowed for."""
 
     def __add__(self, other: "Hypothesis") -> "Hypothesis":
         """Both at once. Where they differ on one value, the second holds."""
         edits = tuple(sorted((*self.edits, *other.edits), key=lambda edit: edit.stage))
-        return _overlaid(self, other).but(model_change=_overlaid(self.model_change, other.model_change), edits=edits)
+        ours, theirs = self.model_change, other.model_change
+        change = replace(
+            _overlaid(ours, theirs), blocks=ours.blocks + theirs.blocks, fields=ours.fields + theirs.fields
+        )
+        return _overlaid(self, other).but(model_change=change, edits=edits)
 
     def but(self, **changes: Any) -> "Hypothesis":
         return replace(self, **changes)

@@ -1,9 +1,11 @@
 """What judges read: the exchanges, their scores, and the calibration. Nothing here changes once it is made."""
 
 import codecs
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +19,19 @@ from gencheck.records.precision import Precision
 from gencheck.records.scores import NO_TOKEN, Scores
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.calibration import Calibration, simulate_limits
+from gencheck.scorers.honesty import why_unusable
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.prompt_edits import with_edits
 from gencheck.stats.budget import Budget, Level
-from gencheck.stats.noise import Choices, excess_nats, outlier_chance
-from gencheck.stats.thresholds import DATE_TOKENS, PROMPT_VARIATION_NATS
+from gencheck.stats.mismatch import NOISE_PER_MISMATCH, Mismatch, Residuals, mismatch_of
+from gencheck.stats.noise import Choices, break_point, excess_nats, outlier_chance
+from gencheck.stats.thresholds import BREAK_RATIO, DATE_TOKENS, PROMPT_VARIATION_NATS
 
 Scored = tuple[Exchange, Scores]
 
 _CONTEXT_CHARACTERS = 120
+_ORDINARY_SURPRISE, _MOST_SURPRISE = 0.5, 4  # Margins, in multiples of the limit.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
@@ -68,13 +74,27 @@ class JudgeInput:
     def calibrated(self, promised: Precision | None) -> "JudgeInput":
         """With the limits simulated and the noise measured, for a model without a fault."""
         greedy = [exchange for exchange, _ in self.scored(self.greedy)]
-        limits = simulate_limits(self.reference, greedy or self.main_replies, promised, self.engine.precision)
+        replies = distinct(self.main_replies)
+        mismatch = why_unusable([(e, self.reference.noise_rows(s)) for e, s in self.scored(replies)])
+        limits = simulate_limits(
+            self.reference,
+            greedy or self.main_replies,
+            promised,
+            self.engine.precision,
+            mismatch or mismatch_of(self.noise_rows(replies)),
+        )
         return replace(self, _calibration=limits).under(NO_FAULT)
 
     def under(self, hypothesis: Hypothesis, excluded: frozenset[str] = frozenset()) -> "JudgeInput":
         """With the same limits, and the noise that these causes leave."""
-        other = replace(self, _calibration=replace(self.calibration, hypothesis=hypothesis, excluded=excluded))
-        return replace(other, _calibration=other.calibration.measured_on(other.choices(other.greedy)))
+        other = replace(
+            self, _calibration=replace(self.calibration, hypothesis=hypothesis, excluded=excluded, sensitivity=1)
+        )
+        measured = other.calibration.measured_on(other.choices(other.greedy), other.mismatch(other.measured))
+        return replace(other, _calibration=measured.allowing_for_its_causes(self.reference, other.measured))
+
+    def knowing(self, **facts: Any) -> "JudgeInput":
+        return replace(self, _calibration=replace(self.calibration, **facts))
 
     def with_exchanges(self, exchanges: Sequence[Exchange]) -> "JudgeInput":
         """Other replies of the same engine, under the same calibration."""
@@ -105,6 +125,13 @@ class JudgeInput:
         """Each different greedy reply once."""
         return distinct([e for e in self.main_replies if e.greedy and e.id not in self.excluded])
 
+    @cached_property
+    def measured(self) -> list[Exchange]:
+        """Those on which the noise is measured. With logprobs, sampled replies serve too."""
+        if not self.calibration.uses_logprobs:
+            return self.greedy
+        return distinct([e for e in self.main_replies if (e.greedy or has_rivals(e)) and e.id not in self.excluded])
+
     def scored(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> list[Scored]:
         scores = self.scorer.score(exchanges, hypothesis or self.hypothesis) if self.scorer else []
         return [(e, s) for e, s in zip(exchanges, scores, strict=False) if s and e.id not in self.excluded]
@@ -113,14 +140,41 @@ class JudgeInput:
         return next((scores for _, scores in self.scored([exchange], hypothesis)), None)
 
     def choices(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> Choices:
-        return Choices.of([self.reference.noise_rows(scores) for _, scores in self.scored(exchanges, hypothesis)])
+        return Choices.of(self.noise_rows(exchanges, hypothesis))
+
+    def noise_rows(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> list[Scores]:
+        return [self.reference.noise_rows(scores) for _, scores in self.scored(exchanges, hypothesis)]
+
+    def mismatch(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> Mismatch:
+        """Empty if logprobs are not used."""
+        return mismatch_of(self.noise_rows(exchanges, hypothesis) if self.calibration.uses_logprobs else ())
+
+    def noise_of(self, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> float:
+        mismatch = self.mismatch(exchanges, hypothesis)
+        choosing = [exchange for exchange in exchanges if exchange.greedy or not len(mismatch)]
+        return self.calibration.noise_of(self.choices(choosing, hypothesis), mismatch)
+
+    def break_point(self, exchanges: Sequence[Exchange]) -> int | None:
+        """The position from which the noise is over its limit, if it is clearly lower before."""
+        replies, limit = self.noise_rows(exchanges), self.calibration.warn_at
+        if self.calibration.uses_logprobs:
+            residuals = [Residuals.of(scores) for scores in replies]
+            positions = [len(s.prompt) + np.flatnonzero(r.rows) for s, r in zip(replies, residuals, strict=True)]
+            sizes, ordinary = Mismatch.of(residuals).logarithms, math.log(limit / NOISE_PER_MISMATCH)
+            if len(sizes):
+                return break_point(np.concatenate(positions), sizes, ordinary, math.log(BREAK_RATIO))
+        positions = [np.zeros(0, int), *(len(s.prompt) + np.flatnonzero(s.usable) for s in replies)]
+        surprise = np.minimum(Choices.of(replies).margins / limit, _MOST_SURPRISE)
+        return break_point(np.concatenate(positions), surprise, _ORDINARY_SURPRISE, _ORDINARY_SURPRISE)
 
     def exceeds_noise(self, exchanges: Sequence[Exchange], level: Level, hypothesis: Hypothesis | None = None) -> bool:
         """Whether these greedy replies differ from the reference by more than the engine's own noise explains."""
         choices, calibration, each = self.choices(distinct(exchanges), hypothesis), self.calibration, level.shared_by(2)
         if outlier_chance(choices, calibration.decisive_margin, calibration.outlier_rate) < each.p_value:
             return True
-        return excess_nats(choices, calibration.tolerance, spare_a_reply=False) > each.nats + PROMPT_VARIATION_NATS
+        by_tokens = excess_nats(choices, calibration.tolerance, spare_a_reply=False)
+        by_logprobs = self.mismatch(distinct(exchanges), hypothesis).excess_nats(calibration.tolerance)
+        return max(by_tokens, by_logprobs) > each.nats + PROMPT_VARIATION_NATS
 
     def spot(self, exchange: Exchange, scores: Scores, row: int) -> Spot:
         piece, output, best = self.reference.piece, scores.output, int(scores.top_ids[row, 0])

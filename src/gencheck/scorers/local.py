@@ -12,14 +12,15 @@ from gencheck.model.hub import quieten_libraries
 from gencheck.model.quantisation import quantisation_in
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.events import Listener
-from gencheck.records.exchange import Reply
+from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.precision import Precision, precision_of_bits, precision_of_dtype
 from gencheck.records.request import Request
-from gencheck.records.scores import UNROUNDED, Job, ModelChange, Scores
+from gencheck.records.scores import UNROUNDED, BlockChange, DeclaredField, Floats, Job, ModelChange, Scores
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.sampler import pick_token
-from gencheck.scorers.hypothesis import changed_model
+from gencheck.scorers.hypothesis import Hypothesis, changed_model
 from gencheck.scorers.replaying import ReplayScorer
+from gencheck.stats.ranking import Directions
 
 if TYPE_CHECKING:
     from gencheck.reference.replay import Reference
@@ -67,6 +68,21 @@ class LocalScorer(ReplayScorer):
         self.has_experts |= bool(reference.architecture.experts)
         if precision_of_dtype(reference.placement.dtype) != "32":
             self.unrounded = changed_model(rounding=UNROUNDED)
+        self.block_changes, self.parameters = reference.blocks.changes, reference.parameters
+
+    def config_fields(self) -> Sequence[DeclaredField]:
+        return self.reference.fields.declared
+
+    def slopes(
+        self,
+        exchanges: Sequence[Exchange],
+        hypothesis: Hypothesis,
+        directions: Sequence[Directions],
+        changes: Sequence[BlockChange],
+    ) -> Floats | None:
+        readings = zip(exchanges, self._read(exchanges), strict=True)
+        jobs = [self._jobs(exchange, reading, hypothesis)[0] for exchange, reading in readings if reading]
+        return self.reference.slopes(jobs, [d.ids for d in directions], [d.weights for d in directions], changes)
 
     def greedy_paths(self, requests: Sequence[Request], length: int, beyond: int) -> list[tuple[list[int], list[int]]]:
         """The reference's own replies, each with its end token, and what it would write after that token."""

@@ -16,13 +16,15 @@ from gencheck.records.scores import Job, ModelChange, Replay, Scores
 from gencheck.scorers.alignment import AlignedReply, Aligner
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, WrongSlot, changed_model
+from gencheck.scorers.logprobs import tokens_listed
 from gencheck.scorers.prompt_edits import has_engines_prompt, with_edits
 from gencheck.scorers.written_text import has_markup, leave_out_guesses, written_text
+from gencheck.stats.mismatch import mismatch_of
 from gencheck.stats.noise import noise_between
-from gencheck.stats.thresholds import UNSIMULATED_NOISE
+from gencheck.stats.thresholds import FEWEST_TOKENS, UNSIMULATED_NOISE
 
 MAX_REPLAYED_TOKENS = 32_768
-_SIMULATED_TOKENS = 360
+_SIMULATED_TOKENS = 130, 360  # Half of them, within these bounds.
 _END_OF_A_PROMPT = 32  # Tokens. They show whether it opens the reasoning.
 
 
@@ -52,10 +54,14 @@ class ReplayScorer(Scorer):
     def piece(self, token: int) -> bytes:
         return self.card.vocabulary.piece(token)
 
+    def id_printed_as(self, text: str) -> int | None:
+        return self.card.vocabulary.id_printed_as(text)
+
     def can(self, hypothesis: Hypothesis) -> bool:
         return self.backend.can(hypothesis.model_change)
 
     def forget(self) -> None:
+        super().forget()
         self._scores.clear()
         self._readings.clear()
 
@@ -71,13 +77,14 @@ class ReplayScorer(Scorer):
         self._run([job for plan in plans for jobs in plan for job in jobs])
         return [
             [
-                reading.restrict(self._assembled(jobs, hypothesis.slot), after_another_prompt=bool(hypothesis.edits))
-                if reading and jobs
-                else None
-                for reading, jobs in zip(readings, plan, strict=True)
+                self._with_logprobs(self._of_reading(reading, jobs, hypothesis), exchange) if reading and jobs else None
+                for exchange, reading, jobs in zip(exchanges, readings, plan, strict=True)
             ]
             for hypothesis, plan in zip(hypotheses, plans, strict=True)
         ]
+
+    def _of_reading(self, reading: AlignedReply, jobs: list[Job], hypothesis: Hypothesis) -> Scores:
+        return reading.restrict(self._assembled(jobs, hypothesis.slot), after_another_prompt=bool(hypothesis.edits))
 
     def why_not_scored(self, exchange: Exchange) -> str | None:
         if has_markup(exchange, self.card):  # Only the replay tells whether it was put back rightly.
@@ -86,26 +93,40 @@ class ReplayScorer(Scorer):
         return reading if isinstance(reading, str) else reading.why_partial
 
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
-        noise = self._noise_under(changed_model(rounding=precision), exchanges)
+        noise = self.added_noise(changed_model(rounding=precision), exchanges)
         return UNSIMULATED_NOISE[precision] if noise is None else noise
 
     def own_noise(self, exchanges: Sequence[Exchange]) -> float:
         parts = [self.expected_noise(precision, exchanges) for precision in self._own_precisions]
         if self.unrounded != NO_FAULT:
-            parts.append(self._noise_under(NO_FAULT, exchanges) or UNSIMULATED_NOISE["bf16"])
+            parts.append(self.added_noise(NO_FAULT, exchanges) or UNSIMULATED_NOISE["bf16"])
         return math.hypot(*parts)
 
-    def _noise_under(self, hypothesis: Hypothesis, exchanges: Sequence[Exchange]) -> float | None:
-        """Against float32 arithmetic, on some of the replies. None if they have no tokens to compare."""
+    def added_noise(
+        self, change: Hypothesis, exchanges: Sequence[Exchange], under: Hypothesis = NO_FAULT
+    ) -> float | None:
+        exact, rounded = self._simulated(change, exchanges, under) if self.can(change) else ([], [])
+        simulated = mismatch_of([s.as_answered_by(other) for s, other in zip(exact, rounded, strict=True)])
+        if len(simulated) >= FEWEST_TOKENS:
+            return simulated.noise
+        return noise_between(exact, rounded) if exact else None
+
+    def _simulated(
+        self, change: Hypothesis, exchanges: Sequence[Exchange], under: Hypothesis
+    ) -> tuple[list[Scores], list[Scores]]:
+        """Some of the replies in float32 arithmetic, and under the change. None if they have no tokens to compare."""
         scored = [(e, self.noise_rows(s)) for e, s in zip(exchanges, self.score(exchanges), strict=True) if s]
+        with_logprobs = [(e, scores) for e, scores in scored if scores.logprobs is not None]
+        scored = with_logprobs if len(mismatch_of([s for _, s in scored])) >= _SIMULATED_TOKENS[0] else scored
+        wanted = np.clip(sum(scores.usable.sum() for _, scores in scored) / 2, *_SIMULATED_TOKENS)
         sample: list[tuple[Exchange, Scores]] = []
         for exchange, scores in sorted(scored, key=lambda pair: -pair[1].usable.sum() / len(pair[1].prompt) ** 0.2):
-            if sum(kept.usable.sum() for _, kept in sample) < _SIMULATED_TOKENS:
+            if sum(kept.usable.sum() for _, kept in sample) < wanted:
                 sample.append((exchange, scores))
         if not any(scores.usable.any() for _, scores in sample):
-            return None
-        exact, rounded = self.logits([e for e, _ in sample], [self.unrounded, hypothesis])
-        return noise_between([self.noise_rows(s) for s in exact if s], [s for s in rounded if s])
+            return [], []
+        exact, rounded = self.logits([e for e, _ in sample], [under + self.unrounded, under + change])
+        return [self.noise_rows(s) for s in exact if s], [s for s in rounded if s]
 
     def _run(self, jobs: list[Job]) -> None:
         if missing := [job for job in dict.fromkeys(jobs) if job not in self._scores]:
@@ -175,7 +196,10 @@ class ReplayScorer(Scorer):
         text = "" if reply.token_ids else written_text(exchange, self.card, self.text(prompt[-_END_OF_A_PROMPT:]))
         if text is None:
             return "tool-call" if reply.calls else "reasoning-withheld"
-        output = tuple(reply.token_ids or vocabulary.encode_continuation(text))
+        listed = tokens_listed(exchange, self.id_printed_as)
+        listed = listed if self.text(listed) == text else [token for token in listed if token not in vocabulary.special]
+        is_listed = bool(listed) and self.text(listed) == text
+        output = tuple(reply.token_ids or (listed if is_listed else vocabulary.encode_continuation(text)))
         size = max(self.card.declared("vocab_size") or 0, vocabulary.size)
         if not all(0 <= token < size for token in prompt + output):
             return "unknown-ids"
@@ -185,6 +209,7 @@ class ReplayScorer(Scorer):
         reading = AlignedReply(replay, why_partial="too-long" if replay.output != output else None)
         if reply.token_ids:
             return reading
+        reading.is_split_known = is_listed
         spare = reply.completion_tokens - len(output) if reply.completion_tokens else None
         if spare and spare > 8 + len(output) / 4 and request.messages:  # The engine counts far more than it shows.
             if not reply.reasoning and self._reasons():

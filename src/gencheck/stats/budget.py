@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 
 WHOLE_RUN = 0.01
+ROUNDS_OF_PROBES = 2
+"""A run may stop after either, so a cause has two chances to be named falsely. The checks judge only once."""
 
 SHARES = {
     "cause": 0.003,
@@ -42,7 +44,7 @@ class Level:
 
 @dataclass(frozen=True)
 class Budget:
-    batches: int = 1
+    batches: float = 1
 
     def level(self, family: str, tests: int) -> Level:
         return Level(SHARES[family] / self.batches).shared_by(tests)

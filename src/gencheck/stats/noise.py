@@ -10,6 +10,7 @@ import numpy as np
 from gencheck.records.scores import Floats, Ints, Scores
 from gencheck.stats.budget import poisson_tail
 from gencheck.stats.search import maximise
+from gencheck.stats.thresholds import BREAK_NATS
 
 SMALLEST_SCALE, LARGEST_SCALE = 0.002, 20.0
 
@@ -20,7 +21,7 @@ _RIVALS = 12
 _CLOSE_CALL = 2.0
 _TIE = 1e-4
 _FEWEST_REPLIES_TO_SPARE_ONE = 4
-_TOKENS_BEFORE_A_BREAK, _SURPRISE_AFTER_A_BREAK = 16, 16
+_TOKENS_BESIDE_A_BREAK = 16
 
 
 @dataclass(frozen=True)
@@ -133,13 +134,17 @@ def noise_between(exact: Sequence[Scores], rounded: Sequence[Scores]) -> float:
     return float(np.sqrt(np.mean(trimmed**2) * 3) / math.pi)
 
 
-def break_point(positions: Ints, margins: Floats, scale: float) -> int | None:
-    """The position from which disagreement is large, if it is ordinary before."""
-    order = np.argsort(positions, kind="stable")
-    surprise = np.minimum(margins[order] / scale, 8) - 0.7
-    after = np.cumsum(surprise[::-1])[::-1]
-    start = int(np.argmax(after)) if len(after) else 0
-    is_sharp = (
-        start >= _TOKENS_BEFORE_A_BREAK and after[start] > _SURPRISE_AFTER_A_BREAK and surprise[:start].mean() < 0
-    )
-    return int(positions[order][start]) if is_sharp else None
+def break_point(positions: Ints, disagreement: Floats, ordinary: float, rise: float) -> int | None:
+    """The position from which the disagreement is more than `ordinary`, and higher by `rise` than before it."""
+    order, count = np.argsort(positions, kind="stable"), len(positions)
+    values, sizes = disagreement[order], np.arange(_TOKENS_BESIDE_A_BREAK, count - _TOKENS_BESIDE_A_BREAK + 1)
+    if not len(sizes := sizes[positions[order][sizes] > positions[order][sizes - 1]]):
+        return None
+    sums = np.cumsum(values)[sizes - 1]
+    before, after = sums / sizes, (values.sum() - sums) / (count - sizes)
+    explained = sizes * (count - sizes) / count * np.maximum(after - before, 0) ** 2
+    best = int(np.argmax(explained))
+    # Tokens before a break are judged by the spread after it: a few that happen to agree prove nothing.
+    variance = max(values[: sizes[best]].var(), values[sizes[best] :].var(), 1e-9)
+    is_sharp = before[best] < ordinary < after[best] and after[best] - before[best] > rise
+    return int(positions[order][sizes[best]]) if is_sharp and explained[best] / (2 * variance) > BREAK_NATS else None

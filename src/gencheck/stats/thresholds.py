@@ -20,12 +20,34 @@ FEWEST_FAILURES_IN_A_GROUP = 3
 HEADROOM = {"2": 1.35, "3": 1.35, "4": 1.35, "32": 2.6, "fp16": 2.6, "bf16": 2.6}
 USUAL_HEADROOM = 1.8
 """For 5 to 8 bits. Healthy Q8_0 shows 1.3 times its simulated noise."""
+MOST_SENSITIVITY = 6
+"""By which a named cause may raise the limit. Granite with half its experts is four times as sensitive to rounding."""
+CACHE_HEADROOM = 1.5
+"""For a quantised KV cache."""
+HEADROOM_WITH_LOGPROBS = {"8": 1.5}
+"""They measure it so much better. Healthy Q8_0 shows 0.9 to 1.1 times its simulated noise."""
 NOISE_FLOOR = 0.01
 """Logits. Two float32 kernels already differ by this."""
 RELATIVE_NOISE = {"32": 0.015, "fp16": 0.055, "bf16": 0.45, "8": 1.0, "6": 2.3, "5": 4.0, "4": 6.8, "3": 12.0}
 """Against 8-bit weights, as simulated on SmolLM2-135M. It only labels precisions that were not simulated."""
-UNSIMULATED_NOISE = {name: 0.14 * ratio for name, ratio in (RELATIVE_NOISE | {"fp8": 5, "7": 1.5, "2": 20}).items()}
+RELATIVE_NOISE_OF_RARER_PRECISIONS = {"fp8": 5.0, "7": 1.5, "2": 20.0}
+UNSIMULATED_NOISE = {
+    name: 0.14 * ratio for name, ratio in (RELATIVE_NOISE | RELATIVE_NOISE_OF_RARER_PRECISIONS).items()
+}
 """Logits. Where there are no weights to simulate with: 1.5 times what SmolLM2-135M shows."""
+
+# Logprobs.
+
+LEAST_SHARE_CHOSEN = 0.7
+"""Of greedy tokens, to be first in the engine's own logprobs. A strong penalty turns a quarter of them."""
+LEAST_NOISE_FOR_A_MISMATCH, DISHONEST_NATS = 0.25, 6
+"""Noise is over half the mismatch. Tokens that rule this share out, by so many nats, come from other logits."""
+FIRST_ROUND_TOKENS = 340
+"""The most that the first round of probes generates."""
+FAR_OVER_THE_LIMIT = 1.5
+"""In multiples of the limit. More logprobs would then add nothing."""
+BREAK_RATIO, BREAK_NATS = 2.0, 15
+"""To say "from position N": the disagreement after it over that before, and the evidence, all positions being tried."""
 
 # How many tokens it takes.
 
@@ -77,6 +99,22 @@ CLEAR_CAUSE_NATS = 100
 """With that fall, no later candidate needs to be waited for."""
 PARTIAL_CAUSE_NOISE_LEFT, APPROXIMATE_CAUSE_NOISE_LEFT = 0.55, 0.35
 """To be named although the noise stays over the limit."""
+LEAST_SHARE, LEAST_SHARE_OF_A_BLOCK = 0.1, 0.03
+"""Of the squared mismatch, to be confirmed with logprobs. Rounding leans towards one block less than towards RoPE."""
+LEAST_SHARE_ON_CHATS = 0.28
+"""For a block, without raw prompts. In a healthy 4-bit Granite, one explains 0.18 of the chats' mismatch."""
+WORTH_A_TRIAL_SHARE, LEAD_SHARE = 0.025, 0.04
+"""A block that seems to explain the first is replayed. One that then explains the second is worth more probes."""
+QUIET_RATIO = 1.1
+"""Of the noise that 8-bit weights give. Within it, no fault is large enough to be named, and none is looked for."""
+LEAST_GAIN_CHANGE, LEAST_EFFECT = 0.12, 0.015
+"""To name a block: how far its gain is from 1, and the noise that this makes, in logits. Kernels differ by less."""
+NOISE_LEFT_TO_STOP = 0.8
+"""A cause that leaves less needs neither more probes nor the slow candidates."""
+LEAST_LOGPROB_FACTOR = 0.05
+"""As a logarithm, beyond what the noise explains."""
+CACHE_LEAD, CACHE_NATS = 0.05, 7
+"""By which the engine's errors correlate more with one KV cache's than with another layout's, and the evidence."""
 WORTH_CONFIRMING_NATS = 2.0
 """On the replies on which a candidate was chosen."""
 ROUNDING_GAIN_FACTOR = 1.5

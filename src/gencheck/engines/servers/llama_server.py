@@ -39,6 +39,11 @@ _REMEDIES = {
     "if it has no such flag, correct rope.freq_base in the GGUF file.",
     "rope-scale": "Start llama-server without --rope-scale, --rope-freq-scale and --rope-scaling; "
     "if it has none of them, correct the rope.scaling keys in the GGUF file.",
+    "config-field": "Start llama-server with --override-kv {gguf_key}={gguf_value} and no other value for that key; "
+    "if that cures it, correct the key in the GGUF file.",
+    "layer": "Compare the tensors blk.{layer}.* with gencheck lint FILE.gguf --model MODEL. If they are sound, "
+    "try llama-server with -ngl 0 and -fa off.",
+    "kv-cache": "If the quality matters more than the memory, start llama-server without -ctk and -ctv.",
     "bos": "Correct tokenizer.ggml.add_bos_token in the GGUF file, or start llama-server with "
     "--override-kv tokenizer.ggml.add_bos_token=bool:{should_add}.",
     "chat-template": "Start llama-server with --jinja and without --chat-template; if the GGUF file's own template "

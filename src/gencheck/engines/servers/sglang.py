@@ -1,6 +1,7 @@
 """SGLang: its own route for raw prompts, and the OpenAI routes."""
 
 import json
+from itertools import zip_longest
 from typing import Any
 
 from gencheck.engines.server import same_names, translated
@@ -9,7 +10,7 @@ from gencheck.engines.servers.openai import OPENAI_FEATURES, TOOL_FEATURES, Open
 from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
 from gencheck.readers.openai_reply import finish_reason, token_logprob
-from gencheck.records.engine_info import EngineInfo
+from gencheck.records.engine_info import EngineInfo, kv_cache_of
 from gencheck.records.exchange import Reply
 from gencheck.records.precision import precision_of_dtype, precision_of_scheme
 from gencheck.records.request import NEUTRAL, Request
@@ -27,6 +28,9 @@ _REMEDIES = {
     "config.json has rope_theta {declared:.0f}.",
     "rope-scale": "Start SGLang without RoPE scaling in --json-model-override-args, and compare the served "
     "config.json with the model's.",
+    "config-field": "Start SGLang with --json-model-override-args '{{\"{field}\": {as_json}}}' and no other "
+    "value for it. If that does not cure it, this version does not read the field.",
+    "kv-cache": "If the quality matters more than the memory, start SGLang with --kv-cache-dtype auto.",
     "bos": 'Send the prompt as "input_ids", to which nothing is added.',
     "chat-template": "Start SGLang without --chat-template, or with the model's own.",
     "tokenizer": "Start SGLang without --tokenizer-path, so that it loads the model's own tokenizer.",
@@ -68,6 +72,7 @@ class Sglang(OpenAIServer):
             precision=precision_of_scheme(started["quantization"]) if started.get("quantization") else None,
             checkpoint=None if self._adapter or started.get("quantization") else started.get("model_path"),
             dtype=precision_of_dtype(started.get("dtype")),
+            kv_cache=kv_cache_of(started),
             context_limit=card.get("max_model_len") or started.get("context_length"),
             offers={
                 "native": [
@@ -111,6 +116,7 @@ class Sglang(OpenAIServer):
             body["lora_path"] = self._adapter
         if settings.logprobs:
             body |= {"return_logprob": True, "return_text_in_logprobs": True}
+            body |= translated(settings, {"top_logprobs": "top_logprobs_num"})
         return "/generate", body | translated(settings, same_names("stream"))
 
     def decode(self, request: Request, events: list[Any]) -> Reply:
@@ -119,12 +125,15 @@ class Sglang(OpenAIServer):
         meta = events[-1]["meta_info"] if events else {}
         parts = events[-1:] if self._cumulative else events
         entries = [entry for part in parts for entry in part["meta_info"].get("output_token_logprobs") or []]
+        tops = [top for part in parts for top in part["meta_info"].get("output_top_logprobs") or []]
+        bests = [[{"token": text, "logprob": logprob} for logprob, _, text in top or ()] for top in tops]
         reply = Reply(
             text="".join(part["text"] for part in parts),
             token_ids=[token for part in parts for token in part.get("output_ids") or []] or None,
             finish_reason=finish_reason((meta.get("finish_reason") or {}).get("type")),
             prompt_tokens=meta.get("prompt_tokens"),
             completion_tokens=meta.get("completion_tokens"),
-            logprobs=[token_logprob(text, logprob) for logprob, _, text in entries] or None,
+            logprobs=[token_logprob(e[2], e[0], best) for e, best in zip_longest(entries, bests[: len(entries)])]
+            or None,
         )
         return without_incomplete_ids(request, reply)

@@ -1,5 +1,6 @@
 """Text Generation Inference: its own route for raw prompts, which gives token ids, and the OpenAI route for chats."""
 
+from itertools import zip_longest
 from typing import Any, ClassVar
 
 from gencheck.engines.server import same_names, translated
@@ -16,6 +17,7 @@ from gencheck.records.request import Request
 _SHARED = same_names("temperature", "top_p", "seed", "stop")
 _NATIVE = _SHARED | same_names("top_k", "repetition_penalty") | {"max_tokens": "max_new_tokens"}
 _CHAT = _SHARED | same_names("max_tokens")
+_MOST_LOGPROBS = 5  # Its default --max-top-n-tokens.
 
 _REMEDIES = {
     "eos-ignored": "List {end_ids} under eos_token_id in the model's generation_config.json, and restart TGI.",
@@ -66,15 +68,18 @@ class Tgi(OpenAIServer):
         )
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
-        spelled = _without_rejected_values(request)
+        spelled, most = _without_rejected_values(request), request.settings.top_logprobs
+        most = most and min(most, _MOST_LOGPROBS)
         if self.info.route_for(request) == "openai":
-            return super().encode(spelled)
+            return super().encode(spelled.but(top_logprobs=most))
         settings = spelled.settings
         parameters = {"details": True, **translated(settings, _NATIVE | same_names("frequency_penalty"))}
         if settings.temperature is not None:
             parameters["do_sample"] = settings.temperature > 0
         if settings.temperature == 0:
             del parameters["temperature"]
+        if most:
+            parameters["top_n_tokens"] = most
         if self._adapter:
             parameters["adapter_id"] = self._adapter
         if settings.json_schema:
@@ -91,7 +96,9 @@ class Tgi(OpenAIServer):
             text = "".join(token["text"] for token in tokens if not token.get("special"))
         else:
             tokens, text = details.get("tokens") or [], events[0]["generated_text"]
-        logprobs = [token_logprob(token.get("text"), token.get("logprob")) for token in tokens]
+        tops = [{rival["text"]: rival["logprob"] for rival in top} for top in details.get("top_tokens") or []]
+        pairs = zip_longest(tokens, tops[: len(tokens)])
+        logprobs = [token_logprob(token.get("text"), token.get("logprob"), top) for token, top in pairs]
         reply = Reply(
             text=text,
             token_ids=[token["id"] for token in tokens] or None,

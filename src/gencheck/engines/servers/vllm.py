@@ -8,7 +8,7 @@ from gencheck.engines.servers.openai import OPENAI_FEATURES, TOOL_FEATURES, Open
 from gencheck.engines.servers.openapi import request_fields
 from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
-from gencheck.records.engine_info import EngineInfo
+from gencheck.records.engine_info import EngineInfo, kv_cache_of
 from gencheck.records.exchange import Reply
 from gencheck.records.request import Request
 
@@ -31,6 +31,9 @@ _REMEDIES = {
     "config.json has rope_theta {declared:.0f}.",
     "rope-scale": "Start vLLM without RoPE scaling in --hf-overrides or --rope-scaling, and compare the served "
     "config.json with the model's.",
+    "config-field": "Start vLLM with --hf-overrides '{{\"{field}\": {as_json}}}' and no other value for it. "
+    "If that does not cure it, this version does not read the field.",
+    "kv-cache": "If the quality matters more than the memory, start vLLM with --kv-cache-dtype auto.",
     "bos": 'Send "add_special_tokens": {should_add}, or send the prompt as token ids.',
     "chat-template": "Start vLLM without --chat-template, or with the model's own.",
     "tokenizer": "Start vLLM without --tokenizer and --tokenizer-mode, so that it loads the model's tokenizer.json.",
@@ -72,6 +75,7 @@ class Vllm(OpenAIServer):
             version=version,
             served_name=name,
             checkpoint=card.get("root"),
+            kv_cache=kv_cache_of(dict(re.findall(r'[{,](cache_dtype)="(\w+)"', str(self.transport.look("/metrics"))))),
             context_limit=card.get("max_model_len"),
             offers={"openai": [name for name in features if name not in self._lacks]},
             remedies=_REMEDIES,

@@ -23,11 +23,13 @@ def reply_of(result: Any) -> dict[str, Any]:
         "prompt_ids": prompt,
         "prompt_tokens": len(prompt),
         "completion_tokens": len(ids),
-        "logprobs": [_logprob(step[token]) for token, step in zip(ids, first.logprobs or [])] or None,
+        "logprobs": [_logprob(step, token) for token, step in zip(ids, first.logprobs or [])] or None,
         "other_texts": [other.text for other in others] or None,
     }
 
 
-def _logprob(entry: Any) -> dict[str, Any]:
-    text = getattr(entry, "decoded_token", None) or ""
-    return {"text": text, "logprob": entry.logprob if math.isfinite(entry.logprob) else None}
+def _logprob(step: dict[int, Any], token: int) -> dict[str, Any]:
+    texts = {rival: getattr(entry, "decoded_token", None) or "" for rival, entry in step.items()}
+    values = {rival: entry.logprob for rival, entry in step.items() if math.isfinite(entry.logprob)}
+    best = [(texts[rival], values[rival]) for rival in sorted(values, key=lambda rival: -values[rival])]
+    return {"text": texts[token], "logprob": values.get(token), "best": best}

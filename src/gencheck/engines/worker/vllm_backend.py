@@ -95,7 +95,7 @@ class Backend:
         if arguments.get("top_k") == 0:
             arguments["top_k"] = -1  # Old releases reject 0.
         if arguments.pop("logprobs", None):
-            arguments["logprobs"] = 1
+            arguments["logprobs"] = request["settings"].get("top_logprobs") or 1
         return sampling_params(vllm.SamplingParams, {**arguments, **request["extra"]})
 
 
