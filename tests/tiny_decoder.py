@@ -50,7 +50,7 @@ class TinyDecoder:
 def generator_of(reference, faults=None):
     """The built-in engine, with the quick decoder where that is the same model."""
     generator, config = Generator(reference, faults), reference.model.config
-    is_tiny_llama = config.model_type == "llama" and config.num_key_value_heads == 1
+    is_tiny_llama = config.model_type == "llama" and (config.num_key_value_heads, config.hidden_act) == (1, "silu")
     is_plain = is_tiny_llama and not reference.card.rope.scaling and str(reference.placement) == "float32 on cpu"
     generator.decoder_type = TinyDecoder if is_plain else Decoder
     return generator

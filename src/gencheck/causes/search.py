@@ -40,10 +40,17 @@ class Diagnosis:
     not_tried: tuple[str, ...] = ()
     is_settled: bool = True
     """False if more tokens could change it."""
+    certain: tuple[Proposal, ...] = ()
+    """The causes that a search on more tokens can start from."""
 
 
-def diagnose(inputs: JudgeInput, deadline: float, listener: Listener, *, is_last_round: bool = True) -> Diagnosis:
+def diagnose(
+    inputs: JudgeInput, deadline: float, listener: Listener, earlier: Diagnosis | None = None, *, is_last_round: bool
+) -> Diagnosis:
+    """`earlier` is that of the first round of probes."""
     search = _Search(inputs, deadline, listener, is_last_round=is_last_round)
+    if earlier and search.has_logprobs and earlier.inputs.calibration.uses_logprobs:
+        search.found, search.has_judged_the_logprobs = list(earlier.certain), earlier.is_settled
     try:
         while search.is_promising and (found := search.next_cause()):
             search.accept(found)
@@ -104,6 +111,7 @@ class _Search:
         self.found: list[Proposal] = []
         self.untried: list[Candidate] = []
         self._rounds: dict[tuple[Hypothesis, float], SearchRound] = {}
+        self.has_judged_the_logprobs = False
         self.has_leads = False
         """Some candidate gained enough to be worth more tokens."""
 
@@ -133,12 +141,12 @@ class _Search:
         most_to_gain = -fit_noise(search.inputs.choices(self.exchanges)).log_likelihood
         can_confirm = (self.has_logprobs or most_to_gain >= 1.5 * NEEDED_NATS) and search.split[1]
         taken = [row for row, _ in self.found if not row.can_repeat]
+        is_unstable = search.inputs.calibration.sensitivity > 1 and not search.is_over_the_limit
+        is_done = search.is_quiet or self.has_judged_the_logprobs or (self.has_logprobs and is_unstable)
         return [
             row
             for row in SEARCHED
-            if row not in taken
-            and (can_confirm or not row.needs_confirming)
-            and (row.cost == "none" or not search.is_quiet)
+            if row not in taken and (can_confirm or not row.needs_confirming) and (row.cost == "none" or not is_done)
         ]
 
     def next_cause(self) -> Proposal | None:
@@ -146,11 +154,18 @@ class _Search:
         self.untried, self.has_leads = self._candidates(search), False
         tried: list[tuple[Comparison, Proposal]] = []
         for candidate in list(self.untried):
-            if candidate.cost == "many replays":
-                if (best := _best_confirmed(search, tried)) and self._settles(search, best):
-                    return best
-                if not (search.is_over_the_limit or (self.has_logprobs and self.is_last_round and search.is_far_off)):
-                    break
+            is_slow = candidate.cost == "many replays"
+            follows_a_block = self.has_logprobs and tried and tried[-1][1].candidate.share_by_rounding
+            if (
+                (is_slow or follows_a_block)
+                and (best := _best_confirmed(search, tried))
+                and self._settles(search, best)
+            ):
+                return best
+            if is_slow and not (
+                search.is_over_the_limit or (self.has_logprobs and self.is_last_round and search.is_far_off)
+            ):
+                break
             self.listener.stage(f"Looking for a cause: {candidate.name}")
             part = candidate.part_of(search)
             for cause in candidate.propose(part) if candidate.propose else ():
@@ -172,7 +187,7 @@ class _Search:
         (found,) = part.compare([search.current + proposal.cause.change], part.split[1])
         if not found.by_logprobs or after.is_over_the_limit:
             return not after.is_over_the_limit
-        if after.inputs.calibration.sensitivity > 1:
+        if after.inputs.calibration.sensitivity > 1 and proposal.candidate.cost != "many replays":
             return found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before
         return not is_marginal(part, found) or after.lead < found.share / 3
 
@@ -235,6 +250,8 @@ class _Search:
         search = self.round_under(self.causes)
         if self.has_leads or any(map(self._is_marginal, self.found)):
             return False
+        if self.found and search.inputs.calibration.sensitivity > 1:  # Its rounding then gives leads of its own.
+            return not search.is_over_the_limit
         return bool(self.untried) or search.is_far_over_the_limit or not (has_dropped_a_cause or search.is_far_off)
 
     def conclude(self, inputs: JudgeInput) -> Diagnosis:
@@ -256,7 +273,10 @@ class _Search:
         not_tried = [f"{row.name} (--time-budget ran out)" for row in self.untried] + self._impossible(search)
         if self.has_logprobs and self.rankings.latest:
             inputs = inputs.knowing(smallest_gain=self.rankings.latest.smallest_gain)
-        return Diagnosis(inputs.under(_hypothesis(causes), excluded), tuple(findings), tuple(not_tried), is_settled)
+        # What costs no replay is found again, from all the replies.
+        certain = tuple(each for each in self.found if each.candidate.cost != "none" and not self._is_marginal(each))
+        calibrated = inputs.under(_hypothesis(causes), excluded)
+        return Diagnosis(calibrated, tuple(findings), tuple(not_tried), is_settled, certain)
 
     def _impossible(self, search: SearchRound) -> list[str]:
         reference, notes = self.inputs.reference, []

@@ -41,7 +41,14 @@ class Criteria:
         return time.monotonic() + (float("inf") if self.time_budget is None else self.time_budget)
 
 
-def calibrate(inputs: JudgeInput, criteria: Criteria, listener: Listener, *, is_last_round: bool = True) -> Diagnosis:
+def calibrate(
+    inputs: JudgeInput,
+    criteria: Criteria,
+    listener: Listener,
+    earlier: Diagnosis | None = None,
+    *,
+    is_last_round: bool = True,
+) -> Diagnosis:
     """Measures the noise and looks for its causes. Every judge then reads the result."""
     if not inputs.scorer:
         return Diagnosis(inputs)
@@ -51,7 +58,7 @@ def calibrate(inputs: JudgeInput, criteria: Criteria, listener: Listener, *, is_
         return Diagnosis(
             inputs, not_tried=("none is looked for, since the engine writes one token whatever the prompt",)
         )
-    return diagnose(inputs, criteria.deadline(), listener, is_last_round=is_last_round)
+    return diagnose(inputs, criteria.deadline(), listener, earlier, is_last_round=is_last_round)
 
 
 def judge(inputs: JudgeInput, checks: Iterable[Check], listener: Listener, not_asked: Mapping[str, Skip] = {}) -> Tally:

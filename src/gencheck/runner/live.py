@@ -105,7 +105,7 @@ def _ask_and_judge(
     with prober.until_lost():
         kind.ask_more(prober, diagnosis)
     if len(prober.exchanges) > asked:
-        diagnosis = calibrate(kind.inputs(prober), criteria, listener)
+        diagnosis = calibrate(kind.inputs(prober), criteria, listener, diagnosis)
     with prober.until_lost():
         fixes.send_neutral_penalty(prober, diagnosis)
     diagnosis = fixes.with_penalty_settled(diagnosis, prober.exchanges)

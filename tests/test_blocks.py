@@ -1,0 +1,130 @@
+"""The reference under a changed block or config, against a model whose files were changed; and the slopes."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+
+from gencheck.records.scores import BlockChange, CacheFormat, ModelChange, Replay
+from tests.families import FAMILIES, make_family
+from tests.tiny import reference_of
+
+REPLAYS = [Replay((1000, 1400, 1800), tuple(range(1001, 1013))), Replay((1000, 1500), tuple(range(1021, 1030)))]
+
+
+def family(name, folder):
+    return make_family(folder / name, *FAMILIES[name])
+
+
+def altered(model, copy, edit=lambda tensors: None, **config):
+    shutil.copytree(model, copy)
+    edit(tensors := load_file(copy / "model.safetensors"))
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, copy / "model.safetensors")
+    (file := copy / "config.json").write_text(json.dumps(json.loads(file.read_text()) | config))
+    return copy
+
+
+def scaled(name, factor):
+    return lambda tensors: tensors[f"model.layers.{name}.weight"].mul_(factor)
+
+
+def paired_wrongly(*layers):
+    def edit(tensors):
+        for name in (f"model.layers.{layer}.self_attn.{part}_proj.weight" for layer in layers for part in "qk"):
+            size = len(tensors[name.replace("q_proj", "k_proj")])
+            tensors[name] = tensors[name].unflatten(0, (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+    return edit
+
+
+def swapped(first, second):
+    def edit(tensors):
+        for name in [name for name in tensors if f".layers.{first}." in name]:
+            other = name.replace(f".layers.{first}.", f".layers.{second}.")
+            tensors[name], tensors[other] = tensors[other], tensors[name]
+
+    return edit
+
+
+def logits(reference, change=ModelChange()):  # noqa: B008 - frozen
+    """Beside unchanged replays, since candidates share a pass."""
+    jobs = [(replay, each) for each in (ModelChange(), change) for replay in REPLAYS]
+    return np.concatenate([scores.top_logits for scores in reference.score(jobs)[2:]])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "edit", "config"),
+    [
+        ("llama", {"blocks": (BlockChange(1, "mlp", gain=1.5),)}, scaled("1.mlp.down_proj", 1.5), {}),
+        ("mixtral", {"blocks": (BlockChange(0, "attention", gain=0),)}, scaled("0.self_attn.o_proj", 0), {}),
+        ("llama", {"blocks": (BlockChange(1, "attention", "pairing"),)}, paired_wrongly(1), {}),
+        ("llama", {"swapped": (0, 1)}, swapped(0, 1), {}),
+        ("smollm3", {"blocks": (BlockChange(3, "attention", "rope"),)}, None, {"no_rope_layers": [1, 1, 1, 1]}),
+        ("smollm3", {"blocks": (BlockChange(1, "attention", "no rope"),)}, None, {"no_rope_layers": [1, 0, 1, 0]}),
+        ("granitemoe", {}, None, {"num_experts_per_tok": 3}),
+        ("granitemoe", {}, None, {"residual_multiplier": 1.0, "logits_scaling": 5.0}),
+        ("qwen3_moe", {}, None, {"norm_topk_prob": False}),
+        ("gemma2", {}, None, {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8}),
+        ("llama", {}, None, {"hidden_act": "gelu", "rms_norm_eps": 0.01}),
+    ],
+)
+def test_a_change_gives_the_logits_of_changed_files(tmp_path, name, change, edit, config):
+    model, change = family(name, tmp_path), ModelChange(**change or {"fields": tuple(config.items())})
+    reference, expected = (
+        reference_of(model),
+        logits(reference_of(altered(model, tmp_path / "b", *[edit] * bool(edit), **config))),
+    )
+    before = logits(reference)
+    assert reference.can(change)
+    assert logits(reference, change) == pytest.approx(expected, abs=2e-3)
+    assert np.abs(before - expected).max() > 0.02
+    assert (logits(reference) == before).all()
+
+
+@pytest.mark.parametrize("field", [("hidden_size", 32), ("initializer_range", 1.0), ("num_experts_per_tok", 9)])
+def test_a_field_that_cannot_change_the_logits_is_no_candidate(tmp_path, field):
+    assert not reference_of(family("mixtral", tmp_path)).can(ModelChange(fields=(field,)))
+
+
+@pytest.mark.parametrize(
+    ("name", "streamed"),
+    [("llama", True), ("granitemoe", False), ("granitemoe", True), ("phi3", False), ("lfm2", False)],
+)
+def test_a_slope_is_what_a_small_step_gives(tmp_path, monkeypatch, name, streamed):
+    if streamed:
+        monkeypatch.setattr("gencheck.reference.loading.choose_placement", _streaming)
+    reference = reference_of(family(name, tmp_path))
+    changes = [change for change in reference.blocks.changes if change.kind == "gain"]
+
+    def total(*blocks):
+        return sum(
+            scores.chosen[:-1].sum() for scores in reference.score([(r, ModelChange(blocks=blocks)) for r in REPLAYS])
+        )
+
+    ids = [np.array([*replay.output, 0])[:, None] for replay in REPLAYS]
+    weights = [(each != 0)[None].astype(float) for each in ids]
+    slopes = reference.slopes([(replay, ModelChange()) for replay in REPLAYS], ids, weights, changes)
+    steps = [(total(change._replace(gain=1.002)) - total(change._replace(gain=0.998))) / 0.004 for change in changes]
+    assert (reference.placement.streamed, len(changes) >= 3) == (streamed, True)
+    assert slopes[0].sum(axis=1) == pytest.approx(steps, rel=0.03, abs=0.03)
+
+
+def _streaming(*_):
+    import torch
+
+    from gencheck.reference.placement import Placement
+
+    return Placement("cpu", torch.float32, streamed=True)
+
+
+def test_a_coarser_cache_moves_the_logits_further(tmp_path):
+    reference = reference_of(family("llama", tmp_path))
+    moved = [
+        np.abs(
+            logits(reference, ModelChange(keys=CacheFormat(name), values=CacheFormat(name))) - logits(reference)
+        ).mean()
+        for name in ("q8_0", "q5_0", "q4_0")
+    ]
+    assert 0 < 4 * moved[0] < moved[1] < moved[2]
