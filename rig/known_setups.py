@@ -43,9 +43,9 @@ FAULTY = {
     # A build for this CPU swallows the NaN, and writes fluent text.
     "nan": llama("Q8_0", damage="nan", expect="constant-token", build=CONDA_FORGE),
     "scale-2": rope_scale("Q8_0", 2),
-    "unpermuted": llama("Q8_0", damage="unpermuted", expect="unexplained", precision="8"),
-    "swapped": llama("Q8_0", damage="swapped", expect="unexplained", precision="8"),
-    "zeroed": llama("Q8_0", damage="zeroed", expect="unexplained", precision="8"),
+    "unpermuted": llama("Q8_0", damage="unpermuted", expect="rope-pairing", precision="8"),
+    "swapped": llama("Q8_0", damage="swapped", expect="layer", precision="8"),
+    "zeroed": llama("Q8_0", damage="zeroed", expect="layer", precision="8"),
     "swapped-weights": llama("Q8_0", damage="swapped", expect="weights", own_weights=True),
     "base-10k": rope_base("Q8_0", 10_000),
     "f16-base-70k": rope_base("f16", 70_000),

@@ -44,7 +44,7 @@ def handled_by(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def gateway(url: str) -> Iterator[str]:
-    """A proxy that passes on only OpenAI's two routes for generating, so that the engine and its precision are hidden."""
+    """A proxy with only OpenAI's routes, so that the engine and its precision are hidden."""
 
     class Proxy(BaseHTTPRequestHandler):
         def do_GET(self) -> None:

@@ -1,4 +1,4 @@
-"""Logprobs, the rounds of probes, and the causes inside the model. The engine serves a tiny model whose files were changed."""
+"""Logprobs, the rounds of probes, and causes inside the model. The engine serves a tiny model with changed files."""
 
 import json
 from pathlib import Path
@@ -123,8 +123,9 @@ def test_wrong_pairing_everywhere_is_not_laid_on_one_layer(model, tmp_path):
 
 @pytest.mark.parametrize("field", [{"hidden_act": "relu"}, {"rms_norm_eps": 0.004}])
 def test_a_config_field_is_named_with_its_value(model, tmp_path, field):
-    (found,) = run_on(altered(model, tmp_path / "served", **field), model).findings
-    assert (found.id, {found.params["field"]: found.params["value"]}) == ("config-field", field)
+    run = run_on(altered(model, tmp_path / "served", **field), model)
+    found = run.findings[0]
+    assert (problems(run), {found.params["field"]: found.params["value"]}) == (["config-field"], field)
     assert json.dumps(found.params["declared"]) in found.fix
 
 

@@ -89,6 +89,7 @@ def test_a_zeroed_tensor_does_not_pass(command, layer):
     with llama_server(gguf_file(damage=f"zeroed.{layer}")) as url:
         runs = [gencheck.run(url, SMOLLM, depth="quick"), gencheck.run(url, baseline=RECORDED)]
     assert not any(run.passed for run in runs)
+    assert (runs[0].findings[0].id, runs[0].findings[0].params["layer"]) == ("layer", layer)
     for next_command in {run.next_command for run in runs if run.verdict == "inconclusive"}:
         status, out, _ = command(*shlex.split(next_command)[1:])
         assert (status, f"blk.{layer}.ffn_down.weight" in out) == (1, True)

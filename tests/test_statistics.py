@@ -104,12 +104,18 @@ def test_repeats_are_counted_within_their_reach(prompt, output, reach):
 @given(st.integers(30, 150))
 def test_the_break_point_is_found(place):
     positions = np.arange(200)
-    assert break_point(positions, np.where(positions >= place, 3.0, 0.0), 0.5, 0.5) == place
-    assert break_point(positions, np.full(200, 3.0), 0.5, 0.5) is None
+    assert break_point(positions, positions % 50, np.where(positions >= place, 3.0, 0.0), 0.5, 0.5) == place
+    assert break_point(positions, positions % 50, np.full(200, 3.0), 0.5, 0.5) is None
+
+
+def test_a_fault_that_starts_some_tokens_into_each_reply_has_no_position():
+    rows = np.concatenate([np.arange(8)] * 12 + [np.arange(72)])
+    positions = rows + np.repeat([*range(20, 80, 5), 64], [8] * 12 + [72])
+    assert break_point(positions, rows, np.where(rows > 8, 4.0, 0.0), 0.5, 0.5) is None
 
 
 @given(st.integers(0, 10**6))
 def test_a_fault_that_is_everywhere_has_no_break_point(seed):
     random = np.random.default_rng(seed)
     surprise = np.minimum(random.exponential(3, 1000), 4) * (random.random(1000) < 0.25)
-    assert break_point(random.integers(20, 130, 1000), surprise, 0.5, 0.5) is None
+    assert break_point(random.integers(20, 130, 1000), np.zeros(1000, int), surprise, 0.5, 0.5) is None

@@ -128,11 +128,9 @@ _FAULTY: dict[str, Callable[[Random], Setup]] = {
         "Q4_K_M", {"chat_format": "chatml"}, expect="chat-template"
     ),
     "llama-cpp-python Q4_0, Q and K not interleaved": lambda _: in_process(
-        "Q4_0", damage="unpermuted", expect="unexplained"
+        "Q4_0", damage="unpermuted", expect="rope-pairing"
     ),
-    "llama-cpp-python Q8_0, layers swapped": lambda r: in_process(
-        "Q8_0", damage=_damage("swapped", r), expect="unexplained"
-    ),
+    "llama-cpp-python Q8_0, layers swapped": lambda r: in_process("Q8_0", damage=_damage("swapped", r), expect="layer"),
     "llama-cpp-python Q4_K_M, a tensor zeroed, --weights": lambda r: in_process(
         "Q4_K_M", damage=_damage("zeroed", r), expect="weights", own_weights=True
     ),
@@ -151,7 +149,7 @@ _FAULTY: dict[str, Callable[[Random], Setup]] = {
         "Q4_0", damage=_damage("nan", r, 12), expect="unexplained", model=GPT2
     ),
     "GPT-2, llama-cpp-python f16, layers swapped": lambda r: in_process(
-        "f16", damage=_damage("swapped", r, 12), expect="unexplained", model=GPT2
+        "f16", damage=_damage("swapped", r, 12), expect="layer", model=GPT2
     ),
 }
 

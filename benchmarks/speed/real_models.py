@@ -10,7 +10,7 @@ from rig.ggufs import gguf_file
 from rig.paths import GRANITE, SMOLLM3
 from rig.servers import llama_server
 
-_FIRST_RELEASE = "84c4266"
+FIRST_RELEASE = "84c4266"
 
 
 def _quick_run(command: list[str], url: str, model: str, out: Path, *options: str) -> str:
@@ -20,13 +20,18 @@ def _quick_run(command: list[str], url: str, model: str, out: Path, *options: st
     return f"{own:.0f} s beyond waiting, {cost.seconds:.0f} s in all, {cost.gigabytes:.1f} GB ({', '.join(outcome)})"
 
 
-def granite(folder: Path) -> Iterator[Figure]:
-    archive = subprocess.run(["git", "archive", _FIRST_RELEASE, "src"], capture_output=True, check=True).stdout
+def first_release_in(folder: Path) -> list[str]:
+    """What goes before a command, so that it runs that release."""
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE, "src"], capture_output=True, check=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    release = ["env", f"PYTHONPATH={folder / 'src'}", *GENCHECK]
+    return ["env", f"PYTHONPATH={folder / 'src'}"]
+
+
+def granite(folder: Path) -> Iterator[Figure]:
+    release = [*first_release_in(folder), *GENCHECK]
     for what, command in (
         ("A quick run of Granite 3.1 1B-A400M at Q8_0", GENCHECK),
-        (f"… by release {_FIRST_RELEASE}", release),
+        (f"… by release {FIRST_RELEASE}", release),
     ):
         with llama_server(gguf_file(model=GRANITE), "-c", "4096") as url:  # Anew, so that no prompt is cached.
             yield Figure(what, _quick_run(command, url, GRANITE, folder / "run.json"))

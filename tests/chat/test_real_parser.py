@@ -82,13 +82,14 @@ def test_thinking_that_the_engine_turns_on_by_default_is_only_a_setting(served):
     assert (run.verdict, [finding.params["kind"] for finding in found(run)]) == ("pass", ["thinking on"])
 
 
-def test_a_call_that_stays_in_the_content_is_shown_by_the_curl_line(served, tmp_path):
+def test_a_call_that_is_not_parsed_is_shown_by_the_curl_line(served, tmp_path):
     model, server = served(template(), other=template(calls=""))
     with server as url:
         run = run_on(model, nullcontext(url), only=["tools"], markdown=str(report := tmp_path / "report.md"))
-        contents = [answer["choices"][0]["message"]["content"] for answer in answers_to_curl_lines(report)]
+        *_, message = [answer["choices"][0]["message"] for answer in answers_to_curl_lines(report)]
     parsing = run.finding("tool-call").evidence.parsing
-    assert (run.verdict, parsing.wrote in contents, "<tool_call>" in parsing.wrote) == ("fail", True, True)
+    assert (run.verdict, "tool_calls" in message, "<tool_call>" in parsing.wrote) == ("fail", False, True)
+    assert parsing.got.startswith(f"content: {message['content']}\n")  # Some builds leave it there, and some lose it.
 
 
 @pytest.mark.parametrize("opening", [SWITCH, OPENS], ids=["a switch", "opened by the prompt"])

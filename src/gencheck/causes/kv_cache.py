@@ -79,7 +79,10 @@ def _stands_out(search: SearchRound, trial: _Trial, exchanges: Sequence[Exchange
 
 
 def _trials() -> list[_Trial]:
-    layouts = {"keys": list(product((True, False), repeat=2)), "values": [(True, False), (False, False)]}
+    layouts: dict[str, list[tuple[bool, ...]]] = {
+        "keys": list(product((True, False), repeat=2)),
+        "values": [(True, False), (False, False)],
+    }
     return [
         (part, CacheFormat(name, *layout))
         for part in layouts

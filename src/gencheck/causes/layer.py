@@ -34,10 +34,12 @@ def _assume(*changes: BlockChange) -> Hypothesis:
 
 
 def _by_layer(shares: Shares) -> dict[str, list[float]]:
-    plot = {change.part: [0.0] * (1 + max(other.layer for other in shares)) for change in shares}
+    plot: dict[str, list[float]] = {
+        change.part: [0.0] * (1 + max(other.layer for other in shares)) for change in shares
+    }
     for change, share in shares.items():
         plot[change.part][change.layer] = max(plot[change.part][change.layer], round(min(1.0, share), 3))
-    return dict(plot)
+    return plot
 
 
 def _cause(change: BlockChange, shares: Shares) -> Cause:

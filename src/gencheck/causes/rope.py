@@ -74,6 +74,8 @@ class _Parameter:
         is_near = self.tolerance / 4 < abs(usual - start) < 5 * self.tolerance
         scan.replay([start, usual if is_near else start + math.copysign(4 * self.tolerance, start)])
         scan.refine(2, self.tolerance / 2)
+        if search.has_logprobs:
+            scan.refine(2, self.tolerance / 50)
         is_usual = scan.gains.get(usual, -math.inf) > scan.gains[scan.best] - 1
         cause = self._cause(scan, usual if is_usual else scan.best or start)
         # The first curve has fewer tokens and more points, so it is scaled to meet this one.

@@ -259,7 +259,7 @@ class SearchRound:
         if not len(old):
             return compare(before, after)
         # As if a position had two degrees of freedom. Its logprobs have more, but they do not move apart.
-        gains = np.bincount(old.reply, 2 * (old.logarithms - new.logarithms), len(pairs))
+        gains = np.bincount(old.reply, 2 * (old.logarithms - new.logarithms), len(pairs)).astype(float)
         texts = [place for place in range(len(pairs)) if place not in old.reply]
         first, second = ([row[place] for place in texts] for row in (before, after))
         rest = compare(first, second)

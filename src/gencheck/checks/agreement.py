@@ -66,8 +66,10 @@ def _unexplained(inputs: JudgeInput, measured: list[Exchange], pooled: Level) ->
     """The user's own replies are also judged one by one, so that the built-in probes do not dilute them."""
     calibration, own = inputs.calibration, [exchange for exchange in measured if exchange.check == OWN_CASE]
     alone = inputs.budget.level("own prompts", tests=2 * len(own))
+    # The small error of a fitted RoPE value grows with the position too.
+    can_break = calibration.uses_logprobs and inputs.hypothesis.model_change.rotary_part == ModelChange()
     for group, level in [(measured, pooled), *(([exchange], alone) for exchange in own)]:
-        has_a_break = group is measured and calibration.uses_logprobs and inputs.break_point(group)
+        has_a_break = group is measured and can_break and inputs.break_point(group)
         if has_a_break or _exceeds(inputs, group, calibration.warn_at, level):
             return [_finding(inputs, group, is_error=_exceeds(inputs, group, calibration.fail_at, level))]
     return []

@@ -139,8 +139,15 @@ def judge(inputs: JudgeInput) -> Judgement:
         part for group in groups for greedy in (True, False) if (part := [p for p in group if p[0].greedy == greedy])
     ]
     level = inputs.budget.level(NAME, tests=2 * len(parts))
-    findings += [made for part in parts if (made := _blamed(inputs, part, len(replies), level))]
+    broken = {exchange.id for exchange, _ in seen}
+    chances = sum(exchange.id in broken or not _is_cut_short(exchange) for exchange in replies)
+    findings += [made for part in parts if (made := _blamed(inputs, part, chances, level))]
     return Judgement("{} replies", findings + _far_past_the_limit(inputs, replies), counts=(len(replies),))
+
+
+def _is_cut_short(exchange: Exchange) -> bool:
+    """A built-in probe of the first round, which has hardly the room to go wrong."""
+    return bool(exchange.notes.get("is_cut"))
 
 
 def _replies(inputs: JudgeInput) -> list[Exchange]:

@@ -97,7 +97,7 @@ def names_in_metadata(header: Mapping[str, Any]) -> list[str]:
 
 def kv_cache_of(options: Mapping[str, Any]) -> dict[str, str]:
     """From an engine's options, or from the flags that it was launched with."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in options.items():
         kind = _GGML_TYPES.get(str(value), str(value).lower())
         kind = "fp8" if kind.startswith("fp8") else kind

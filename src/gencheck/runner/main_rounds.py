@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gencheck.causes.search import Diagnosis
 from gencheck.checks import agreement, end_token, text
-from gencheck.checks.base import Skip
+from gencheck.checks.base import Check, Skip
 from gencheck.checks.main_probes import NAME, SECOND_SEED, probes, text_probes
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
@@ -47,7 +47,7 @@ def longest_open(all_probes: Sequence[Probe]) -> Probe:
 
 
 def _cut(probe: Probe, tokens: int) -> Probe:
-    return replace(probe, request=probe.request.but(max_tokens=tokens))
+    return replace(probe, request=probe.request.but(max_tokens=tokens), notes=probe.notes | {"is_cut": True})
 
 
 def _raw_prompts(prober: Prober, seed: int) -> list[Probe]:
@@ -75,7 +75,7 @@ def send_second_round(prober: Prober, diagnosis: Diagnosis) -> None:
     """Nothing if the first leaves no doubt."""
     inputs, seed = diagnosis.inputs, prober.plan.seed + SECOND_SEED
     new, raw = probes(prober.card, seed, prober.info), _raw_prompts(prober, seed)[:_MORE_RAW_PROMPTS]
-    if not _doubts_the_tokens(inputs):
+    if not _doubts_the_tokens(diagnosis):
         if diagnosis.is_settled:
             return
         chats = [probe for probe in new if probe.request.messages and not probe.notes["closed"]]
@@ -87,21 +87,26 @@ def send_second_round(prober: Prober, diagnosis: Diagnosis) -> None:
     prober.send(NAME, list(map(with_logprobs, new)) if inputs.calibration.uses_logprobs else new)
 
 
-def _doubts_the_tokens(inputs: JudgeInput) -> bool:
+def _doubts_the_tokens(diagnosis: Diagnosis) -> bool:
     """Only tokens show what happens between the logits and the reply, and it takes many."""
+    inputs = diagnosis.inputs
     asked = [exchange for exchange in inputs.exchanges if exchange.check == NAME]
     if not inputs.calibration.uses_logprobs or share_chosen(inputs.noise_rows(asked)) < 1:
         return True
     if not all(e.answered and not e.reply.retried and not inputs.reference.why_not_scored(e) for e in asked):
         return True
-    if any(end_token.stop_problem(inputs, *pair) for pair in inputs.scored(asked)):
+    is_unstable = inputs.calibration.sensitivity > 1
+    if not is_unstable and any(end_token.stop_problem(inputs, *pair) for pair in inputs.scored(asked)):
         return True
-    return inputs.calibration.noise <= inputs.calibration.warn_at and _is_suspicious(inputs.with_exchanges(asked))
+    # An engine that is far off needs more tokens only to tell what is wrong with its text.
+    is_within_the_limit = inputs.calibration.noise <= inputs.calibration.warn_at
+    checks = [agreement.CHECK] * is_within_the_limit + [text.CHECK] * (not diagnosis.findings)
+    return _is_suspicious(inputs.with_exchanges(asked), checks)
 
 
-def _is_suspicious(inputs: JudgeInput) -> bool:
+def _is_suspicious(inputs: JudgeInput, checks: Sequence[Check]) -> bool:
     lenient = replace(inputs, budget=_SUSPICIOUS)
     try:
-        return any(f.severity != "info" for check in (agreement, text) for f in check.judge(lenient).findings)
+        return any(f.severity != "info" for check in checks if check.judge for f in check.judge(lenient).findings)
     except Skip:
         return not inputs.excluded

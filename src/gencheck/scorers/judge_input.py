@@ -157,15 +157,15 @@ class JudgeInput:
     def break_point(self, exchanges: Sequence[Exchange]) -> int | None:
         """The position from which the noise is over its limit, if it is clearly lower before."""
         replies, limit = self.noise_rows(exchanges), self.calibration.warn_at
-        if self.calibration.uses_logprobs:
-            residuals = [Residuals.of(scores) for scores in replies]
-            positions = [len(s.prompt) + np.flatnonzero(r.rows) for s, r in zip(replies, residuals, strict=True)]
-            sizes, ordinary = Mismatch.of(residuals).logarithms, math.log(limit / NOISE_PER_MISMATCH)
-            if len(sizes):
-                return break_point(np.concatenate(positions), sizes, ordinary, math.log(BREAK_RATIO))
-        positions = [np.zeros(0, int), *(len(s.prompt) + np.flatnonzero(s.usable) for s in replies)]
-        surprise = np.minimum(Choices.of(replies).margins / limit, _MOST_SURPRISE)
-        return break_point(np.concatenate(positions), surprise, _ORDINARY_SURPRISE, _ORDINARY_SURPRISE)
+        if len(mismatch := self.mismatch(exchanges)):
+            rows = [np.flatnonzero(Residuals.of(scores).rows) for scores in replies]
+            values, ordinary, rise = mismatch.logarithms, math.log(limit / NOISE_PER_MISMATCH), math.log(BREAK_RATIO)
+        else:
+            rows = [np.flatnonzero(scores.usable) for scores in replies]
+            values = np.minimum(Choices.of(replies).margins / limit, _MOST_SURPRISE)
+            ordinary = rise = _ORDINARY_SURPRISE
+        positions = [len(scores.prompt) + own for scores, own in zip(replies, rows, strict=True)]
+        return break_point(np.concatenate(positions), np.concatenate(rows), values, ordinary, rise) if rows else None
 
     def exceeds_noise(self, exchanges: Sequence[Exchange], level: Level, hypothesis: Hypothesis | None = None) -> bool:
         """Whether these greedy replies differ from the reference by more than the engine's own noise explains."""

@@ -46,7 +46,8 @@ class Residuals:
     def of(cls, scores: Scores, *others: Scores) -> Self:
         """Only what is also known in the others."""
         if scores.logprobs is None or scores.logprob_ids is None:
-            return cls(*[np.zeros((len(scores.tokens), 1))] * 2, np.zeros((len(scores.tokens), 1), bool))
+            nothing = np.zeros((len(scores.tokens), 1))
+            return cls(nothing, nothing, nothing > 0)
         known = np.ones(scores.logprobs.shape, bool)
         for each in (scores, *others):
             known &= each.usable[:, None] & (False if each.logprobs is None else np.isfinite(each.logprobs))
@@ -55,7 +56,7 @@ class Residuals:
 
     @property
     def rows(self) -> Mask:
-        return self.known.any(axis=1)
+        return self.known.sum(axis=1) > 0
 
     @cached_property
     def differences(self) -> Floats:

@@ -134,17 +134,35 @@ def noise_between(exact: Sequence[Scores], rounded: Sequence[Scores]) -> float:
     return float(np.sqrt(np.mean(trimmed**2) * 3) / math.pi)
 
 
-def break_point(positions: Ints, disagreement: Floats, ordinary: float, rise: float) -> int | None:
-    """The position from which the disagreement is more than `ordinary`, and higher by `rise` than before it."""
-    order, count = np.argsort(positions, kind="stable"), len(positions)
-    values, sizes = disagreement[order], np.arange(_TOKENS_BESIDE_A_BREAK, count - _TOKENS_BESIDE_A_BREAK + 1)
-    if not len(sizes := sizes[positions[order][sizes] > positions[order][sizes - 1]]):
-        return None
+class _Step(NamedTuple):
+    explained: float = 0.0
+    """Of the sum of squares."""
+    place: int = 0
+    before: Floats = np.zeros(1)
+    after: Floats = np.zeros(1)
+
+
+def _best_step(places: Ints, values: Floats) -> _Step:
+    order, count = np.argsort(places, kind="stable"), len(places)
+    places, values = places[order], values[order]
+    sizes = np.arange(_TOKENS_BESIDE_A_BREAK, count - _TOKENS_BESIDE_A_BREAK + 1)
+    if not len(sizes := sizes[places[sizes] > places[sizes - 1]]):
+        return _Step()
     sums = np.cumsum(values)[sizes - 1]
-    before, after = sums / sizes, (values.sum() - sums) / (count - sizes)
-    explained = sizes * (count - sizes) / count * np.maximum(after - before, 0) ** 2
-    best = int(np.argmax(explained))
-    # Tokens before a break are judged by the spread after it: a few that happen to agree prove nothing.
-    variance = max(values[: sizes[best]].var(), values[sizes[best] :].var(), 1e-9)
-    is_sharp = before[best] < ordinary < after[best] and after[best] - before[best] > rise
-    return int(positions[order][sizes[best]]) if is_sharp and explained[best] / (2 * variance) > BREAK_NATS else None
+    rises = (values.sum() - sums) / (count - sizes) - sums / sizes
+    explained = sizes * (count - sizes) / count * np.maximum(rises, 0) ** 2
+    size = sizes[np.argmax(explained)]
+    return _Step(float(explained.max()), int(places[size]), values[:size], values[size:])
+
+
+def break_point(positions: Ints, rows: Ints, disagreement: Floats, ordinary: float, rise: float) -> int | None:
+    """The position from which the disagreement is more than `ordinary`, and higher by `rise` than before it.
+
+    None if the number of tokens generated so far, `rows`, tells it better than the position in the context.
+    """
+    step = _best_step(positions, disagreement)
+    before, after = step.before.mean(), step.after.mean()
+    # A few tokens that happen to agree prove nothing, so they are judged by the larger spread.
+    nats = step.explained / (2 * max(step.before.var(), step.after.var(), 1e-9))
+    is_sharp = before < ordinary < after and after - before > rise and nats > BREAK_NATS
+    return step.place if is_sharp and step.explained >= _best_step(rows, disagreement).explained else None

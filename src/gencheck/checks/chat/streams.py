@@ -22,6 +22,9 @@ def stream_problems(inputs: JudgeInput, exchanges: Sequence[Exchange]) -> Iterat
         whole = by_id.get(streamed.notes.get("whole", ""))
         if not whole or not streamed.answered or streamed.request.forced:
             continue
+        is_opened = marks.is_open_after(whole.reply.rendered_prompt or whole.notes.get("prompt", ""))
+        if is_opened and _flat(whole) == without_space(marks.opening) + _flat(streamed):
+            continue  # The whole reply only repeats the tag with which the prompt ends.
         second = again.get(streamed.id, whole)
         found = difference(second.reply.message, streamed.reply.message, marks)
         is_repeatable = not difference(whole.reply.message, second.reply.message, marks)
