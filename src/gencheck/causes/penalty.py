@@ -5,6 +5,7 @@ from dataclasses import replace
 from gencheck.causes.search_round import Cause, SearchRound
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import NEUTRAL, PENALTIES
+from gencheck.scorers.honesty import share_chosen
 from gencheck.scorers.hypothesis import Hypothesis
 from gencheck.stats.penalties import REACHES, PenaltyFit, fit_penalty
 from gencheck.stats.thresholds import SAME_PENALTY
@@ -15,7 +16,12 @@ _SMALLEST = 0.004
 def _fit(search: SearchRound, name: str, exchanges: list[Exchange], *, final: bool = False) -> PenaltyFit:
     unset = [exchange for exchange in exchanges if getattr(exchange.request.settings, name) is None]
     (replies,) = search.scores([search.current], unset or exchanges)
-    return fit_penalty(replies, name, REACHES if final or search.is_far_off else REACHES[::3], with_interval=final)
+    return fit_penalty(
+        replies,
+        name,
+        REACHES if final or search.has_logprobs or search.is_far_off else REACHES[::3],
+        with_interval=final,
+    )
 
 
 def _cause(search: SearchRound, name: str, fit: PenaltyFit) -> Cause:
@@ -44,6 +50,8 @@ def refit(search: SearchRound, cause: Cause) -> Cause:
 
 def propose(search: SearchRound) -> list[Cause]:
     if not search.inputs.reference.has_logits:
+        return []
+    if search.is_quiet and share_chosen(search.inputs.noise_rows(search.exchanges)) == 1:
         return []
     fits = {name: _fit(search, name, search.choosing) for name in PENALTIES}
     return search.best_of([_cause(search, n, fit) for n, fit in fits.items() if fit.value > NEUTRAL[n] + _SMALLEST])

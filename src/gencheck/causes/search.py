@@ -156,15 +156,10 @@ class _Search:
         for candidate in list(self.untried):
             is_slow = candidate.cost == "many replays"
             follows_a_block = self.has_logprobs and tried and tried[-1][1].candidate.share_by_rounding
-            if (
-                (is_slow or follows_a_block)
-                and (best := _best_confirmed(search, tried))
-                and self._settles(search, best)
-            ):
+            best = _best_confirmed(search, tried) if is_slow or follows_a_block else None
+            if best and self._settles(search, best):
                 return best
-            if is_slow and not (
-                search.is_over_the_limit or (self.has_logprobs and self.is_last_round and search.is_far_off)
-            ):
+            if is_slow and not (self._is_worth_a_slow_search(search) or (best and self._has_to_wait(best))):
                 break
             self.listener.stage(f"Looking for a cause: {candidate.name}")
             part = candidate.part_of(search)
@@ -173,16 +168,25 @@ class _Search:
                 proposal = Proposal(candidate, cause)
                 if cause.is_reported and found.gain > -NEEDED_NATS:
                     return proposal
-                if self._is_clear(found) and is_confirmed(search, proposal):
-                    return proposal
                 tried.append((found, proposal))
             self.untried.remove(candidate)
+            is_clear = any(self._is_clear(found) for found, each in tried if each.candidate is candidate)
+            if is_clear and (best := _best_confirmed(search, tried)) and not self._has_to_wait(best):
+                return best
         best = _best_confirmed(search, tried)
         self.has_leads = not best and any(_is_a_lead(search, found) for found, _ in tried)
         return best
 
+    def _is_worth_a_slow_search(self, search: SearchRound) -> bool:
+        return search.is_over_the_limit or (self.has_logprobs and self.is_last_round and search.is_far_off)
+
+    def _has_to_wait(self, proposal: Proposal) -> bool:
+        return any(proposal.candidate.resembles in row.ids for row in self.untried)
+
     def _settles(self, search: SearchRound, proposal: Proposal) -> bool:
         """It explains so much, or leaves so little, that no slow candidate could explain it better."""
+        if self._has_to_wait(proposal):
+            return False
         part, after = proposal.candidate.part_of(search), self.round_under([*self.causes, proposal.cause])
         (found,) = part.compare([search.current + proposal.cause.change], part.split[1])
         if not found.by_logprobs or after.is_over_the_limit:

@@ -27,6 +27,8 @@ class Candidate(NamedTuple):
     cost: Literal["none", "some replays", "many replays"] = "some replays"
     """The last are tried only on an engine that is far off, and only if no other candidate settles it."""
     can_repeat: bool = False
+    resembles: str | None = None
+    """The id of a slower candidate that can look the same, and has to be tried before this one is named."""
     share_by_rounding: Callable[[SearchRound, Hypothesis], float] | None = None
     """For a candidate with many forms: what the luckiest of them explains of this simulated precision."""
 
@@ -77,7 +79,7 @@ CANDIDATES = (
     _BLOCK,
     Candidate("the RoPE base", ("rope-base",), rope.base, rope.refit, for_baseline=rope.likeliest_base),
     Candidate("the RoPE scale", ("rope-scale",), rope.scale, rope.refit, for_baseline=rope.likeliest_scale),
-    Candidate("YaRN scaling", ("rope-scale",), rope.yarn, rope.refit),
+    Candidate("YaRN scaling", ("rope-scale",), rope.yarn, rope.refit, resembles="config-field"),  # An attention scale.
     Candidate("an attention window", ("attention-window",), window.propose, on_long_prompts=window.on_long_prompts),
     Candidate("Q and K paired wrongly", ("rope-pairing",), layer.every_pairing),
     Candidate("a quantised KV cache", ("kv-cache",), kv_cache.by_replay, cost="many replays"),

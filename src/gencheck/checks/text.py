@@ -1,6 +1,6 @@
 """Broken text, and whether the model would have written it too."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,6 +29,7 @@ _ALSO_IN_REASONING = ("constant-token", "loop", "salad", "broken-text")
 _SMALL_MODELS_DO = ("loop", "run-on", "broken-text")
 # On how many prompts it must show. A small model may well get stuck on one.
 _BEYOND_DOUBT = {"constant-token": 3, "eos-ignored": 1, "eos-padding": 1}
+_ROOM_FOR_A_RUN = 48  # Tokens.
 
 
 def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | None:
@@ -113,9 +114,11 @@ def beyond_doubt(inputs: JudgeInput) -> list[Finding]:
 
 
 def writes_one_token(inputs: JudgeInput) -> bool:
-    """The same one on most prompts, where the model would not."""
-    stuck = Counter(defect.token for _, defect in _seen(inputs) if defect.id == "constant-token")
-    if max(stuck.values(), default=0) < max(_BEYOND_DOUBT["constant-token"], len(inputs.main_replies) / 2):
+    """The same one from the start, whatever the prompt, where the model would not. A damaged layer is less steady."""
+    replies = [e for e in inputs.main_replies if (e.token_limit or _ROOM_FOR_A_RUN) >= _ROOM_FOR_A_RUN]
+    defects = [defect_in(exchange, tuple(inputs.end_tokens.values())) for exchange in replies]
+    tokens = [defect.token for defect in defects if defect and defect.id == "constant-token" and defect.start <= 1]
+    if len(tokens) < max(_BEYOND_DOUBT["constant-token"], len(replies)) or len(set(tokens)) > 1:
         return False
     return any(made.id == "constant-token" and made.severity == "error" for made in judge(inputs).findings)
 
