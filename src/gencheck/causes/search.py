@@ -1,5 +1,7 @@
 """The search for causes: choose on some prompts, confirm on others, then search again on top."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -42,15 +44,19 @@ class Diagnosis:
     """False if more tokens could change it."""
     certain: tuple[Proposal, ...] = ()
     """The causes that a search on more tokens can start from."""
+    seconds_left: float = math.inf
+    """Of --time-budget."""
 
 
 def diagnose(
     inputs: JudgeInput, deadline: float, listener: Listener, earlier: Diagnosis | None = None, *, is_last_round: bool
 ) -> Diagnosis:
     """`earlier` is that of the first round of probes."""
+    deadline = time.monotonic() + earlier.seconds_left if earlier else deadline
     search = _Search(inputs, deadline, listener, is_last_round=is_last_round)
     if earlier and search.has_logprobs and earlier.inputs.calibration.uses_logprobs:
-        search.found, search.has_judged_the_logprobs = list(earlier.certain), earlier.is_settled
+        search.found = list(earlier.certain)
+        search.has_judged_the_logprobs = earlier.is_settled and earlier.seconds_left > 0
     try:
         while search.is_promising and (found := search.next_cause()):
             search.accept(found)
@@ -58,7 +64,8 @@ def diagnose(
     except OutOfTime:
         pass
     search.deadline = float("inf")  # What remains was replayed already.
-    return search.conclude(inputs)
+    seconds_left = deadline - time.monotonic()
+    return replace(search.conclude(inputs), seconds_left=seconds_left)
 
 
 def cause_on_long_prompts(
