@@ -49,3 +49,14 @@ def tf32(*, on: bool) -> Iterator[None]:
     finally:
         for switch, value in zip(switches, before, strict=True):
             setattr(switch, name, value)
+
+
+@contextmanager
+def half_the_threads() -> Iterator[None]:
+    """While an engine on this machine generates. Two thread pools that both spin on every core slow down tenfold."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // 2))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

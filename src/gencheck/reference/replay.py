@@ -19,7 +19,7 @@ from gencheck.reference.config_fields import ConfigFields
 from gencheck.reference.experts import use_one_product_for_each_expert
 from gencheck.reference.head import Head
 from gencheck.reference.loading import load_model
-from gencheck.reference.matmul import tf32, use_fastest_products
+from gencheck.reference.matmul import half_the_threads, tf32, use_fastest_products
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.packing import Pack, attending_within
 from gencheck.reference.rotary import Rotary
@@ -45,7 +45,8 @@ class Reference:
         self._head: Head | None = Head.of(loaded)
         use_fastest_products(self.model)
         self.can_pack = self._head is not None and not self.architecture.is_recurrent
-        self._keep_only_what_matches_the_plain_pass()
+        with half_the_threads() if neighbour.is_here else nullcontext():
+            self._keep_only_what_matches_the_plain_pass()
 
     @property
     def vocabulary_size(self) -> int:
