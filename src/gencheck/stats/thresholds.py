@@ -25,7 +25,7 @@ MOST_SENSITIVITY = 6
 CACHE_HEADROOM = 1.5
 """For a quantised KV cache."""
 HEADROOM_WITH_LOGPROBS = {"8": 1.5}
-"""They measure it so much better. Healthy Q8_0 shows 0.9 to 1.1 times its simulated noise."""
+"""They measure it so much better. Healthy Q8_0 shows 0.8 to 1.35 times its simulated noise."""
 NOISE_FLOOR = 0.01
 """Logits. Two float32 kernels already differ by this."""
 RELATIVE_NOISE = {"32": 0.015, "fp16": 0.055, "bf16": 0.45, "8": 1.0, "6": 2.3, "5": 4.0, "4": 6.8, "3": 12.0}
