@@ -56,7 +56,8 @@ def _correlations(search: SearchRound, trials: Sequence[_Trial], exchanges: Sequ
     hypotheses = [search.current + Hypothesis(_change(dict([trial]))) for trial in trials]
     exact, *simulated = search.scores([search.current, *hypotheses], exchanges)
     answers = ([_at_the_engines_tokens(*pair) for pair in zip(exact, row, strict=True)] for row in simulated)
-    return np.array([(_errors(exact) * _errors(row)).sum(axis=1) for row in answers])
+    seen = _errors(exact)
+    return np.array([(seen * _errors(row)).sum(axis=1) for row in answers])
 
 
 def _at_the_engines_tokens(exact: Scores, simulated: Scores) -> Scores:

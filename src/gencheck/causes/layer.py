@@ -87,7 +87,7 @@ def _best(search: SearchRound, trials: Sequence[BlockChange], shares: Shares) ->
 def ranked(search: SearchRound) -> list[Cause]:
     if not search.is_far_off or not (found := search.ranked(search.choosing)):
         return []
-    return _best(search, found.trials(_TRIED), dict(zip(found.changes, found.ranking.shares.tolist(), strict=True)))
+    return _best(search, found.trials(_TRIED), found.by_change)
 
 
 def refit(search: SearchRound, cause: Cause) -> Cause:
@@ -153,7 +153,7 @@ def swapped(search: SearchRound) -> list[Cause]:
     if not search.inputs.reference.block_changes or not search.can(changed_model(swapped=(0, 1))):
         return []
     ranking = search.ranked(search.choosing)
-    shares = dict(zip(ranking.changes, ranking.ranking.shares.tolist(), strict=True)) if ranking else {}
+    shares = ranking.by_change if ranking else {}
     sample = (
         [search.head(search.sample[0], _TOKENS_FOR_A_SWAP)]
         if search.has_logprobs and _is_large(search)

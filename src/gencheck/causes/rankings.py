@@ -38,6 +38,11 @@ class Ranked:
         return self.ranking.shares * np.where(self._are_gains, abs(steps) > _LEAST_GAIN_STEP, steps > _LEAST_OTHER_STEP)
 
     @property
+    def by_change(self) -> dict[BlockChange, float]:
+        """Every share, however small its step."""
+        return dict(zip(self.changes, self.ranking.shares.tolist(), strict=True))
+
+    @property
     def best_share(self) -> float:
         return float(self.shares.max())
 

@@ -112,7 +112,7 @@ class SearchRound:
     def on_raw_prompts(self) -> "SearchRound":
         """Chats share the template's opening, so rounding moves them all alike, and one cannot confirm another."""
         raw = [e for e in self.exchanges if not e.request.messages and len(self.inputs.mismatch([e])) >= _FEWEST_ROWS]
-        if len(raw) < _FEWEST_RAW_PROMPTS or len(raw) == len(self.exchanges) or self.inputs.break_point(self.exchanges):
+        if len(raw) < _FEWEST_RAW_PROMPTS or len(raw) == len(self.exchanges) or self.break_point:
             return self
         return SearchRound(self.inputs, raw, self.deadline, self.rankings, self)
 
@@ -131,7 +131,7 @@ class SearchRound:
         confirming: list[Exchange] = []
         groups.sort(key=lambda pair: -np.minimum(pair[0], 3).sum())
         room = list(_OF_LOGPROBS if self.has_logprobs else _OF_TEXT)
-        if self.has_logprobs and self.is_far_over_the_limit and not self.inputs.break_point(self.exchanges):
+        if self.has_logprobs and self.is_far_over_the_limit and not self.break_point:
             room = list(_OF_A_LARGE_FAULT)
             # The worst for their length first, since a long reply would fill a half alone.
             groups.sort(key=lambda pair: -np.minimum(pair[0], 3).sum() / (1 + len(pair[0])) ** 1.5)
@@ -176,6 +176,10 @@ class SearchRound:
     def noise(self) -> float:
         return self.whole.noise if self.whole else self.inputs.noise_of(self.exchanges)
 
+    @cached_property
+    def break_point(self) -> int | None:
+        return self.inputs.break_point(self.exchanges)
+
     @property
     def is_over_the_limit(self) -> bool:
         return self.noise > self.inputs.calibration.warn_at
@@ -193,7 +197,7 @@ class SearchRound:
             if calibration.precision == "8"
             else LEAST_EFFECT
         )
-        return self.has_logprobs and self.noise <= usual and not self.inputs.break_point(self.exchanges)
+        return self.has_logprobs and self.noise <= usual and not self.break_point
 
     def ranked(self, *groups: Sequence[Exchange]) -> Ranked | None:
         """The changes to single blocks, by how much of the disagreement on these replies each would explain."""
@@ -222,7 +226,7 @@ class SearchRound:
         if self.whole:
             return self.whole.is_far_off
         if self.has_logprobs:
-            return self.is_over_the_limit or bool(self.inputs.break_point(self.exchanges)) or self.lead > LEAD_SHARE
+            return self.is_over_the_limit or bool(self.break_point) or self.lead > LEAD_SHARE
         is_known = calibration.basis != "assumed"
         return self.noise > (WIDE_SEARCH_LIMIT_SHARE * calibration.warn_at if is_known else WIDE_SEARCH_NOISE)
 

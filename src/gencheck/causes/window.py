@@ -23,7 +23,7 @@ def on_long_prompts(card: ModelCard, length: int, sizes: Sequence[int]) -> list[
 def propose(search: SearchRound) -> list[Cause]:
     if not search.is_far_off or not search.card:
         return []
-    if search.has_logprobs and not (search.is_over_the_limit or search.inputs.break_point(search.exchanges)):
+    if search.has_logprobs and not (search.is_over_the_limit or search.break_point):
         return []
     scored, calibration = [scores for _, scores in search.inputs.scored(search.exchanges)], search.inputs.calibration
     longest = max(len(scores.prompt) + scores.count for scores in scored)
@@ -32,7 +32,7 @@ def propose(search: SearchRound) -> list[Cause]:
     firsts = sorted(
         len(s.prompt) + int(rows.argmax()) for s in scored if (rows := s.usable & (s.margins > clear)).any()
     )
-    bound = search.inputs.break_point(search.exchanges) or (firsts[len(firsts) // 4] if firsts else 0)
+    bound = search.break_point or (firsts[len(firsts) // 4] if firsts else 0)
     bound += bound // 4 * search.has_logprobs
     sizes = [size for size in (2**power for power in range(3, 14)) if bound / 4 < size <= bound]
     best = search.best_of(on_long_prompts(search.card, longest, sizes))
