@@ -124,7 +124,7 @@ def outcome(case: Case, run: Run) -> str:
 
 @click.command()
 @click.argument("words", nargs=-1)
-@click.option("--seed", default=1229, show_default=True, help="Draws the layers, the values and the prompts.")
+@click.option("--seed", default=1230, show_default=True, help="Draws the layers, the values and the prompts.")
 def main(words: tuple[str, ...], seed: int) -> None:
     """With WORDS, only the cases whose group and name hold all of them run. Results are kept, and not run again."""
     (folder := HOME / "causes" / str(seed)).mkdir(parents=True, exist_ok=True)

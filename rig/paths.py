@@ -5,6 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from gencheck.model.hub import small_files_folder, weights_folder
+from gencheck.records.events import Listener
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -40,6 +43,4 @@ def python_of(environment: str) -> Path:
 
 
 def model_folder(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"], ignore_patterns=["*/*"]))
+    return weights_folder(name, small_files_folder(name), Listener())

@@ -200,10 +200,10 @@ def test_offline_a_cached_model_may_lack_a_file_that_is_not_needed(monkeypatch, 
     (repository / "refs" / "main").write_text("abc")
 
     def refuse(*_, **__):
-        raise OSError("the snapshot lacks merges.txt")
+        raise OSError("there is no network")
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    monkeypatch.setattr("huggingface_hub.list_repo_tree", refuse)
     np.testing.assert_allclose(
         top_logits(reference_of("someone/model")), plain_top_logits(folder_of("llama")), atol=2e-3
     )

@@ -10,7 +10,7 @@ from tests.tiny import reference_of
 
 @pytest.mark.slow
 def test_the_cpu_passes_with_no_network(command, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    monkeypatch.setattr("huggingface_hub.list_repo_tree", None)
     status, out, _ = command("check-device", "--device", "cpu")
     assert (status, out.count("ok  "), "fail rope-base" in out) == (0, 9, True)
 

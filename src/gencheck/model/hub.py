@@ -4,7 +4,9 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from gencheck.records.errors import GencheckError, first_line
@@ -16,7 +18,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
 _WEIGHT_FORMATS = ("*.safetensors", "pytorch_model*.bin")
 _OWN_CODE = ("*.py", "*.tiktoken")
-_OTHER_LAYOUTS = ["*/*", "consolidated*"]
+_OTHER_LAYOUT = "consolidated*"
+_DOWNLOADS_AT_ONCE = 8
 
 
 def quieten_libraries() -> None:
@@ -102,14 +105,20 @@ def weights_folder(name: str, folder: Path, listener: Listener) -> Path:
 
 def download_size(name: str, pattern: str = _WEIGHT_FORMATS[0]) -> int | None:
     """The bytes of weights that this machine lacks. None if Hugging Face does not say."""
-    quieten_libraries()
-    from huggingface_hub import snapshot_download
-
     try:
-        files = snapshot_download(name, allow_patterns=[pattern], ignore_patterns=_OTHER_LAYOUTS, dry_run=True)
+        sizes, folder = _files_on_the_hub(name, [pattern]), cached_folder(name)
     except Exception:  # A download itself says what is wrong.
         return None
-    return sum(file.file_size or 0 for file in files if file.will_download)
+    return sum(size for file, size in sizes.items() if not (folder and (folder / file).is_file()))
+
+
+def _files_on_the_hub(name: str, patterns: Sequence[str]) -> dict[str, int]:
+    quieten_libraries()
+    from huggingface_hub import list_repo_tree
+
+    sizes = {entry.path: entry.size for entry in list_repo_tree(name) if hasattr(entry, "size")}
+    wanted = (file for file in sizes if any(fnmatch(file, pattern) for pattern in patterns))
+    return {file: sizes[file] for file in wanted if not fnmatch(file, _OTHER_LAYOUT)}
 
 
 def _announce_download(name: str, pattern: str, folder: Path, listener: Listener) -> None:
@@ -121,11 +130,18 @@ def _announce_download(name: str, pattern: str, folder: Path, listener: Listener
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
+    """File by file, as transformers does it. A mirror may serve a model's files and not the listing of its commit."""
     quieten_libraries()
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=_OTHER_LAYOUTS))
+        files = list(_files_on_the_hub(name, patterns))
+        if not files:
+            return cached_folder(name) or Path(name)
+        folder = Path(hf_hub_download(name, files[0])).parent
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(lambda file: hf_hub_download(name, file, revision=folder.name), files[1:]))
+        return folder
     except errors.GatedRepoError:
         raise GencheckError(f"{name} is gated; accept its terms on huggingface.co and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -133,8 +149,7 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
             f"There is no model {name}; check the spelling, set HF_TOKEN if it is private, or give a folder."
         ) from None
     except Exception as error:
-        # Offline, the hub's client refuses a cached model that lacks any file at all, even one that is not needed.
-        folder = cached_folder(name)
+        folder = cached_folder(name)  # Offline, what is there will do.
         if folder and any(next(folder.glob(pattern), None) for pattern in patterns):
             return folder
         raise GencheckError(
