@@ -22,6 +22,7 @@ fi
 [ "${1:-}" != --converter-only ] && [ ! -e "$prefix/bin/llama-server" ] || exit 0
 
 command -v cmake >/dev/null || { echo "cmake is not installed; it is needed to build llama.cpp." >&2; exit 2; }
+. "$(dirname "$0")/compiler-flags.sh"
 cmake -S "$source" -B "$source/build" --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=OFF \
     -DGGML_NATIVE=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF \
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF

@@ -12,6 +12,7 @@ pip() { "$environment/bin/python" -m pip --quiet "$@"; }
 install_llama-cpp-python() {
     # It compiles for ten minutes, so the wheel is kept.
     local release=0.3.38
+    . "$(dirname "$0")/compiler-flags.sh"
     compgen -G "$home/wheels/llama_cpp_python-$release-*.whl" >/dev/null ||
         pip wheel --no-deps --wheel-dir "$home/wheels" "llama-cpp-python==$release"
     pip install "$(compgen -G "$home/wheels/llama_cpp_python-$release-*.whl" | head -1)[server]"
