@@ -91,3 +91,39 @@ def test_the_end_tokens_that_llama_cpp_knows_are_those_of_its_source():
     source = (converter().with_name("src") / "llama-vocab.cpp").read_text()
     listed = source.partition("tokens that cause end-of-generation")[2].partition("special_eog_ids.insert(t.second)")[0]
     assert set(re.findall(r'^\s+\|\| t.first == "(.+?)"', listed, re.M)) == KNOWN_TO_LLAMA_CPP
+
+
+CALLS_END_APART = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.tool_calls %}{{ m.tool_calls[0].function.name }}END"
+    "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("ending", "declared", "severity"),
+    [("<reponame>", [2], "error"), ("<reponame>", [2, 4], "warning"), ("<reponame><|im_end|>", [2], None)],
+)
+def test_an_end_token_that_only_a_tool_call_uses(lint, tmp_path, ending, declared, severity):
+    template = {"chat_template": CALLS_END_APART.replace("END", ending)}
+    run, _ = lint(small_files(tmp_path, tokenizer_config=template, generation_config={"eos_token_id": declared}))
+    found = [
+        (f.severity, "<reponame> (id 4) ends a tool call" in f.summary) for f in run.findings if f.id == "end-tokens"
+    ]
+    assert found == ([(severity, True)] if severity else [])
+
+
+@pytest.mark.parametrize("pointer", ["version https://git-lfs.github.com/spec/v1\nsize 9\n", None])
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [({}, "pass"), ({"eos_token": "<|endoftext|>"}, "fail"), ({"added_tokens_decoder": {}}, "inconclusive")],
+)
+def test_without_the_vocabulary(lint, tmp_path, pointer, changes, verdict):
+    ends = {"eos_token_id": 0 if verdict == "fail" else 2}
+    folder = small_files(tmp_path, tokenizer_config=changes, generation_config=ends, config=ends)
+    for name in ("tokenizer.json", "vocab.json", "special_tokens_map.json"):
+        (folder / name).unlink()
+    if pointer:
+        (folder / "tokenizer.json").write_text(pointer)
+    run, out = lint(folder)
+    assert (run.verdict, "git lfs pull" in out) == (verdict, bool(pointer))
+    assert "it needs the vocabulary" in out

@@ -59,6 +59,10 @@ class Options:
     collect_only: bool = False
     against: object = None
 
+    reply_field: str | None = None
+    prompt_field: str | None = None
+    """Where a saved record holds them: a name, or a path with dots."""
+
     strict: bool = False
     time_budget: float | None = None
     shrink: bool = False

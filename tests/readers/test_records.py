@@ -89,11 +89,14 @@ def test_files_from_windows_and_spreadsheets_read_like_clean_ones(read, content)
         ('{"text": "a"}\n{"text": "b\n\n[1]\n{"other": 1}\n{"text": "c"}', ["a", 2, 4, 5, "c"]),
         ('{"text": "a\n{"text": "b"}\n', [1, "b"]),
         (b'{"text": "caf\xe9"}\n{"text": "b"}\n', [1, "b"]),
-        ('{"text": "a"}\n' + "[" * 100_000 + '\n{"text": "b", "messages": [{"role": 1}]}', ["a", 2, 3]),
+        (
+            '{"text": "a"}\n' + "[" * 100_000 + '\n{"text": "b", "messages": [{"role": "user", "content": 1}]}',
+            ["a", 2, 3],
+        ),
         ('[\n  {\n    "text": "a" x\n  },\n  {\n    "text": "b"\n  },\n  {\n    "text": "c', [3, "b", 9]),
         ('id,text\n1,"a\nb"\n2,"c\n3,d\n4,e,f\n5,"g"\n', ["a\nb", 4, "d", 6, "g"]),
         ('id\ttext\n1\t"Hi" she said\n2\tb\n', ['"Hi" she said', "b"]),
-        ("{'text': 'a}\n{'text': 'b'}\n", [1, "b"]),
+        ("{'text': 'a}\n{'text': 'b'}\n", ["a}", "b"]),
     ],
     ids=range(8),
 )
@@ -222,7 +225,7 @@ def test_a_printed_value_is_never_run(read, tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-NAMES = st.sampled_from(["text", "choices", "prompt", "messages", "role", "type", "content", "tokens", "error", "stop"])
+NAMES = st.sampled_from(["text", "choices", "prompt", "messages", "role", "type", "resps", "tokens", "error", "stop"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),

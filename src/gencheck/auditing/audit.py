@@ -20,6 +20,7 @@ from gencheck.judging.pipeline import Criteria, calibrate, conclude, judge, list
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.options import Options
+from gencheck.readers.base import Fields
 from gencheck.readers.sources import read_saved
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
@@ -36,7 +37,7 @@ def _checks_for(batch: list[Exchange]) -> list[Check]:
 
 
 def audit_files(paths: Sequence[str], given: Request, options: Options, listener: Listener, rerun: Rerun) -> Run:
-    files = [(path, read_saved(path)) for path in paths]
+    files = [(path, read_saved(path, Fields(options.reply_field, options.prompt_field))) for path in paths]
     if len(files) == 1 and (earlier := files[0][1].run) and earlier.command == "run":
         return audit_run(earlier, options, listener, rerun)
     run, replies = options.new_run("audit"), SavedReplies(files, given)
@@ -44,7 +45,7 @@ def audit_files(paths: Sequence[str], given: Request, options: Options, listener
     run.engine.target = ", ".join(paths)
 
     def what_else_the_files_hold() -> Tally:
-        run.unreadable, run.interrupted = replies.bad_lines, replies.broken_off
+        run.read_as, run.unreadable, run.interrupted = replies.read_as, replies.bad_lines, replies.broken_off
         earlier_runs = (saved.run for _, saved in files if saved.run)
         return sum((tally_of_earlier_run(earlier) for earlier in earlier_runs), Tally(replies.unreadable))
 

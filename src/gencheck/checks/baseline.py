@@ -9,6 +9,7 @@ from gencheck.checks.agreement import NOISE_TESTS
 from gencheck.checks.base import Check, Inconclusive, Judgement, finding
 from gencheck.checks.defects import find_defect
 from gencheck.checks.defects.base import Sample
+from gencheck.checks.defects.replies import defect_in
 from gencheck.checks.wrong_replies import outlier_margin, outlier_rows
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
@@ -57,7 +58,7 @@ def broken_after_forks(inputs: JudgeInput) -> list[Finding]:
     suspect = [name for name in _NEVER_THE_MODELS if sum(defect.id == name for defect in own if defect) <= 1]
     groups: dict[str, dict[int, text.Seen]] = defaultdict(dict)
     for exchange, _ in inputs.scored(inputs.main_replies):
-        defect = text.defect_in(exchange, ends)
+        defect = defect_in(exchange, ends)
         if defect and defect.id in suspect and not own[exchange.notes["path"]]:
             groups[defect.id].setdefault(exchange.notes["path"], (exchange, defect))
     common = [group for group in groups.values() if len(group) >= thresholds.FEWEST_BROKEN_PATHS]

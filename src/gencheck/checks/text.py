@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from gencheck.checks.base import Check, Judgement, Skip, finding
-from gencheck.checks.defects import find_defect
-from gencheck.checks.defects.base import Defect, Sample
+from gencheck.checks.chat.unparsed import left_unparsed
+from gencheck.checks.defects.base import Defect
+from gencheck.checks.defects.replies import JUDGED_BY_STOPPING, defect_in
 from gencheck.records.exchange import MAIN_CHECKS, Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.scores import Scores
@@ -22,33 +23,11 @@ NAME = "text"
 
 Seen = tuple[Exchange, Defect]
 
-_JUDGED_BY_STOPPING = ("eos-ignored", "eos-padding", "early-stop")
-# Markers and turns have other rules inside reasoning.
-_ALSO_IN_REASONING = ("constant-token", "loop", "salad", "broken-text")
 # Greedy decoding makes a healthy small model do these now and then.
 _SMALL_MODELS_DO = ("loop", "run-on", "broken-text")
 # On how many prompts it must show. A small model may well get stuck on one.
 _BEYOND_DOUBT = {"constant-token": 3, "eos-ignored": 1, "eos-padding": 1}
 _ROOM_FOR_A_RUN = 48  # Tokens.
-
-
-def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | None:
-    reply, request = exchange.reply, exchange.request
-    if reply.reasoning and reply.reasoning.strip():
-        sample = Sample(reply.reasoning, request.text, "stop" if reply.text else reply.finish_reason, end_tokens)
-        if (defect := find_defect(sample)) and defect.id in _ALSO_IN_REASONING:
-            return defect._replace(what=f"{defect.what} in its reasoning", in_reasoning=True)
-    met_a_stop_string = request.settings.stop and reply.finish_reason != "length"
-    if not reply.text.strip() and (
-        reply.reasoning is not None or reply.tool_calls or reply.refusal or met_a_stop_string
-    ):
-        return None
-    if not reply.text and reply.token_ids and not end_tokens:  # Ids that nobody could decode.
-        return None
-    defect = find_defect(Sample(reply.text, request.text, reply.finish_reason, end_tokens))
-    if defect and defect.id in (*_JUDGED_BY_STOPPING, "run-on"):
-        return None if request.settings.ignore_eos or request.settings.min_tokens else defect
-    return None if defect and defect.id == "empty" and exchange.is_resumed else defect
 
 
 def unlikely_stretch(scorer: Scorer, scores: Scores) -> Defect | None:
@@ -137,7 +116,7 @@ def judge(inputs: JudgeInput) -> Judgement:
     scored = [
         (e, defect) for e, defect in seen if e.id in scores and not _is_past_the_end(inputs, scores[e.id], defect)
     ]
-    groups = [group for group in _by_id(scored) if group[0][1].id not in _JUDGED_BY_STOPPING]
+    groups = [group for group in _by_id(scored) if group[0][1].id not in JUDGED_BY_STOPPING]
     parts = [
         part for group in groups for greedy in (True, False) if (part := [p for p in group if p[0].greedy == greedy])
     ]
@@ -145,7 +124,9 @@ def judge(inputs: JudgeInput) -> Judgement:
     broken = {exchange.id for exchange, _ in seen}
     chances = sum(exchange.id in broken or not _is_cut_short(exchange) for exchange in replies)
     findings += [made for part in parts if (made := _blamed(inputs, part, chances, level))]
-    return Judgement("{} replies", findings + _far_past_the_limit(inputs, replies), counts=(len(replies),))
+    findings += _far_past_the_limit(inputs, replies)
+    findings += left_unparsed([e for e in replies if not e.check and e.id not in flagged], len(replies))
+    return Judgement("{} replies", findings, counts=(len(replies),))
 
 
 def _is_cut_short(exchange: Exchange) -> bool:
@@ -187,9 +168,8 @@ def _finding(group: list[Seen], replies: int, blame: Blame, verdict: str = "") -
         [exchange for exchange, _ in group],
         severity="info" if blame == "model" else "error",
         blame=blame,
-        spot=text_spot(
-            exchange, defect.start, defect.end, text=exchange.reply.reasoning if defect.in_reasoning else None
-        ),
+        spot=text_spot(exchange, defect.start, defect.end, text=defect.part),
+        fix="" if blame == "model" else defect.fix,
         out_of=replies,
         value=round(len(group) / replies, 4),
         token=defect.token,
@@ -240,8 +220,10 @@ def _onset(inputs: JudgeInput, exchange: Exchange, defect: Defect, hypothesis: H
         chosen = scores.end_logit if ended else scores.top_logits[:, -1] - 10
         return Scores(**{**vars(scores), "usable": is_first, "chosen": chosen})
     reasoning = exchange.reply.reasoning or ""
-    onset_end = max(defect.onset_end, defect.start + 1) + (0 if defect.in_reasoning else len(reasoning))
+    onset_end = max(defect.onset_end, defect.start + 1) + (0 if defect.part else len(reasoning))
     reach = len((reasoning + exchange.reply.text)[:onset_end].encode("utf-8", "replace"))
+    if defect.part not in (None, reasoning):  # It is in a call, and the calls come last.
+        return scores
     offsets = np.cumsum([0, *(len(inputs.reference.piece(token)) for token in scores.output)])
     return scores.only(np.arange(len(scores.tokens)) < np.searchsorted(offsets, reach) + 2)
 

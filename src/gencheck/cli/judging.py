@@ -54,6 +54,8 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
 @shared.judging
 @click.option("--prompt", metavar="TEXT", help="The prompt, where a file lacks it.")
 @click.option("--prompt-file", metavar="FILE", help="The same, from a file.")
+@click.option("--reply-field", metavar="NAME", help="The field that holds the reply, such as output or result.0.text.")
+@click.option("--prompt-field", metavar="NAME", help="The field that holds the prompt.")
 @shared.raw
 @shared.sampling
 @shared.loading
@@ -61,8 +63,8 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
 def audit(files: tuple[str, ...], prompt: str | None, prompt_file: str | None, **options: Any) -> int:
     """Judge output that was already saved.
 
-    FILE is a run file, JSONL, JSON, CSV, a script's printout or plain text; - is standard input. The sampling options
-    supply what a file lacks.
+    FILE is a run file, JSONL, JSON, CSV, Parquet, a terminal's transcript or plain text; - is standard input. The
+    sampling options supply what a file lacks.
     """
     from gencheck import api
     from gencheck.cli.screen import judged

@@ -9,8 +9,8 @@ import numpy as np
 
 from gencheck.causes.search_round import compare
 from gencheck.checks import end_token, own_requests
+from gencheck.checks.defects.replies import defect_in
 from gencheck.checks.prober import Prober
-from gencheck.checks.text import defect_in
 from gencheck.model.template import TemplateRefuses
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.exchange import MAIN_CHECKS, Exchange

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from gencheck.checks.text import defect_in, unlikely_stretch
+from gencheck.checks.defects.replies import defect_in
+from gencheck.checks.text import unlikely_stretch
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding

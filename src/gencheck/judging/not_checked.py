@@ -15,7 +15,7 @@ from gencheck.scorers.calibration import OWN_WEIGHTS
 def not_checked(run: Run) -> Iterator[str]:
     for check in run.checks:
         if check.status == "skipped" and (run.command == "lint" or check.name == weights.NOT_COMPARED):
-            yield f"{check.name.capitalize()}: {check.note}."
+            yield f"{check.name[:1].upper()}{check.name[1:]}: {check.note}."
     if run.command == "lint":
         return
     if not run.reference:

@@ -16,7 +16,7 @@ from gencheck.judging.findings import for_the_report
 from gencheck.judging.not_checked import not_checked
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
-from gencheck.judging.verdict import COVERAGE, Doubt, decide
+from gencheck.judging.verdict import COVERAGE, Doubt, Remedy, decide
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
@@ -124,8 +124,16 @@ def conclude(run: Run, tally: Tally, criteria: Criteria, doubts: Sequence[Doubt]
         run.reason, run.next_command = doubts[0].reason, next_command(run, doubts[0].remedy, criteria.rerun)
     elif run.verdict == "pass":
         run.not_checked = list(not_checked(run))
+        if run.command == "audit" and not run.reference:
+            run.next_command = next_command(run, _to_judge_the_tokens(run), criteria.rerun.but(model="MODEL"))
     run.versions |= {name: sys.modules[name].__version__ for name in ("torch", "transformers") if name in sys.modules}
     return run
+
+
+def _to_judge_the_tokens(run: Run) -> Remedy:
+    if any(exchange.request.has_prompt for exchange in run.exchanges):
+        return "model"
+    return "prompt" if run.replies == 1 else "live"
 
 
 def _result(run: Run, name: str, judgement: Judgement, causes: Judgement | None) -> CheckResult:

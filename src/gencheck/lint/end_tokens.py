@@ -3,10 +3,15 @@
 import json
 from collections.abc import Iterator
 
+from gencheck.model.calls import ARGUMENT, TOOL
 from gencheck.model.card import TEMPLATE_SOURCE, ModelCard
+from gencheck.model.template import TemplateRefuses
+from gencheck.model.turns import ANSWER, QUESTION, call_id, reply
 from gencheck.records.finding import Evidence, Finding
+from gencheck.records.message import Message, ToolCall
 
 _TOKENIZER, _CONFIG, _GENERATION, _GGUF = "the tokenizer", "config.json", "generation_config.json", "the GGUF file"
+_RESULT = "Savanna"
 # llama.cpp stops on a token with one of these names, whatever the header says.
 KNOWN_TO_LLAMA_CPP = frozenset(
     "<|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|ifm|im_end|> <|end|> <|return|> <|call|> <|calls|> <|flush|> "  # noqa: SIM905
@@ -30,9 +35,28 @@ _GGUF_ENGINES: dict[str, tuple[tuple[str, ...], str]] = {
 }
 
 
+def _end_of_a_call(card: ModelCard) -> list[int]:
+    """The special token that ends a turn with a tool call, if that is not the one that ends other turns."""
+    call = reply("", ToolCall.of(TOOL, {ARGUMENT: ANSWER}))
+    result = Message(role="tool", content=_RESULT, tool_call_id=call_id(0), name=TOOL)
+    closings = []
+    for chat in ([QUESTION, call], [QUESTION, call, result]):
+        try:
+            text = card.template.render(chat, generation_prompt=False) if card.template else ""
+        except TemplateRefuses:
+            return []
+        closing = text.partition(TOOL)[2].partition(_RESULT)[0]
+        closings.append([t for t in card.vocabulary.encode_continuation(closing) if t in card.vocabulary.special])
+    last, earlier = closings
+    if {*last, *earlier[: len(last) + 1]} & {*card.end_ids_by_source.get(TEMPLATE_SOURCE, ())}:
+        return []
+    return [token for token in last if token in card.end_tokens][:1] or [t for t in last if t in earlier][-1:]
+
+
 def disagreements(card: ModelCard) -> Iterator[Finding]:
-    sources = dict(card.end_ids_by_source)
-    declared = [f"{source}: {', '.join(f'{card.end_tokens[i]} ({i})' for i in ids)}" for source, ids in sources.items()]
+    sources, call_end = dict(card.end_ids_by_source), _end_of_a_call(card)
+    names = {token: card.vocabulary.decode([token]) or f"token {token}" for token in (*card.end_tokens, *call_end)}
+    declared = [f"{source}: {', '.join(f'{names[i]} ({i})' for i in ids)}" for source, ids in sources.items()]
     if not sources:
         yield Finding(
             id="end-tokens", blame="model", summary="The model declares no end token, so no engine will stop."
@@ -40,10 +64,10 @@ def disagreements(card: ModelCard) -> Iterator[Finding]:
         return
     turn_end = sources.get(TEMPLATE_SOURCE, [])
     sources.setdefault(_GENERATION, sources.get(_CONFIG, []))  # Engines fall back on config.json.
-    sources["its name"] = [token for token, name in card.end_tokens.items() if name in KNOWN_TO_LLAMA_CPP]
-    for token, name in sorted(card.end_tokens.items(), key=lambda pair: pair[0] not in turn_end):
-        ids = [token, *(other for other in card.end_tokens if other != token)]
-        values = {"id": token, "token": name, "ids": ids, "names": json.dumps([card.end_tokens[i] for i in ids])}
+    sources["its name"] = [token for token, name in names.items() if name in KNOWN_TO_LLAMA_CPP]
+    for token, name in sorted(names.items(), key=lambda pair: pair[0] not in turn_end):
+        ids = [token, *(other for other in names if other != token)]
+        values = {"id": token, "token": name, "ids": ids, "names": json.dumps([names[i] for i in ids])}
         settings = {
             engine: setting.format(**values)
             for engine, (read, setting) in (_GGUF_ENGINES if card.gguf else _ENGINES).items()
@@ -52,8 +76,9 @@ def disagreements(card: ModelCard) -> Iterator[Finding]:
         if not settings:
             continue
         # A chat model seldom writes an end token other than its turn's.
-        is_rare = bool(turn_end) and token not in turn_end
-        role = "ends the model's turn" if token in turn_end else "is an end token"
+        is_rare = bool(turn_end) and token not in turn_end + call_end
+        role = "ends a tool call" if token in call_end else "is an end token"
+        role = "ends the model's turn" if token in turn_end else role
         yield Finding(
             id="end-tokens",
             severity="info" if is_rare else "error" if card.gguf or "vLLM" in settings else "warning",

@@ -10,7 +10,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import WordLevel
 
 from gencheck.model import gguf_declarations
 from gencheck.model.chat_format import learn_chat_format
@@ -29,6 +30,7 @@ from gencheck.records.request import NEUTRAL, Request
 TEMPLATE_SOURCE = "the chat template"
 
 _ANSWER = "Zebra"
+_NO_TOKEN = 2**21
 _TURN_MARKER = re.compile(r"<\|[^|<>\s]+\|>|\[INST\]|<start_of_turn>|<｜[^｜]+｜>")
 
 
@@ -83,10 +85,24 @@ class ModelCard:
             if vocabulary.size > len(vocabulary.added):
                 return vocabulary
             raise ValueError("it has no vocabulary")
+        except GencheckError:
+            raise
         except Exception as error:
             raise GencheckError(
                 f"Cannot load the tokenizer of {self.name} ({first_line(error, 100)}); add a sound tokenizer.json."
             ) from None
+
+    def with_added_tokens_only(self) -> Self:
+        """For a model whose vocabulary is missing. Its special tokens are listed in tokenizer_config.json too."""
+        listed = self.tokenizer_config.get("added_tokens_decoder") or {}
+        names = {entry["content"]: int(token) for token, entry in listed.items()}
+        tokenizer = Tokenizer(WordLevel(names | {"": _NO_TOKEN}, unk_token=""))
+        for entry in listed.values():
+            tokenizer.add_tokens([AddedToken(entry["content"], special=entry.get("special", True), normalized=False)])
+        other = replace(self)
+        other.vocabulary = Vocabulary(tokenizer)
+        other.vocabulary.size = max([self.declared("vocab_size") or 0, *(token + 1 for token in names.values())])
+        return other
 
     def auto_tokenizer(self) -> Any:
         quieten_libraries()

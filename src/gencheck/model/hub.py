@@ -149,9 +149,9 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
             f"There is no model {name}; check the spelling, set HF_TOKEN if it is private, or give a folder."
         ) from None
     except Exception as error:
-        folder = cached_folder(name)  # Offline, what is there will do.
-        if folder and any(next(folder.glob(pattern), None) for pattern in patterns):
-            return folder
+        cached = cached_folder(name)  # Offline, what is there will do.
+        if cached and any(next(cached.glob(pattern), None) for pattern in patterns):
+            return cached
         raise GencheckError(
             f"Cannot download {name} ({first_line(error.__cause__ or error, 80)}); "
             "check the name, the network and HF_TOKEN, or give a folder."

@@ -4,17 +4,22 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
+from gencheck.records.request import Request
 
 MAX_RECORD_CHARS = 16 * 2**20
-"""One line, one cell, or one reply in plain text. A longer line reaches a reader in pieces of this size."""
+"""One line, one cell, or one reply in plain text. A longer line may reach a reader in pieces."""
 MAX_DOCUMENT_CHARS = 256 * 2**20
 """A format that has to be held in memory whole."""
 TOO_LONG = f"it is over the limit of {MAX_RECORD_CHARS // 2**20} MB for one record"
 TOO_DEEP = "it is nested too deeply"
 NOT_UTF8 = "it is not UTF-8"
+CUT_OFF = "it is cut off before its reply"
+READ_FROM = "read_from"
+"""The note that holds an exchange's `Fields`, until the audit has taken them for its report."""
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -29,17 +34,40 @@ class BadLine:
     problem: str
 
 
+class Value(NamedTuple):
+    """One record or one event of a stream, as it was parsed."""
+
+    line: int
+    content: Any
+    is_event: bool = False
+    """It followed `data:`."""
+    is_cut_off: bool = False
+    """Inside a string, whose end is therefore unknown."""
+
+
+class Fields(NamedTuple):
+    """Where the reply and the prompt are."""
+
+    reply: str | None = None
+    prompt: str | None = None
+
+
+Item = Exchange | BadLine
+
+
 @dataclass(frozen=True)
 class Reader:
     name: str
     recognises: Callable[[str], bool]
     """From the start of the text."""
-    read: Callable[[Iterable[str]], Iterator[Exchange | BadLine]]
-    """From lines that keep their line ends, lazily. An exchange with no id of its own has an empty one."""
+    read: Callable[[Iterable[str]], Iterator[Item | Value | Request]]
+    """From lines that keep their line ends, lazily. A request is that of the next reply."""
     engine: EngineInfo | None = None
     """What the format says of the engine that wrote it."""
     suffixes: tuple[str, ...] = ()
     """A file with such a name is never plain text."""
+    takes: Fields | None = None
+    """In words, for a format that has no named fields."""
 
 
 def undecoded_bytes(text: str) -> int:

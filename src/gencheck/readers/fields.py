@@ -2,262 +2,209 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ValidationError
 
-from gencheck.readers.apis.openai_calls import call_of
-from gencheck.readers.apis.openai_chat import message_of
-from gencheck.readers.base import TOO_DEEP, BadLine, Unreadable
-from gencheck.readers.echo import without_bos, without_echo
-from gencheck.readers.field_names import SETTINGS, part_named, parts_of
-from gencheck.readers.openai_reply import content_text, finish_reason, read_openai_reply
+from gencheck.readers.base import READ_FROM, TOO_DEEP, BadLine, Fields, Item, Unreadable
+from gencheck.readers.echo import without_echo
+from gencheck.readers.exports.table import export_of
+from gencheck.readers.field_names import SETTINGS, bare, part_named
+from gencheck.readers.parts import PROMPT_FIELD, REPLY_FIELD, Ambiguous, Parts, is_list_of, parts_of
+from gencheck.readers.saved_reply import has_failed, ids_of, reply_of
+from gencheck.readers.saved_request import request_of
 from gencheck.records.errors import first_line
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.files import describe_invalid
-from gencheck.records.message import Message
-from gencheck.records.request import Request, Settings
+from gencheck.records.request import Request
 
 REQUEST_ONLY = "request-only"
+BY_THEIR_NAMES = Fields()
 
-_ROLES = {"human": "user", "gpt": "assistant"}
 _PER_REPLY = ("text", "echoed", "token_ids", "tokens", "finish_reason", "completion_tokens")
-
-Parts = dict[str, Any]
+_SHARED = (*SETTINGS, "prompt", PROMPT_FIELD, "do_sample")
+_REPLIES = ("text", "echoed", "choices", "message")
+_ABSENT = object()
 
 
 class NoReply(Unreadable):
-    def __init__(self, record: Any) -> None:
+    def __init__(self, record: Any, wanted: str | None) -> None:
         names = first_line(", ".join(map(str, record)) or "none", 80)
-        super().__init__(f"it has no reply field such as text, output, completion or response, only: {names}")
+        what = f"named {wanted}" if wanted else "such as text, output, completion or response"
+        super().__init__(f"it has no reply field {what}, only: {names}")
 
 
-def read_record(record: Any, line: int) -> list[Exchange | BadLine]:
-    """A record may hold several replies, or further records."""
+def read_record(record: Any, line: int, chosen: Fields = BY_THEIR_NAMES) -> list[Item]:
+    """A record may hold several replies, or further records. `chosen` are the fields that the user named."""
     try:
-        return list(_read(record, line, {}))
+        return list(_read(record, line, {}, chosen))
     except RecursionError:
         return [BadLine(line, TOO_DEEP)]
 
 
-def _read(record: Any, line: int, outer: Parts) -> Iterator[Exchange | BadLine]:
-    if isinstance(record, list):
-        for item in record:
-            yield from _read({"text": item} if isinstance(item, str) else item, line, outer)
+def holds_reply(record: Any) -> bool:
+    with contextlib.suppress(Ambiguous):
+        return any(isinstance(item, Exchange) for item in read_record(record, 0))
+    return True
+
+
+def _read(record: Any, line: int, outer: Parts, chosen: Fields) -> Iterator[Item]:
+    if isinstance(record, Unreadable):
+        yield BadLine(line, str(record))
+    elif isinstance(record, list):
+        is_chat = is_list_of(dict, record) and all("role" in turn for turn in record)
+        for item in [{"messages": record}] if is_chat else record:
+            yield from _read({"text": item} if isinstance(item, str) else item, line, outer, chosen)
     elif not isinstance(record, dict):
         yield BadLine(line, "it is not a record with named fields")
     else:
-        parts = outer | parts_of(record)
         try:
-            yield from exchanges_of(parts) or _read_inner(record, line, parts)
+            yield from _read_fields(record, line, outer, chosen)
         except ValidationError as error:
             yield BadLine(line, describe_invalid(error))
         except Unreadable as error:
             yield BadLine(line, str(error))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             yield BadLine(line, f"a field has the wrong form: {first_line(error)}")
 
 
-def _read_inner(record: dict[Any, Any], line: int, parts: Parts) -> list[Exchange | BadLine]:
-    """A list of records beside the settings that they share, or records filed under their ids."""
-    shared = {part: value for part, value in parts.items() if part in SETTINGS or part in ("prompt", "do_sample")}
-    lists = [value for value in record.values() if _is_list_of(dict, value) and value is not parts.get("messages")]
-    if all(isinstance(value, dict) for value in record.values()):
-        lists.append([{"id": name, **value} for name, value in record.items()])
-    for records in lists:
-        items = list(_read(records, line, shared))
-        if any(isinstance(item, Exchange) for item in items):
-            return items
-    if any(value is None and part_named(name) in ("text", "echoed") for name, value in record.items()):
-        return list(exchanges_of(parts | {"text": ""}))
-    raise NoReply(record)
+def _read_fields(record: dict[Any, Any], line: int, outer: Parts, chosen: Fields) -> list[Item]:
+    if (export := export_of(record)) and not (export.takes and chosen.reply):
+        items = [item for inner in export.records(record) for item in _read(inner, line, outer, chosen)]
+        for exchange in (item for item in items if isinstance(item, Exchange) and export.takes):
+            takes = export.takes if exchange.request.has_prompt else Fields(export.takes and export.takes.reply)
+            exchange.notes |= {**export.notes, READ_FROM: takes}
+        return items
+    parts = outer | (_chosen_parts(record, chosen) if any(chosen) else parts_of(record))
+    may_hold_one = not chosen.reply or str(parts.get(REPLY_FIELD)).startswith(chosen.reply)
+    exchanges = exchanges_of(parts) if may_hold_one else []
+    if exchanges and exchanges[0].request.has_prompt:
+        return [*exchanges]
+    # What looks like a reply may be the status or the title of a wrapper.
+    inner = _read_inner(record, line, parts, chosen, are_lists_only=bool(exchanges))
+    if not exchanges or any(isinstance(item, Exchange) and item.request.has_prompt for item in inner):
+        if inner:
+            return inner
+        if not parts.keys() & {"text", "echoed"} or not may_hold_one:
+            raise NoReply(record, chosen.reply)
+    return [*(exchanges or exchanges_of(parts | {"text": ""}))]
+
+
+def _chosen_parts(record: dict[Any, Any], chosen: Fields) -> Parts:
+    reply, prompt = (_at(record, path) if path else _ABSENT for path in chosen)
+    taken = {bare(path) for path in chosen if path}
+    rest = {name: value for name, value in record.items() if bare(name) not in taken}
+    if prompt is not _ABSENT:
+        rest = {name: value for name, value in rest.items() if part_named(name) not in ("messages", "instruction")}
+        rest["chosen_prompt"] = prompt
+    if chosen.reply:
+        rest = {name: value for name, value in rest.items() if part_named(name) not in _REPLIES}
+        rest |= {} if reply is _ABSENT else {"chosen_reply": reply}
+    parts = parts_of(rest)
+    for part, name, path in zip((REPLY_FIELD, PROMPT_FIELD), ("chosen_reply", "chosen_prompt"), chosen, strict=True):
+        if name in rest:
+            parts[part] = parts.get(part, name).replace(name, path)
+    return parts
+
+
+def _at(value: Any, path: str) -> Any:
+    """A path has dots between its names and list indices."""
+    fields = dict(enumerate(value)) if isinstance(value, list) else value if isinstance(value, dict) else {}
+    by_name = {str(name).strip().lower(): item for name, item in fields.items()}
+    first, dot, rest = path.lower().partition(".")
+    if path.lower() in by_name or not dot:
+        return by_name.get(path.lower(), _ABSENT)
+    return _at(by_name.get(first), rest)
+
+
+def _read_inner(record: dict[Any, Any], line: int, parts: Parts, chosen: Fields, *, are_lists_only: bool) -> list[Item]:
+    """Lists of records beside the settings that they share, or records filed under their ids."""
+    groups = [
+        value
+        for name, value in record.items()
+        if is_list_of(dict, value) and part_named(name) not in ("messages", "tools", "prompt")
+        if not (are_lists_only and part_named(name))
+    ]
+    if not are_lists_only:
+        named = ((name, value) for name, value in record.items() if isinstance(value, dict))
+        groups.append([{"id": name, **value} for name, value in named if part_named(name) in (None, "text")])
+    shared = {part: parts[part] for part in _SHARED if part in parts} if groups else {}
+    read = [list(_read(group, line, shared, chosen)) for group in groups]
+    return [item for items in read if any(isinstance(each, Exchange) for each in items) for item in items]
 
 
 def exchanges_of(parts: Parts) -> list[Exchange]:
     """Empty if there is no reply among the parts."""
     label = parts.get("custom_id", parts.get("id", ""))
     label = str(int(label) if isinstance(label, float) and label.is_integer() else label)
-    samples = _samples(parts)
-    if not samples and "custom_id" in parts and (request := request_of(parts)).has_prompt:
+    exchanges = [exchange for sample in _samples(parts) for exchange in _exchanges(sample)]
+    if not exchanges and "custom_id" in parts and (request := request_of(parts)).has_prompt:
         return [Exchange(id=label, probe=REQUEST_ONLY, request=request, reply=Reply())]
-    exchanges = []
-    for number, sample in enumerate(samples, 1):
-        request, reply, notes = request_of(sample), _reply(sample), {}
-        if "echoed" in sample and request.prompt:
-            reply.text = without_echo(request.prompt, reply.text)
-        elif "echoed" in sample and not sample.keys() & {"completion_tokens", "choices"}:
-            notes["echoes_prompt"] = True
-        name = f"{label}#{number}" if label and number > 1 else label
-        exchanges.append(Exchange(id=name, notes=notes, request=request, reply=reply))
+    for number, exchange in enumerate(exchanges if label else (), 1):
+        exchange.id = f"{label}#{number}" if number > 1 else label
     return exchanges
 
 
-def _is_list_of(kind: type, value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
+def _exchanges(sample: Parts) -> list[Exchange]:
+    request = request_of(sample)
+    if sample.get("is_chat"):
+        return _turns(request, sample)
+    reply = reply_of(sample)
+    named = Fields(sample.get(REPLY_FIELD), sample.get(PROMPT_FIELD) if request.has_prompt else None)
+    notes: dict[str, Any] = {READ_FROM: named}
+    if "echoed" in sample and request.prompt:
+        reply.text = without_echo(request.prompt, reply.text)
+    elif "echoed" in sample and not sample.keys() & {"completion_tokens", "choices"}:
+        notes["echoes_prompt"] = True
+    return [Exchange(id="", notes=notes, request=request, reply=reply)]
+
+
+def _turns(chat: Request, parts: Parts) -> list[Exchange]:
+    """Each of the assistant's turns is a reply to those before it. What else the record says is of the last."""
+    turns, exchanges = chat.messages or [], []
+    named = Fields(f"the assistant's turns of {parts.get(REPLY_FIELD) or parts.get(PROMPT_FIELD)}", "the turns before")
+    for place, turn in enumerate(turns):
+        if turn.role == "assistant":
+            reply = reply_of(parts) if place == len(turns) - 1 else Reply()
+            reply.text, reply.reasoning, reply.calls = turn.content, turn.reasoning or reply.reasoning, turn.tool_calls
+            reply.tool_calls, reply.error = bool(reply.calls), None if turn.in_words else reply.error
+            request = chat.but(messages=turns[:place] or None)
+            exchanges.append(Exchange(id="", notes={READ_FROM: named}, request=request, reply=reply))
+    return exchanges
 
 
 def _samples(parts: Parts) -> list[Parts]:
     """The parts of each reply that the record holds."""
-    text = parts.get("echoed", parts.get("text"))
-    if _is_list_of(dict, choices := parts.get("choices")) and not (text and isinstance(text, str)):
+    if is_list_of(dict, choices := parts.get("choices")):
         counts = {} if len(choices) == 1 else {"completion_tokens": None}  # type: ignore[arg-type]
         return [parts | counts | {"choice": choice} for choice in parts["choices"]]
+    text = parts.get("echoed", parts.get("text"))
     if isinstance(text, list) and text:
         return _listed_samples(parts, text)
-    if text is not None or _ids(parts.get("token_ids")) or _failure(parts):
+    if text is not None or ids_of(parts.get("token_ids")) or has_failed(parts) or parts.get("tool_calls"):
         return [parts]
-    turns = _messages(parts.get("messages"))
-    if turns and turns[-1].role == "assistant" and "custom_id" not in parts:
-        last = {"text": turns[-1].content, "tool_calls": parts["messages"][-1].get("tool_calls")}
-        return [parts | last | {"messages": parts["messages"][:-1], "reasoning": turns[-1].reasoning}]
-    return []
+    is_chat = "messages" in parts and "custom_id" not in parts and not parts.keys() & {"text", "echoed"}
+    return [parts | {"is_chat": True}] * is_chat
 
 
 def _listed_samples(parts: Parts, items: list[Any]) -> list[Parts]:
     shared = {part: value for part, value in parts.items() if part not in _PER_REPLY}
     rest = {part: value for part, value in parts.items() if part not in ("text", "echoed")}
-    if _is_list_of(int, items):
+    if is_list_of(int, items):
         return [rest | {"token_ids": items}]
-    if _is_list_of(dict, items):
-        if all("type" in item for item in items):  # The blocks of one message, as in OpenAI's Responses API.
-            blocks = [item for item in items if item["type"] not in ("reasoning", "thinking")]
-            return [rest | {"text": "".join(content_text(item.get("content") or item.get("text")) for item in blocks)}]
-        if all("role" in item for item in items):  # A pipeline gives back the whole chat.
-            return _samples(rest | {"messages": items, "prompt": None})
-        return [sample for item in items for sample in _samples(shared | parts_of(item))]
+    if is_list_of(dict, items):
+        if all("type" in item for item in items) and not any("message" in item for item in items):
+            return [parts]  # The blocks of one message.
+        if any(item.get("role") in ("user", "system") for item in items):  # A pipeline gives back the whole chat.
+            return [rest | {"messages": items, "prompt": None, "is_chat": True}]
+        inner = (shared | parts_of(item) | {REPLY_FIELD: parts.get(REPLY_FIELD)} for item in items)
+        return [sample for each in inner for sample in _samples(each)]
     if len(items) == 1:
         shared = rest
-    columns = {"echoed" if "echoed" in parts else "text": items} | {
+    columns = {"echoed" if "echoed" in parts else "text": [item if item is not None else "" for item in items]} | {
         part: parts[part]
         for part in ("prompt", "finish_reason")
-        if _is_list_of(str, parts.get(part)) and len(parts[part]) == len(items)
+        if is_list_of(str, parts.get(part)) and len(parts[part]) == len(items)
     }
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     return [sample for row in rows for sample in _samples(shared | row)]
-
-
-def _failure(parts: Parts) -> str | None:
-    error, status = parts.get("error"), parts.get("status_code")
-    if isinstance(error, dict):
-        error = error.get("message") or error
-    if isinstance(status, int) and status >= 400:
-        return f"HTTP {status}" + (f": {first_line(error)}" if error else "")
-    return first_line(error) if error else None
-
-
-def _reply(parts: Parts) -> Reply:
-    prompt_tokens = _count(parts.get("prompt_tokens", parts.get("tokens_evaluated")))
-    completion_tokens = _count(parts.get("completion_tokens"))
-    if "choice" in parts:
-        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-        body = {"choices": [parts["choice"] | {"index": 0}], "prompt_token_ids": _ids(parts.get("prompt_ids"))}
-        return read_openai_reply([body | {"usage": usage}])
-    text, reason = parts.get("echoed", parts.get("text")), parts.get("finish_reason")
-    if isinstance(reason, dict):
-        reason = reason.get("type")
-    calls = parts.get("tool_calls")
-    reply = Reply(
-        text=str(text) if isinstance(text, int | float) else text or "",
-        token_ids=_ids(parts.get("token_ids")) or _ids_among_tokens(parts.get("tokens")),
-        finish_reason=finish_reason(reason) if isinstance(reason, str) else None,
-        prompt_tokens=prompt_tokens,
-        completion_tokens=completion_tokens,
-        reasoning=parts.get("reasoning") or None,
-        tool_calls=bool(calls),
-        calls=[call_of(entry) for entry in calls or ()] if _is_list_of(dict, calls) else None,
-        error=None if text else _failure(parts),
-    )
-    reply.refused = (reply.error_status or 0) // 100 == 4
-    return reply
-
-
-def _count(value: Any) -> int | None:
-    digits = "" if value is None else str(value).removesuffix(".0")
-    return int(digits) if digits.isdecimal() else None
-
-
-def _ids(value: Any) -> list[int] | None:
-    """A data frame turns whole numbers into 9.0, and some exports into "9"."""
-    if not isinstance(value, list):
-        return None
-    ids = value if _is_list_of(int, value) else [_count(item) for item in value]
-    return ids if _is_list_of(int, ids) else None  # type: ignore[return-value]
-
-
-def _ids_among_tokens(value: Any) -> list[int] | None:
-    """`tokens` may just as well be a count, or the tokens' texts."""
-    if _is_list_of(dict, value):
-        value = [token.get("id") for token in value]
-    return value if _is_list_of(int, value) else None
-
-
-def _messages(value: Any) -> list[Message] | None:
-    if not _is_list_of(dict, value):
-        return None
-    return [_message({str(name).lower(): field for name, field in turn.items()}) for turn in value]
-
-
-def _message(turn: dict[str, Any]) -> Message:
-    role = (turn.get("role") or turn.get("from") or "").strip().lower()
-    content = content_text(turn.get("content", turn.get("value")), "\n")
-    return message_of(turn | {"role": _ROLES.get(role, role), "content": content, "images": None})
-
-
-def _omitted(parts: Parts, request: Request) -> Literal["image", "tools"] | None:
-    """What the model saw and gencheck cannot give the reference."""
-    turns = parts.get("messages") or parts.get("prompt")
-    turns = turns if request.messages and isinstance(turns, list) and _is_list_of(dict, turns) else []
-    blocks = [block for turn in turns if isinstance(turn.get("content"), list) for block in turn["content"]]
-    kinds = [str(block.get("type")) for block in blocks if isinstance(block, dict) and "text" not in block]
-    if any("tool" in kind for kind in kinds) or (
-        not request.tools and (parts.get("tools") or "tools" in request.features)
-    ):
-        return "tools"
-    return "image" if kinds or parts.get("images") or any(turn.get("images") for turn in turns) else None
-
-
-def request_of(parts: Parts) -> Request:
-    prompt, ids = parts.get("prompt"), _ids(parts.get("prompt_ids"))
-    messages = _messages(parts.get("messages", prompt))
-    if isinstance(prompt, list):
-        ids = ids or _ids_among_tokens(prompt)
-        prompt = prompt[0] if len(prompt) == 1 and isinstance(prompt[0], str) else None
-    elif isinstance(prompt, int | float):
-        prompt = str(prompt)
-    if "instruction" in parts:
-        prompt = "\n\n".join(filter(None, (parts["instruction"], prompt)))
-    if prompt and "tokens_evaluated" in parts:  # llama-server gives the prompt back from its ids.
-        prompt = without_bos(prompt)
-    if prompt and not messages and parts.get("system") and isinstance(parts["system"], str):
-        messages = [Message(role="system", content=parts["system"]), Message(role="user", content=prompt)]
-    request = Request(prompt=None if messages else prompt, messages=messages, prompt_ids=ids, settings=_settings(parts))
-    if messages and _is_list_of(dict, tools := parts.get("tools")) and all("function" in tool for tool in tools or ()):
-        request.tools = tools
-    if messages and isinstance(arguments := parts.get("chat_template_kwargs"), dict):
-        request.chat_template_kwargs = arguments or None
-    request.omitted = _omitted(parts, request)
-    return request
-
-
-def _settings(parts: Parts) -> Settings:
-    """A value that is no setting, such as -1 for no limit, stays unknown."""
-    given = {name: parts[name] for name in SETTINGS.keys() & parts.keys()}
-    if isinstance(given.get("stop"), str):
-        given["stop"] = [given["stop"]]
-    if "do_sample" in parts and str(parts["do_sample"]).lower() in ("false", "0", "no"):
-        given["temperature"] = 0
-    with contextlib.suppress(ValidationError):
-        return Settings(**given)
-    return Settings(**{name: value for name, value in given.items() if _is_valid(name, value)})
-
-
-def _is_valid(name: str, value: Any) -> bool:
-    try:
-        Settings(**{name: value})
-    except ValidationError:
-        return False
-    return True
-
-
-def holds_reply(record: Any) -> bool:
-    return any(isinstance(item, Exchange) for item in read_record(record, 0))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from gencheck.readers.base import BadLine, Reader, Unreadable, as_printed, whole_text
+from gencheck.readers.base import BadLine, Fields, Reader, Unreadable, as_printed, whole_text
 from gencheck.readers.echo import echoed_exchange
 from gencheck.readers.json_document import parse_json
 from gencheck.readers.literals import parse_literal
@@ -37,6 +37,7 @@ _LABELLED = re.compile(r"""(?<![^\s:\]])(input|output) (\d+)(?:\.(\d+))?: (?=\([
 _BARE = re.compile(r"(input|output) (\d+)(): ")
 _DATASET = re.compile(r"""(?<![^\s:\]])(Input|Output)()(): (?=\[['"])""")
 _PRINTOUT = re.compile(r"""output \d+(?:\.\d+)?: \(['"]|Input/outputs:\s*\n(?:-+\n)?input 1: |Batch n°\d+\nInput: \[""")
+_TAKES = Fields("output", "input")
 _RULE = re.compile(r"-{20,}\s*")
 
 
@@ -107,6 +108,6 @@ def _read_results(lines: Iterable[str]) -> Iterator[Exchange]:
 
 
 HABANA_PRINTOUT = Reader(
-    "run_generation.py printout", lambda head: bool(_PRINTOUT.search(head)), _read_printout, ENGINE
+    "run_generation.py printout", lambda head: bool(_PRINTOUT.search(head)), _read_printout, ENGINE, takes=_TAKES
 )
-HABANA_RESULTS = Reader("run_generation.py results", _is_results, _read_results, ENGINE)
+HABANA_RESULTS = Reader("run_generation.py results", _is_results, _read_results, ENGINE, takes=_TAKES)

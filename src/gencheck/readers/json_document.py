@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gencheck.readers.base import NOT_UTF8, BadLine, Reader, Unreadable, undecoded_bytes, whole_text
+from gencheck.readers.base import NOT_UTF8, BadLine, Reader, Unreadable, Value, undecoded_bytes, whole_text
 from gencheck.readers.field_names import names_an_exchange
-from gencheck.readers.fields import read_record
-from gencheck.readers.json_lines import DECODER, json_problem
-from gencheck.records.exchange import Exchange
+from gencheck.readers.json_lines import json_problem
+from gencheck.readers.literals import DECODER
 
 _START = re.compile(r'[\s\[]*+(?:\{\s*"[^"\n]*"\s*:|(?<=[\s\[])")')
+_OF_AN_EXPORT = re.compile(r'"(?:resource(?:Spans|Logs)|attributes|resps|request_throughput|call_type|columns)"\s*:')
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\x1a]++|(?://|#|```).*)*+")
 
 
@@ -30,13 +30,18 @@ def _recognises(head: str) -> bool:
     if not head.lstrip().startswith(("{", "[")) or not _START.match(head):
         return False
     try:
-        DECODER.decode(head)
+        value = DECODER.decode(head)
     except (ValueError, RecursionError):
-        return names_an_exchange(head)
-    return True
+        return names_an_exchange(head) or bool(_OF_AN_EXPORT.search(head))
+    return not all(map(_is_a_call, value if isinstance(value, list) and value else [value]))
 
 
-def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
+def _is_a_call(value: Any) -> bool:
+    """A reply that is a tool call, and no record."""
+    return isinstance(value, dict) and value.keys() in ({"name", "arguments"}, {"name", "parameters"})
+
+
+def _read(lines: Iterable[str]) -> Iterator[Value | BadLine]:
     """Record by record, so that each has its line number and a broken one costs only itself."""
     text, place, line, counted = whole_text(lines), 0, 1, 0
     while (start := _BETWEEN_RECORDS.match(text, place).end()) < len(text):  # type: ignore[union-attr]
@@ -50,7 +55,7 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
         if undecoded_bytes(text[start:place]):
             yield BadLine(line, NOT_UTF8)
         else:
-            yield from read_record([value], line)
+            yield Value(line, {"text": value} if isinstance(value, str) else value)
 
 
 def _next_record(text: str, start: int) -> int:

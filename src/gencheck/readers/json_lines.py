@@ -1,22 +1,29 @@
-"""JSONL: one record a line, in constant memory."""
+"""JSONL and saved streams: one value a line, in constant memory."""
 
 import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import Any
 
-from gencheck.readers.base import MAX_RECORD_CHARS, NOT_UTF8, TOO_DEEP, TOO_LONG, BadLine, Reader, undecoded_bytes
-from gencheck.readers.fields import holds_reply, read_record
-from gencheck.records.exchange import Exchange
-
-# Raw control characters in a string are what a careless logger makes of a garbage reply.
-DECODER = json.JSONDecoder(strict=False)
+from gencheck.readers.base import (
+    MAX_RECORD_CHARS,
+    NOT_UTF8,
+    TOO_DEEP,
+    TOO_LONG,
+    BadLine,
+    Reader,
+    Value,
+    undecoded_bytes,
+)
+from gencheck.readers.fields import holds_reply
+from gencheck.readers.literals import DECODER
+from gencheck.readers.logs import is_beside_records
 
 _SAMPLED_LINES = 50
 _TITLE = re.compile(r'[^{}"]{1,200}')
 _MARGIN = " \t\r\n\ufeff\x1a"
+_STREAM = re.compile(r'\s*+(?:(?:event)?:.*\n\s*+)*+data: ?\{"')
 
 
 def json_problem(error: ValueError | RecursionError) -> str:
@@ -25,25 +32,28 @@ def json_problem(error: ValueError | RecursionError) -> str:
     return TOO_DEEP if isinstance(error, RecursionError) else "it holds a number that is too long"
 
 
-def json_values(lines: Iterable[str], prefix: str = "") -> Iterator[tuple[int, Any]]:
-    """Each line's number with its value, or with a BadLine. Blank lines, comments and code fences are left out."""
+def _read(lines: Iterable[str]) -> Iterator[Value | BadLine]:
+    """Blank lines, comments, a title and the lines around a paste are left out."""
     number, inside_long_line = 0, False
     for line in lines:
         is_rest, inside_long_line = inside_long_line, len(line) >= MAX_RECORD_CHARS and line[-1] != "\n"
         if is_rest:
             continue
         number += 1
-        text = line.strip(_MARGIN).removeprefix(prefix)
-        if inside_long_line:
-            yield number, BadLine(number, TOO_LONG)
+        whole = line.strip(_MARGIN)
+        text = whole.removeprefix("data:")
+        if len(line) >= MAX_RECORD_CHARS:
+            yield BadLine(number, TOO_LONG)
         elif undecoded_bytes(text):
-            yield number, BadLine(number, NOT_UTF8)
+            yield BadLine(number, NOT_UTF8)
         elif text and not text.startswith(("#", "//", "```")):
             try:
-                value = DECODER.decode(text.removesuffix(","))
+                value = {} if text.strip() == "[DONE]" else DECODER.decode(text.removesuffix(","))
+                if not (isinstance(value, int) and is_beside_records(text)):
+                    yield Value(number, value, is_event=text != whole)
             except (ValueError, RecursionError) as error:
-                value = BadLine(number, json_problem(error))
-            yield number, value
+                if text != whole or not (is_beside_records(text) or (number == 1 and _TITLE.fullmatch(line))):
+                    yield BadLine(number, json_problem(error))
 
 
 def _record(line: str) -> Any:
@@ -65,14 +75,5 @@ def _recognises(head: str) -> bool:
     return 2 * sum(holds_reply(_record(line)) for line in lines) >= len(lines)
 
 
-def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
-    rest = iter(lines)
-    first = next(rest, "")
-    for number, value in json_values(chain(["\n" if _TITLE.fullmatch(first) else first], rest)):
-        if isinstance(value, BadLine):
-            yield value
-        else:
-            yield from read_record(value, number)
-
-
 JSON_LINES = Reader("JSONL", _recognises, _read, suffixes=(".jsonl", ".ndjson"))
+EVENT_STREAM = Reader("stream", lambda head: bool(_STREAM.match(head)), _read)

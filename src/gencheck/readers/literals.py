@@ -2,14 +2,24 @@
 
 import ast
 import contextlib
+import json
+import re
 import warnings
 from typing import Any
 
 from gencheck.readers.base import Unreadable
-from gencheck.readers.json_lines import DECODER
 
 MAX_LITERAL_CHARS = 2 * 2**20
 """Python's parser needs some hundred times the memory of its input."""
+
+# Raw control characters in a string are what a careless logger makes of a garbage reply.
+DECODER = json.JSONDecoder(strict=False)
+ENGINE_FIELD = re.compile(
+    r"""choices['"]?\s?[:=]\s*+\[\s*+(?:\{|\w+\()|outputs=\[CompletionOutput\(|"""
+    r"""(?:generated_text|text_output|(?:finish|done|stop)_reason|tokens_predicted)(?:['"]\s?:\s*+|=)['"\[\dnNsl]|"""
+    r"""['"]done['"]\s?:\s*+[tTfF]|['"]object['"]\s?:\s*+['"]response['"]|\bResponse\(id=|['"]content_block_delta"""
+)
+"""Only an engine's own reply has such a field."""
 
 _JSON_WORDS = {"true": True, "false": False}
 
@@ -37,6 +47,8 @@ def _value(node: ast.expr | None) -> Any:
             return _value(only)
         case ast.Call(keywords=fields):
             return {field.arg: _value(field.value) for field in fields}
+        case ast.Set() | ast.Attribute():
+            return None
         case ast.Name(word) | ast.UnaryOp(operand=ast.Name(word)):
             # vLLM prints its finish reason bare.
             return word if word in ("stop", "length") else _JSON_WORDS.get(word)

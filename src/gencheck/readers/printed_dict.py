@@ -1,62 +1,89 @@
-"""A reply that a script or a notebook printed, as a Python dict or as JSON, perhaps among log lines."""
+"""Replies that a script, a notebook or curl printed, as Python or JSON values, perhaps among other lines."""
 
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from gencheck.readers.base import BadLine, Reader, Unreadable, as_printed, whole_text
+from gencheck.readers import streams
+from gencheck.readers.base import BadLine, Item, Reader, Unreadable, Value, as_printed, whole_text
 from gencheck.readers.field_names import names_an_exchange
-from gencheck.readers.fields import holds_reply, read_record
-from gencheck.readers.literals import parse_literal
-from gencheck.records.exchange import Exchange
+from gencheck.readers.fields import holds_reply
+from gencheck.readers.literals import DECODER, ENGINE_FIELD
+from gencheck.readers.parts import Ambiguous, is_list_of, parts_of, role_of
+from gencheck.readers.printed_values import Printed, values_in
+from gencheck.readers.saved_request import request_of
+from gencheck.records.request import Request
 
-_START = re.compile(r"""\{\s*+(['"])[\w .-]{1,60}\1\s*:|\b(?:RequestOutput|ChatCompletion|Completion)\(\w+=""")
-_ENGINE_FIELD = re.compile(
-    r"""choices['"]?\s?[:=]\s*+\[\s*+(?:\{|\w+\()|['"](?:generated_text|text_output)['"]\s?:\s*+['"\[]"""
-    r"|outputs=\[CompletionOutput\("
-)
-_TOKEN = re.compile(
-    r"""'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+"|(?P<open>[{\[(])|(?P<close>[}\])])"""
-    r"""|(?P<cut>['"].*|(?<![\[,])\n(?=\{['"]))"""
-)
+_FENCED = re.compile(r"^ *```.*?(?:^ *```|\Z)", re.S | re.M)
+_DATA = re.compile(r"\bdata: ?\Z")
+_MOST_COMMENT = 400
+_REACH = 200
 
 
-def _values(text: str) -> Iterator[tuple[int, str]]:
-    """Where each printed value starts, and its text up to the bracket that closes it or the place where it is cut."""
-    place = 0
-    while start := _START.search(text, place):
-        depth, place = 0, len(text)
-        for token in _TOKEN.finditer(text, start.start()):
-            depth += (token.lastgroup == "open") - (token.lastgroup == "close")
-            if depth == 0 or token.lastgroup == "cut":
-                place = token.end()
-                break
-        yield start.start(), text[start.start() : place]
+def _is_an_engines(text: str, found: Printed) -> bool:
+    """The field that shows it may lie outside a value that lacks its opening bracket."""
+    reach = _REACH * (text[found.start] != "{")
+    return bool(ENGINE_FIELD.search(text, max(0, found.start - reach), found.end + reach))
 
 
 def _recognises(head: str) -> bool:
     """A reply may hold code with a dict in it, so a dict counts only by an engine's fields or by its place."""
-    for start, value in _values(head):
-        if _ENGINE_FIELD.search(value) and "```" not in head[max(0, start - 20) : start]:
+    is_explained = "```" in head and len(_FENCED.sub("", head)) > _MOST_COMMENT
+    for found in values_in(head):
+        source = head[found.start : found.end]
+        if _is_an_engines(head, found) and not (is_explained and head.count("```", 0, found.start) % 2):
             return True
-        if start < 100 and not head[:start].strip("[ \n") and names_an_exchange(value):
+        is_dict = source.startswith("{")
+        if is_dict and found.start < 100 and not head[: found.start].strip("[ \n") and names_an_exchange(source):
             return True
-        if head[start - 1 : start] == "\n" and len(head) - start - len(value) < 3:
-            with contextlib.suppress(Unreadable):
-                return holds_reply(parse_literal(value))
+        if is_dict and head[found.start - 1 : found.start] == "\n" and len(head) - found.end < 3:
+            return holds_reply(found.value) and not found.is_cut_off
     return False
 
 
-def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
+def _is_one_reply_in_a_paste(head: str) -> bool:
+    """It starts like a file of JSON, but is cut off or has other text after it."""
+    if not (text := head.lstrip()).startswith("{") or not ENGINE_FIELD.search(text):
+        return False
+    later_lines = text.partition("\n")[2]
+    try:
+        return DECODER.decode(text) is None
+    except (ValueError, RecursionError):
+        return not re.search(r"^[{\[]", later_lines, re.M) and not re.search(
+            r'\[\s*\{\s*"(?:id|prompt)"', text[:_REACH]
+        )
+
+
+def _request_in(value: Any) -> Request | None:
+    """The body of a curl command, or of a request that a server logged."""
+    with contextlib.suppress(Ambiguous, AttributeError, LookupError, TypeError, ValueError):
+        parts = parts_of(value)
+        turns = parts.get("messages")
+        ends_in_a_reply = is_list_of(dict, turns) and role_of(parts["messages"][-1]) == "assistant"
+        if not parts.keys() & {"text", "echoed", "choices"} and not ends_in_a_reply:
+            return request if (request := request_of(parts)).has_prompt else None
+    return None
+
+
+def _read(lines: Iterable[str]) -> Iterator[Item | Value | Request]:
     text, line, counted = as_printed(whole_text(lines)), 1, 0
-    for start, value in _values(text):
-        line, counted = line + text.count("\n", counted, start), start
-        # Logs print other dicts too, such as a model's metadata.
-        if names_an_exchange(value) or _ENGINE_FIELD.search(value):
-            try:
-                yield from read_record(parse_literal(value), line)
-            except Unreadable as problem:
-                yield BadLine(line, str(problem))
+    # Logs print other dicts too, and source code has some that look like replies.
+    has_an_engines = bool(ENGINE_FIELD.search(text))
+    for found in values_in(text):
+        line, counted = line + text.count("\n", counted, found.start), found.start
+        source, is_dict = text[found.start : found.end], isinstance(found.value, dict)
+        is_event = bool(_DATA.search(text, max(0, found.start - 7), found.start))
+        if is_dict and (is_event or streams.is_event(found.value)):
+            yield Value(line, found.value, is_event=True)
+        elif request := is_dict and not ENGINE_FIELD.search(source) and _request_in(found.value):
+            yield request
+        elif _is_an_engines(text, found) if has_an_engines else names_an_exchange(source):
+            is_bad = isinstance(found.value, Unreadable)
+            yield BadLine(line, str(found.value)) if is_bad else Value(line, found.value, is_cut_off=found.is_cut_off)
+        elif is_dict and found.value.keys() & {"error"} and found.value["error"]:
+            yield Value(line, found.value)
 
 
 PRINTED_DICT = Reader("printed dict", _recognises, _read)
+PASTED_JSON = Reader("JSON", _is_one_reply_in_a_paste, _read)

@@ -13,7 +13,8 @@ from gencheck.readers.apis.table import api_of, read_body
 from gencheck.readers.base import MAX_RECORD_CHARS, NOT_UTF8, TOO_DEEP, BadLine, Unreadable, whole_text
 from gencheck.readers.curl import COMMAND, curl_commands, line_of
 from gencheck.readers.field_names import SETTINGS, part_named
-from gencheck.readers.json_lines import DECODER, json_problem
+from gencheck.readers.json_lines import json_problem
+from gencheck.readers.literals import DECODER
 from gencheck.readers.text_files import lines_of, name_of
 from gencheck.records.errors import GencheckError
 from gencheck.records.files import describe_invalid

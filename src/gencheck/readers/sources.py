@@ -2,30 +2,40 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from gencheck.readers.base import MAX_RECORD_CHARS, BadLine, Reader, Unreadable
-from gencheck.readers.event_stream import EVENT_STREAM
+from gencheck.readers import parquet
+from gencheck.readers.base import MAX_RECORD_CHARS, BadLine, Fields, Item, Reader, Unreadable, undecoded_bytes
+from gencheck.readers.fields import BY_THEIR_NAMES
 from gencheck.readers.habana import HABANA_PRINTOUT, HABANA_RESULTS
 from gencheck.readers.json_document import JSON_DOCUMENT, parse_json
-from gencheck.readers.json_lines import JSON_LINES
+from gencheck.readers.json_lines import EVENT_STREAM, JSON_LINES
+from gencheck.readers.logs import unfenced
+from gencheck.readers.parts import Ambiguous
 from gencheck.readers.plain import PLAIN
-from gencheck.readers.printed_dict import PRINTED_DICT
+from gencheck.readers.printed_dict import PASTED_JSON, PRINTED_DICT
 from gencheck.readers.table import TABLE
-from gencheck.readers.text_files import lines_of, name_of
+from gencheck.readers.terminals.llama_cli import LLAMA_CLI
+from gencheck.readers.terminals.mlx_lm import MLX_LM
+from gencheck.readers.terminals.ollama import OLLAMA_RUN
+from gencheck.readers.terminals.vllm import VLLM_PRINTOUT
+from gencheck.readers.text_files import lines_in, name_of, opened
 from gencheck.readers.trtllm_run import TRTLLM_PRINTOUT
+from gencheck.readers.values import items_of
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Exchange
-from gencheck.records.files import parse_run
+from gencheck.records.files import LFS_POINTER, parse_run
 from gencheck.records.run import Run
 
 # The first that recognises a text reads it. Records may quote a printout, so they come first.
-RECORD_READERS = (EVENT_STREAM, JSON_LINES, HABANA_RESULTS, JSON_DOCUMENT, TABLE)
-LOG_READERS = (HABANA_PRINTOUT, TRTLLM_PRINTOUT, PRINTED_DICT)
+RECORD_READERS = (EVENT_STREAM, PASTED_JSON, JSON_LINES, HABANA_RESULTS, JSON_DOCUMENT, TABLE)
+PRINTOUT_READERS = (HABANA_PRINTOUT, TRTLLM_PRINTOUT, PRINTED_DICT)
+TERMINAL_READERS = (VLLM_PRINTOUT, MLX_LM, OLLAMA_RUN, LLAMA_CLI)
 
 MAX_BAD_LINES_AT_START = 1000
 
@@ -33,46 +43,80 @@ _HEAD_CHARS = 2**16
 _HEAD_LINES = 3
 _RUN_FIELDS = (r'"format"\s*:\s*\d', r'"verdict"\s*:', r'"(?:findings|exchanges)"\s*:')
 _NEXT_STEP = "check that it is whole, in UTF-8, and in a format that docs/audit.md lists"
+_PARQUET = Reader("Parquet", lambda _: False, lambda rows: iter(rows))  # type: ignore[arg-type]
+
+
+class ReplyUnclear(GencheckError):
+    """No verdict can be given on the file, however much of it was read before."""
 
 
 @dataclass(frozen=True)
 class Saved:
     format: str
-    items: Iterator[Exchange | BadLine]
+    items: Iterator[Item]
     """Lazy. It raises GencheckError if the file turns out to be cut off or over a limit."""
     engine: EngineInfo | None = None
     run: Run | None = None
+    takes: Fields | None = None
 
 
-def read_saved(path: str) -> Saved:
-    """`-` is standard input."""
-    return _read(lines_of(path), name_of(path), Path(path.lower().removesuffix(".gz")).suffix)
+def read_saved(path: str, chosen: Fields = BY_THEIR_NAMES) -> Saved:
+    """`-` is standard input. `chosen` are the fields that the user named."""
+    content, name = _content(path), name_of(path)
+    if next(content):
+        return _saved(_PARQUET, content, name, chosen)
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
+    return _read(content, name, suffix, chosen, PRINTOUT_READERS + TERMINAL_READERS)
 
 
 def read_printed(text: str, name: str) -> Saved:
     """What a script wrote to its standard output."""
-    return _read(io.StringIO(text, newline=""), name, suffix="")
+    return _read(io.StringIO(text, newline=""), name, "", BY_THEIR_NAMES, PRINTOUT_READERS)
 
 
-def _read(lines: Iterator[str], name: str, suffix: str) -> Saved:
+def _content(path: str) -> Iterator[Any]:
+    """Whether it is Parquet, and then its rows or its lines."""
+    with opened(path) as file:
+        yield (is_parquet := file.peek(4).startswith(parquet.MAGIC))
+        yield from parquet.rows_of(file) if is_parquet else lines_in(file)
+
+
+def _read(lines: Iterator[str], name: str, suffix: str, chosen: Fields, of_logs: Sequence[Reader]) -> Saved:
     try:
-        reader, head, top = _recognise(lines, suffix)
-        if not head:
-            raise GencheckError(f"{name} is empty; check what wrote it.")
+        reader, head, top = _recognise(lines, suffix, of_logs)
+        _require_text(head, name)
         if reader is JSON_DOCUMENT and all(re.search(field, head) for field in _RUN_FIELDS):
             run = parse_run(parse_json(chain(top, lines)), name)
             return Saved("run file", iter(run.exchanges), run.engine, run)
     except Unreadable as problem:
         raise _refusal(name, str(problem)) from None
-    items = _items(reader, chain(top, lines), name)
+    if chosen.reply and reader.takes:
+        raise GencheckError(f"{name} reads as {reader.name}, which has no named fields; leave --reply-field out.")
+    return _saved(reader, chain(top, lines), name, chosen)
+
+
+def _saved(reader: Reader, lines: Iterable[str], name: str, chosen: Fields) -> Saved:
+    items = _items(reader, lines, name, chosen)
     engine = reader.engine.model_copy(deep=True) if reader.engine else None
-    return Saved(reader.name, chain(_up_to_first_exchange(items, name, reader), items), engine)
+    return Saved(reader.name, chain(_up_to_first_exchange(items, name, reader), items), engine, takes=reader.takes)
 
 
-def _recognise(lines: Iterator[str], suffix: str) -> tuple[Reader, str, list[str]]:
+def _require_text(head: str, name: str) -> None:
+    """A garbage reply may have NULs or broken UTF-8, but not scattered among all other characters."""
+    if not head:
+        raise GencheckError(f"{name} is empty; check what wrote it.")
+    if head.startswith(LFS_POINTER):
+        raise GencheckError(f"{name} is a Git LFS pointer, not the file itself; run git lfs pull.")
+    start = head[:_HEAD_CHARS]
+    scattered = len(re.findall("\0+", start)) * 2 + undecoded_bytes(start)
+    if "\0" in start and scattered > len(start) / 10 and len(set(start)) > 12:
+        raise GencheckError(f"{name} is not a text file in UTF-8; save it as UTF-8 text, JSONL, CSV or Parquet.")
+
+
+def _recognise(lines: Iterator[str], suffix: str, of_logs: Sequence[Reader]) -> tuple[Reader, str, list[str]]:
     """The reader, the text by which it was chosen, and the lines that were taken for that."""
     top: list[str] = []
-    readers: Iterable[Reader] = RECORD_READERS + LOG_READERS
+    readers: Iterable[Reader] = (*RECORD_READERS, *of_logs)
     # A log may be long before its first reply, so nothing is called plain text until all of it has been seen.
     for limit in (_HEAD_CHARS, MAX_RECORD_CHARS):
         size = sum(map(len, top))
@@ -81,24 +125,31 @@ def _recognise(lines: Iterator[str], suffix: str) -> tuple[Reader, str, list[str
             if (size := size + len(line)) > (limit if len(top) >= _HEAD_LINES else MAX_RECORD_CHARS):
                 break
         head = "".join(top).replace("\r", "\n")
-        by_content = (reader for reader in readers if reader.recognises(head))
+        inside, is_whole = unfenced(head), size <= limit or limit == MAX_RECORD_CHARS
+        # A terminal's log lines may come before any other printout.
+        by_content = (r for r in readers if (is_whole or r not in TERMINAL_READERS) and r.recognises(inside))
         by_name = (reader for reader in RECORD_READERS if suffix in reader.suffixes)
         if reader := next(chain(by_content, by_name), None):
-            return reader, head, top
-        if size <= limit:
+            is_fenced = inside != head and is_whole
+            return reader, head, list(io.StringIO(inside)) if is_fenced else top
+        if is_whole:
             break
-        readers = (JSON_DOCUMENT, *LOG_READERS)
+        readers = (JSON_DOCUMENT, *of_logs)
     return PLAIN, head, top
 
 
-def _items(reader: Reader, lines: Iterable[str], name: str) -> Iterator[Exchange | BadLine]:
+def _items(reader: Reader, lines: Iterable[str], name: str, chosen: Fields) -> Iterator[Item]:
     try:
-        yield from reader.read(lines)
+        yield from items_of(reader.read(lines), chosen)
     except Unreadable as problem:
         raise _refusal(name, str(problem), reader) from None
+    except Ambiguous as names:
+        raise ReplyUnclear(
+            f"In {name}, the reply could be {' or '.join(names.args)}; name its field with --reply-field."
+        ) from None
 
 
-def _up_to_first_exchange(items: Iterator[Exchange | BadLine], name: str, reader: Reader) -> list[Exchange | BadLine]:
+def _up_to_first_exchange(items: Iterator[Item], name: str, reader: Reader) -> list[Item]:
     """So that a file with nothing to judge is refused at once."""
     bad: list[BadLine] = []
     for item in items:
@@ -113,7 +164,7 @@ def _up_to_first_exchange(items: Iterator[Exchange | BadLine], name: str, reader
 def _refusal(name: str, problem: str, reader: Reader = JSON_DOCUMENT) -> GencheckError:
     step = _NEXT_STEP
     if "no reply field" in problem:
-        step = 'rename the reply\'s field to text, or if the file is itself one reply, save it as {"text": "…"}'
+        step = 'name it with --reply-field, or if the file is itself one reply, save it as {"text": "…"}'
     elif "over the limit" in problem:
         step = "split it, or save it as JSONL with one reply a line"
     return GencheckError(f"Cannot read {name} as {reader.name} ({problem}); {step}.")

@@ -9,11 +9,18 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from gencheck.readers.base import MAX_RECORD_CHARS, NOT_UTF8, TOO_LONG, BadLine, Reader, Unreadable, undecoded_bytes
+from gencheck.readers.base import (
+    MAX_RECORD_CHARS,
+    NOT_UTF8,
+    TOO_LONG,
+    BadLine,
+    Reader,
+    Unreadable,
+    Value,
+    undecoded_bytes,
+)
 from gencheck.readers.field_names import PROMPT_PARTS, REPLY_PARTS, SETTINGS, part_named
-from gencheck.readers.fields import read_record
 from gencheck.readers.literals import parse_literal
-from gencheck.records.exchange import Exchange
 
 HEADER_WITHIN_LINES = 20
 
@@ -109,14 +116,14 @@ def _recognises(head: str) -> bool:
 
 def _value(part: str | None, cell: str) -> Any:
     """Every cell is a string, but only the text of a prompt or a reply is meant as one."""
-    if part in ("text", "echoed"):
+    if part in ("text", "echoed", None):
         return cell
-    if part in ("prompt", "instruction", "system", "reasoning"):
+    if part in ("prompt", "instruction", "system", "reasoning", "message"):
         return cell or None
     bare = cell.strip()
     if part in ("id", "custom_id"):
         return bare
-    if part is None or bare.lower() in _NOTHING:
+    if bare.lower() in _NOTHING:
         return None
     if part in ("token_ids", "prompt_ids", "stop_token_ids") and re.fullmatch(r"\d+(?:[ ,;]+\d+)+", bare):
         return [int(number) for number in re.findall(r"\d+", bare)]
@@ -131,7 +138,7 @@ def _value(part: str | None, cell: str) -> Any:
     return bare.replace(",", ".") if part in SETTINGS and _DECIMAL_COMMA.fullmatch(bare) else bare
 
 
-def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
+def _read(lines: Iterable[str]) -> Iterator[Value | BadLine]:
     rest = iter(lines)
     top = list(islice(rest, HEADER_WITHIN_LINES))
     if not (header := _header(top)):
@@ -155,7 +162,7 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange | BadLine]:
         except ValueError as problem:
             yield BadLine(number, str(problem))
         else:
-            yield from read_record(record, number)
+            yield Value(number, record)
 
 
 TABLE = Reader("CSV", _recognises, _read, suffixes=(".csv", ".tsv"))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from gencheck.readers.base import MAX_RECORD_CHARS, TOO_LONG, Reader, Unreadable, as_printed
+from gencheck.readers.base import MAX_RECORD_CHARS, TOO_LONG, Fields, Reader, Unreadable, as_printed
 from gencheck.readers.echo import without_bos
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange, Reply
@@ -91,4 +91,4 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange]:
             yield Exchange(id=".".join(filter(None, label.groups()[1:])), request=request, reply=Reply(text=text))
 
 
-TRTLLM_PRINTOUT = Reader("run.py printout", _recognises, _read, ENGINE)
+TRTLLM_PRINTOUT = Reader("run.py printout", _recognises, _read, ENGINE, takes=Fields("Output", "Input"))

@@ -1,6 +1,5 @@
 """Reading and writing the files that gencheck owns, and the text files that users bring."""
 
-import codecs
 import json
 import math
 import os
@@ -9,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
 
+import webencodings
 from pydantic import ValidationError
 
 from gencheck.records.base import Record
@@ -18,13 +18,9 @@ from gencheck.records.run import FORMAT, Run
 from gencheck.records.secrets import without_keys_within
 
 MAX_FILE_BYTES = 512 * 2**20
+LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 Saved = TypeVar("Saved", bound=Record)
-
-
-def encoding_of(start: bytes) -> str:
-    """Windows shells and spreadsheets save UTF-16, or UTF-8 with a mark."""
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -34,7 +30,9 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
             content = b"" if too_large else file.read(limit + 1)
         if too_large or len(content) > limit:
             raise GencheckError(f"{path} is over the limit of {limit // 2**20} MB; split it.")
-        return content.decode(encoding_of(content)).replace("\r\n", "\n")
+        if content.startswith(LFS_POINTER.encode()):
+            raise GencheckError(f"{path} is a Git LFS pointer, not the file itself; run git lfs pull.")
+        return webencodings.decode(content, "utf-8", "strict")[0].replace("\r\n", "\n")
     except OSError as error:
         raise GencheckError(f"Cannot read {path} ({error.strerror}); check the path.") from None
     except UnicodeDecodeError:

@@ -117,7 +117,7 @@ class Run(Record):
     reason: str = ""
     """Why the verdict is inconclusive, or the outcome of a sweep."""
     next_command: str | None = None
-    """The command that would settle an inconclusive run."""
+    """The command that would settle an inconclusive run, or judge the tokens of an audit that had no model."""
     coverage: Coverage = Field(default_factory=Coverage)
     not_checked: list[str] = Field(default_factory=list)
     """What a pass could not see."""
@@ -148,6 +148,8 @@ class Run(Record):
     """With `against`: the ids of the errors and warnings, by the engines that show them."""
     trials: list[Trial] = Field(default_factory=list)
     culprit: list[str] | None = None
+    read_as: list[str] = Field(default_factory=list)
+    """For each file of an audit: its format, and the fields that were taken as the reply and the prompt."""
     unreadable: list[str] = Field(default_factory=list)
     replies: int = 0
     """How many replies were judged. A large audit keeps only some of them in `exchanges`."""

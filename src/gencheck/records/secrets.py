@@ -111,6 +111,8 @@ def without_keys(text: str, *, words_too: bool = False) -> str:
 
 def without_keys_within(value: Any) -> Any:
     """The same for every string in plain data."""
+    if not _learnt:
+        return value
     hide = _hider(frozenset(_learnt), False)
 
     def walk(item: Any) -> Any:

@@ -51,6 +51,7 @@ def _sections(run: Run) -> Iterator[str]:
         "Launched with": run.launch,
         "Served as": run.engine.served_name,
         "Engine options": ", ".join(run.engine.constructor),
+        "Read as": ". ".join(run.read_as),
         "Model": run.model,
         "Reference": run.reference,
         "Noise": words.noise_line(run),

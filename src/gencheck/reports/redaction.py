@@ -13,7 +13,7 @@ from gencheck.records.run import CaseResult, Run
 _SAFE_IN_A_RUN = (
     *("format", "command", "verdict", "coverage", "not_checked", "checks", "engine", "launch", "model", "baseline"),
     *("weights", "precision", "reference", "depth", "seed", "strict", "noise", "sampling", "culprit", "replies"),
-    *("started", "seconds", "versions", "sides", "model_was_found"),
+    *("started", "seconds", "versions", "sides", "model_was_found", "read_as"),
 )
 _SAFE_IN_A_REPLY = ("prompt_tokens", "completion_tokens", "seconds", "refused", "retried", "tool_calls")
 _SAFE_IN_EVIDENCE = ("measures", "seen", "out_of", "fit", "by_layer")

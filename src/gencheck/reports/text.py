@@ -124,7 +124,9 @@ def headline(run: Run) -> str:
         return f"{what}: {', '.join(failing)}."
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
-    return ("The engine generates what the model should" if run.reference else "No broken text was found") + but + "."
+    if run.reference:
+        return f"The engine generates what the model should{but}."
+    return f"No broken text was found{but}. Without a model, that is all that a pass means."
 
 
 def coverage_line(run: Run) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gencheck.checks.base import Judgement, Skip
+from gencheck.checks.base import Inconclusive, Judgement, Skip
 from gencheck.checks.weights import NAME, compare_weights
 from gencheck.judging.pipeline import conclude
 from gencheck.judging.tally import Tally
@@ -33,13 +33,32 @@ def lint_model(name: str, options: Options, listener: Listener) -> Run:
     if options.model and not card.gguf:
         raise GencheckError(f"--model names the source of a GGUF file, and {name} is none; leave it out.")
     source = read_card(options.model, trust_remote_code=options.trust_remote_code) if options.model else None
-    judgements = {rule: _judged(find, card) for rule, find in RULES.items()} | dict(_of_a_gguf(card, source, listener))
+    card, not_made = _as_far_as_it_goes(card)
+    judgements = {rule: not_made.get(rule) or _judged(find, card) for rule, find in RULES.items()} | not_made
+    judgements |= dict(_of_a_gguf(card, source, listener))
     outcomes = (JUDGED if judgement.outcome == "made" else "skipped" for judgement in judgements.values())
     run, tally = options.new_run("lint"), Tally(Coverage.of(("model files", each) for each in outcomes), judgements)
     run.model, run.findings = name, sorted(tally.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     for finding in run.findings:
         finding.fix = finding.fix or ("" if finding.severity == "info" else CATALOGUE[finding.id].fix)
     return conclude(run, tally, options.for_judging())
+
+
+def _as_far_as_it_goes(card: ModelCard) -> tuple[ModelCard, dict[str, Judgement]]:
+    """A clone without Git LFS lacks the vocabulary. Also gives the rules that cannot do without it."""
+    try:
+        card.vocabulary  # noqa: B018 - it is loaded on first use
+    except GencheckError as error:
+        if card.gguf:
+            raise
+        why, card = str(error).rstrip("."), card.with_added_tokens_only()
+        not_made = {"vocabulary": Skip(why), "AutoTokenizer": Skip("it needs the vocabulary")}
+        if "add_bos_token" not in card.tokenizer_config:
+            not_made["BOS"] = Skip("it needs the vocabulary")
+        if card.template and not card.vocabulary.added:
+            not_made["end of turn"] = Inconclusive(f"no file gives the ids of the special tokens. {why}")
+        return card, {rule: Judgement.of_skip(skip) for rule, skip in not_made.items()}
+    return card, {}
 
 
 def _judged(find: Callable[[ModelCard], Iterable[Finding]], card: ModelCard) -> Judgement:

@@ -17,6 +17,9 @@ def broken_rules(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
     reply, calls = exchange.reply, exchange.reply.calls or []
     if not all(call.name.strip() for call in calls) and not was_cut(exchange):
         yield about_parsing(inputs, exchange, "tool-call", "The engine sends a call with no name.", "no name")
+    if exchange.is_own and any(not call.arguments for call in calls) and not was_cut(exchange):
+        summary = "The engine sends an empty string as the arguments of a call, which a client cannot parse as JSON."
+        yield about_parsing(inputs, exchange, "tool-call", summary, "no arguments")
     if not exchange.check:  # A log need not keep to the API.
         return
     for error in reply.api_errors or ():

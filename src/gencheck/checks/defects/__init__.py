@@ -2,28 +2,35 @@
 
 from gencheck.checks.defects.base import Defect, Sample
 from gencheck.checks.defects.characters import broken_characters, broken_spacing, cut_off_json
-from gencheck.checks.defects.markers import invented_turn, special_tokens
-from gencheck.checks.defects.repetition import SHORTEST_LOOP, drifting_loop, exact_loop, growing_echo
-from gencheck.checks.defects.salad import mixed_scripts, word_heap
+from gencheck.checks.defects.markers import bare_channel, invented_turn, special_tokens
+from gencheck.checks.defects.redundancy import compresses_too_well, stutter
+from gencheck.checks.defects.repetition import SHORTEST_LOOP, exact_loop, growing_echo
+from gencheck.checks.defects.salad import unlike_language
 
 _RULES = (
     special_tokens,
     broken_characters,
     exact_loop,
+    bare_channel,
     invented_turn,
-    mixed_scripts,
     growing_echo,
-    drifting_loop,
+    unlike_language,
+    compresses_too_well,
+    stutter,
     broken_spacing,
-    word_heap,
     cut_off_json,
 )
+_SAME_PLACE = 8
 
 
 def find_defect(sample: Sample) -> Defect | None:
+    if sample.text.startswith("```") and sample.text.count("```") == 2 and not sample.prompt:
+        sample = sample._replace(text=sample.text.rstrip().removesuffix("\n```"))  # The fence of a paste.
     if not sample.text or (sample.text.isspace() and len(sample.text) < SHORTEST_LOOP):
         return Defect("empty", 0, len(sample.text), "is empty")
     for rule in _RULES:
         if defect := rule(sample):
-            return defect
+            # Random tokens include special ones and single bytes.
+            salad = unlike_language(sample) if rule in (special_tokens, broken_characters) else None
+            return salad if salad and salad.start <= defect.start + _SAME_PLACE else defect
     return None

@@ -12,7 +12,7 @@ class Sample(NamedTuple):
 
     @property
     def ended_itself(self) -> bool:
-        return self.finish_reason == "stop"
+        return self.finish_reason in ("stop", "tool_calls")
 
 
 class Defect(NamedTuple):
@@ -24,5 +24,7 @@ class Defect(NamedTuple):
     onset_end: int = 0
     """For a repetition: where its first repeat ends. From there on any model would continue it."""
     token: str | None = None
-    in_reasoning: bool = False
-    """Its offsets are those of the reply's reasoning, not of its content."""
+    fix: str = ""
+    """Where the usual one for its id would not do."""
+    part: str | None = None
+    """The reasoning or the part of a call to which its offsets refer, if they are not of the content."""

@@ -19,8 +19,7 @@ _ABOUT_SPACING = re.compile(
     r"space|token|syllab|spell|letter|hashtag|camel|\burl|domain|longest|sequence|cipher|encod", re.I
 )
 _SPACED_STOP = re.compile(r"[a-z] [,.](?: |$)")
-_GLUED_WORDS = re.compile(r"[A-Za-z,.']{70,}")
-_FREQUENT = re.compile(r"the|and|ing|ion|is|of|to|in")
+_GLUED_WORDS = re.compile(r"[A-Za-zÀ-ɏЀ-ӿ,.'!?]{30,}")
 _SHORT_WORDS = frozenset(
     "a i an as at be by do go he if in is it me my no of on or so to up us we all and any are but can did for get had "  # noqa: SIM905
     "has her him his how its may new not now old one our out own say see she the too two use was way who "
@@ -33,10 +32,9 @@ _LEAST_SPACED_STOPS = 2
 _SPACED_STOP_SHARE = 0.8
 _FRAGMENT_SHARE = 0.3
 _LEAST_WORDS = 7
-# Characters to each space, frequent syllable and full stop. They tell glued English from code, hashes and host names.
-_GLUED_PER_SPACE = 40
-_ENGLISH_PER_SYLLABLE = 18
-_ENGLISH_PER_STOP = 16
+# These tell glued words from code, base64, gene sequences and host names.
+_GLUED_TAIL, _SHORTEST_GLUED, _GLUED_PER_SPACE, _GLUED_PER_STOP = 200, 70, 30, 16
+_LOWER_CASE_SHARE, _FEWEST_LETTERS = 0.72, 12
 
 
 def broken_characters(sample: Sample) -> Defect | None:
@@ -65,10 +63,13 @@ def broken_spacing(sample: Sample) -> Defect | None:
         is_in_fragments = len(words) >= _LEAST_WORDS and fragments > _FRAGMENT_SHARE * len(words)
         if every_stop and is_in_fragments and not _ABOUT_SPACING.search(sample.prompt):
             return Defect("broken-text", 0, len(text), "has a space between every two tokens")
-    if text.count(" ") < len(text) / _GLUED_PER_SPACE and text.isascii() and (run := _GLUED_WORDS.search(text)):
-        is_language = len(_FREQUENT.findall(run[0])) > len(run[0]) / _ENGLISH_PER_SYLLABLE
-        has_few_stops = run[0].count(".") < len(run[0]) / _ENGLISH_PER_STOP
-        if is_language and has_few_stops and not _ABOUT_SPACING.search(sample.prompt):
+    tail = text[-_GLUED_TAIL:]
+    if tail.count(" ") < len(tail) / _GLUED_PER_SPACE and (run := _GLUED_WORDS.search(text, len(text) - len(tail))):
+        glued, small = run[0], sum(map(str.islower, run[0]))
+        is_language = small > _LOWER_CASE_SHARE * len(glued) and len(set(glued.lower())) >= _FEWEST_LETTERS
+        is_long = len(glued) >= _SHORTEST_GLUED or (glued == text.strip() and glued[-1] in ".!?")
+        is_a_path = glued.count(".") > len(glued) / _GLUED_PER_STOP or "abcdefg" in glued
+        if is_language and is_long and not is_a_path and not _ABOUT_SPACING.search(sample.prompt):
             return Defect("broken-text", *run.span(), "has lost the spaces between its words")
     return None
 

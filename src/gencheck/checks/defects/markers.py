@@ -3,12 +3,27 @@
 import re
 
 from gencheck.checks.defects.base import Defect, Sample
+from gencheck.model.markup import TAG
 
 _SPECIAL = re.compile(
     r"<[|｜][\w▁ .:-]{1,40}[|｜]>|</?s>|<(?:eos|bos|pad|unk|mask|sep|EOT|(?:start|end)_of_\w+|unused_?\d+|extra_id_\d+|"
     r"dummy\d+|SPECIAL_\d+|reserved\w*|0x[0-9A-F]{2})>|<</?SYS>>|\[(?:/?INST|PAD\d*|UNK|SEP|CLS|control_\d+)\]|"
-    r"</think>"
+    r"</(?:\w+:)?think>|◁/think▷|\[/THINK\]|<\w{2,20}\|>"
 )
+_OF_REASONING = re.compile(r"think|channel|<.message|constrain", re.I)
+_RESERVED = re.compile(r"unused|reserved|extra_id|dummy|SPECIAL_|control_|PAD\d|place.?holder", re.I)
+# gpt-oss's channels, after their special tokens were skipped.
+_BARE_CHANNEL = re.compile(r"assistant(?:final|analysis|commentary)|\A(?:analysis[A-Z][a-z]* |commentary to=\w)")
+_IN_A_SENTENCE = re.compile(r"[^\W\d],? \(?\0(?:\)?[,.:;]?(?: |\n|\Z))")
+NEEDS_A_PARSER = (
+    "Start the engine with this model's reasoning parser (--reasoning-parser in vLLM and SGLang, --jinja and "
+    "--reasoning-format in llama-server). It moves the reasoning out of the content."
+)
+DAMAGED_LOGITS = (
+    "A model never writes reserved tokens, so the logits are damaged, and skipping special tokens would only hide it. "
+    "Try the engine on a CPU, at full precision and on another version."
+)
+_NEEDS_BYTES = "Decode with the model's own tokenizer, which turns byte tokens into characters."
 _ENDS = re.compile(
     r"</s>|<eos>|<EOT>|<end_of_turn>|\[SEP\]|<[|｜](?:\w*end\w*|eo[tsm]\w*|end▁of▁\w+|return)[|｜]>", re.I
 )
@@ -46,8 +61,10 @@ def special_tokens(sample: Sample) -> Defect | None:
     ):
         quoted.pop()  # A fence that the reply never closed does not excuse what ran on after it.
     found = [match for match in found if not any(start <= match.start() < end for start, end in quoted)]
-    if "<think>" in text or sample.prompt.rstrip().endswith("<think>"):
-        found = [match for match in found if match[0] != "</think>"]
+    if len(found) <= _MOST_IN_AN_EXPLANATION and all(_is_named_in_a_sentence(text, match) for match in found):
+        return None
+    opened = text + sample.prompt.rstrip()[-20:]
+    found = [match for match in found if "think" not in match[0].lower() or match[0].replace("/", "") not in opened]
     # A templated prompt holds these tokens too, but one that asks about them holds few.
     in_prompt = _SPECIAL.findall(sample.prompt)
     is_templated = bool(in_prompt) and bool(_SPECIAL.match(sample.prompt.lstrip()))
@@ -60,7 +77,7 @@ def special_tokens(sample: Sample) -> Defect | None:
         if _TURN_STARTS.search(token) and text[: first.start()].strip():
             return Defect("run-on", first.start(), len(text), f"opens a new turn with {token}", token=token)
         is_bos_echo = len(found) == 1 and first.start() == 0 and token in ("<s>", "<bos>", "<|begin_of_text|>")
-        return None if is_bos_echo else Defect("leaked-token", *first.span(), f"shows the token {token}", token=token)
+        return None if is_bos_echo else _leaked(first)
     later = {match[0] for match in found[1:]}
     leftover = re.sub("|".join(map(re.escape, later)), "", rest).strip() if later else rest.strip()
     only_filler = all(_ENDS.fullmatch(t) or t in sample.end_tokens or _PADS.search(t) for t in later)
@@ -73,8 +90,40 @@ def special_tokens(sample: Sample) -> Defect | None:
             "eos-padding", first.start(), len(text), f"ends, and is then padded with {found[-1][0]}", token=token
         )
     if _PADS.search(token) and token not in sample.end_tokens:
-        return Defect("leaked-token", *first.span(), f"shows the token {token}", token=token)
+        return _leaked(first)
     return Defect("eos-ignored", *first.span(), f"goes on after the end token {token}", token=token)
+
+
+def _is_named_in_a_sentence(text: str, token: re.Match[str]) -> bool:
+    """A token that leaks follows the end of a sentence or is glued to its neighbours."""
+    around = f"{text[max(0, token.start() - 4) : token.start()]}\0{text[token.end() : token.end() + 4]}"
+    goes_on = text[token.end() : token.end() + 2].lstrip(" ")[:1]
+    return bool(_IN_A_SENTENCE.search(around)) and not goes_on.isupper() and not _RESERVED.search(token[0])
+
+
+def _leaked(token: re.Match[str]) -> Defect:
+    fix = NEEDS_A_PARSER if _OF_REASONING.search(token[0]) else DAMAGED_LOGITS if _RESERVED.search(token[0]) else ""
+    fix = _NEEDS_BYTES if token[0].startswith("<0x") else fix
+    return Defect("leaked-token", *token.span(), f"shows the token {token[0]}", token=token[0], fix=fix)
+
+
+def bare_channel(sample: Sample) -> Defect | None:
+    text = sample.text
+    if ("assistant" not in text and not text.startswith(("analysis", "comm"))) or not (
+        found := _BARE_CHANNEL.search(text)
+    ):
+        return None
+    if found[0] in sample.prompt or text[: found.start()].endswith(("`", '"')):
+        return None
+    return Defect("leaked-token", *found.span(), "shows the names of its reasoning channels", fix=NEEDS_A_PARSER)
+
+
+def token_in_a_name(name: str) -> Defect | None:
+    """Of a tool, where no mark of a template or a call belongs."""
+    if not (found := _SPECIAL.search(name) or TAG.search(name) or re.search(r"<[|｜]|[|｜]>", name)):
+        return None
+    fix = "The tool parser takes markup for a part of the name. Upgrade the engine, or report it to its maintainers."
+    return Defect("leaked-token", *found.span(), f"has {found[0]} in the name of a tool", 0, found[0], fix, name)
 
 
 def invented_turn(sample: Sample) -> Defect | None:
@@ -85,6 +134,8 @@ def invented_turn(sample: Sample) -> Defect | None:
     if not match or text.count("```", 0, match.start()) % 2:
         return None
     is_glued = not match[0].startswith("\n")
+    if not is_glued and text.startswith(match[0].strip()[:4]):  # It is a dialogue from its first line.
+        return None
     if not is_glued and _ASKS_FOR_DIALOGUE.search(sample.prompt) and not _SPECIAL.search(sample.prompt):
         return None
     return Defect("run-on", match.start(), len(text), "goes on into turns that nobody asked for", match.end())

@@ -1,4 +1,4 @@
-"""Replies that get stuck."""
+"""Replies that end in an exact repetition."""
 
 import re
 
@@ -21,27 +21,18 @@ _ASKS_FOR_PATTERN = re.compile(
 _RULE_CHARACTERS = frozenset("-=_*#~.─═━ ")
 _PROBE = 24
 _LONGEST_UNIT = 2000
-_LONG_RUN = re.compile(r"(.{1,8}?)\1{150,}", re.S)
-_NUMBER = re.compile(r"\d+")
 
 # Lengths are in characters. tests/data/healthy.jsonl holds the sound texts that they must let through.
 SHORTEST_LOOP = 16
 _LONGEST_TOKEN = 12
 _LONGEST_WORD_WITHOUT_SPACES = 4
 _LONGEST_PHRASE = 80
-_LONGEST_RULE = 300
 _LONGEST_SHOWN = 40
 _FIRST_TOKENS = 8
 _PROMPT_WORD_SHARE = 0.6
 _LEAST_REPEATS = 6
 _SHORTEST_ECHO = 60
 _GROWING_SHARE = 0.8
-# A drifting loop is told from the last words of a long reply: they are prose, and few of them or their pairs differ.
-_DRIFT_TAIL = 700
-_SHORTEST_DRIFT = 300
-_LEAST_DRIFT_WORDS = 50
-_DISTINCT_SHARE = 0.3
-_PROSE_SHARE = 0.75
 
 
 def _periodic_tail(text: str) -> tuple[int, int] | None:
@@ -63,7 +54,7 @@ def _periodic_tail(text: str) -> tuple[int, int] | None:
     return best
 
 
-def _was_asked_for(unit: str, sample: Sample) -> bool:
+def was_asked_for(unit: str, sample: Sample) -> bool:
     prompt, bare = sample.prompt.lower(), unit.strip().lower()
     if bare and (bare * 3 in prompt or unit.lower() * 3 in prompt):
         return True
@@ -83,6 +74,10 @@ def _was_asked_for(unit: str, sample: Sample) -> bool:
     return sample.ended_itself and bool(_ASKS_FOR_PATTERN.search(prompt))
 
 
+def asks_for_repeats(prompt: str) -> bool:
+    return bool(_ASKS_TO_REPEAT.search(prompt) or _ASKS_FOR_PATTERN.search(prompt))
+
+
 def exact_loop(sample: Sample) -> Defect | None:
     text = sample.text.rstrip("\ufffd")
     # Whatever saved or printed the reply may have put white space after it.
@@ -91,14 +86,8 @@ def exact_loop(sample: Sample) -> Defect | None:
             continue
         start, period = found
         unit, span = body[start : start + period], len(body) - start
-        if span >= _least_span(unit, start, sample.ended_itself) and not _was_asked_for(unit, sample):
+        if span >= _least_span(unit, start, sample.ended_itself) and not was_asked_for(unit, sample):
             return _stuck(unit, start, len(sample.text))
-    # A run that the reply recovered from has to be longer than any rule or indentation.
-    middle = text[len(text) // 2 :][:_PROBE]
-    if len(text) > _LONGEST_RULE and text.count(middle) > _LEAST_REPEATS and (run := _LONG_RUN.search(text)):
-        is_layout = set(run[1]) <= _RULE_CHARACTERS and len(run[0]) < _LONGEST_RULE
-        if not is_layout and not _was_asked_for(run[1], sample):
-            return _stuck(run[1], run.start(), run.end())
     return None
 
 
@@ -132,21 +121,3 @@ def growing_echo(sample: Sample) -> Defect | None:
     if growing >= nearly_all and not any(chunk.endswith("\n") for chunk in chunks[:-1]):
         return Defect("broken-text", 0, len(text), "starts again after every token, as when whole texts are joined")
     return None
-
-
-def drifting_loop(sample: Sample) -> Defect | None:
-    """Not an exact repeat, but nothing new is said any more."""
-    if sample.ended_itself or len(sample.text) < _SHORTEST_DRIFT:
-        return None
-    tail = sample.text[-_DRIFT_TAIL:]
-    words = tail.split()
-    if len(words) < _LEAST_DRIFT_WORDS or len(set(words)) > _DISTINCT_SHARE * len(words):
-        return None
-    is_prose = sum(word.rstrip(".,!?:;").isalpha() for word in words) > _PROSE_SHARE * len(words)
-    pairs = list(zip(*(_NUMBER.sub("0", tail).split()[skip:] for skip in (0, 1)), strict=False))
-    asked = _ASKS_TO_REPEAT.search(sample.prompt) or _ASKS_FOR_PATTERN.search(sample.prompt)
-    counts_on = _NUMBER.search(tail) and re.search(r"\d|count|table", sample.prompt, re.I)
-    if not is_prose or len(set(pairs)) > _DISTINCT_SHARE * len(pairs) or asked or counts_on:
-        return None
-    start = len(sample.text) - len(tail)
-    return Defect("loop", start, len(sample.text), "goes round the same few phrases", start + len(tail) // 3)

@@ -26,7 +26,7 @@ class CallCollector:
             if is_delta:
                 self._merge(piece, entry.get("index"))
             else:
-                self.calls.append(piece if function else call_of(entry))
+                self.calls.append(call_of(entry))
 
     def _merge(self, piece: ToolCall, index: object) -> None:
         begun = self._by_index.get(index)

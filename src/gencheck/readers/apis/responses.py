@@ -34,7 +34,7 @@ def _reasoning(item: Body) -> str:
     return "".join(texts_of(item.get("content")))
 
 
-def _messages(items: list[Body]) -> list[Message]:
+def messages_of(items: list[Body]) -> list[Message]:
     """The reasoning, the text and the calls of one reply are separate items here."""
     messages: list[Message] = []
     for item in items:
@@ -58,7 +58,7 @@ def _messages(items: list[Body]) -> list[Message]:
 
 def _request(body: Body) -> Request:
     items, instructions, choice = body.pop("input"), body.pop("instructions", None), body.pop("tool_choice", None)
-    messages = _messages([{"role": "user", "content": items}] if isinstance(items, str) else items)
+    messages = messages_of([{"role": "user", "content": items}] if isinstance(items, str) else items)
     tools = [
         function_tool(tool["name"], tool.get("description"), tool.get("parameters")) if "name" in tool else tool
         for tool in body.pop("tools", None) or ()

@@ -1,0 +1,1 @@
+"""The layouts in which evaluation harnesses, tracers and data frames save replies."""

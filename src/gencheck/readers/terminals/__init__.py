@@ -1,0 +1,1 @@
+"""What the command-line clients of engines show in a terminal."""

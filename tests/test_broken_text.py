@@ -1,0 +1,118 @@
+"""Broken and sound text, with no model and mostly with no prompt, as in a paste."""
+
+import base64
+import inspect
+import json
+from random import Random
+
+import pytest
+
+import gencheck
+from gencheck.checks.defects import salad
+from tests.tiny import problems
+
+RANDOM = Random(0)
+
+
+def drifting(template, *choices):
+    return "".join(template.format(*map(RANDOM.choice, choices)) for _ in range(30))[:-5]
+
+
+BROKEN = {
+    "interrupted": (
+        "Sure. " + "".join("la la " * RANDOM.randint(5, 30) + RANDOM.choice("xyz") for _ in range(9)),
+        "loop",
+    ),
+    "small changes": (drifting("If the {} is open, then the {} is shut. ", *[["door", "gate", "lid"]] * 2), "loop"),
+    "numbered": ("".join(f"{n}. Check the cable and try once more.\n" for n in range(1, 40))[:-9], "loop"),
+    "japanese": (drifting("もし{}が降れば、明日の{}は中止になります。", "雨雪", ["試合", "遠足"]), "loop"),
+    "thai": (drifting("ถ้าวันนี้{}เราก็จะไป{}ด้วยกัน", ["ฝนตก", "แดดออก"], ["ตลาด", "ทะเล"]), "loop"),
+    "recovers": ("The answer is " + "no no yes " * 200 + "that it depends on the weather, as you know.", "loop"),
+    "short runs": ("Ω" * 12 + "\n" * 18 + "#" * 15 + "\t" * 14 + "." * 9, "constant-token"),
+    "doubled tokens": ("TheThe quick quick brown brown fox fox jumps jumps over over the the fence fence.", "loop"),
+    "stutter": ("hill Hill hillHill lake hill lake lake lakeLake LAKE hill hill hillhill la", "loop"),
+    "glued": ("Breadrisesbecauseyeastturnssugarintogas,whichtheglutenholdsinsidethedoughasitwarms.", "broken-text"),
+    "glued, russian": (
+        "Хлебподнимаетсяпотомучтодрожжипревращаютсахарвгазкоторыйостаетсявнутритестанадолго",
+        "broken-text",
+    ),
+    "noise": ("3;&\"B!9#<@F%,0'=D+?6$)1:H", "salad"),
+    "short salad": (' harbourлист"]); ocks谢谢 getField مدينة_ptr', "salad"),
+    "one script": (
+        " Orchard pleadedWindow tariffs misplacedARGS Quarterly goblin setName ferrymen Lisbon oxid",
+        "salad",
+    ),
+    "small words": ("of the the, a of and. the. in of to the which the, the a to", "salad"),
+    "salad with an end token": ("ря港口 quiltフォ_ptr도시ness</s>瓶子alesсон(&ウ fromLet", "salad"),
+    "channels": ("analysisWe need a fruit.assistantfinalA pear.", "leaked-token"),
+    "call in tags": ("I will look.\n<function=get_tide>\n<parameter=port>Hull</parameter>\n</function>", "tool-call"),
+    "call as json": ('{"name": "get_tide", "parameters": {"port": "Hull"}}', "tool-call"),
+    "after an end token": ("It is noon. <|im_end|> Anything else?", "eos-ignored"),
+}
+SOUND = {
+    "padded table": "| Name " + " " * 900 + "| Age |\n|" + "-" * 900 + "|---|\n| Ada | 36 |",
+    "table": "| n | even |\n|---|---|\n" + "".join(f"| {n} | {'no' if n % 2 else 'yes'} |\n" for n in range(90)),
+    "code": inspect.getsource(json.decoder),
+    "regular expressions": inspect.getsource(salad).partition("def ")[0].replace("翻", ""),
+    "end of a function": "        return total\n    })\n  ]);\n}\n",
+    "zeros": json.dumps([[int(row == column) for column in range(30)] for row in range(30)]),
+    "base64": base64.b64encode(RANDOM.randbytes(900)).decode(),
+    "hex": RANDOM.randbytes(400).hex(),
+    "genes": "".join(RANDOM.choices("acgt", k=600)),
+    "formula": '=IF(AND($B$2<>"",C2>5%),"#"&B2&"!",\'Sheet 1\'!A1)',
+    "poem": "".join(
+        f"{line}\nAnd still the river runs,\nAnd still it runs.\n\n" for line in ("Snow.", "Buds.", "Hay.")
+    ),
+    "pyramid": "\n".join(" " * (30 - n) + "*" * (2 * n + 1) for n in range(30)),
+    "finnish": "Suomalaiset viettävät kesälomansa mielellään järvenrantamökillä saunoen uiden kalastaen",
+    "chinese with code": "用 useState 保存状态，然后调用 setCount(count + 1) 更新它。",
+    "greetings": "In Russian it is привет, in Chinese 你好 and in Arabic مرحبا as a rule.",
+    "products": "We tested the iPhone and a MacBook against YouTube on the PlayStation in May",
+    "names a token": "The server should stop at <|im_end|> but it goes on, and </s> never shows.",
+    "names a tag": "The parser looks for <tool_call> in the text.",
+    "reasoning kept whole": "<think>\nShort.\n</think>\n\nYes.",
+    "dialogue": "User: Is it late?\nAssistant: No.\nUser: Good.",
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_broken(name):
+    text, expected = BROKEN[name]
+    assert problems(gencheck.check("", text)) == [expected]
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_sound(name):
+    assert problems(gencheck.check("", SOUND[name])) == []
+
+
+def called(name="f", arguments="{}"):
+    return {"tool_calls": [{"id": "c", "function": {"name": name, "arguments": arguments}}]}
+
+
+@pytest.mark.parametrize(
+    ("message", "ending", "expected", "advice"),
+    [
+        (called(), "tool_calls", [], ""),
+        (called(arguments=json.dumps({"file": SOUND["code"]})), "tool_calls", [], ""),
+        (called(arguments=json.dumps({"a": [{"b": "and so on " * 60}]})), "tool_calls", [("loop", "error")], ""),
+        (called(arguments='{"a": 1}{"a": 1}'), "tool_calls", [("tool-call", "error")], ""),
+        (called(arguments='{"a": '), "length", [], ""),
+        (called(arguments=""), "tool_calls", [("tool-call", "error")], ""),
+        (called(name=None), "tool_calls", [("tool-call", "error")], ""),
+        (called(name="f<|end|>"), "tool_calls", [("leaked-token", "error")], "tool parser"),
+        ({"reasoning": "It is Hull."}, "stop", [("empty", "error")], "reasoning parser"),
+        ({"reasoning": "First I"}, "length", [("empty", "warning")], "max_tokens"),
+        ({"reasoning": '<tool_call>{"name": "f"}'}, "stop", [("tool-call", "error")], "reasoning parser"),
+        ({"content": "Easy.\n</think>\n\nHull."}, "stop", [("leaked-token", "error")], "reasoning parser"),
+        ({"content": "<unused3><unused41><unused8>"}, "length", [("leaked-token", "error")], "would only hide it"),
+    ],
+)
+def test_every_part_of_a_reply_is_judged(message, ending, expected, advice):
+    run = gencheck.check("Which port?", message, finish_reason=ending)
+    assert [(found.id, found.severity) for found in run.findings] == expected
+    assert all(advice in found.fix for found in run.findings)
+
+
+def test_a_call_that_the_prompt_asked_for_as_text():
+    assert problems(gencheck.check("Answer in JSON with a name.", BROKEN["call as json"][0])) == []
