@@ -55,6 +55,10 @@ PASTES = {
         "\n> \n\nExiting...\n",
         [RAIN, SNOW],
     ),
+    "llama-cli, with times and a spinner": (
+        "0.00.659.175 I == Running in interactive mode. ==\n0.00.659.204 I \n> What is rain?\n|\b-\b \bIt is wet.\n",
+        [RAIN],
+    ),
     "llama-cli, quotation": (
         f"> Quote.\n\nHe said:\n\n> Hi\n\nNo more.\n\n{SPEED}",
         [("Quote.", "He said:\n\n> Hi\n\nNo more.")],
@@ -101,6 +105,10 @@ PASTES = {
         + "\ndata: [DONE]\n\n0\n",
         [("", "It is wet.")],
     ),
+    "decoded with its prompt": (
+        "<s>[INST] What is rain? [/INST] It is wet.</s>",
+        [("[INST] What is rain? [/INST]", " It is wet.</s>")],
+    ),
     "text among logs": ("INFO 01-02 ready\nIt is wet.\nINFO 01-02 bye\n", [("", "It is wet.")]),
 }
 
@@ -109,7 +117,7 @@ def last_prompt(request):
     return request.messages[-1].content if request.messages else request.prompt or ""
 
 
-@pytest.mark.parametrize("fence", ["", "```", "```shell"])
+@pytest.mark.parametrize("fence", ["", "```", "``` shell"])
 @pytest.mark.parametrize("name", PASTES)
 def test_a_paste(read, name, fence):
     text, expected = PASTES[name]

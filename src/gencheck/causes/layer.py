@@ -13,9 +13,9 @@ from gencheck.records.scores import BlockChange, Scores
 from gencheck.scorers.hypothesis import Hypothesis, changed_model
 from gencheck.stats import thresholds
 
-_TRIED, _SUSPECTS_OF_A_SWAP = 3, 6
+_TRIED, _SUSPECTS_OF_A_LOSS, _SUSPECTS_OF_A_SWAP = 3, 4, 6
 _PARAMETERS_FOR_SWAPS, _TOKENS_FOR_A_SWAP, _PLAINLY_RIGHT = 1e11, 6, 0.9
-_SIFTED_GAINS = (0.0, 1.7)
+_SIFTED_GAIN = 1.7
 _TOLERANCE, _NEARLY_MISSING = 0.015, 0.2
 _PARTS = {"attention": "attention", "mlp": "MLP"}
 _PAIRED = "pairs the dimensions of Q and K wrongly for RoPE"
@@ -54,9 +54,9 @@ def _cause(change: BlockChange, shares: Shares) -> Cause:
     return Cause("layer", f"{summary} Layers count from 0.", _assume(change), params, by_layer=_by_layer(shares))
 
 
-def _gains(search: SearchRound, changes: Sequence[BlockChange], *, sifting: bool = False) -> list[float]:
+def _gains(search: SearchRound, changes: Sequence[BlockChange]) -> list[float]:
     hypotheses = [search.current + _assume(change) for change in changes]
-    return [found.gain for found in search.compare(hypotheses, search.sample if sifting else search.choosing)]
+    return [found.gain for found in search.compare(hypotheses, search.choosing)]
 
 
 def _fitted(search: SearchRound, change: BlockChange) -> BlockChange:
@@ -87,7 +87,11 @@ def _best(search: SearchRound, trials: Sequence[BlockChange], shares: Shares) ->
 def ranked(search: SearchRound) -> list[Cause]:
     if not search.is_far_off or not (found := search.ranked(search.choosing)):
         return []
-    return _best(search, found.trials(_TRIED), found.by_change)
+    # Slopes say little of a whole missing block, but those beside it stand out.
+    layers = _layers_by(found.by_change)[:_SUSPECTS_OF_A_LOSS]
+    losses = _sifted(search, [change for change in _without_each_block(search) if change.layer in layers])
+    likely = [change for change in _best_of(losses, 1) if losses[change] > found.best_share]
+    return _best(search, found.trials(_TRIED) + likely, found.by_change | {c: losses[c] for c in likely})
 
 
 def refit(search: SearchRound, cause: Cause) -> Cause:
@@ -111,23 +115,35 @@ def _is_large(search: SearchRound) -> bool:
     return bool(search.inputs.reference.block_changes) and (is_large or search.rankings.has_failed)
 
 
-def _sifted(search: SearchRound) -> dict[BlockChange, float]:
+def _sifted(search: SearchRound, changes: Sequence[BlockChange]) -> dict[BlockChange, float]:
     """The share that each change explains on a few tokens."""
-    changes = [
-        change._replace(gain=gain)
-        for change in search.inputs.reference.block_changes
-        if change.kind != "inverse pairing"
-        for gain in (_SIFTED_GAINS if change.kind == "gain" else [1.0])
-    ]
     found = search.compare([search.current + _assume(change) for change in changes], search.sample)
     return {change: each.share for change, each in zip(changes, found, strict=True)}
+
+
+def _best_of(shares: Shares, count: int) -> list[BlockChange]:
+    return [change for change in sorted(shares, key=lambda change: -shares[change])[:count] if shares[change] > 0]
+
+
+def _layers_by(shares: Shares) -> list[int]:
+    return list(dict.fromkeys(change.layer for change in sorted(shares, key=lambda change: -shares[change])))
+
+
+def _without_each_block(search: SearchRound) -> list[BlockChange]:
+    return [change._replace(gain=0.0) for change in search.inputs.reference.block_changes if change.kind == "gain"]
+
+
+def missing(search: SearchRound) -> list[Cause]:
+    shares = _sifted(search, _without_each_block(search))
+    return _best(search, _best_of(shares, _TRIED - 1), shares)
 
 
 def by_trial(search: SearchRound) -> list[Cause]:
     if not _is_large(search):
         return []
-    shares = _sifted(search)
-    return _best(search, sorted(shares, key=lambda change: -shares[change])[:_TRIED], shares)
+    changes = (change for change in search.inputs.reference.block_changes if change.kind != "inverse pairing")
+    shares = _sifted(search, [c._replace(gain=_SIFTED_GAIN) if c.kind == "gain" else c for c in changes])
+    return _best(search, _best_of(shares, _TRIED), shares)
 
 
 def every_pairing(search: SearchRound) -> list[Cause]:
@@ -140,8 +156,7 @@ def every_pairing(search: SearchRound) -> list[Cause]:
 
 def _pairs(search: SearchRound, shares: Shares) -> list[tuple[int, int]]:
     """Those of the layers that stand out first, then the nearest. Each takes a pass over the weights."""
-    by_share = dict.fromkeys(change.layer for change in sorted(shares, key=lambda change: -shares[change]))
-    suspects = list(by_share)[:_SUSPECTS_OF_A_SWAP]
+    suspects = _layers_by(shares)[:_SUSPECTS_OF_A_SWAP]
     layers = range(1 + max(change.layer for change in search.inputs.reference.block_changes))
     pairs = sorted(combinations(layers, 2), key=lambda pair: pair[1] - pair[0])
     likely = [(a, b) for a, b in pairs if (a in suspects) + (b in suspects) + (b == a + 1) > 1]

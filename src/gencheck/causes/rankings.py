@@ -61,8 +61,10 @@ class Ranked:
 
     @property
     def smallest_gain(self) -> float:
-        step = thresholds.LEAD_SHARE**0.5 / np.median(self.ranking.sizes[self._are_gains])
-        return 1 + max(float(step), thresholds.LEAST_GAIN_CHANGE)
+        """It has to stand out from the luckiest block, and rounding may pull it the other way."""
+        share = max(thresholds.LEAD_SHARE, thresholds.ROUNDING_GAIN_FACTOR * self.best_share)
+        sizes, steps = (values[self._are_gains] for values in (self.ranking.sizes, self.ranking.steps))
+        return 1 + max(float(share**0.5 / np.median(sizes) + np.std(steps)), thresholds.LEAST_GAIN_CHANGE)
 
 
 class Rankings:

@@ -82,6 +82,7 @@ CANDIDATES = (
     Candidate("YaRN scaling", ("rope-scale",), rope.yarn, rope.refit, resembles="config-field"),  # An attention scale.
     Candidate("an attention window", ("attention-window",), window.propose, on_long_prompts=window.on_long_prompts),
     Candidate("Q and K paired wrongly", ("rope-pairing",), layer.every_pairing),
+    _BLOCK._replace(name="each block left out", propose=layer.missing, cost="many replays"),
     Candidate("a quantised KV cache", ("kv-cache",), kv_cache.by_replay, cost="many replays"),
     Candidate("a field of the config", ("config-field",), config_field.propose, cost="many replays", can_repeat=True),
     _BLOCK._replace(name="each block in turn", propose=layer.by_trial, cost="many replays"),

@@ -10,6 +10,11 @@ _SPECIAL = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]")
 _PIECE = re.compile(rf"{_SPECIAL.pattern}|\S")
 _SPACE = re.compile(r"\s*")
 _BOS = re.compile(r"\A(?:<s> ?|<bos>|<\|(?:begin_of_text|startoftext)\|>|<｜begin▁of▁sentence｜>)")
+_TEMPLATED = re.compile(
+    rf"\s*(?:{_SPECIAL.pattern}) ?(?:{_SPECIAL.pattern}|\s)*+(?!assistant|model).{{1,100000}}?"
+    r"(?:\[/INST\]|<[|｜][Aa]ssistant[|｜]>\n?|>(?:assistant|model)(?:<[^<>\s]+>)?\n\n?)",
+    re.S,
+)
 
 
 def echo_length(prompt: str, text: str) -> int | None:
@@ -52,3 +57,9 @@ def echoed_exchange(label: str, prompt: str | None, text: str, **notes: bool) ->
     if length is None:
         notes["echoes_prompt"] = True
     return Exchange(id=label, notes=notes, request=Request(prompt=prompt), reply=Reply(text=text[length or 0 :]))
+
+
+def templated_prompt_in(text: str) -> str:
+    """The start of a whole decoded sequence, up to where the assistant's turn begins. Empty for any other text."""
+    found = _TEMPLATED.match(text)
+    return found[0] if found else ""

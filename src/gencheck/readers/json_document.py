@@ -12,6 +12,7 @@ from gencheck.readers.literals import DECODER
 
 _START = re.compile(r'[\s\[]*+(?:\{\s*"[^"\n]*"\s*:|(?<=[\s\[])")')
 _OF_AN_EXPORT = re.compile(r'"(?:resource(?:Spans|Logs)|attributes|resps|request_throughput|call_type|columns)"\s*:')
+_COMMENTS = re.compile(r"\A(?:\s*(?://|#).*)++")
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\x1a]++|(?://|#|```).*)*+")
 
 
@@ -27,6 +28,7 @@ def parse_json(lines: Iterable[str]) -> Any:
 
 def _recognises(head: str) -> bool:
     """A garbage reply may begin like JSON, but it neither parses nor names the fields of a record."""
+    head = _COMMENTS.sub("", head)
     if not head.lstrip().startswith(("{", "[")) or not _START.match(head):
         return False
     try:

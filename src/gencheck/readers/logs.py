@@ -2,13 +2,13 @@
 
 import re
 
-FENCE = re.compile(r"\s*(?:```+|~~~)[\w+-]*\s*$")
+FENCE = re.compile(r"\s*(?:```+|~~~) ?[\w+-]*\s*$")
 SHELL_PROMPT = re.compile(
     r"(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[\w.-]+(?:[: ][^$#%\n]{0,200})?[$#%]|"
     r"PS [^>\n]{1,200}>|[A-Z]:\\[^>\n]{0,200}>|[❯➜])"
 )
 LLAMA_CPP_LOG = re.compile(
-    r"(?:[\d.]+ [IWED] )?(?:(?:llama|llm|ggml|gguf|common|clip|mtmd|sched|print|load|register|init|system)_\w+ ?:|"
+    r"\d+\.\d\d\.\d{3}\.\d{3} [IWED]\b|(?:(?:llama|llm|ggml|gguf|common|clip|mtmd|sched|print|load|register|init|system)_\w+ ?:|"
     r"(?:main|build|load|generate|sampler (?:seed|params|chain)|sampling(?: order)?): |"
     r"Llama\.generate: |Log (?:start|end))"
 )
@@ -20,7 +20,7 @@ LOG = re.compile(
 # Headers, what curl -v prints, the sizes of chunks, and the other fields of a server-sent event.
 _HTTP = re.compile(r"[<>*] |HTTP/\d|[\w-]*: |:|[0-9a-fA-F]{1,5}$|[<>]$|[$%] \w")
 _ESCAPES = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]")
-_SPINNER = re.compile(r"\A(?:[⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏] )+")
+_SPINNER = re.compile(r"\A(?:[⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏] )+|[|/\\ -]\x08")
 
 
 def is_beside_records(line: str) -> bool:

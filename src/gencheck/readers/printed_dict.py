@@ -17,6 +17,7 @@ from gencheck.records.request import Request
 
 _FENCED = re.compile(r"^ *```.*?(?:^ *```|\Z)", re.S | re.M)
 _DATA = re.compile(r"\bdata: ?\Z")
+_ANOTHER_RECORD = re.compile(r'\}\s*\n[{\[]|\n\{"')
 _MOST_COMMENT = 400
 _REACH = 200
 
@@ -46,13 +47,10 @@ def _is_one_reply_in_a_paste(head: str) -> bool:
     """It starts like a file of JSON, but is cut off or has other text after it."""
     if not (text := head.lstrip()).startswith("{") or not ENGINE_FIELD.search(text):
         return False
-    later_lines = text.partition("\n")[2]
     try:
         return DECODER.decode(text) is None
     except (ValueError, RecursionError):
-        return not re.search(r"^[{\[]", later_lines, re.M) and not re.search(
-            r'\[\s*\{\s*"(?:id|prompt)"', text[:_REACH]
-        )
+        return not _ANOTHER_RECORD.search(text) and not re.search(r'\[\s*\{\s*"(?:id|prompt)"', text[:_REACH])
 
 
 def _request_in(value: Any) -> Request | None:

@@ -25,6 +25,7 @@ _TOKEN = re.compile(
     r"""|(?P<object><[^<>\n]{1,200}>)|(?P<end>\n(?![\s'"}\])])(?<![\[,(]\n))|[^'"{}\[\](),<\n.…]++|.""",
     re.S,
 )
+_AFTER_A_STRING = re.compile(r"""[ \t]*+(?:[\n,:}\])'"]|\w+=|\Z)""")
 _CLOSING = {"{": "}", "[": "]", "(": ")"}
 _MOST_LEVELS = 200
 
@@ -75,6 +76,8 @@ def _mended(text: str, start: int, opening: str = "", quote: str = "") -> Printe
             break
         if kind == "cut":  # It may end in half an escape.
             piece, is_cut_off = re.sub(r"(?<!\\)((?:\\\\)*+)\\(?:[uxU][0-9a-fA-F]*)?$", r"\1", piece) + piece[0], True
+        elif kind == "string":  # What follows may be the mark of whoever shortened it.
+            is_cut_off = not _AFTER_A_STRING.match(source, token.end())
         elif kind == "comma":
             sound = len(pieces), closing
         elif kind == "open":

@@ -14,7 +14,7 @@ from gencheck.scorers.judge_input import text_spot
 # A tag that opens a call, or a call as bare JSON.
 _CALL = re.compile(
     r"(?P<tag><[|｜]?(?:\w+:)?(?:tool[_▁]?calls?|function_?calls?|python_tag)[\w▁]*[|｜]?>|\[TOOL_CALLS\]|"
-    r"<function(?:=| name=)|<invoke name=|\bto=functions\.)\s*\S|"
+    r"<function(?:=| name=)|<invoke name=|<arg_key>|\bto=functions\.)\s*\S|"
     r"""\A[\s\[]*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[\w.-]+",\s*"(?:arguments|parameters)":\s*[{"]"""
     r"""(?!\s*"type":\s*"object")"""
 )
@@ -79,6 +79,8 @@ def _without_content(exchange: Exchange) -> _Problem | None:
     reply = exchange.reply
     if reply.finish_reason == "length":
         return _NO_ROOM_TO_ANSWER
+    if not reply.finish_reason and (reply.reasoning or "").rstrip().endswith((".", "!", "?", "。", "！")):
+        return _ANSWER_IN_REASONING._replace(severity="warning")
     if reply.finish_reason != "stop" or exchange.request.settings.stop:
         return None
     return _CALL_IN_REASONING if _call_in(reply.reasoning or "") else _ANSWER_IN_REASONING

@@ -3,7 +3,7 @@
 from gencheck.checks.defects.base import Defect, Sample
 from gencheck.checks.defects.characters import broken_characters, broken_spacing, cut_off_json
 from gencheck.checks.defects.markers import bare_channel, invented_turn, special_tokens
-from gencheck.checks.defects.redundancy import compresses_too_well, stutter
+from gencheck.checks.defects.redundancy import compresses_too_well, hardly_a_word, stutter
 from gencheck.checks.defects.repetition import SHORTEST_LOOP, exact_loop, growing_echo
 from gencheck.checks.defects.salad import unlike_language
 
@@ -16,6 +16,7 @@ _RULES = (
     growing_echo,
     unlike_language,
     compresses_too_well,
+    hardly_a_word,
     stutter,
     broken_spacing,
     cut_off_json,
@@ -30,7 +31,14 @@ def find_defect(sample: Sample) -> Defect | None:
         return Defect("empty", 0, len(sample.text), "is empty")
     for rule in _RULES:
         if defect := rule(sample):
-            # Random tokens include special ones and single bytes.
-            salad = unlike_language(sample) if rule in (special_tokens, broken_characters) else None
-            return salad if salad and salad.start <= defect.start + _SAME_PLACE else defect
+            return _behind(defect, sample) if rule in (special_tokens, broken_characters) else defect
     return None
+
+
+def _behind(defect: Defect, sample: Sample) -> Defect:
+    """Damaged logits pick special tokens and single bytes too, and then the decoding is not to blame."""
+    is_of_bytes = defect.id == "broken-text"
+    if is_of_bytes and (loop := exact_loop(sample)) and loop.start <= defect.start:
+        return loop
+    salad = unlike_language(sample)
+    return salad if salad and (is_of_bytes or salad.start <= defect.start + _SAME_PLACE) else defect

@@ -19,7 +19,7 @@ _ABOUT_SPACING = re.compile(
     r"space|token|syllab|spell|letter|hashtag|camel|\burl|domain|longest|sequence|cipher|encod", re.I
 )
 _SPACED_STOP = re.compile(r"[a-z] [,.](?: |$)")
-_GLUED_WORDS = re.compile(r"[A-Za-zÀ-ɏЀ-ӿ,.'!?]{30,}")
+_GLUED_WORDS = re.compile(r"(?:[A-Za-zÀ-ɏЀ-ӿ,.'!?]|(?<=[a-z]{3})\d{1,4}(?=[a-z]{3})){30,}")
 _SHORT_WORDS = frozenset(
     "a i an as at be by do go he if in is it me my no of on or so to up us we all and any are but can did for get had "  # noqa: SIM905
     "has her him his how its may new not now old one our out own say see she the too two use was way who "
@@ -67,11 +67,16 @@ def broken_spacing(sample: Sample) -> Defect | None:
     if tail.count(" ") < len(tail) / _GLUED_PER_SPACE and (run := _GLUED_WORDS.search(text, len(text) - len(tail))):
         glued, small = run[0], sum(map(str.islower, run[0]))
         is_language = small > _LOWER_CASE_SHARE * len(glued) and len(set(glued.lower())) >= _FEWEST_LETTERS
-        is_long = len(glued) >= _SHORTEST_GLUED or (glued == text.strip() and glued[-1] in ".!?")
+        is_long = len(glued) >= _SHORTEST_GLUED or (run.start() == 0 and " " not in text and _is_a_sentence(glued))
         is_a_path = glued.count(".") > len(glued) / _GLUED_PER_STOP or "abcdefg" in glued
         if is_language and is_long and not is_a_path and not _ABOUT_SPACING.search(sample.prompt):
             return Defect("broken-text", *run.span(), "has lost the spaces between its words")
     return None
+
+
+def _is_a_sentence(glued: str) -> bool:
+    """And not one long word, or an identifier."""
+    return glued[0].isupper() and any(mark in glued for mark in ",.!?") and "." not in glued[:-1].rstrip(".")[-5:]
 
 
 def cut_off_json(sample: Sample) -> Defect | None:

@@ -27,6 +27,7 @@ _NEEDS_BYTES = "Decode with the model's own tokenizer, which turns byte tokens i
 _ENDS = re.compile(
     r"</s>|<eos>|<EOT>|<end_of_turn>|\[SEP\]|<[|｜](?:\w*end\w*|eo[tsm]\w*|end▁of▁\w+|return)[|｜]>", re.I
 )
+_BEGINS = re.compile(r"<s>|<bos>|begin.of|startoftext")
 _PADS = re.compile(r"pad|<unk>", re.I)
 _TURN_STARTS = re.compile(r"im_start|start_header|start_of_turn|user|assistant|system|INST|begin", re.I)
 _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]+`|\"[^\"\n]{1,40}\"|'[^'\s]{1,40}'|<s>[^<\n]{1,200}</s>", re.S)
@@ -76,7 +77,7 @@ def special_tokens(sample: Sample) -> Defect | None:
     if not (_ENDS.fullmatch(token) or token in sample.end_tokens or _PADS.search(token)):
         if _TURN_STARTS.search(token) and text[: first.start()].strip():
             return Defect("run-on", first.start(), len(text), f"opens a new turn with {token}", token=token)
-        is_bos_echo = len(found) == 1 and first.start() == 0 and token in ("<s>", "<bos>", "<|begin_of_text|>")
+        is_bos_echo = len(found) == 1 and first.start() == 0 and _BEGINS.search(token)
         return None if is_bos_echo else _leaked(first)
     later = {match[0] for match in found[1:]}
     leftover = re.sub("|".join(map(re.escape, later)), "", rest).strip() if later else rest.strip()

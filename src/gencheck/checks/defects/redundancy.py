@@ -24,8 +24,8 @@ class _Limits(NamedTuple):
 _AT_THE_END = (_Limits(2400, 0.12, 0.08, 0.06), _Limits(600, 0.25, 0.16, 0.11), _Limits(150, 0.27, 0.17, 0.15))
 _RECOVERED_FROM = _Limits(600, 0.1, 0.1, 0.055)
 # A reply that has no words at all may be much shorter.
-_SHORTEST_WHOLE, _WHOLE_OVERHEAD, _WHOLE_RATE = 48, 14, 0.2
-_FEWEST_IN_A_TEXT = 16
+_SHORTEST_WHOLE, _FEWEST_IN_A_TEXT, _FEWEST_MARKS = 48, 16, 30
+_OF_LAYOUT = "-=_─━═|0"
 _PROSE_SHARE = 0.8
 _PIECE, _PIECES_TRIED = 8, 6
 _LONGEST_DRAWN_LINE, _MOST_DRAWN_LINES = 160, 60
@@ -72,13 +72,12 @@ def _is_drawn(text: str) -> bool:
     """As a picture, a matrix or a table is: in several short lines that differ."""
     lines = text.strip("\n").split("\n")
     is_compact = len(lines) <= _MOST_DRAWN_LINES and "\n\n\n\n" not in text.strip("\n")
+    is_compact &= sum(len(line.rstrip()) < 2 for line in lines) <= len(lines) / 4
     return is_compact and len(set(lines)) >= 3 and max(map(len, lines)) <= _LONGEST_DRAWN_LINE
 
 
 def compresses_too_well(sample: Sample) -> Defect | None:
     text = sample.text
-    if len(text) < _SHORTEST_WHOLE:
-        return None
     for start, end, limits in _stretches(text):
         if _size(text[start:end]) >= limits.prose * limits.characters:
             continue
@@ -91,11 +90,23 @@ def compresses_too_well(sample: Sample) -> Defect | None:
         is_data = _is_drawn(stretch) or (_NUMBERS.fullmatch(stretch) and is_finished and _RUN.sub("", stretch).strip())
         if not (is_data and not is_prose) and not _is_invited(stretch, sample, is_finished=is_finished):
             return _stuck(stretch, start, end)
-    is_short = len(text) < _AT_THE_END[1].characters and len(set(text[:_SHORTEST_WHOLE])) < _FEWEST_IN_A_TEXT
-    if is_short and _size(text) < _WHOLE_OVERHEAD + _WHOLE_RATE * len(text):
-        is_runs = len(_RUN.sub("", text)) < len(text) / 5 and not _is_drawn(text) and not sample.ended_itself
-        if is_runs and not re.search(r"\w{3}|\|", _RUN.sub(" ", text)) and not asks_for_repeats(sample.prompt):
-            return _stuck(text, 0, len(text))
+    return None
+
+
+def hardly_a_word(sample: Sample) -> Defect | None:
+    """A short reply that is nearly all runs, or one mark among white space."""
+    text = sample.text.lstrip("`")
+    is_short = _SHORTEST_WHOLE <= len(text) < _AT_THE_END[1].characters
+    if not is_short or sample.ended_itself or len(set(text[:_SHORTEST_WHOLE])) >= _FEWEST_IN_A_TEXT:
+        return None
+    rest, (mark, count) = _RUN.sub(" ", text), Counter("".join(text.split()) or text).most_common(1)[0]
+    is_runs = len(_RUN.sub("", text)) < len(text) / 5 and not re.search(r"\w{3}|\|", rest)
+    is_one_mark = (
+        mark not in _OF_LAYOUT and count >= _FEWEST_MARKS and len("".join(text.split())) - count < len(text) / 6
+    )
+    if (is_runs or is_one_mark) and not _is_drawn(text) and not asks_for_repeats(sample.prompt):
+        what = f"is little but {mark!r}, {count} times"
+        return Defect("constant-token", 0, len(sample.text), what, len(text) // 3, mark)
     return None
 
 

@@ -31,7 +31,8 @@ def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | 
         reply.reasoning is not None or reply.tool_calls or reply.refusal or met_a_stop_string
     ):
         return None
-    if not reply.text and reply.token_ids and not end_tokens:  # Ids that nobody could decode.
+    stopped_at_once = len(reply.token_ids or ()) == 1 and reply.finish_reason == "stop"
+    if not reply.text and reply.token_ids and not (end_tokens or stopped_at_once):  # Ids that nobody could decode.
         return None
     defect = find_defect(Sample(reply.text, prompt, reply.finish_reason, end_tokens))
     if defect and defect.id in (*JUDGED_BY_STOPPING, "run-on"):

@@ -31,7 +31,7 @@ _HARMLESS_CLOSING = re.compile(r"(?:(?:^|\s)(?:\w{1,2}|[ivx]{3,4})|[:;=]-?|\d|^[
 _SEPARATOR = re.compile(r"[.,;:!?] |\n\s*| [-|–] ")
 _SHORT_WORD = re.compile(r" [a-zà-ž]{1,3}(?= )")
 _SEAMED_WORD = re.compile(rf"\b(?=\w*[a-z]{{3}})\w*(?:{_SEAM.pattern})\w*")
-_CODE_OR_TAGS = re.compile(r"://| = | #\w+ #|</\w+>|\bSELECT |\w=[\"']| --\w")
+_CODE_OR_TAGS = re.compile(r"://| = | #\w+ +#|</\w+>|\bSELECT |\w=[\"']| --\w")
 
 _NOISE = re.compile(r"(?:[!-`{-~]|[ a-z\n](?![ a-z\n])){24,}")
 _RARE_MARKS, _FEWEST_RARE_MARKS = "!\"#$%&'@;?", 5
@@ -40,7 +40,7 @@ _NOTATION = re.compile(r"#\$%&'|@#\$%|\(\?[:=!<]|\[\^|\w-\w\]|\\[dws]|\A=[A-Z]+\
 _WINDOW = 280
 _ENOUGH, _ENOUGH_UNINVITED = 6.5, 4
 # In prose, about a third of the words are short.
-_FEWEST_WORDS, _MOST_SHORT_WORDS, _WORDS_TO_A_SEPARATOR = 10, 0.28, 9
+_FEWEST_WORDS, _MOST_SHORT_WORDS, _WORDS_TO_A_SEPARATOR = 7, 0.28, 9
 _LATIN_SHARE, _DISTINCT_SHARE, _SHORTEST_MEAN_WORD = 0.68, 0.7, 6.3
 
 
@@ -118,8 +118,10 @@ def _heap(sample: Sample, window: str) -> str | None:
         return None
     seams = len(set(_SEAMED_WORD.findall(window))) / len(words)
     capitals = sum(word[0].isupper() for word in words[1:]) / len(words)
-    is_jumbled = seams * len(words) >= 2 and 0.05 < capitals < 0.7 and short < 0.08 + seams
-    is_endless = len(window) == _WINDOW and short < 0.08 and not sample.ended_itself
+    is_jumbled = seams * len(words) >= (2 if len(words) >= 10 else 4) and 0.05 < capitals < 0.7 and short < 0.08 + seams
+    is_endless = (
+        len(window) == _WINDOW and short < 0.08 and not (sample.ended_itself or _SEPARATOR.search(window.strip()))
+    )
     if (is_jumbled or is_endless) and not _ASKS_FOR_WORDS.search(sample.prompt):
         return "heaps up words that make no sentence"
     return None

@@ -10,10 +10,14 @@ from gencheck.readers.exports.base import NOT_RECORDED, Export, Record, parsed
 from gencheck.readers.parts import is_list_of
 
 
+def _by_name(numbered: Record) -> list[Any]:
+    return [numbered[name] for name in sorted(numbered, key=lambda name: (len(name), name))]
+
+
 def _lm_eval(record: Record) -> Iterator[Any]:
     """`filtered_resps` holds what a filter left of the reply."""
     arguments = record.get("arguments") or []
-    asked = [list(each.values()) for each in arguments.values()] if isinstance(arguments, dict) else arguments
+    asked = list(map(_by_name, _by_name(arguments))) if isinstance(arguments, dict) else arguments
     asked = asked if is_list_of(list, asked) else [asked]
     for replies, (prompt, settings, *_) in zip(record["resps"], ([*each, None, None] for each in asked), strict=False):
         if not is_list_of(str, replies) or isinstance(settings, str):

@@ -27,7 +27,10 @@ class Turn(NamedTuple):
 
 
 def shown_lines(lines: Iterable[str]) -> list[str]:
-    return [as_shown(line).rpartition("\r")[2] for line in unfenced(as_printed(whole_text(lines))).split("\n")]
+    """A progress bar goes back over its line, and a web page has no-break spaces."""
+    text = as_printed(whole_text(lines)).replace("\xa0", " ")
+    text = unfenced(text if "\n" in text else text.replace("\r", "\n"))
+    return [as_shown(line).rstrip("\r").rpartition("\r")[2] for line in text.split("\n")]
 
 
 def is_around_a_reply(line: str) -> bool:

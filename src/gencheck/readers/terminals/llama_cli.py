@@ -14,9 +14,9 @@ _COMMAND = re.compile(r"^.{0,200}?\b(?:llama-(?:mtmd-)?cli|llama-completion|(?<=
 _ARGUMENT = re.compile(r"""\s(?:-p|--prompt) +(?:"([^"]*)"|'([^']*)'|(\S+))""")
 # The last lines before the text starts.
 _HEADER = re.compile(
-    r"(?:[\d.]+ [IWED] )?generate: n_ctx =|== Running in (?:interactive|chat) mode|"
+    r"(?:[\d.]+ [IWED] )?(?:generate: n_ctx =|== Running in (?:interactive|chat) mode|"
     r" - (?:Press|To return|If you want|Not using system)|available commands:|  /\w+.{0,20}  \w|"
-    r"using custom system prompt"
+    r"using custom system prompt)"
 )
 _SPEED = re.compile(r"^\[ Prompt: [\d.,]+ t/s \| Generation: .*\]", re.M)
 _FAREWELL = re.compile(r"Exiting\.\.\.|Interrupted by user|(?:> )?EOF by user|Loading model\.\.\.|\t\w+ = |\.{20,}$")

@@ -18,12 +18,13 @@ _ECHOED = re.compile(
     r"Prompt: (.*?(?:\[/INST\]|(?:assistant|model|Assistant)(?:<[^<>\s]+>|[|｜]>|:)?)\n+|[^\n]*\n)",
     re.S,
 )
+_OTHER_SIGN = re.compile(r"\[INFO\] Starting chat|^={10}\n(?:Prompt|Files): ", re.M)
 _CHAT_HEADER = re.compile(r"\[INFO\] Starting chat|The command list:|- '\w' to ")
 
 
 def _recognises(head: str) -> bool:
     lines = shown_lines([head])
-    has_a_sign = _COMMAND.search(head) or _SPEED.search(head) or "[INFO] Starting chat" in head
+    has_a_sign = _COMMAND.search(head) or _SPEED.search(head) or _OTHER_SIGN.search(head)
     return bool(has_a_sign) and any(line.rstrip() == _RULE or line.startswith(">> ") for line in lines)
 
 

@@ -55,6 +55,8 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange]:
             is_new &= not _is_asked(turns[-1])
         elif line.startswith("... ") and turns[-1].prompt and not turns[-1].lines:
             turns[-1] = turns[-1]._replace(prompt=f"{turns[-1].prompt}\n{line[4:]}".replace('"""', ""))
+        elif line.startswith("$ ") and len(turns) == 1:
+            continue
         elif not (_STATISTIC.match(line) or _CHATTER.match(line) or is_around_a_reply(line)):
             turns[-1].lines.append(line)
     kept = [turn for turn in turns if turn.prompt is None or _is_asked(turn)]

@@ -53,7 +53,7 @@ def _read(lines: Iterable[str]) -> Iterator[Item]:
     begun = re.match(r"(?![$>#%] |.*[=(]['\"]).+['\"]$", opening.partition("\n")[0])
     if begun and labels[0]["prompt"] and not is_around_a_reply(opening):
         yield Exchange(id="", request=Request(), reply=Reply(text=_text(begun[0][-1] + begun[0])))
-    for label, end in zip(labels, [*(each.start() for each in labels[1:]), len(text)], strict=True):
+    for label, end in zip(labels, [*(each.start() for each in labels[1:]), len(text)], strict=False):
         source = text[label.end() : end]
         if label["prompt"]:
             prompt = _text(source)
@@ -64,5 +64,8 @@ def _read(lines: Iterable[str]) -> Iterator[Item]:
 
 
 VLLM_PRINTOUT = Reader(
-    "vLLM printout", lambda head: bool(_SIGN.search(head)), _read, takes=Fields("Generated text or Output", "Prompt")
+    "vLLM printout",
+    lambda head: bool(_SIGN.search(head.replace("\xa0", " "))),
+    _read,
+    takes=Fields("Generated text or Output", "Prompt"),
 )
