@@ -28,6 +28,12 @@ BROKEN = {
     "japanese": (drifting("もし{}が降れば、明日の{}は中止になります。", "雨雪", ["試合", "遠足"]), "loop"),
     "thai": (drifting("ถ้าวันนี้{}เราก็จะไป{}ด้วยกัน", ["ฝนตก", "แดดออก"], ["ตลาด", "ทะเล"]), "loop"),
     "recovers": ("The answer is " + "no no yes " * 200 + "that it depends on the weather, as you know.", "loop"),
+    "run in the middle": ("It is " + "G" * 130 + " and that is all there is to say about it.", "constant-token"),
+    "whole texts joined": (
+        "".join("Rain falls from clouds when drops grow heavy"[:n] for n in range(4, 44, 4)),
+        "broken-text",
+    ),
+    "unknown tokens": ("The <unk> of the <unk> is high.", "leaked-token"),
     "short runs": ("Ω" * 12 + "\n" * 18 + "#" * 15 + "\t" * 14 + "." * 9, "constant-token"),
     "one mark": ("@ @\n@\n\n@ @ @ of@\n@\n" * 3 + "@\n@ @ @ @\n@\n\n@ @ the\n@ @ @ @ @ @\n@", "constant-token"),
     "doubled tokens": ("TheThe quick quick brown brown fox fox jumps jumps over over the the fence fence.", "loop"),
@@ -38,6 +44,7 @@ BROKEN = {
         "broken-text",
     ),
     "glued, short": ("Thenexttrainleavesat9sharp,sopleasehurry", "broken-text"),
+    "in backticks": ("`" + "%" * 31 + "`", "constant-token"),
     "nul": ("\0" * 80, "constant-token"),
     "noise": ("3;&\"B!9#<@F%,0'=D+?6$)1:H", "salad"),
     "short salad": (' harbourлист"]); ocks谢谢 getField مدينة_ptr', "salad"),
@@ -72,6 +79,10 @@ SOUND = {
     "greetings": "In Russian it is привет, in Chinese 你好 and in Arabic مرحبا as a rule.",
     "products": "We tested the iPhone and a MacBook against YouTube on the PlayStation in May",
     "names a token": "The server should stop at <|im_end|> but it goes on, and </s> never shows.",
+    "lists tokens": "Its tokens are:\n- <|im_start|>: opens a turn\n- <|im_end|>: closes it",
+    "announced digits": "To 90 decimal places it is 0." + "3" * 90,
+    "silence in base64": base64.b64encode(b"RIFF$ WAVEfmt data" + bytes(400)).decode(),
+    "empty grid": "An empty grid:\n" + ("+-----+-----+\n" + "| . . | . . |\n" * 2) * 3,
     "names a tag": "The parser looks for <tool_call> in the text.",
     "reasoning kept whole": "<think>\nShort.\n</think>\n\nYes.",
     "dialogue": "User: Is it late?\nAssistant: No.\nUser: Good.",
@@ -102,6 +113,7 @@ def called(name="f", arguments="{}"):
         (called(arguments='{"a": 1}{"a": 1}'), "tool_calls", [("tool-call", "error")], ""),
         (called(arguments='{"a": '), "length", [], ""),
         (called(arguments=""), "tool_calls", [("tool-call", "error")], ""),
+        (called(arguments='{"a": "Hull<|im_end|>"}'), "tool_calls", [("leaked-token", "error")], "tool parser"),
         (called(name=None), "tool_calls", [("tool-call", "error")], ""),
         (called(name="f<|end|>"), "tool_calls", [("leaked-token", "error")], "tool parser"),
         ({"reasoning": "It is Hull."}, "stop", [("empty", "error")], "reasoning parser"),
@@ -120,3 +132,12 @@ def test_every_part_of_a_reply_is_judged(message, ending, expected, advice):
 
 def test_a_call_that_the_prompt_asked_for_as_text():
     assert problems(gencheck.check("Answer in JSON with a name.", BROKEN["call as json"][0])) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "severity"), [("[TOOL_CALLS]tide[ARGS]{}", "error"), ('[tide(port="Hull")]', "warning")]
+)
+def test_a_call_left_in_the_content_when_the_request_had_tools(text, severity):
+    tools = [{"type": "function", "function": {"name": "tide"}}]
+    run = gencheck.check({"messages": [{"role": "user", "content": "When?"}], "tools": tools}, text)
+    assert [(found.id, found.severity) for found in run.findings] == [("tool-call", severity)]

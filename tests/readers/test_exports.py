@@ -142,6 +142,7 @@ EXPORTS = {
         [("Q", "A"), ("Q\nA\nR", "B")],
     ),
     "a message a line": ([*ASKED, SAID, *ASKED, SAID], [("Q", "A"), ("Q\nA\nQ", "A")]),
+    "a request, then its reply": ([{"model": "m", "messages": ASKED}, BODY], [("Q", "A")]),
     "history of a request": ({"messages": [*ASKED, SAID, *ASKED], "response": "B"}, [("Q\nA\nQ", "B")]),
     "two lists": (
         {"result": "done", "a": [{"prompt": "Q", "text": "A"}], "b": [{"text": "B"}]},
@@ -187,6 +188,7 @@ def test_parquet(read, tmp_path):
     [
         {"output": "Gold.", "prediction": LOOP},
         {"text": "A question?", "answer": LOOP},
+        {"output": "Gold.", "gpt4_answer": LOOP},
         {"messages": [*ASKED, SAID], "response": LOOP},
         {"result": {"content": "Gold."}, "output": LOOP},
     ],

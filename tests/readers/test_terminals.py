@@ -73,6 +73,10 @@ PASTES = {
         "s wet.'\nPrompt: 'And snow?', Generated text: 'It is cold.\\",
         [("", "s wet."), (SNOW[0], "It is cold.")],
     ),
+    "vllm, log": (
+        "".join(f"INFO 01-02 Generated response c-1 (streaming delta): output: '{t}', x\n" for t in ("It is", " wet.")),
+        [("", "It is wet.")],
+    ),
     "mlx-lm": (f"$ mlx_lm.generate --prompt 'What is rain?'\n==========\nIt is wet.\n==========\n{MLX_SPEED}", [RAIN]),
     "mlx-lm, old": (f"==========\nPrompt: What is rain?\nIt is wet.\n==========\n{MLX_SPEED}", [RAIN]),
     "mlx-lm, no start": (f"s wet.\n==========\n{MLX_SPEED}", [("", "s wet.")]),
@@ -109,6 +113,11 @@ PASTES = {
         "<s>[INST] What is rain? [/INST] It is wet.</s>",
         [("[INST] What is rain? [/INST]", " It is wet.</s>")],
     ),
+    "stream, cut at both ends": (
+        'se}\n{"response": "It is", "done": false}\n{"response": " wet.", "done": false}\n{"respo',
+        [("", "It is wet.")],
+    ),
+    "zsh": ('➜  ~ ollama run a "What is rain?"\nIt is wet.\n\n$ \n', [RAIN]),
     "text among logs": ("INFO 01-02 ready\nIt is wet.\nINFO 01-02 bye\n", [("", "It is wet.")]),
 }
 

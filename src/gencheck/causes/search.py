@@ -185,6 +185,8 @@ class _Search:
         return best
 
     def _is_worth_a_slow_search(self, search: SearchRound) -> bool:
+        if not self.has_logprobs and any(row.cost == "many replays" for row, _ in self.found):
+            return False
         return search.is_over_the_limit or (self.has_logprobs and self.is_last_round and search.is_far_off)
 
     def _has_to_wait(self, proposal: Proposal) -> bool:
@@ -254,7 +256,10 @@ class _Search:
             return found.after < min(
                 thresholds.APPROXIMATE_CAUSE_NOISE_LEFT * found.before, 2 * self.limits.four_bit_limit
             )
-        return found.after < min(thresholds.PARTIAL_CAUSE_NOISE_LEFT * found.before, self.limits.four_bit_limit)
+        left = found.after
+        if not self.has_logprobs and left < thresholds.CAUSE_OF_GARBAGE_NOISE_LEFT * found.before:
+            left = fit_noise(self.inputs.choices(self.exchanges, _hypothesis(self.causes))).scale
+        return left < min(thresholds.PARTIAL_CAUSE_NOISE_LEFT * found.before, self.limits.four_bit_limit)
 
     def _is_settled(self, *, has_dropped_a_cause: bool) -> bool:
         """Whether more tokens would add nothing."""

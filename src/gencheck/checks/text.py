@@ -125,7 +125,8 @@ def judge(inputs: JudgeInput) -> Judgement:
     chances = sum(exchange.id in broken or not _is_cut_short(exchange) for exchange in replies)
     findings += [made for part in parts if (made := _blamed(inputs, part, chances, level))]
     findings += _far_past_the_limit(inputs, replies)
-    findings += left_unparsed([e for e in replies if not e.check and e.id not in flagged], len(replies))
+    saved = [exchange for exchange in replies if not exchange.check and exchange.id not in flagged]
+    findings += left_unparsed(saved, len(replies), is_replayed=bool(inputs.scorer))
     return Judgement("{} replies", findings, counts=(len(replies),))
 
 

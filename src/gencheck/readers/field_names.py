@@ -38,10 +38,10 @@ _PARTS = {
     "choices": "choices",
     "echoed": "generated_text text_output",
     "text": "chosen_reply completion response output reply generation output_text response_text completion_text "
-    "model_output model_response model_answer llm_output llm_response raw_output raw_response generated "
-    "generated_answer prediction predict pred outputs completions responses generations predictions text content "
+    "model_output model_response generated assistant "
+    "prediction predict pred outputs completions responses generations predictions text content "
     "result answer",
-    "message": "message",
+    "message": "message model llm",
     "token_ids": "token_ids output_token_ids completion_token_ids generated_token_ids output_ids generated_ids",
     "tokens": "tokens",
     "reasoning": "reasoning_content thinking reasoning",
@@ -67,6 +67,10 @@ PROMPT_PARTS = frozenset({"prompt", "instruction", "messages", "prompt_ids"})
 _NAMES = {
     name.replace("_", ""): (rank, part) for part, names in _PARTS.items() for rank, name in enumerate(names.split())
 }
+_OF_A_MODEL = re.compile(
+    r"(?:model|llm|gpt\w*|ai|assistant|generated|predicted|raw)(?:generation|answer|response|output|reply|completion)s?|"
+    r"(?:response|output|completion|generation)\d+"
+)
 _NAME_IN_PRINT = re.compile(r"""["']([\w -]{1,40})["']\s*:|\b(\w{1,40})=""")
 
 
@@ -76,7 +80,7 @@ def bare(name: object) -> str:
 
 
 def ranked(name: object) -> tuple[int, str] | None:
-    return _NAMES.get(bare(name))
+    return _NAMES.get(plain := bare(name)) or (_NAMES["generated"] if _OF_A_MODEL.fullmatch(plain) else None)
 
 
 def part_named(name: object) -> str | None:

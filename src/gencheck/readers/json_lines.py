@@ -16,6 +16,7 @@ from gencheck.readers.base import (
     Value,
     undecoded_bytes,
 )
+from gencheck.readers.curl import COMMAND
 from gencheck.readers.fields import holds_reply
 from gencheck.readers.literals import DECODER
 from gencheck.readers.logs import is_beside_records
@@ -66,7 +67,7 @@ def _record(line: str) -> Any:
 
 def _recognises(head: str) -> bool:
     lines = [text for line in head.split("\n") if (text := line.strip(_MARGIN))][:_SAMPLED_LINES]
-    if len(lines) < 2 or any(line.startswith("```") for line in lines):
+    if len(lines) < 2 or any(line.startswith("```") or COMMAND.match(line) for line in lines):
         return False
     if _record(lines[0]):
         return True

@@ -18,6 +18,7 @@ ENGINE_FIELD = re.compile(
     r"""choices['"]?\s?[:=]\s*+\[\s*+(?:\{|\w+\()|outputs=\[CompletionOutput\(|"""
     r"""(?:generated_text|text_output|(?:finish|done|stop)_reason|tokens_predicted)(?:['"]\s?:\s*+|=)['"\[\dnNsl]|"""
     r"""['"]done['"]\s?:\s*+[tTfF]|['"]object['"]\s?:\s*+['"]response['"]|\bResponse\(id=|['"]content_block_delta|"""
+    r"""['"]response\.\w+\.delta['"]|"""
     r"""['"]index['"]:\s*\d+,\s*['"](?:message|delta)['"]"""
 )
 """Only an engine's own reply has such a field."""

@@ -5,10 +5,11 @@ import re
 FENCE = re.compile(r"\s*(?:```+|~~~) ?[\w+-]*\s*$")
 SHELL_PROMPT = re.compile(
     r"(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[\w.-]+(?:[: ][^$#%\n]{0,200})?[$#%]|"
-    r"PS [^>\n]{1,200}>|[A-Z]:\\[^>\n]{0,200}>|[❯➜])"
+    r"PS [^>\n]{1,200}>|[A-Z]:\\[^>\n]{0,200}>|[❯➜]|\$ ?$)"
 )
 LLAMA_CPP_LOG = re.compile(
-    r"\d+\.\d\d\.\d{3}\.\d{3} [IWED]\b|(?:(?:llama|llm|ggml|gguf|common|clip|mtmd|sched|print|load|register|init|system)_\w+ ?:|"
+    r"\d+\.\d\d\.\d{3}\.\d{3} [IWED]\b|"
+    r"(?:(?:llama|llm|ggml|gguf|common|clip|mtmd|sched|print|load|register|init|system)_\w+ ?:|"
     r"(?:main|build|load|generate|sampler (?:seed|params|chain)|sampling(?: order)?): |"
     r"Llama\.generate: |Log (?:start|end))"
 )

@@ -18,9 +18,9 @@ REPLY_FIELD, PROMPT_FIELD = "reply field", "prompt field"
 Parts = dict[str, Any]
 
 _OF_THE_REPLY = ("text", "echoed", "choices", REPLY_FIELD)
-_ONLY_MODELS_WRITE = re.compile("chosenreply|generat|(?:model|llm|raw|text)(?:output|response)")
+_ONLY_MODELS_WRITE = re.compile("chosenreply|generat|(?:model|llm|raw|text)(?:output|response|reply|generation)")
 # Beside one of these, `answer` is a test set's own.
-_BESIDE_AN_ANSWER = re.compile("response|completion|reply|pred|.+answer")
+_BESIDE_AN_ANSWER = re.compile("response|completion|reply|pred|.+(?:answer|response)")
 _STATUS = re.compile(r"ok|success\w*|succeeded|done|completed?|(?:pass|fail)(?:ed|ure)?|(?:in)?correct|wrong", re.I)
 _PRINTED = re.compile(r"\s*(?:\{|\w+\(\w+=)")
 
@@ -69,12 +69,12 @@ def parts_of(record: dict[Any, Any], depth: int = 1, *, asked: bool = False) -> 
         elif part in ("text", "echoed") or (part == "choices" and is_list_of(dict, value)):
             is_an_engines = part == "choices" and bool(value[0].keys() & {"message", "delta", "finish_reason"})
             candidates.append(_Candidate(str(name), {part: value, REPLY_FIELD: name}, value, is_an_engines))
-        elif value is not None and part not in parts:
+        elif value is not None and part not in parts and part != "message":
             parts[part] = value
             if part == "messages" or (part in ("prompt", "instruction", "prompt_ids") and value):
                 parts[PROMPT_FIELD] = name if part == "messages" else parts.get(PROMPT_FIELD, name)
     if not candidates:
-        return inner | parts
+        return inner | parts | ({"error": record} if record.get("object") == "error" else {})
     parts = {key: item for key, item in inner.items() if key not in _OF_THE_REPLY} | parts
     if "messages" in parts and (chat := _of_a_chat(parts)):
         candidates.insert(0, chat)

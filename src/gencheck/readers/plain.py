@@ -21,6 +21,7 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange]:
         if not (text := "".join(list(dropwhile(_is_no_reply, reversed(rest)))[::-1])):
             raise Unreadable("it holds log lines and no reply")
     prompt = templated_prompt_in(inside := unfenced(text))
+    prompt *= bool(inside.removeprefix(prompt).strip())
     text = inside.removeprefix(prompt) if prompt else text
     # The last line end comes from print or from the editor.
     reply = Reply(text=text.removesuffix("\n"))

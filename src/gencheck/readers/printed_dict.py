@@ -1,23 +1,21 @@
 """Replies that a script, a notebook or curl printed, as Python or JSON values, perhaps among other lines."""
 
-import contextlib
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from gencheck.readers import streams
 from gencheck.readers.base import BadLine, Item, Reader, Unreadable, Value, as_printed, whole_text
 from gencheck.readers.field_names import names_an_exchange
 from gencheck.readers.fields import holds_reply
 from gencheck.readers.literals import DECODER, ENGINE_FIELD
-from gencheck.readers.parts import Ambiguous, is_list_of, parts_of, role_of
 from gencheck.readers.printed_values import Printed, values_in
-from gencheck.readers.saved_request import request_of
+from gencheck.readers.saved_request import request_in
 from gencheck.records.request import Request
 
 _FENCED = re.compile(r"^ *```.*?(?:^ *```|\Z)", re.S | re.M)
 _DATA = re.compile(r"\bdata: ?\Z")
 _ANOTHER_RECORD = re.compile(r'\}\s*\n[{\[]|\n\{"')
+_STREAM_FOLLOWS = re.compile(r""".*\s+(?:event: |data: |\{.*"done": ?false)""")
 _MOST_COMMENT = 400
 _REACH = 200
 
@@ -53,17 +51,6 @@ def _is_one_reply_in_a_paste(head: str) -> bool:
         return not _ANOTHER_RECORD.search(text) and not re.search(r'\[\s*\{\s*"(?:id|prompt)"', text[:_REACH])
 
 
-def _request_in(value: Any) -> Request | None:
-    """The body of a curl command, or of a request that a server logged."""
-    with contextlib.suppress(Ambiguous, AttributeError, LookupError, TypeError, ValueError):
-        parts = parts_of(value)
-        turns = parts.get("messages")
-        ends_in_a_reply = is_list_of(dict, turns) and role_of(parts["messages"][-1]) == "assistant"
-        if not parts.keys() & {"text", "echoed", "choices"} and not ends_in_a_reply:
-            return request if (request := request_of(parts)).has_prompt else None
-    return None
-
-
 def _read(lines: Iterable[str]) -> Iterator[Item | Value | Request]:
     text, line, counted = as_printed(whole_text(lines)), 1, 0
     # Logs print other dicts too, and source code has some that look like replies.
@@ -74,8 +61,10 @@ def _read(lines: Iterable[str]) -> Iterator[Item | Value | Request]:
         is_event = bool(_DATA.search(text, max(0, found.start - 7), found.start))
         if is_dict and (is_event or streams.is_event(found.value)):
             yield Value(line, found.value, is_event=True)
-        elif request := is_dict and not ENGINE_FIELD.search(source) and _request_in(found.value):
+        elif request := is_dict and not ENGINE_FIELD.search(source) and request_in(found.value):
             yield request
+        elif not source.startswith("{") and _STREAM_FOLLOWS.match(text, found.end):
+            continue  # The rest of an event.
         elif _is_an_engines(text, found) if has_an_engines else names_an_exchange(source):
             is_bad = isinstance(found.value, Unreadable)
             yield BadLine(line, str(found.value)) if is_bad else Value(line, found.value, is_cut_off=found.is_cut_off)

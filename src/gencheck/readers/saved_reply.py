@@ -20,7 +20,7 @@ _CLIENTS_DOING = re.compile(
     r"bad ?request|invalid.?(?:request|api.?key|param)|unauthori[sz]ed|authentication|permission.?denied|rate.?limit|"
     r"too many requests|quota|budget|context.?(?:length|window|size)|(?:prompt|input) is too long|cancell?ed|"
     r"client (?:closed|disconnected)|model.{0,80}(?:not.?found|does not exist)|content.?(?:filter|policy)|"
-    r"unprocessable",
+    r"unprocessable|\Anot found|too large|does not support|validation.?error|credit|invalid character|unmarshal",
     re.I,
 )
 _ENDED_BY_THE_CLIENT = ("abort", "aborted", "cancelled", "canceled", "content_filter")

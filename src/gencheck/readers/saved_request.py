@@ -11,7 +11,7 @@ from gencheck.readers.base import Unreadable
 from gencheck.readers.echo import without_bos
 from gencheck.readers.field_names import SETTINGS
 from gencheck.readers.openai_reply import content_text
-from gencheck.readers.parts import Parts, is_list_of, role_of
+from gencheck.readers.parts import Ambiguous, Parts, is_list_of, parts_of, role_of
 from gencheck.readers.saved_reply import ids_among_tokens, ids_of
 from gencheck.records.message import Message
 from gencheck.records.request import Request, Settings
@@ -101,3 +101,14 @@ def _is_valid(name: str, value: Any) -> bool:
     except ValidationError:
         return False
     return True
+
+
+def request_in(value: Any) -> Request | None:
+    """The body of a curl command, or of a request that a server logged."""
+    with contextlib.suppress(Ambiguous, AttributeError, LookupError, TypeError, ValueError):
+        parts = parts_of(value)
+        turns = parts.get("messages")
+        ends_in_a_reply = is_list_of(dict, turns) and role_of(parts["messages"][-1]) == "assistant"
+        if not parts.keys() & {"text", "echoed", "choices"} and not ends_in_a_reply:
+            return request if (request := request_of(parts)).has_prompt else None
+    return None

@@ -22,7 +22,7 @@ from gencheck.readers.table import TABLE
 from gencheck.readers.terminals.llama_cli import LLAMA_CLI
 from gencheck.readers.terminals.mlx_lm import MLX_LM
 from gencheck.readers.terminals.ollama import OLLAMA_RUN
-from gencheck.readers.terminals.vllm import VLLM_PRINTOUT
+from gencheck.readers.terminals.vllm import VLLM_LOG, VLLM_PRINTOUT
 from gencheck.readers.text_files import lines_in, name_of, opened
 from gencheck.readers.trtllm_run import TRTLLM_PRINTOUT
 from gencheck.readers.values import items_of
@@ -35,7 +35,7 @@ from gencheck.records.run import Run
 # The first that recognises a text reads it. Records may quote a printout, so they come first.
 RECORD_READERS = (EVENT_STREAM, PASTED_JSON, JSON_LINES, HABANA_RESULTS, JSON_DOCUMENT, TABLE)
 PRINTOUT_READERS = (HABANA_PRINTOUT, TRTLLM_PRINTOUT, PRINTED_DICT)
-TERMINAL_READERS = (VLLM_PRINTOUT, MLX_LM, OLLAMA_RUN, LLAMA_CLI)
+TERMINAL_READERS = (VLLM_PRINTOUT, VLLM_LOG, MLX_LM, OLLAMA_RUN, LLAMA_CLI)
 
 MAX_BAD_LINES_AT_START = 1000
 
@@ -162,7 +162,7 @@ def _up_to_first_exchange(items: Iterator[Item], name: str, reader: Reader) -> l
 
 
 def _refusal(name: str, problem: str, reader: Reader = JSON_DOCUMENT) -> GencheckError:
-    step = _NEXT_STEP
+    problem, _, step = (problem + f"; {_NEXT_STEP}" * ("; " not in problem)).rpartition("; ")
     if "no reply field" in problem:
         step = 'name it with --reply-field, or if the file is itself one reply, save it as {"text": "…"}'
     elif "over the limit" in problem:

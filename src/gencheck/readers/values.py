@@ -1,32 +1,68 @@
 """From the values that a file holds to exchanges. A stream or a chat may be spread over many of them."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gencheck.readers import streams
 from gencheck.readers.base import CUT_OFF, READ_FROM, BadLine, Fields, Item, Value
 from gencheck.readers.fields import read_record
-from gencheck.readers.parts import role_of
+from gencheck.readers.parts import is_list_of, role_of
+from gencheck.readers.saved_request import request_in
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import Request
 
 _MOST_TURNS = 200
 _ASKING = ("system", "developer", "user", "tool")
 
+Found = Item | Value | Request
 
-def items_of(found: Iterable[Item | Value | Request], chosen: Fields) -> Iterator[Item]:
-    request = None
-    for item in _read(found, chosen):
-        if isinstance(item, Request):
-            request = item
+
+class _Asked(NamedTuple):
+    request: Request
+    if_unanswered: list[Item]
+
+
+def items_of(found: Iterable[Found], chosen: Fields) -> Iterator[Item]:
+    """A request that no reply follows is a bad line, unless a log printed it."""
+    request, unanswered = None, list[Item]()
+    for item in _read(_without_cut_events(found), chosen):
+        if isinstance(item, _Asked | Request):
+            yield from unanswered
+            request, unanswered = (item, []) if isinstance(item, Request) else item
             continue
         if request and isinstance(item, Exchange) and not item.request.has_prompt:
-            item.request, request = request, None
+            item.request, unanswered = request, []
             item.notes[READ_FROM] = item.notes.get(READ_FROM, Fields())._replace(prompt="the request before it")
+        if request:
+            yield from unanswered
+            request, unanswered = None, []
         yield item
+    yield from unanswered
 
 
-def _read(found: Iterable[Item | Value | Request], chosen: Fields) -> Iterator[Item | Request]:
+def _is_event(value: Found | None) -> bool:
+    return isinstance(value, Value) and (
+        value.is_event or (isinstance(value.content, dict) and streams.is_event(value.content))
+    )
+
+
+def _without_cut_events(found: Iterable[Found]) -> Iterator[Found]:
+    """A paste of a stream may start or end in the middle of a line."""
+    before: Found | None = None
+    held = None
+    for value in found:
+        if held and (before or not _is_event(value)):
+            yield held
+        if isinstance(value, BadLine):
+            before, held = held or before, value
+        else:
+            before, held = value, None
+            yield value
+    if held and not _is_event(before):
+        yield held
+
+
+def _read(found: Iterable[Found], chosen: Fields) -> Iterator[Item | Request | _Asked]:
     events: list[streams.Event] = []
     turns: list[Any] = []
     line = 0
@@ -57,19 +93,18 @@ def _read(found: Iterable[Item | Value | Request], chosen: Fields) -> Iterator[I
             turns = [*turns[-_MOST_TURNS:], fields]
         else:
             items = read_record(value.content, line, chosen)
-            yield from _cut_off(items, line) if value.is_cut_off else items
+            if items and isinstance(items[0], BadLine) and "model" in fields and (request := request_in(fields)):
+                yield _Asked(request, items)
+            else:
+                yield from _cut_off(items, line) if value.is_cut_off else items
     if events:
         yield from streams.joined(events, line)
 
 
 def _goes_on(first: streams.Event, event: streams.Event) -> bool:
     """Some servers give each chunk an id of its own, so only one that opens a message starts another reply."""
-    opens = any(
-        "role" in (choice.get("delta") or {"role": None})
-        for choice in event.get("choices") or ()
-        if isinstance(choice, dict)
-    )
-    return event.get("id") == first.get("id") or not opens
+    deltas = [choice.get("delta") for choice in event["choices"]] if is_list_of(dict, event.get("choices")) else []
+    return event.get("id") == first.get("id") or all(isinstance(each, dict) and "role" not in each for each in deltas)
 
 
 def _cut_off(items: list[Item], line: int) -> Iterator[Item]:

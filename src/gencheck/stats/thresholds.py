@@ -99,6 +99,8 @@ CLEAR_CAUSE_NATS = 100
 """With that fall, no later candidate needs to be waited for."""
 PARTIAL_CAUSE_NOISE_LEFT, APPROXIMATE_CAUSE_NOISE_LEFT = 0.55, 0.35
 """To be named although the noise stays over the limit."""
+CAUSE_OF_GARBAGE_NOISE_LEFT = 0.4
+"""Below this, outliers do not count against a cause. Garbage has special tokens, which its text does not show."""
 LEAST_SHARE, LEAST_SHARE_OF_A_BLOCK = 0.1, 0.03
 """Of the squared mismatch, to be confirmed with logprobs. Rounding leans towards one block less than towards RoPE."""
 LEAST_SHARE_ON_CHATS = 0.28

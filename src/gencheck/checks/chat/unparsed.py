@@ -15,7 +15,8 @@ from gencheck.scorers.judge_input import text_spot
 _CALL = re.compile(
     r"(?P<tag><[|｜]?(?:\w+:)?(?:tool[_▁]?calls?|function_?calls?|python_tag)[\w▁]*[|｜]?>|\[TOOL_CALLS\]|"
     r"<function(?:=| name=)|<invoke name=|<arg_key>|\bto=functions\.)\s*\S|"
-    r"""\A[\s\[]*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[\w.-]+",\s*"(?:arguments|parameters)":\s*[{"]"""
+    r"""(?:\A[\s\[]*|\n(?:> )?(?=.*\}\s*\Z))\{"""
+    r"""\s*(?:"type":\s*"function",\s*)?"name":\s*"[\w.-]+",\s*"(?:arguments|parameters)":\s*[{"]"""
     r"""(?!\s*"type":\s*"object")"""
 )
 _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]+`", re.S)
@@ -47,7 +48,8 @@ _CALL_IN_REASONING = _Problem(
 )
 
 
-def left_unparsed(saved: Sequence[Exchange], replies: int) -> list[Finding]:
+def left_unparsed(saved: Sequence[Exchange], replies: int, *, is_replayed: bool) -> list[Finding]:
+    """With a model, the calls to a request's tools are judged in the model's own format instead."""
     groups: dict[_Problem, list[tuple[Exchange, str, int]]] = defaultdict(list)
     for exchange in saved:
         reply = exchange.reply
@@ -56,6 +58,11 @@ def left_unparsed(saved: Sequence[Exchange], replies: int) -> list[Finding]:
         if reply.reasoning and not reply.text.strip():
             if problem := _without_content(exchange):
                 groups[problem].append((exchange, reply.reasoning, max(0, len(reply.reasoning) - 40)))
+        elif exchange.request.tools and not is_replayed and exchange.request.settings.tool_choice != "none":
+            if call := _call_in(reply.text):
+                groups[_CALL_IN_CONTENT._replace(severity="error")].append((exchange, reply.text, call.start()))
+            elif call := _call_by_name(exchange):  # The model may have written it in no parser's format.
+                groups[_CALL_IN_CONTENT].append((exchange, reply.text, call.start()))
         elif not exchange.request.tools and (call := _call_in(reply.text)) and not _was_asked_as_text(exchange):
             groups[_CALL_IN_CONTENT].append((exchange, reply.text, call.start()))
     return [
@@ -92,6 +99,12 @@ def _call_in(text: str) -> re.Match[str] | None:
     found = _CALL.search(_CODE.sub(lambda code: " " * len(code[0]), text))
     is_named_in_prose = found and found["tag"] and re.match(r" [a-z]+ ", text[found.end("tag") :])
     return None if is_named_in_prose else found
+
+
+def _call_by_name(exchange: Exchange) -> re.Match[str] | None:
+    names = "|".join(map(re.escape, exchange.request.functions)) or "(?!)"
+    as_json = rf'"name":\s*"(?:{names})",\s*"(?:arguments|parameters)"'
+    return re.search(rf"{as_json}|^\[?(?:{names})\(.*\)\]?$", exchange.reply.text, re.M)
 
 
 def _was_asked_as_text(exchange: Exchange) -> bool:

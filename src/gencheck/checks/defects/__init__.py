@@ -1,16 +1,19 @@
 """Broken text, told without a model. Each rule reads the prompt before it objects, and starts with a cheap test."""
 
+import re
+
 from gencheck.checks.defects.base import Defect, Sample
 from gencheck.checks.defects.characters import broken_characters, broken_spacing, cut_off_json
 from gencheck.checks.defects.markers import bare_channel, invented_turn, special_tokens
 from gencheck.checks.defects.redundancy import compresses_too_well, hardly_a_word, stutter
-from gencheck.checks.defects.repetition import SHORTEST_LOOP, exact_loop, growing_echo
+from gencheck.checks.defects.repetition import SHORTEST_LOOP, exact_loop, growing_echo, long_run
 from gencheck.checks.defects.salad import unlike_language
 
 _RULES = (
     special_tokens,
     broken_characters,
     exact_loop,
+    long_run,
     bare_channel,
     invented_turn,
     growing_echo,
@@ -22,11 +25,12 @@ _RULES = (
     cut_off_json,
 )
 _SAME_PLACE = 8
+_IN_BACKTICKS = re.compile(r"((`+)[^`]+?)\n?\2\s*")
 
 
 def find_defect(sample: Sample) -> Defect | None:
-    if sample.text.startswith("```") and sample.text.count("```") == 2 and not sample.prompt:
-        sample = sample._replace(text=sample.text.rstrip().removesuffix("\n```"))  # The fence of a paste.
+    if not sample.prompt and sample.text.startswith("`") and (pasted := _IN_BACKTICKS.fullmatch(sample.text)):
+        sample = sample._replace(text=pasted[1])  # Its start stays, so that offsets hold.
     if not sample.text or (sample.text.isspace() and len(sample.text) < SHORTEST_LOOP):
         return Defect("empty", 0, len(sample.text), "is empty")
     for rule in _RULES:

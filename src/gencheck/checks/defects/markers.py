@@ -23,6 +23,10 @@ DAMAGED_LOGITS = (
     "A model never writes reserved tokens, so the logits are damaged, and skipping special tokens would only hide it. "
     "Try the engine on a CPU, at full precision and on another version."
 )
+_OF_THE_PARSER = (
+    "The tool parser takes markup for a part of the call. Upgrade the engine, or report it to its maintainers."
+)
+_LONGEST_PLAIN_VALUE = 200
 _NEEDS_BYTES = "Decode with the model's own tokenizer, which turns byte tokens into characters."
 _ENDS = re.compile(
     r"</s>|<eos>|<EOT>|<end_of_turn>|\[SEP\]|<[|｜](?:\w*end\w*|eo[tsm]\w*|end▁of▁\w+|return)[|｜]>", re.I
@@ -31,7 +35,9 @@ _BEGINS = re.compile(r"<s>|<bos>|begin.of|startoftext")
 _PADS = re.compile(r"pad|<unk>", re.I)
 _TURN_STARTS = re.compile(r"im_start|start_header|start_of_turn|user|assistant|system|INST|begin", re.I)
 _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]+`|\"[^\"\n]{1,40}\"|'[^'\s]{1,40}'|<s>[^<\n]{1,200}</s>", re.S)
-_ABOUT_TOKENS = re.compile(r"token|template|chatml|prompt format|\beos\b|\bbos\b|vocabular|special marker", re.I)
+_ABOUT_TOKENS = re.compile(
+    r"token|template|chatml|prompt format|\beos\b|\bbos\b|vocabular|special marker|标记|токен", re.I
+)
 _ROLE_LINE = re.compile(
     r"(?<=[.!?])(?:assistant|user)\n|\n(?:assistant|user)\n(?=\s*\S)|"
     r"\n(?:#{2,3} ?)?(?:User|Human|USER|Instruction): ?\s*\S"
@@ -40,10 +46,12 @@ _ASKS_FOR_DIALOGUE = re.compile(
     r"dialog|conversation|\bchat|transcript|script|role|interview|exchange|example|prompt|\buser\b(?!:)|yaml|label",
     re.I,
 )
+_ANNOUNCES_A_DIALOGUE = re.compile(r"(?:dialog|conversation|chat|transcript|example).{0,60}:\W*\Z", re.I)
 # How many special tokens each innocent reason explains.
 _MOST_IN_AN_OPEN_FENCE = 4
 _MOST_IN_AN_EXPLANATION = 11
 _MOST_AT_THE_END = 2
+_NEAR = 16
 
 
 def special_tokens(sample: Sample) -> Defect | None:
@@ -69,11 +77,14 @@ def special_tokens(sample: Sample) -> Defect | None:
     # A templated prompt holds these tokens too, but one that asks about them holds few.
     in_prompt = _SPECIAL.findall(sample.prompt)
     is_templated = bool(in_prompt) and bool(_SPECIAL.match(sample.prompt.lstrip()))
-    is_topic = _ABOUT_TOKENS.search(sample.prompt) or (in_prompt and not is_templated)
+    topic = sample.prompt or (found and text[: found[0].end() + _NEAR]) or ""
+    is_topic = _ABOUT_TOKENS.search(_SPECIAL.sub("", topic)) or (in_prompt and not is_templated)
     if not found or (is_topic and len(found) <= _MOST_IN_AN_EXPLANATION):
         return None
     first, rest = found[0], text[found[0].end() :]
     token = first[0]
+    if _RESERVED.search(token) and len({match[0] for match in found}) > 1:
+        return _leaked(first)
     if not (_ENDS.fullmatch(token) or token in sample.end_tokens or _PADS.search(token)):
         if _TURN_STARTS.search(token) and text[: first.start()].strip():
             return Defect("run-on", first.start(), len(text), f"opens a new turn with {token}", token=token)
@@ -98,8 +109,9 @@ def special_tokens(sample: Sample) -> Defect | None:
 def _is_named_in_a_sentence(text: str, token: re.Match[str]) -> bool:
     """A token that leaks follows the end of a sentence or is glued to its neighbours."""
     around = f"{text[max(0, token.start() - 4) : token.start()]}\0{text[token.end() : token.end() + 4]}"
+    is_filler = _RESERVED.search(token[0]) or (_PADS.search(token[0]) and text.count(token[0]) > 1)
     goes_on = text[token.end() : token.end() + 2].lstrip(" ")[:1]
-    return bool(_IN_A_SENTENCE.search(around)) and not goes_on.isupper() and not _RESERVED.search(token[0])
+    return bool(_IN_A_SENTENCE.search(around)) and not goes_on.isupper() and not is_filler
 
 
 def _leaked(token: re.Match[str]) -> Defect:
@@ -121,10 +133,19 @@ def bare_channel(sample: Sample) -> Defect | None:
 
 def token_in_a_name(name: str) -> Defect | None:
     """Of a tool, where no mark of a template or a call belongs."""
-    if not (found := _SPECIAL.search(name) or TAG.search(name) or re.search(r"<[|｜]|[|｜]>", name)):
+    if not (found := _SPECIAL.search(name) or TAG.search(name) or re.search(r"<.*|[|｜]>", name)):
         return None
-    fix = "The tool parser takes markup for a part of the name. Upgrade the engine, or report it to its maintainers."
-    return Defect("leaked-token", *found.span(), f"has {found[0]} in the name of a tool", 0, found[0], fix, name)
+    return Defect(
+        "leaked-token", *found.span(), f"has {found[0]} in the name of a tool", 0, found[0], _OF_THE_PARSER, name
+    )
+
+
+def token_in_a_value(value: str, prompt: str) -> Defect | None:
+    """Of a call's argument. A long one may be a file that names such tokens."""
+    found = _SPECIAL.search(value) if len(value) < _LONGEST_PLAIN_VALUE and "|" in value else None
+    if not found or found[0] in prompt or _ABOUT_TOKENS.search(prompt):
+        return None
+    return Defect("leaked-token", *found.span(), f"has {found[0]} in an argument", 0, found[0], _OF_THE_PARSER, value)
 
 
 def invented_turn(sample: Sample) -> Defect | None:
@@ -135,7 +156,8 @@ def invented_turn(sample: Sample) -> Defect | None:
     if not match or text.count("```", 0, match.start()) % 2:
         return None
     is_glued = not match[0].startswith("\n")
-    if not is_glued and text.startswith(match[0].strip()[:4]):  # It is a dialogue from its first line.
+    is_announced = not sample.prompt and _ANNOUNCES_A_DIALOGUE.search(text, 0, match.start())
+    if not is_glued and (is_announced or text.startswith(match[0].strip()[:4])):
         return None
     if not is_glued and _ASKS_FOR_DIALOGUE.search(sample.prompt) and not _SPECIAL.search(sample.prompt):
         return None

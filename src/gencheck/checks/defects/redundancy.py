@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unicodedata import category
 
 from gencheck.checks.defects.base import Defect, Sample
-from gencheck.checks.defects.repetition import asks_for_repeats, was_asked_for
+from gencheck.checks.defects.repetition import asks_for_repeats, is_rule_or_data, was_asked_for
 
 
 class _Limits(NamedTuple):
@@ -21,8 +21,13 @@ class _Limits(NamedTuple):
     other: float
 
 
-_AT_THE_END = (_Limits(2400, 0.12, 0.08, 0.06), _Limits(600, 0.25, 0.16, 0.11), _Limits(150, 0.27, 0.17, 0.15))
-_RECOVERED_FROM = _Limits(600, 0.1, 0.1, 0.055)
+_AT_THE_END = (
+    _Limits(2400, 0.11, 0.08, 0.055),
+    _Limits(600, 0.23, 0.17, 0.1),
+    _Limits(300, 0.3, 0.21, 0.12),
+    _Limits(150, 0.27, 0.17, 0.15),
+)
+_RECOVERED_FROM = _Limits(200, 0.14, 0.14, 0.06)
 # A reply that has no words at all may be much shorter.
 _SHORTEST_WHOLE, _FEWEST_IN_A_TEXT, _FEWEST_MARKS = 48, 16, 30
 _OF_LAYOUT = "-=_─━═|0"
@@ -44,7 +49,7 @@ _NO_LETTER = re.compile(r"[\W_]+")
 
 def _size(text: str) -> int:
     """One byte stands for each character, so that the limits hold in any script."""
-    return len(zlib.compress(text.encode("utf-16-le", "replace")[::2], 1, -12))
+    return len(zlib.compress(text.encode("utf-16-le", "replace")[::2], 6, -12))
 
 
 def _recurs(text: str, start: int, end: int) -> bool:
@@ -88,7 +93,11 @@ def compresses_too_well(sample: Sample) -> Defect | None:
         if len(stretch) < limits.characters / 2 or _size(stretch) >= limit * len(stretch):
             continue
         is_data = _is_drawn(stretch) or (_NUMBERS.fullmatch(stretch) and is_finished and _RUN.sub("", stretch).strip())
-        if not (is_data and not is_prose) and not _is_invited(stretch, sample, is_finished=is_finished):
+        if (
+            (is_prose or not is_data)
+            and not is_rule_or_data(stretch, text, start)
+            and not _is_invited(stretch, sample, is_finished=is_finished)
+        ):
             return _stuck(stretch, start, end)
     return None
 

@@ -21,12 +21,18 @@ _ASKS_FOR_PATTERN = re.compile(
 _RULE_CHARACTERS = frozenset("-=_*#~.─═━ ")
 _PROBE = 24
 _LONGEST_UNIT = 2000
+_BASE64 = re.compile(r"[a-z0-9][A-Za-z0-9+/]{8,20}A{16}")
+_TWICE = re.compile(r"([^\s\dA_=*#~.\u2500-\u28ff-])\1")
+_DOUBLED_START = re.compile(r"(.{2,16}?)\1", re.S)
 
 # Lengths are in characters. tests/data/healthy.jsonl holds the sound texts that they must let through.
 SHORTEST_LOOP = 16
 _LONGEST_TOKEN = 12
 _LONGEST_WORD_WITHOUT_SPACES = 4
 _LONGEST_PHRASE = 80
+_LONGEST_RULE = 300
+_LONG_RUN = 100
+_MOST_ROWS_OF_A_GRID = 5
 _LONGEST_SHOWN = 40
 _FIRST_TOKENS = 8
 _PROMPT_WORD_SHARE = 0.6
@@ -78,6 +84,16 @@ def asks_for_repeats(prompt: str) -> bool:
     return bool(_ASKS_TO_REPEAT.search(prompt) or _ASKS_FOR_PATTERN.search(prompt))
 
 
+def is_rule_or_data(unit: str, text: str, start: int) -> bool:
+    """A rule that ends, zero bytes in base64, or digits that the reply has announced."""
+    if set(unit) <= _RULE_CHARACTERS and not text.rstrip().endswith(unit[-_PROBE:].strip() or " "):
+        return unit[0] * _LONGEST_RULE not in text and len(set(unit)) <= 2
+    if unit.count("A") > len(unit) / 2:
+        return bool(_BASE64.search(text))
+    is_short_number = set(unit) <= set("0123456789, ") and len(text) - start < _LONGEST_RULE
+    return is_short_number and bool(_ASKS_FOR_DIGITS.search(text[:start]))
+
+
 def exact_loop(sample: Sample) -> Defect | None:
     text = sample.text.rstrip("\ufffd")
     # Whatever saved or printed the reply may have put white space after it.
@@ -86,8 +102,22 @@ def exact_loop(sample: Sample) -> Defect | None:
             continue
         start, period = found
         unit, span = body[start : start + period], len(body) - start
+        is_grid = (
+            span <= _MOST_ROWS_OF_A_GRID * period and len(set(unit.split("\n"))) > 2 and not re.search(r"\w", unit)
+        )
+        if is_grid or is_rule_or_data(unit, text, start):
+            continue
         if span >= _least_span(unit, start, sample.ended_itself) and not was_asked_for(unit, sample):
             return _stuck(unit, start, len(sample.text))
+    return None
+
+
+def long_run(sample: Sample) -> Defect | None:
+    """Of one character that draws nothing, in a reply that goes on after it."""
+    for suspect in dict.fromkeys(_TWICE.findall(sample.text[:: _LONG_RUN // 2])):
+        start = sample.text.find(suspect * _LONG_RUN)
+        if start >= 0 and not was_asked_for(suspect, sample) and not _ASKS_FOR_PATTERN.search(sample.prompt):
+            return _stuck(suspect, start, len(sample.text) - len(sample.text[start:].lstrip(suspect)))
     return None
 
 
@@ -113,9 +143,9 @@ def _stuck(unit: str, start: int, end: int) -> Defect:
 def growing_echo(sample: Sample) -> Defect | None:
     """Each chunk of a stream held the whole text so far."""
     text = sample.text
-    if len(text) < _SHORTEST_ECHO or text.count(text[:6]) < _LEAST_REPEATS:
+    if len(text) < _SHORTEST_ECHO or text.count(text[:4]) < _LEAST_REPEATS:
         return None
-    chunks = text.split(text[:6])[1:]
+    chunks = text.split(first[1] if (first := _DOUBLED_START.match(text)) else text[:6])[1:]
     growing = sum(len(b) > len(a) and b.startswith(a) for a, b in zip(chunks, chunks[1:], strict=False))  # noqa: RUF007
     nearly_all = max(_LEAST_REPEATS - 1, _GROWING_SHARE * (len(chunks) - 1))
     if growing >= nearly_all and not any(chunk.endswith("\n") for chunk in chunks[:-1]):

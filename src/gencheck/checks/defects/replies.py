@@ -1,11 +1,12 @@
 """Broken text in any part of a reply: its reasoning, its content, and its calls."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from gencheck.checks.defects import find_defect
 from gencheck.checks.defects.base import Defect, Sample
-from gencheck.checks.defects.markers import DAMAGED_LOGITS, token_in_a_name
+from gencheck.checks.defects.markers import DAMAGED_LOGITS, token_in_a_name, token_in_a_value
 from gencheck.records.exchange import Exchange
 from gencheck.records.message import ToolCall
 
@@ -48,10 +49,11 @@ def _in_a_part(sample: Sample, where: str) -> Defect | None:
 
 def _in_a_call(call: ToolCall, prompt: str) -> Defect | None:
     values = call.values
-    texts = [call.arguments] if values is None else _strings(values)
+    texts = [call.arguments] if values is None else list(_strings(values))
     samples = (Sample(text, prompt) for text in texts if len(text) >= _SHORTEST_ARGUMENT and text not in prompt)
     found = (_in_a_part(sample, "the arguments of a call") for sample in samples)
-    return token_in_a_name(call.name) or next(filter(None, found), None)
+    leaked = (token_in_a_value(text, prompt) for text in texts if values)
+    return token_in_a_name(call.name) or next(filter(None, chain(leaked, found)), None)
 
 
 def _strings(value: Any) -> Iterator[str]:

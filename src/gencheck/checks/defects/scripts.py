@@ -54,7 +54,7 @@ def _is_set_apart(text: str, start: int, end: int) -> bool:
         any(m in after for m in "()]\"'”»」）*`,|:/\n"),
     )
     is_enclosed = (opens or start == 0) and (closes or after.strip() in ("", "."))
-    return is_enclosed or after[:1] in ")”»」）" or after == " ("
+    return is_enclosed or after.startswith((*")”»」）", " ("))
 
 
 def strays_in(text: str, prompt: str) -> list[Stray]:

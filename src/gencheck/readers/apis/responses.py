@@ -26,7 +26,10 @@ _DELTAS = {
 
 
 def _call(item: Body) -> ToolCall:
-    return ToolCall.of(item.get("name"), item.get("arguments") or "", item.get("call_id"))
+    arguments = {"input": item["input"]} if "input" in item else item.get("arguments") or ""
+    return ToolCall.of(
+        item.get("name"), arguments, item.get("call_id") or (item["type"] == "mcp_call" and item.get("id"))
+    )
 
 
 def _reasoning(item: Body) -> str:
@@ -80,7 +83,7 @@ def _whole(response: Body) -> Reply:
     items, usage = response["output"], response.get("usage") or {}
     parts = [part for item in items if item["type"] == "message" for part in item["content"]]
     thoughts = [_reasoning(item) for item in items if item["type"] == "reasoning"]
-    calls = [_call(item) for item in items if item["type"] == "function_call"]
+    calls = [_call(item) for item in items if item["type"] in ("function_call", "custom_tool_call", "mcp_call")]
     is_cut = response.get("status") == "incomplete"
     return Reply(
         text="".join(part.get("text") or "" for part in parts),

@@ -9,7 +9,7 @@ from gencheck.readers.literals import DECODER
 
 Record = dict[Any, Any]
 
-NOT_RECORDED = Unreadable("its reply was not recorded")
+NOT_RECORDED = Unreadable("its reply was not recorded; check that the requests succeed and that their text is logged")
 
 
 class Export(NamedTuple):

@@ -21,7 +21,7 @@ def _lm_eval(record: Record) -> Iterator[Any]:
     asked = asked if is_list_of(list, asked) else [asked]
     for replies, (prompt, settings, *_) in zip(record["resps"], ([*each, None, None] for each in asked), strict=False):
         if not is_list_of(str, replies) or isinstance(settings, str):
-            yield Unreadable("it holds log-likelihoods and no generated text")
+            yield Unreadable("it holds log-likelihoods and no generated text; use a generate_until task")
             return
         prompt = prompt[0] if prompt and is_list_of(str, prompt) else prompt
         prompt = chat if is_list_of(dict, chat := parsed(prompt)) else prompt
@@ -39,7 +39,7 @@ def _turns(record: Record) -> Iterator[Any]:
 
 def _is_bfcl(record: Record) -> bool:
     is_its_id = isinstance(record.get("id"), str) and re.search(r"_[\d-]+$", record["id"])
-    has_counts = record.keys() & {"latency", "output_token_count"}
+    has_counts = record.keys() & {"latency", "output_token_count", "traceback"}
     return bool(is_its_id) and bool(has_counts or record.keys() == {"id", "result"})
 
 
@@ -53,7 +53,8 @@ def _steps(result: Any) -> Iterator[Any]:
 
 def _bfcl(record: Record) -> Iterator[Any]:
     for number, step in enumerate(_steps(record["result"]), 1):
-        label = {"id": f"{record['id']}#{number}".removesuffix("#1")}
+        reasoning = record.get("reasoning_content") if step is record["result"] else None
+        label = {"id": f"{record['id']}#{number}".removesuffix("#1"), "reasoning": reasoning}
         if isinstance(step, str) and step.startswith("Error during inference"):
             yield label | {"error": step}
         elif is_list_of(dict, step) or isinstance(step, dict):
@@ -62,13 +63,12 @@ def _bfcl(record: Record) -> Iterator[Any]:
             calls = [{"name": name, "arguments": arguments} for name, arguments in pairs]
             yield label | {"tool_calls": entries if all("arguments" in entry for entry in entries) else calls}
         else:
-            reasoning = record.get("reasoning_content") if step is record["result"] else None
-            yield NOT_RECORDED if step == [] else label | {"completion": step, "reasoning": reasoning}
+            yield NOT_RECORDED if step == [] else label | {"completion": step}
 
 
 def _benchmark(record: Record) -> Iterator[Any]:
     if "generated_texts" not in record:
-        yield Unreadable("it holds no generated_texts, which the benchmark saves with --save-detailed")
+        yield Unreadable("it holds no generated_texts; run the benchmark with --save-detailed")
     for text, error in zip_longest(record.get("generated_texts", ()), record.get("errors") or ()):
         yield {"completion": text, "error": error and error.strip().splitlines()[-1]}
 

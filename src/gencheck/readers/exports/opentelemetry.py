@@ -13,7 +13,7 @@ _IDS = ("spanId", "spanID", "span_id", "context", "context.span_id", "timeUnixNa
 _GENERATES_TEXT = ("chat", "text_completion", "generate_content")
 _INPUTS = ("gen_ai.input.messages", "gen_ai.prompt", "llm.input_messages", "llm.prompts")
 _OUTPUTS = ("gen_ai.output.messages", "gen_ai.completion", "llm.output_messages")
-_NO_CONTENT = Unreadable("its span holds no text, since the capture of message content was off")
+_NO_CONTENT = Unreadable("its span holds no text; set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
 
 
 def _decoded(value: Any) -> Any:

@@ -13,6 +13,7 @@ EXPORTS = (
     tracers.LANGFUSE_TRACE,
     tracers.LANGFUSE,
     tracers.LITELLM,
+    tracers.UNFINISHED_IN_A_BATCH,
     opentelemetry.OTLP,
     opentelemetry.SPAN,
     frames.BY_ROWS,

@@ -1,4 +1,4 @@
-"""Langfuse's observations and LiteLLM's logs."""
+"""Langfuse's observations, LiteLLM's logs, and the lines of Anthropic's batches that hold no message."""
 
 import json
 import re
@@ -71,3 +71,8 @@ LANGFUSE_TRACE = Export(
 )
 LANGFUSE = Export(["traceId", "trace_id"], _is_observation, _generation, Fields("output of each GENERATION", "input"))
 LITELLM = Export(["call_type"], bool, _logged_call, Fields("response", "messages"))
+UNFINISHED_IN_A_BATCH = Export(
+    ["custom_id"],
+    lambda record: record.get("result") in ({"type": "canceled"}, {"type": "expired"}),
+    lambda record: [{"custom_id": record["custom_id"], "error": "the batch expired or was cancelled"}],
+)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from gencheck.readers.base import Fields, Reader
-from gencheck.readers.echo import without_bos, without_echo
+from gencheck.readers.echo import templated_prompt_in, without_bos, without_echo
 from gencheck.readers.logs import LLAMA_CPP_LOG
 from gencheck.readers.terminals.chat import Turn, exchanges_of, is_around_a_reply, shown_lines
 from gencheck.records.exchange import Exchange, Reply
@@ -77,11 +77,12 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange]:
         if echoed or any(_is_typed(body, place) for place in range(len(body))):
             yield from _chat(echoed["prompt"] if echoed else None, text[echoed.end() if echoed else 0 :].split("\n"))
         elif text.strip():
-            text, ended = _END.subn("", text.lstrip("\n"))
+            text, ended = _END.subn("", _SPEED.sub("", text).lstrip("\n"))
+            prompt = templated_prompt_in(text) or prompt
             text = without_echo(prompt, text) if prompt else without_bos(text.lstrip(" "))
-            reply = Reply(text=text if ended else text.removesuffix("\n").removesuffix("\n"))
+            reply = Reply(text=text if ended else re.sub(r"(?<!\n)\n{1,4}\Z", "", text))
             reply.finish_reason = "stop" if ended else None
-            yield Exchange(id="", request=Request(prompt=prompt), reply=reply)
+            yield Exchange(id="", request=Request(prompt=prompt and without_bos(prompt)), reply=reply)
 
 
 def _is_typed(lines: list[str], place: int) -> bool:

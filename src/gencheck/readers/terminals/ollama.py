@@ -8,7 +8,7 @@ from gencheck.readers.logs import FENCE
 from gencheck.readers.terminals.chat import Turn, exchanges_of, is_around_a_reply, shown_lines
 from gencheck.records.exchange import Exchange
 
-_COMMAND = re.compile(r"""^(?:.{0,200}[$#%>❯➜] ?)?[\w./\\ -]{0,60}?\bollama(?:\.exe)? run (?P<words>.*)""", re.M)
+_COMMAND = re.compile(r"""^(?:.{0,200}[$#%>❯➜] ?)?[\w./\\ ~:()-]{0,60}?\bollama(?:\.exe)? run (?P<words>.*)""", re.M)
 _QUOTED = re.compile(r"""(["'“])(.+)["'”]""")
 _FLAG = re.compile(r"--(?:(?:format|keepalive) \S+|\S+)")
 _PROMPT = re.compile(r"^>>>(?: (.*))?$", re.M)
@@ -46,7 +46,7 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange]:
     for line in shown_lines(lines):
         if command := _COMMAND.match(line):
             turns, is_new = [*_without_comment(turns), Turn(_prompt_in(command) or None, [], True)], True
-        elif typed := _PROMPT.match(line):
+        elif (typed := _PROMPT.match(line)) and not _is_code(line, turns[-1]):
             prompt = (typed[1] or "").removesuffix(_WAITING).strip()
             turns = _without_comment(turns)
             # Neither the answer to a command nor what follows an empty prompt is a reply.
@@ -63,6 +63,15 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange]:
     ending = [] if kept and kept[-1] is turns[-1] else [Turn(None, [])]
     unwrapped = [turn._replace(lines=_WRAPPED.sub(" ", "\n".join(turn.lines)).split("\n")) for turn in kept]
     return exchanges_of(unwrapped + ending)
+
+
+def _is_code(line: str, turn: Turn) -> bool:
+    """A reply may show a session of Python."""
+    return (
+        bool(turn.prompt)
+        and sum(bool(FENCE.match(each)) for each in turn.lines) % 2 == 1
+        and bool(_PYTHON.match(line[4:]))
+    )
 
 
 def _is_asked(turn: Turn) -> bool:

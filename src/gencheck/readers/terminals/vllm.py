@@ -1,5 +1,6 @@
-"""What the offline examples of vLLM, SGLang and TensorRT-LLM print: each prompt and reply after a label."""
+"""What the offline examples of vLLM, SGLang and TensorRT-LLM print, and what vLLM's server logs."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 
@@ -16,23 +17,29 @@ _LABEL = re.compile(
 )
 _STRING = re.compile(r"""'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+\"""")
 _SIGN = re.compile(
-    r"""(?:^|['"], )Generated [tT]ext: +['"]|^Prompt: +['"].*['"],?\s+(?:Output|Generated): +['"]|"""
+    r"""(?:^|['"], )Generated [tT]ext: +['"]|"""
+    r"""^Prompt: +['"].*['"](?:, |\s+(?=Output:  |Gen))(?:Output|Generated): +['"]|"""
     r"^Prompt: .*\nGenerated text: ",
     re.M,
 )
+_LOGGED = re.compile(r"""Generated response (?P<id>[\w-]+)(?P<how> \([\w ]+\))?: output: (?P<text>['"].*)""")
 _RULE = re.compile(r"[-=]{20,}\s*$|Generated Outputs:|```")
 
 
+def _quoted(line: str) -> str:
+    """As Python's repr prints it, perhaps cut off."""
+    whole = _STRING.match(line)
+    return str(parse_literal(whole[0] if whole else re.sub(r"\\[ux]?\w{0,3}$", "", line) + line[0]))
+
+
 def _text(source: str) -> str:
-    """As Python's repr prints it, perhaps cut off; or as it is, up to a rule or a log line."""
+    """In quotes, or as it is, up to a rule or a log line."""
     first = source.partition("\n")[0]
     if first[:1] in ("'", '"'):
         whole = _STRING.match(first)
         if not whole or not first[whole.end() :].strip(" ,").partition(":")[0].count(" ") > 2:
-            try:
-                return str(parse_literal(whole[0] if whole else re.sub(r"\\[ux]?\w{0,3}$", "", first) + first[0]))
-            except Unreadable:
-                pass
+            with contextlib.suppress(Unreadable):
+                return _quoted(first)
     lines = source.split("\n")
     end = next((n for n, line in enumerate(lines) if n and (_RULE.match(line) or is_around_a_reply(line))), None)
     return "\n".join(lines[:end]).removesuffix("\n")
@@ -63,6 +70,17 @@ def _read(lines: Iterable[str]) -> Iterator[Item]:
             yield Exchange(id="", request=Request(prompt=prompt or None), reply=Reply(text=_text(source)))
 
 
+def _read_log(lines: Iterable[str]) -> Iterator[Exchange]:
+    """With --enable-log-outputs. A stream is logged piece by piece, and then whole."""
+    replies: dict[str, Reply] = {}
+    for logged in filter(None, map(_LOGGED.search, lines)):
+        before = replies.get(logged["id"], Reply()).text if logged["how"] == " (streaming delta)" else ""
+        ending = re.search(r"finish_reason: (stop|length)\s*$", logged["text"])
+        replies[logged["id"]] = Reply(text=before + _quoted(logged["text"]), finish_reason=ending and ending[1])
+    return (Exchange(id=name, request=Request(), reply=reply) for name, reply in replies.items())
+
+
+VLLM_LOG = Reader("vLLM log", lambda head: bool(_LOGGED.search(head)), _read_log, takes=Fields("output"))
 VLLM_PRINTOUT = Reader(
     "vLLM printout",
     lambda head: bool(_SIGN.search(head.replace("\xa0", " "))),
