@@ -118,7 +118,7 @@ def _is_large(search: SearchRound) -> bool:
 def _sifted(search: SearchRound, changes: Sequence[BlockChange]) -> dict[BlockChange, float]:
     """The share that each change explains on a few tokens."""
     found = search.compare([search.current + _assume(change) for change in changes], search.sample)
-    return {change: each.share for change, each in zip(changes, found, strict=True)}
+    return {change: each.promise for change, each in zip(changes, found, strict=True)}
 
 
 def _best_of(shares: Shares, count: int) -> list[BlockChange]:
@@ -176,7 +176,7 @@ def swapped(search: SearchRound) -> list[Cause]:
     )
     explained: dict[tuple[int, int], float] = {}
     for pair in _pairs(search, shares):
-        explained[pair] = search.compare([search.current + changed_model(swapped=pair)], sample)[0].share
+        explained[pair] = search.compare([search.current + changed_model(swapped=pair)], sample)[0].promise
         if explained[pair] > _PLAINLY_RIGHT:
             break
     causes = []

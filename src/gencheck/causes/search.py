@@ -198,6 +198,8 @@ class _Search:
             return False
         part, after = proposal.candidate.part_of(search), self.round_under([*self.causes, proposal.cause])
         (found,) = part.compare([search.current + proposal.cause.change], part.split[1])
+        if found.after < thresholds.SETTLING_NOISE_LEFT * found.before:
+            return True
         if not found.by_logprobs or after.is_over_the_limit:
             return not after.is_over_the_limit
         if after.inputs.calibration.sensitivity > 1 and proposal.candidate.cost != "many replays":

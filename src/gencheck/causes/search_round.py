@@ -77,6 +77,13 @@ class Comparison:
         return 1 - (self.after / self.before) ** 2
 
     @property
+    def promise(self) -> float:
+        """As `share`, to rank candidates by. The noise of garbage text is off its scale, but its gain still tells."""
+        return (
+            self.share if self.by_logprobs else max(self.share, 1 - math.exp(-max(0, self.gain) / max(1, self.tokens)))
+        )
+
+    @property
     def gain(self) -> float:
         return float(self.by_reply.sum())
 

@@ -95,6 +95,8 @@ MOST_NOISE_LEFT, MOST_NOISE_LEFT_IF_FAR_OFF = 0.94, 0.85
 """To be confirmed. Against a large fault, many candidates gain a little by resembling it."""
 CLEAR_CAUSE_NOISE_LEFT = 0.5
 """No quantisation error favours a candidate this much."""
+SETTLING_NOISE_LEFT = 0.1
+"""No slow candidate could do better, even if what is left is over the limit."""
 CLEAR_CAUSE_NATS = 100
 """With that fall, no later candidate needs to be waited for."""
 PARTIAL_CAUSE_NOISE_LEFT, APPROXIMATE_CAUSE_NOISE_LEFT = 0.55, 0.35
