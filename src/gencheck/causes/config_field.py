@@ -112,14 +112,27 @@ def _refined(search: SearchRound, start: _Fit) -> _Fit:
     return scanned._replace(value=simplest)
 
 
-def propose(search: SearchRound) -> list[Cause]:
+def _fields(search: SearchRound, *, are_counts: bool) -> list[DeclaredField]:
     taken = {name for name, _ in search.current.model_change.fields}
-    fields = [
+    return [
         field
         for field in search.inputs.reference.config_fields()
         if field.name not in (*taken, *_LOGIT_FIELDS)
+        and (type(field.value) is int) == are_counts
         and any(search.can(_assume(field, value)) for value in _alternatives(field)[:2])
     ]
+
+
+def counts(search: SearchRound) -> list[Cause]:
+    """The whole numbers, such as the experts for each token."""
+    starts = (_best_among(search, f, _alternatives(f), search.choosing) for f in _fields(search, are_counts=True))
+    fits = [_refined(search, start) for start in starts if start.gain > 0]
+    best = max(fits, key=lambda fit: fit.gain, default=None)
+    return [_cause(search, best.field, best.value)] if best and best.value != best.field.value else []
+
+
+def propose(search: SearchRound) -> list[Cause]:
+    fields = _fields(search, are_counts=False)
     sifted = sorted((_sifted(search, field) for field in fields), key=lambda fit: -fit.gain)[:_FITTED]
     fits = [_refined(search, fit) for fit in sifted if fit.gain > max(1, sifted[0].gain / 3)]
     if not (fits := [fit for fit in fits if fit.gain > 0 and fit.value != fit.field.value]):

@@ -51,6 +51,9 @@ def is_confirmed(search: SearchRound, proposal: Proposal) -> bool:
     is_far_off |= found.by_logprobs and search.is_far_over_the_limit
     if found.gain < needed or rests_on_one_reply:
         return False
+    if is_far_off and proposal.candidate.is_unstable and found.by_logprobs:
+        under_it = search.inputs.under(assumed).calibration
+        is_far_off = under_it.noise > under_it.warn_at  # Otherwise rounding explains all that is left.
     if not falls_enough(search, found, proposal.candidate, is_far_off=is_far_off):
         return False
     if found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before or (

@@ -96,6 +96,7 @@ class SearchRound:
     rankings: Rankings = field(default_factory=Rankings)
     whole: "SearchRound | None" = None
     """The round of which this one has a part of the replies."""
+    is_wide: bool = False
     _measured: dict[object, float] = field(default_factory=dict)
 
     @property
@@ -123,6 +124,11 @@ class SearchRound:
             return self
         return SearchRound(self.inputs, raw, self.deadline, self.rankings, self)
 
+    @cached_property
+    def widened(self) -> "SearchRound":
+        """With every reply in its halves, however large the fault."""
+        return SearchRound(self.inputs, self.exchanges, self.deadline, self.rankings, self, is_wide=True)
+
     @property
     def has_chats(self) -> bool:
         return any(exchange.request.messages for exchange in self.split[1])
@@ -138,7 +144,7 @@ class SearchRound:
         confirming: list[Exchange] = []
         groups.sort(key=lambda pair: -np.minimum(pair[0], 3).sum())
         room = list(_OF_LOGPROBS if self.has_logprobs else _OF_TEXT)
-        if self.has_logprobs and self.is_far_over_the_limit and not self.break_point:
+        if self.has_logprobs and self.is_far_over_the_limit and not (self.break_point or self.is_wide):
             room = list(_OF_A_LARGE_FAULT)
             # The worst for their length first, since a long reply would fill a half alone.
             groups.sort(key=lambda pair: -np.minimum(pair[0], 3).sum() / (1 + len(pair[0])) ** 1.5)

@@ -31,9 +31,13 @@ class Candidate(NamedTuple):
     """The id of a slower candidate that can look the same, and has to be tried before this one is named."""
     share_by_rounding: Callable[[SearchRound, Hypothesis], float] | None = None
     """For a candidate with many forms: what the luckiest of them explains of this simulated precision."""
+    is_unstable: bool = False
+    """It may make the model so unstable that rounding spoils whole replies, and a few of them mislead."""
 
     def part_of(self, search: SearchRound) -> SearchRound:
         """The replies that it is tried on."""
+        if self.is_unstable and search.is_far_over_the_limit:
+            return search.widened
         return search.on_raw_prompts if self.needs_confirming and set(self.ids) <= _OF_THE_FORWARD_PASS else search
 
 
@@ -82,6 +86,7 @@ CANDIDATES = (
     Candidate("YaRN scaling", ("rope-scale",), rope.yarn, rope.refit, resembles="config-field"),  # An attention scale.
     Candidate("an attention window", ("attention-window",), window.propose, on_long_prompts=window.on_long_prompts),
     Candidate("Q and K paired wrongly", ("rope-pairing",), layer.every_pairing),
+    Candidate("a count in the config", ("config-field",), config_field.counts, cost="many replays", is_unstable=True),
     _BLOCK._replace(name="each block left out", propose=layer.missing, cost="many replays"),
     Candidate("a quantised KV cache", ("kv-cache",), kv_cache.by_replay, cost="many replays"),
     Candidate("a field of the config", ("config-field",), config_field.propose, cost="many replays", can_repeat=True),

@@ -24,6 +24,7 @@ from gencheck.stats.noise import noise_between
 from gencheck.stats.thresholds import FEWEST_TOKENS, UNSIMULATED_NOISE
 
 MAX_REPLAYED_TOKENS = 32_768
+_WORTH_ITS_PROMPT = 24  # Tokens.
 _SIMULATED_TOKENS = 130, 360  # Half of them, within these bounds.
 _END_OF_A_PROMPT = 32  # Tokens. They show whether it opens the reasoning.
 
@@ -120,7 +121,8 @@ class ReplayScorer(Scorer):
         scored = with_logprobs if len(mismatch_of([s for _, s in scored])) >= _SIMULATED_TOKENS[0] else scored
         wanted = np.clip(sum(scores.usable.sum() for _, scores in scored) / 2, *_SIMULATED_TOKENS)
         sample: list[tuple[Exchange, Scores]] = []
-        for exchange, scores in sorted(scored, key=lambda pair: -pair[1].usable.sum() / len(pair[1].prompt) ** 0.2):
+        scored = sorted(scored, key=lambda pair: -pair[1].usable.sum() / len(pair[1].prompt) ** 0.2)
+        for exchange, scores in _in_proportion(scored) if len(with_logprobs) == len(scored) else scored:
             if sum(kept.usable.sum() for _, kept in sample) < wanted:
                 sample.append((exchange, scores))
         if not any(scores.usable.any() for _, scores in sample):
@@ -241,3 +243,13 @@ class ReplayScorer(Scorer):
                 return max(0, row - 1)
             offset += len(self.piece(token))
         return None
+
+
+def _in_proportion(scored: list[tuple[Exchange, Scores]]) -> list[tuple[Exchange, Scores]]:
+    """Rounding may move chats twice as far as raw prompts, so any first part of this order has its share of each."""
+    tokens = np.array([scores.usable.sum() for _, scores in scored])
+    is_chat, is_short = np.array([bool(e.request.messages) for e, _ in scored], bool), tokens < _WORTH_ITS_PROMPT
+    used_up = np.zeros(len(scored))
+    for kind in (is_chat, ~is_chat):
+        used_up[kind] = (np.cumsum(tokens[kind]) - tokens[kind] / 2) / max(1, tokens[kind].sum())
+    return [scored[place] for place in np.argsort(np.where(is_short, 1, used_up), kind="stable")]
