@@ -33,12 +33,37 @@ def gguf_file(quantisation: str = "Q8_0", damage: str = "", model: str = SMOLLM)
     return path
 
 
+def projector_file(model: str, precision: str = "f16", **changes: float | list[float]) -> Path:
+    """The vision tower, for --mmproj. `changes` are other values for clip.vision.* keys, such as image_mean."""
+    suffix = "".join(f"-{name}-{value}".replace(" ", "") for name, value in changes.items())
+    path = HOME / "gguf" / f"mmproj-{model.split('/')[-1]}{suffix}-{precision}.gguf"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            if changes:
+                shutil.copyfile(projector_file(model, precision), draft := path.with_suffix(".draft"))
+                set_vision_keys(draft, **changes)
+            else:
+                _convert(model, draft := path.with_suffix(".draft"), "--mmproj", "--outtype", precision)
+            draft.rename(path)
+    return path
+
+
+def set_vision_keys(path: Path, **changes: float | list[float]) -> None:
+    reader = gguf.GGUFReader(path, "r+")
+    for name, value in changes.items():
+        field = reader.fields[f"clip.vision.{name}"]
+        for place, number in zip(field.data, value if isinstance(value, list) else [value], strict=True):
+            field.parts[place][0] = number
+    reader.data.flush()
+
+
 def _build(draft: Path, quantisation: str, damage: str, model: str) -> None:
     if damage:
         shutil.copyfile(gguf_file(quantisation, model=model), draft)
         _damage(draft, *damage.split("."))
     elif quantisation == "f16":
-        _convert(model, draft)
+        _convert(model, draft, "--outtype", "f16")
     else:
         _run(llama_cpp_program("llama-quantize"), gguf_file("f16", model=model), draft, quantisation)
 
@@ -49,7 +74,7 @@ def _run(*command: str | Path) -> None:
         raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-3000:]}")
 
 
-def _convert(model: str, path: Path) -> None:
+def _convert(model: str, path: Path, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = model_folder(model)
         if model == GPT2:  # Its checkpoint holds attention masks, which the converter rejects and transformers drops.
@@ -61,7 +86,7 @@ def _convert(model: str, path: Path) -> None:
             folder = Path(scratch)
         with FileLock(HOME / "converter.lock"):
             script = converter()
-        _run(sys.executable, script, folder, "--outtype", "f16", "--outfile", path)
+        _run(sys.executable, script, folder, *flags, "--outfile", path)
 
 
 def _damage(path: Path, kind: str, *layers: str) -> None:

@@ -35,6 +35,7 @@ _STEPS: dict[str, tuple[str, Remedy]] = {
     "tool-call": ("Send it at temperature 0, so that its raw text can be asked for.", "again"),
     "unknown-fields": ("Leave out the fields that the note on that request names.", "again"),
     "unknown-ids": ("Check that --model is the model that wrote them.", "again"),
+    "image-url": ("Add --fetch-images if you trust those URLs.", "again"),
     "collected": ("", "audit"),
 }
 

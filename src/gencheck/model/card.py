@@ -18,12 +18,15 @@ from gencheck.model.chat_format import learn_chat_format
 from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
 from gencheck.model.gguf_tokenizer import tokenizer_of
 from gencheck.model.hub import ADAPTER_CONFIG, quieten_libraries, small_files_folder
+from gencheck.model.image_files import UnusableImage
+from gencheck.model.processor import Processor
 from gencheck.model.template import ChatTemplate, TemplateRefuses
 from gencheck.model.turns import TurnWriter
 from gencheck.model.vocabulary import Vocabulary
 from gencheck.records.chat_format import ChatFormat
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.files import read_json, read_text
+from gencheck.records.image import ImageChange, ProcessorInput
 from gencheck.records.message import Message
 from gencheck.records.request import NEUTRAL, Request
 
@@ -103,6 +106,13 @@ class ModelCard:
         other.vocabulary = Vocabulary(tokenizer)
         other.vocabulary.size = max([self.declared("vocab_size") or 0, *(token + 1 for token in names.values())])
         return other
+
+    @cached_property
+    def processor(self) -> Processor | None:
+        """None if the model takes no images."""
+        if not self.template or not any(name.startswith(("vision_", "visual")) for name in self.config):
+            return None
+        return Processor(self.folder, self.vocabulary, trust_remote_code=self.trust_remote_code)
 
     def auto_tokenizer(self) -> Any:
         quieten_libraries()
@@ -262,8 +272,16 @@ class ModelCard:
         needs_bos = self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]
         return [self.bos_id, *ids] if needs_bos else ids  # type: ignore[list-item]
 
-    def prompt_ids(self, request: Request) -> list[int]:
+    def processor_input(self, request: Request, change: ImageChange) -> ProcessorInput:
+        return ProcessorInput(self.render(request.messages or [], request.template_arguments), request.images, change)
+
+    def prompt_ids(self, request: Request, change: ImageChange = ImageChange()) -> list[int]:  # noqa: B008 - frozen
         """The tokens that the model should see."""
+        if request.images:
+            if not self.processor:
+                step = "give its source as --model" if self.gguf else "check --model"
+                raise UnusableImage(f"{self.name} has no image processor; {step}.", "image")
+            return list(self.processor.ids(self.processor_input(request, change)))
         if request.prompt_ids:
             return request.prompt_ids
         if request.messages:

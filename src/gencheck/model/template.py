@@ -10,6 +10,7 @@ from typing import Any
 
 from gencheck.model.hub import quieten_libraries
 from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.image import Image
 from gencheck.records.message import Message
 
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -17,8 +18,8 @@ _MARK = "Zebra"
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
-def _as_parts(*texts: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text} for text in texts]
+def _as_parts(*parts: str | Image) -> list[dict[str, str]]:
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
 
 
 class TemplateRefuses(GencheckError):
@@ -70,9 +71,8 @@ class ChatTemplate:
 
     def _turn(self, message: Message, *, parsed: bool = True) -> dict[str, Any]:
         turn = message.as_openai(*_REASONING_FIELDS)
-        turn["content"] = (
-            _as_parts(*message.parts or [message.content]) if self.wants_content_parts else message.content
-        )
+        in_parts = self.wants_content_parts or message.images
+        turn["content"] = _as_parts(*message.texts_and_images) if in_parts else message.content
         if message.role == "developer" and "developer" not in self.source:
             turn["role"] = "system"
         if message.tool_calls and parsed:

@@ -1,11 +1,13 @@
 """The request among the parts of a saved record."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
 from gencheck.readers.apis import anthropic, responses
+from gencheck.readers.apis.base import content_fields, image_url_of
 from gencheck.readers.apis.openai_chat import message_of
 from gencheck.readers.base import Unreadable
 from gencheck.readers.echo import without_bos
@@ -37,7 +39,17 @@ def _messages(turn: dict[str, Any]) -> list[Message]:
     if function := turn.get("function_call"):
         turn = turn | {"tool_calls": [function]}
     text = content_text(content, "\n") or turn.get("refusal") or ""
-    return [message_of(turn | {"role": role, "content": text, "images": None})]
+    has_images = isinstance(content, list) and any(map(image_url_of, content))
+    known = [part for part in content if not _is_lost(part)] if has_images else text
+    return [message_of(turn | {"role": role, "content": known, "images": _bare_images(turn)})]
+
+
+def _is_lost(part: Any) -> bool:
+    return isinstance(part, dict) and "text" not in part and not image_url_of(part)
+
+
+def _bare_images(fields: Mapping[str, Any]) -> list[str] | None:
+    return images if is_list_of(str, images := fields.get("images")) else None
 
 
 def _omitted(parts: Parts, request: Request) -> Literal["image", "tools"] | None:
@@ -47,12 +59,13 @@ def _omitted(parts: Parts, request: Request) -> Literal["image", "tools"] | None
     turns = parts.get("messages") or parts.get("prompt")
     turns = turns if isinstance(turns, list) and is_list_of(dict, turns) else []
     blocks = [block for turn in turns if isinstance(turn.get("content"), list) for block in turn["content"]]
-    kinds = [str(block.get("type")) for block in blocks if isinstance(block, dict) and "text" not in block]
+    kinds = [str(block.get("type")) for block in blocks if _is_lost(block)]
     if any("tool" in kind for kind in kinds) or (
         not request.tools and (parts.get("tools") or "tools" in request.features)
     ):
         return "tools"
-    return "image" if kinds or parts.get("images") or any(turn.get("images") for turn in turns) else None
+    has_lost_images = any(each.get("images") and not _bare_images(each) for each in (parts, *turns))
+    return "image" if kinds or has_lost_images or (parts.get("images") and not request.images) else None
 
 
 def request_of(parts: Parts) -> Request:
@@ -77,6 +90,8 @@ def request_of(parts: Parts) -> Request:
         request.tools = tools
     if messages and isinstance(arguments := parts.get("chat_template_kwargs"), dict):
         request.chat_template_kwargs = arguments or None
+    if (images := _bare_images(parts)) and request.has_prompt and not ids and not request.images:
+        request = request.adding_images([image.url for image in content_fields("", images)["images"]])
     if omitted := _omitted(parts, request):
         request.omitted = omitted
     return request

@@ -43,7 +43,7 @@ class EngineInfo(Record):
     defaults: dict[str, float] = Field(default_factory=dict)
     """Sampling defaults that the engine itself reports."""
     offers: dict[Route, list[str]] = Field(default_factory=dict)
-    """For each route, the preferred one first: `messages`, `prompt`, `prompt_ids`, `tools` and names of settings.
+    """For each route, the preferred one first: `messages`, `prompt`, `prompt_ids`, `tools`, `images` and settings.
 
     `forced` means that a given text can be put through its parser, and `prefill` that this costs no generation.
     """

@@ -13,6 +13,8 @@ OWN_CASE = "case"
 """The `check` of the user's own requests."""
 FIX = "fix"
 """The `check` of a request that is sent again with a fix."""
+IMAGES = "images"
+"""The `check` of the built-in probes that have images."""
 MAIN_CHECKS = (OWN_CASE, "agreement", "")
 """The `check` of the user's own requests, the built-in greedy probes, and output read from a file."""
 REDACTED = "[redacted]"
@@ -155,10 +157,12 @@ class Exchange(Record):
         ending = reply.finish_reason, reply.completion_tokens, reply.tool_calls, reply.error
         logprobs = [(entry.text, entry.logprob) for entry in reply.logprobs or ()]
         key = *asked, self.greedy, reply.text, reply.reasoning, tuple(reply.token_ids or ()), *ending, *logprobs
-        if request.is_plain and not (reply.calls or reply.refusal) and reply.raw_text is None:
+        if request.is_plain and not (request.images or reply.calls or reply.refusal) and reply.raw_text is None:
             return key
-        further = request.messages, request.template_arguments, reply.calls, reply.refusal, reply.raw_text
-        return *key, repr((*further, reply.prompt_ids, reply.rendered_prompt))
+        # An image is left out of the repr, which would copy it.
+        messages = request.with_images([""] * len(request.images)).messages if request.images else request.messages
+        further = messages, request.template_arguments, reply.calls, reply.refusal, reply.raw_text
+        return *key, *request.images, repr((*further, reply.prompt_ids, reply.rendered_prompt))
 
     @property
     def has_reported_prompt(self) -> bool:

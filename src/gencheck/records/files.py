@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from gencheck.records.base import Record
 from gencheck.records.coverage import JUDGED, SAVED_REPLIES, Coverage, group_of, reason_of_error
 from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.image_table import with_image_table, without_image_table
 from gencheck.records.run import FORMAT, Run
 from gencheck.records.secrets import without_keys_within
 
@@ -67,6 +68,8 @@ def write_atomically(path: str | Path, text: str) -> None:
 def save_record(record: Record, path: str | Path, *, exclude_none: bool = False) -> None:
     # The json module escapes lone surrogates, on which pydantic's own writer raises.
     fields = _finite(without_keys_within(record.model_dump(exclude_none=exclude_none)))
+    if isinstance(record, Run) and record.format_needed == FORMAT:
+        fields = with_image_table(fields)
     lines = [f"{json.dumps(name)}: {_one_item_a_line(value)}" for name, value in fields.items()]
     write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -115,6 +118,7 @@ def read_json(path: str | Path) -> Any:
 
 
 def parse_run(fields: Any, source: object) -> Run:
+    fields = without_image_table(fields)
     run = parse_record(Run, fields, source=source, what="run file", marker="verdict", newest=FORMAT)
     for part in filter(None, (run, run.against)):
         if "coverage" not in part.model_fields_set:

@@ -44,6 +44,14 @@ class Parsing(Record):
     got: str
 
 
+class ImageDifference(Record):
+    """Small PNG files, as data URLs."""
+
+    sent: list[str]
+    seen: list[str]
+    """As the engine seems to have shown them to the model."""
+
+
 class Evidence(Record):
     spot: Spot | None = None
     measures: list[Measure] = Field(default_factory=list)
@@ -51,6 +59,7 @@ class Evidence(Record):
     out_of: int | None = None
     prompts: PromptDifference | None = None
     parsing: Parsing | None = None
+    images: ImageDifference | None = None
     fit: list[tuple[float, float]] = Field(default_factory=list)
     """Values tried for the cause's parameter, each with its log-likelihood gain in nats."""
     by_layer: dict[str, list[float]] = Field(default_factory=dict)

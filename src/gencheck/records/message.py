@@ -1,4 +1,4 @@
-"""One turn of a chat, with its tool calls and its reasoning."""
+"""One turn of a chat, with its images, its tool calls and its reasoning."""
 
 import json
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from gencheck.records.base import Record
+from gencheck.records.image import Image
 
 
 class ToolCall(Record):
@@ -42,6 +43,7 @@ class Message(Record):
     content: str
     parts: list[str] | None = None
     """The texts of its content parts, if it came in several. `content` joins them with line ends."""
+    images: list[Image] | None = None
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -55,11 +57,23 @@ class Message(Record):
     def is_plain(self) -> bool:
         return self.role != "tool" and not (self.parts or self.reasoning or self.tool_calls or self.name)
 
+    @property
+    def texts_and_images(self) -> list[str | Image]:
+        texts = self.parts or [self.content] * bool(self.content or not self.images)
+        placed = [*((image.place, image) for image in self.images or ()), *enumerate(texts)]
+        return [part for _, part in sorted(placed, key=lambda pair: pair[0])]
+
     def as_openai(self, *reasoning_fields: str) -> dict[str, Any]:
         """Servers and templates each read reasoning from a field of their own."""
+        parts = [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "image_url", "image_url": {"url": part.url}}
+            for part in self.texts_and_images
+        ]
         fields = {
             "role": self.role,
-            "content": [{"type": "text", "text": text} for text in self.parts] if self.parts else self.content,
+            "content": parts if self.parts or self.images else self.content,
             "tool_calls": [call.as_openai() for call in self.tool_calls] if self.tool_calls else None,
             "tool_call_id": self.tool_call_id,
             "name": self.name,

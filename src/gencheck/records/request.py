@@ -1,10 +1,12 @@
 """What is asked of an engine, in words that no engine owns."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
 from gencheck.records.base import Record
+from gencheck.records.image import Image
 from gencheck.records.message import Message
 
 Route = Literal["openai", "native"]
@@ -138,9 +140,28 @@ class Request(Record):
         chat_only = ("messages", "tools", "chat_template_kwargs", "tool_choice", "parallel_tool_calls", "route")
         return self.but(prompt=prompt, wants_details=False, **dict.fromkeys(chat_only))
 
+    def adding_images(self, urls: Sequence[str]) -> Self:
+        """Before the text of the last message. A raw prompt becomes that message."""
+        *earlier, last = self.messages or [Message(role="user", content=self.prompt or "")]
+        images = [*(Image(url=url) for url in urls), *(last.images or ())]
+        return self.but(prompt=None, messages=[*earlier, last.model_copy(update={"images": images})])
+
+    def with_images(self, urls: Sequence[str]) -> Self:
+        """These in the places of its own, in order. A place that is left over loses its image."""
+        rest, messages = iter(urls), []
+        for message in self.messages or ():
+            images = [Image(url=url, place=old.place) for old, url in zip(message.images or (), rest, strict=False)]
+            messages.append(message.model_copy(update={"images": images or None}))
+        return self.model_copy(update={"messages": messages})
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        """Their URLs."""
+        return tuple(image.url for message in self.messages or () for image in message.images or ())
+
     @property
     def is_plain(self) -> bool:
-        """Whether it is text alone: no tools, calls, reasoning, content parts or template arguments."""
+        """Whether it has no tools, calls, reasoning, template arguments, or text in several parts."""
         return not (self.tools or self.chat_template_kwargs) and all(m.is_plain for m in self.messages or ())
 
     @property
@@ -152,6 +173,7 @@ class Request(Record):
         """What an engine has to offer to take all of it."""
         has_calls = any(message.tool_calls or message.role == "tool" for message in self.messages or ())
         fields = {"tools": self.tools or has_calls, "chat_template_kwargs": self.chat_template_kwargs}
+        fields["images"] = bool(self.images)
         return {*self.settings.given(), *(name for name, value in fields.items() if value)}
 
     @property

@@ -12,8 +12,8 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.precision import Precision
 
-FORMAT = 2
-"""The newest. A run gets it only if it holds what a reader of format 1 would misread."""
+FORMAT = 3
+"""The newest. A run gets the lowest that no earlier reader would misread: 2 has tools and reasoning, 3 has images."""
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Side = Literal["both", "only the first", "only the second", "not known"]
@@ -176,7 +176,8 @@ class Run(Record):
             not e.request.is_plain or e.request.original or e.request.wants_details or e.reply.calls or e.reply.refusal
             for e in self.exchanges
         )
-        return max(FORMAT if has_more_than_text else 1, self.against.format_needed if self.against else 1)
+        own = FORMAT if any(e.request.images for e in self.exchanges) else 2 if has_more_than_text else 1
+        return max(own, self.against.format_needed if self.against else 1)
 
     def ended_by(self, error: Exception) -> "Run":
         """What a file says when the command exits with 2. A fault that was found before still stands."""

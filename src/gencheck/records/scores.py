@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from gencheck.records.image import ProcessorInput
+
 Floats = NDArray[np.floating]
 Ints = NDArray[np.integer]
 Mask = NDArray[np.bool_]
@@ -23,6 +25,7 @@ class Replay:
     output: tuple[int, ...]
     whole_distribution: bool = False
     """Sampled tokens need the tail as well as the top."""
+    images: ProcessorInput | None = None
 
 
 Part = Literal["attention", "mlp"]

@@ -40,6 +40,8 @@ class Loaded:
     loader: WeightLoader | None = None
     """Set while the weights are streamed."""
     rope_divisors: Any = None
+    is_text_only: bool = False
+    """The weights of a vision tower were not read."""
 
 
 def load_model(card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> Loaded:
@@ -134,7 +136,7 @@ def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighb
     else:
         loader.fill()
     divisors = GgufWeights(card.gguf, architecture).rope_divisors() if card.gguf else None
-    return Loaded(architecture, placement, loader if placement.streamed else None, divisors)
+    return Loaded(architecture, placement, loader if placement.streamed else None, divisors, is_text_only=True)
 
 
 def _load_with_transformers(

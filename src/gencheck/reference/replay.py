@@ -27,6 +27,7 @@ from gencheck.reference.rounding import Rounding
 from gencheck.reference.slopes import slopes_by_token
 from gencheck.reference.summaries import summarise
 from gencheck.reference.timing import Countdown
+from gencheck.reference.tower import Tower
 
 # Enough for full speed, and few enough that activations stay small. Streaming wants fewer, larger passes.
 _PACK_TOKENS, _STREAMED_PACK_TOKENS = 1792, 3072
@@ -41,6 +42,7 @@ class Reference:
         self.lock = threading.RLock()
         self.rotary = Rotary(self.architecture, loaded.rope_divisors)
         self.blocks, self.fields = Blocks(self.architecture), ConfigFields(self.architecture)
+        self.tower = Tower(card, loaded)
         self._has_effect: dict[ModelChange, bool] = {}
         self._head: Head | None = Head.of(loaded)
         use_fastest_products(self.model)
@@ -129,8 +131,8 @@ class Reference:
         rope, window = self.card.rope, self.card.window
         for replay, model_change in jobs:
             length = len(replay.prompt) + len(replay.output)
-            # How a model applies its own window is for its own code to say.
-            if not self.can_pack or (window and length > window and model_change.window is None):
+            # How a model applies its own window, or places an image, is for its own code to say.
+            if not self.can_pack or replay.images or (window and length > window and model_change.window is None):
                 yield [(replay, model_change)], None
             else:  # LongRoPE picks its factors by the longest sequence in the pass.
                 is_long = bool(rope and rope.trained_length and length > rope.trained_length)
@@ -151,10 +153,14 @@ class Reference:
             yield batch, pack
 
     def _score_batch(self, batch: list[Job], pack: Pack | None) -> list[Scores]:
-        _, model_change = batch[0]
+        (replay, model_change), tokens = batch[0], _tokens(batch, pack)
         rounding = Rounding(model_change.rounding) if model_change.rounding else None
-        with self._altered(pack, model_change), rounding.applied(self.architecture) if rounding else nullcontext():
-            states = self._states(_tokens(batch, pack), pack)
+        with (
+            self.tower.showing(replay.images, tokens) if replay.images else nullcontext({}) as pixels,
+            self._altered(pack, model_change),
+            rounding.applied(self.architecture) if rounding else nullcontext(),
+        ):
+            states = self._states(tokens, pack, **pixels)
         parts: dict[Job, dict[str, np.ndarray]] = {}
         for whole in {replay.whole_distribution for replay, _ in batch}:
             jobs = [job for job in batch if job[0].whole_distribution == whole]
@@ -178,9 +184,9 @@ class Reference:
         ):
             yield
 
-    def _states(self, tokens: list[int], pack: Pack | None) -> Any:
+    def _states(self, tokens: list[int], pack: Pack | None, **pixels: Any) -> Any:
         """The output layer's input for each token, or the logits if that layer cannot be taken apart."""
-        inputs = {"input_ids": torch.tensor([tokens], device=self.placement.device), "use_cache": False}
+        inputs = {"input_ids": torch.tensor([tokens], device=self.placement.device), "use_cache": False, **pixels}
         if pack:
             inputs["position_ids"] = torch.tensor([pack.positions], device=self.placement.device)
         return self._head.input_of(self.model, inputs) if self._head else self.model(**inputs).logits[0]

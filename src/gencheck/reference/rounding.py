@@ -1,7 +1,7 @@
 """Simulates a lower precision on the fly, with a second copy of one layer at most."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -79,6 +79,20 @@ class Rounding:
             return self.weight(parameter.T).T
         is_matrix = type(module) is nn.Linear and parameter is module.weight
         return self.weight(parameter) if is_matrix or is_stack(parameter) else parameter.float()
+
+    @contextmanager
+    def applied_to(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        """To the matrix products among them."""
+        with ExitStack() as stack:
+            for module in (module for module in modules if isinstance(module, nn.Linear)):
+                hooks = swap_while_running(
+                    module, lambda m, parameter: self._parameter(m, parameter).to(parameter.dtype)
+                )
+                hooks.append(module.register_forward_pre_hook(lambda _m, a: (self.operand(a[0]).to(a[0].dtype),)))
+                hooks.append(module.register_forward_hook(lambda _m, _a, output: self.result(output)))
+                for hook in hooks:
+                    stack.enter_context(hook)
+            yield
 
     @contextmanager
     def applied(self, architecture: Architecture) -> Iterator[None]:

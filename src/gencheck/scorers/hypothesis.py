@@ -3,8 +3,12 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+from gencheck.model.card import ModelCard
+from gencheck.records.exchange import Exchange
+from gencheck.records.image import ImageChange, ProcessorInput
 from gencheck.records.scores import ModelChange
-from gencheck.scorers.prompt_edits import PromptEdit
+from gencheck.scorers.image_prompts import ImageSwap
+from gencheck.scorers.prompt_edits import PromptEdit, with_edits
 from gencheck.stats.penalties import Penalty
 
 
@@ -35,6 +39,8 @@ class Hypothesis:
     cache: ModelChange = field(default_factory=ModelChange)
     cache_noise: float = 0.0
     """A quantised KV cache, and the noise that it adds. It cannot be replayed exactly, so it is only allowed for."""
+    images: ImageChange = field(default_factory=ImageChange)
+    image_swap: ImageSwap | None = None
 
     def __add__(self, other: "Hypothesis") -> "Hypothesis":
         """Both at once. Where they differ on one value, the second holds."""
@@ -43,7 +49,7 @@ class Hypothesis:
         change = replace(
             _overlaid(ours, theirs), blocks=ours.blocks + theirs.blocks, fields=ours.fields + theirs.fields
         )
-        return _overlaid(self, other).but(model_change=change, edits=edits)
+        return _overlaid(self, other).but(model_change=change, edits=edits, images=self.images + other.images)
 
     def but(self, **changes: Any) -> "Hypothesis":
         return replace(self, **changes)
@@ -65,3 +71,15 @@ def changed_model(**changes: Any) -> Hypothesis:
 
 def edited_prompt(edit: PromptEdit) -> Hypothesis:
     return Hypothesis(edits=(edit,))
+
+
+def prompt_with_images(
+    card: ModelCard, exchange: Exchange, hypothesis: Hypothesis
+) -> tuple[tuple[int, ...], ProcessorInput | None]:
+    """The tokens of a request that has images, and what the processor gets. None if no image is left."""
+    request = hypothesis.image_swap.apply(exchange) if hypothesis.image_swap else exchange.request
+    ids = card.prompt_ids(request, hypothesis.images)
+    ids = with_edits(hypothesis.edits, card, exchange.model_copy(update={"request": request}), ids)
+    if not request.images:
+        return tuple(ids), None
+    return tuple(ids), card.processor_input(request, hypothesis.images)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from gencheck.model.card import ModelCard
 from gencheck.model.template import TemplateRefuses
 from gencheck.records.chat_format import ChatFormat
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.exchange import MAIN_CHECKS, Exchange
-from gencheck.records.finding import Spot
+from gencheck.records.exchange import IMAGES, MAIN_CHECKS, Exchange
+from gencheck.records.finding import Finding, Spot
 from gencheck.records.precision import Precision
 from gencheck.records.scores import NO_TOKEN, Scores
 from gencheck.scorers.base import Scorer
@@ -35,6 +35,16 @@ _ORDINARY_SURPRISE, _MOST_SURPRISE = 0.5, 4  # Margins, in multiples of the limi
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
+class ImageDiagnosis(NamedTuple):
+    """Replies to prompts with images have a noise limit and causes of their own."""
+
+    calibration: Calibration
+    findings: tuple[Finding, ...] = ()
+    unconfirmed: tuple[tuple[str, str], ...] = ()
+    """Causes that no second image was there to confirm: the exchange's id, and the cause's summary."""
+    is_out_of_time: bool = False
+
+
 @dataclass(frozen=True)
 class JudgeInput:
     exchanges: tuple[Exchange, ...]
@@ -44,6 +54,17 @@ class JudgeInput:
     """Known from the model's small files, before any weights."""
     budget: Budget = field(default_factory=Budget)
     _calibration: Calibration | None = None
+    images: ImageDiagnosis | None = None
+    is_about_images: bool = False
+    """With a reference, judges see either the requests that have images or the others."""
+
+    @property
+    def on_images(self) -> "JudgeInput":
+        calibration = self.images.calibration if self.images else self._calibration
+        return replace(self, is_about_images=True, _calibration=calibration)
+
+    def covers(self, exchange: Exchange) -> bool:
+        return not self.scorer or bool(exchange.request.images) == self.is_about_images
 
     @property
     def reference(self) -> Scorer:
@@ -102,17 +123,22 @@ class JudgeInput:
 
     def of(self, *checks: str) -> list[Exchange]:
         """Those that have a reply to judge."""
-        return [e for e in self.exchanges if e.check in checks and e.answered and not e.is_redacted]
+        return [e for e in self.exchanges if e.check in checks and e.answered and not e.is_redacted and self.covers(e)]
 
     @cached_property
     def main_replies(self) -> list[Exchange]:
         """To the user's own prompts and the built-in greedy probes, or read from a file."""
-        return [e for e in self.of(*MAIN_CHECKS) if not e.request.constrained and not self.has_other_prompt(e)]
+        return [e for e in self.of(*MAIN_CHECKS, IMAGES) if not e.request.constrained and not self.has_other_prompt(e)]
 
     def has_other_prompt(self, exchange: Exchange) -> bool:
         """Its count shows that tools or reasoning were rendered otherwise, and the engine does not say how."""
         card, counted = self.card, self.engine.counts_are_exact and exchange.reply.prompt_tokens
-        if exchange.request.is_plain or exchange.has_reported_prompt or not card or not counted:
+        if (
+            exchange.request.is_plain
+            or exchange.request.images
+            or exchange.has_reported_prompt
+            or not (card and counted)
+        ):
             return False
         try:
             ids = with_edits(self.hypothesis.edits, card, exchange, card.prompt_ids(exchange.request))
@@ -221,8 +247,8 @@ def distinct(exchanges: Sequence[Exchange]) -> list[Exchange]:
 
 
 def prompt_key(exchange: Exchange) -> object:
-    request = exchange.request
-    return request.text, bool(request.messages), tuple(request.prompt_ids or ()), repr(request.template_arguments)
+    request, arguments = exchange.request, repr(exchange.request.template_arguments)
+    return request.text, bool(request.messages), tuple(request.prompt_ids or ()), arguments, request.images
 
 
 def text_spot(exchange: Exchange, start: int, end: int, expected: str | None = None, text: str | None = None) -> Spot:

@@ -25,12 +25,22 @@ class PromptEdit(ABC):
 
 def has_engines_prompt(exchange: Exchange) -> bool:
     """A chat with tools or reasoning is replayed after the engine's own prompt. That prompt is judged apart."""
-    return not exchange.request.is_plain and exchange.has_reported_prompt
+    return not exchange.request.is_plain and not exchange.request.images and exchange.has_reported_prompt
+
+
+def image_tokens(card: ModelCard, request: Request) -> set[int]:
+    """The special tokens that only its images bring."""
+    ids = set(card.prompt_ids(request)) - set(card.prompt_ids(request.with_images(())))
+    return {token for token in ids if token in card.vocabulary.added or token >= card.vocabulary.size}
 
 
 def with_edits(edits: Sequence[PromptEdit], card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
     for edit in () if has_engines_prompt(exchange) else edits:
-        ids = edit.apply(card, exchange, ids) or ids
+        edited = edit.apply(card, exchange, ids) or ids
+        if exchange.request.images and edited != ids:  # The tower's output needs a placeholder for each of its rows.
+            placeholder = max(image_tokens(card, exchange.request), key=ids.count, default=-1)
+            edited = edited if edited.count(placeholder) == ids.count(placeholder) else ids
+        ids = edited
     return ids
 
 

@@ -93,6 +93,8 @@ class RemoteScorer(ReplayScorer):
         return super().can(hypothesis) and hypothesis.hidden_penalty is None
 
     def _first_reading(self, exchange: Exchange) -> AlignedReply | str:
+        if exchange.request.images:
+            return "image"
         text = f"{exchange.request.text} {exchange.reply.text} {exchange.content}"
         return super()._first_reading(exchange) if without_keys(text) == text else "key"
 

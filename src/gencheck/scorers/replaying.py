@@ -8,14 +8,16 @@ from typing import Protocol
 import numpy as np
 
 from gencheck.model.card import ModelCard
+from gencheck.model.image_files import UnusableImage
 from gencheck.model.template import TemplateRefuses
 from gencheck.model.vocabulary import valid_text
 from gencheck.records.coverage import reason_of_error
 from gencheck.records.exchange import Exchange
+from gencheck.records.image import ImageChange
 from gencheck.records.scores import Job, ModelChange, Replay, Scores
 from gencheck.scorers.alignment import AlignedReply, Aligner
 from gencheck.scorers.base import Scorer
-from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, WrongSlot, changed_model
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, WrongSlot, changed_model, prompt_with_images
 from gencheck.scorers.logprobs import tokens_listed
 from gencheck.scorers.prompt_edits import has_engines_prompt, with_edits
 from gencheck.scorers.written_text import has_markup, leave_out_guesses, written_text
@@ -140,8 +142,12 @@ class ReplayScorer(Scorer):
         return [self._scores[job] for job in jobs]
 
     def _jobs(self, exchange: Exchange, reading: AlignedReply, hypothesis: Hypothesis) -> list[Job]:
-        ids = with_edits(hypothesis.edits, self.card, exchange, list(reading.replay.prompt))
-        replay = replace(reading.replay, prompt=tuple(ids))
+        if exchange.request.images:
+            prompt, images = prompt_with_images(self.card, exchange, hypothesis)
+            replay = replace(reading.replay, prompt=prompt, images=images)
+        else:
+            ids = with_edits(hypothesis.edits, self.card, exchange, list(reading.replay.prompt))
+            replay = replace(reading.replay, prompt=tuple(ids))
         replays = [replay]
         if slot := hypothesis.slot:
             for row in range(min(slot.tokens, len(replay.output) or 1)):
@@ -193,6 +199,8 @@ class ReplayScorer(Scorer):
             prompt = tuple(self._prompt_ids(exchange)) if request.has_prompt else ()
         except TemplateRefuses:
             return "chat-template"
+        except UnusableImage as image:
+            return image.reason
         if not prompt:
             return "no-prompt"
         text = "" if reply.token_ids else written_text(exchange, self.card, self.text(prompt[-_END_OF_A_PROMPT:]))
@@ -205,7 +213,8 @@ class ReplayScorer(Scorer):
         size = max(self.card.declared("vocab_size") or 0, vocabulary.size)
         if not all(0 <= token < size for token in prompt + output):
             return "unknown-ids"
-        replay = self._within_context(Replay(prompt, output, whole_distribution=not exchange.greedy))
+        images = self.card.processor_input(request, ImageChange()) if request.images else None
+        replay = self._within_context(Replay(prompt, output, not exchange.greedy, images))
         if replay.prompt != prompt:
             return "too-long"
         reading = AlignedReply(replay, why_partial="too-long" if replay.output != output else None)

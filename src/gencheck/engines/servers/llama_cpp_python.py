@@ -60,7 +60,9 @@ class LlamaCppPythonServer(OpenAIServer):
             version=openapi(self.transport, "info").get("version"),
             served_name=self.choose_served_name(served, any_name_works=len(served) == 1),
             defaults={name: value for name, value in defaults.items() if value is not None},
-            offers={"openai": ["messages", "prompt", "stream", "logprobs", "tools", "tool_choice", *settings]},
+            offers={
+                "openai": ["messages", "images", "prompt", "stream", "logprobs", "tools", "tool_choice", *settings]
+            },
             remedies=_REMEDIES,
         )
 

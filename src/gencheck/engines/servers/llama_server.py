@@ -62,6 +62,11 @@ _REMEDIES = {
     "constant-token": "Pass the GGUF file as --weights to look for NaN, and try llama-server with -ngl 0 and -fa off.",
     "reasoning-parser": "Start llama-server with --jinja and --reasoning-format deepseek, and without "
     "--skip-chat-parsing.",
+    "images": "start llama-server with --mmproj",
+    "image-ignored": 'Send the same request straight to llama-server, with "cache_prompt": false. If the image '
+    "counts then, the fault is in the cache or in the gateway.",
+    "image-preprocessing": "Correct {gguf_key} in the projector file, or convert it again with "
+    "convert_hf_to_gguf.py --mmproj.",
     "earlier reasoning": "Start llama-server with --no-reasoning-preserve.",
     "tool_choice": 'llama-server takes only auto, none and required. To get one tool, send it alone, with "required".',
 }
@@ -87,6 +92,8 @@ class LlamaServer(OpenAIServer):
         size, parameters = meta.get("size"), meta.get("n_params")
         adapters = self.transport.look("/lora-adapters")
         has_tool_parser = (props.get("chat_template_caps") or {}).get("supports_tool_calls") is not False
+        lacks = ["images"] * ((props.get("modalities") or {}).get("vision") is False)
+        features = [name for name in OPENAI_FEATURES if name not in lacks]
         return EngineInfo(
             kind="llama-server",
             name="llama-server",
@@ -101,7 +108,7 @@ class LlamaServer(OpenAIServer):
             defaults={n: round(params[_NATIVE_FIELDS[n]], 4) for n in _SAMPLER if _NATIVE_FIELDS[n] in params},
             offers={
                 "native": ["prompt", "prompt_ids", "logprobs", "logit_bias", *_NATIVE_FIELDS],
-                "openai": [*OPENAI_FEATURES, "top_level_schema", *self.fields, *TOOL_FEATURES, "forced", "prefill"],
+                "openai": [*features, "top_level_schema", *self.fields, *TOOL_FEATURES, "forced", "prefill"],
             },
             remedies=_REMEDIES | (_TOOL_PARSER_OFF if has_tool_parser else _NO_TOOL_PARSER),
         )
@@ -168,7 +175,7 @@ class LlamaServer(OpenAIServer):
             raise EngineLost(f"{self.transport.url} is not ready ({reply.error}); wait until it has loaded the model.")
         if request.forced:
             reply.raw_text = self._prefill_as_rendered(request, request.forced)
-        elif not request.prompt_ids and (reply.prompt_tokens or request.wants_details):
+        elif not (request.prompt_ids or request.images) and (reply.prompt_tokens or request.wants_details):
             self._add_prompt(request, reply)
         return reply
 

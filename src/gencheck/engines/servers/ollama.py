@@ -9,6 +9,7 @@ from gencheck.engines.transport import Transport
 from gencheck.readers.apis.ollama import OLLAMA, read_ollama_reply
 from gencheck.records.engine_info import EngineInfo, names_in_metadata
 from gencheck.records.exchange import Reply
+from gencheck.records.image import base64_in
 from gencheck.records.message import Message
 from gencheck.records.precision import Precision, precision_of_bits
 from gencheck.records.request import ApiName, Request
@@ -39,6 +40,8 @@ _REMEDIES = {
     "Ollama takes its tool parser from that.",
     "reasoning-parser": "Give the Modelfile a TEMPLATE that renders .Thinking between the model's tags; "
     "Ollama takes its reasoning parser from that.",
+    "image-preprocessing": "Convert the projector again with a current convert_hf_to_gguf.py --mmproj, and run ollama "
+    "create again. If that changes nothing, report it to Ollama's maintainers.",
     "tool_choice": "Ollama has no tool_choice. To get one tool, send it alone; to get none, send no tools.",
 }
 
@@ -60,6 +63,7 @@ class Ollama(OpenAIServer):
             self.transport.post_if_offered("/api/show", {"model": name}) or {},
         )
         self._parses_reasoning = "thinking" in (shown.get("capabilities") or ())
+        images = ["images"] * ("vision" in (shown.get("capabilities") or ["vision"]))
         lines = dict(re.findall(r"^(FROM|ADAPTER) (/.+)", str(shown.get("modelfile")), re.M)[::-1])
         return EngineInfo(
             kind="ollama",
@@ -71,7 +75,11 @@ class Ollama(OpenAIServer):
             has_adapter="ADAPTER" in lines,
             weight_file=lines.get("FROM"),
             weight_bytes=entry.get("size"),
-            offers={"openai": [*_FEATURES, *self.fields], "native": [*_FEATURES, "prompt", *_OPTIONS]},
+            offers={
+                "openai": [*_FEATURES, *self.fields],
+                # On the other route, an image and its question become two messages.
+                "native": [*_FEATURES, "prompt", *_OPTIONS, *images],
+            },
             remedies=_REMEDIES,
         )
 
@@ -145,7 +153,13 @@ def _renders_alike(request: Request) -> bool:
 def _native_chat(request: Request) -> dict[str, Any]:
     def turn(message: Message) -> dict[str, Any]:
         calls = [call.as_openai(call.values or {}) for call in message.tool_calls or ()]
-        fields = {"content": message.content, "tool_calls": calls or None, "name": None, "tool_name": message.name}
+        fields: dict[str, Any] = {
+            "content": message.content,
+            "tool_calls": calls or None,
+            "name": None,
+            "tool_name": message.name,
+        }
+        fields["images"] = [base64_in(image.url) or image.url for image in message.images or ()] or None
         return {name: value for name, value in (message.as_openai("thinking") | fields).items() if value is not None}
 
     fields = {"messages": list(map(turn, request.messages or ())), "tools": request.tools, "think": _thinks(request)}

@@ -16,7 +16,7 @@ from gencheck.records.request import PENALTIES, ApiName, Request
 OPENAI_FIELDS = same_names(
     "max_tokens", "temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "stop", "logit_bias", "n"
 )
-OPENAI_FEATURES = ["messages", "prompt", "stream", "logprobs", "json_schema"]
+OPENAI_FEATURES = ["messages", "prompt", "stream", "logprobs", "json_schema", "images"]
 COMMON_EXTENSIONS = same_names("top_k", "min_p", "repetition_penalty", "stop_token_ids", "ignore_eos", "min_tokens")
 TOOL_FEATURES = ["tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"]
 _NEWER_LIMIT = "max_completion_tokens"

@@ -61,7 +61,7 @@ class Tgi(OpenAIServer):
             context_limit=about.get("max_total_tokens"),
             offers={
                 "native": ["prompt", "stream", "logprobs", *_NATIVE],
-                "openai": ["messages", "stream", "logprobs", *_CHAT],
+                "openai": ["messages", "images", "stream", "logprobs", *_CHAT],
             },
             remedies=_REMEDIES,
             stops_on_text=False,

@@ -54,7 +54,18 @@ class TransformersServe(OpenAIServer):
             kind="transformers-serve",
             name="transformers serve",
             served_name=self.served_name(),
-            offers={"openai": ["messages", *raw, "stream", "tools", "chat_template_kwargs", *_OFFERED, *_IN_CONFIG]},
+            offers={
+                "openai": [
+                    "messages",
+                    "images",
+                    *raw,
+                    "stream",
+                    "tools",
+                    "chat_template_kwargs",
+                    *_OFFERED,
+                    *_IN_CONFIG,
+                ]
+            },
             remedies=_REMEDIES,
         )
 

@@ -45,7 +45,7 @@ class TrtllmServe(OpenAIServer):
             name="trtllm-serve",
             version=self.transport.look_object("/version").get("version"),
             served_name=self.served_name(),
-            offers={"openai": ["messages", "prompt", "prompt_ids", "stream", *settings, *TOOL_FEATURES]},
+            offers={"openai": ["messages", "images", "prompt", "prompt_ids", "stream", *settings, *TOOL_FEATURES]},
             remedies=_REMEDIES,
             stops_on_text=False,
         )

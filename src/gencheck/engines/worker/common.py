@@ -33,6 +33,10 @@ def translated(settings: Mapping[str, Any], fields: Mapping[str, str]) -> dict[s
     return {theirs: settings[ours] for ours, theirs in fields.items() if ours in settings}
 
 
+def has_images(request: Mapping[str, Any]) -> bool:
+    return any(message.get("images") for message in request.get("messages", ()))
+
+
 def in_batches(
     requests: Iterable[dict[str, Any]],
     generate: Callable[[list[dict[str, Any]]], list[dict[str, Any]]],

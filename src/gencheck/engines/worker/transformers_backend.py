@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from .common import DEFAULT_LIMIT, in_batches, refuse_if_too_long
+from .common import DEFAULT_LIMIT, has_images, in_batches, refuse_if_too_long
 
 _SAME_NAME = ("top_k", "top_p", "min_p", "repetition_penalty")
 _OFFERS = ["prompt", "prompt_ids", "max_tokens", "temperature", "seed", "stop", "stop_token_ids", "min_tokens"]
@@ -38,28 +38,47 @@ def load(argument: str, options: dict[str, Any]) -> Backend:
         keyword = "dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"
         options[keyword] = getattr(torch, dtype, dtype)
     remote = options.setdefault("trust_remote_code", False)
-    model = transformers.AutoModelForCausalLM.from_pretrained(argument, **options)
+    config = transformers.AutoConfig.from_pretrained(argument, trust_remote_code=remote)
+    has_a_tower = hasattr(config, "vision_config") and hasattr(transformers, "AutoModelForImageTextToText")
+    kind = transformers.AutoModelForImageTextToText if has_a_tower else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(argument, **options)
     return Backend(model, transformers.AutoTokenizer.from_pretrained(argument, trust_remote_code=remote), generation)
 
 
 def adopt(loaded: Any) -> Backend:
-    """From a text-generation pipeline, a model, or a pair of model and tokenizer."""
+    """From a pipeline, a model, or a pair of a model and its tokenizer or processor."""
     if isinstance(loaded, tuple):
         return Backend(loaded[0], loaded[1], {})
     if hasattr(loaded, "tokenizer"):
-        return Backend(loaded.model, loaded.tokenizer, {})
+        return Backend(loaded.model, getattr(loaded, "processor", None) or loaded.tokenizer, {})
     return Backend(loaded, transformers.AutoTokenizer.from_pretrained(loaded.name_or_path), {})
+
+
+def _alike(request: dict[str, Any]) -> object:
+    """A request with images is in a batch of its own."""
+    return id(request) if has_images(request) else (request["settings"], request["extra"])
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    texts = enumerate(message.get("parts") or [message["content"]])
+    placed = [(image["place"], {"type": "image", "url": image["url"]}) for image in message.get("images", ())]
+    placed += [(place, {"type": "text", "text": text}) for place, text in texts]
+    return {"role": message["role"], "content": [part for _, part in sorted(placed, key=lambda pair: pair[0])]}
 
 
 class Backend:
     def __init__(self, model: Any, tokenizer: Any, generation: dict[str, Any]) -> None:
-        self.model, self.tokenizer, self.generation = model.eval(), tokenizer, generation
-        self.context = getattr(model.config, "max_position_embeddings", None)
+        """`tokenizer` may be a processor, which holds one."""
+        self.model, self.generation = model.eval(), generation
+        self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        self.takes_images = hasattr(model.config, "vision_config")
+        self._processor = None if self.tokenizer is tokenizer else tokenizer
+        self.context = getattr(getattr(model.config, "text_config", model.config), "max_position_embeddings", None)
         ends = generation.get("eos_token_id", model.generation_config.eos_token_id)
         self.end_ids = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
 
     def describe(self) -> dict[str, Any]:
-        chat = ["messages"] if self.tokenizer.chat_template else []
+        chat = ["messages", "images"] if self.takes_images else ["messages"] if self.tokenizer.chat_template else []
         quantised: Any = getattr(self.model.config, "quantization_config", None)
         return {
             "name": "transformers",
@@ -78,10 +97,11 @@ class Backend:
         }
 
     def generate(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return in_batches(requests, self._generate_batch)
+        return in_batches(requests, self._generate_batch, _alike)
 
     def _generate_batch(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        prompts = [self._prompt_ids(request) for request in requests]
+        pixels = self._processed(requests[0]["messages"]) if has_images(requests[0]) else {}
+        prompts = pixels.pop("input_ids").tolist() if pixels else [self._prompt_ids(request) for request in requests]
         settings, width = requests[0]["settings"], max(map(len, prompts))
         limit = settings.get("max_tokens", DEFAULT_LIMIT)
         refuse_if_too_long(width, limit, self.context)
@@ -96,6 +116,7 @@ class Backend:
             attention_mask=torch.tensor(mask, device=self.model.device),
             max_new_tokens=limit,
             pad_token_id=pad,
+            **pixels,
             **{**self.generation, **self._arguments(settings), "eos_token_id": ends or None, **requests[0]["extra"]},
         )[:, width:].tolist()
         stops = settings.get("stop", [])
@@ -108,8 +129,25 @@ class Backend:
             return list(request["prompt_ids"])
         if not request.get("messages"):
             return list(self.tokenizer(request["prompt"])["input_ids"])
-        text = self.tokenizer.apply_chat_template(request["messages"], tokenize=False, add_generation_prompt=True)
+        chat = list(map(_in_parts, request["messages"])) if self.takes_images else request["messages"]
+        renderer = self.tokenizer if self.tokenizer.chat_template else self._loaded_processor()
+        text = renderer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def _loaded_processor(self) -> Any:
+        self._processor = self._processor or transformers.AutoProcessor.from_pretrained(self.model.name_or_path)
+        return self._processor
+
+    def _processed(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        inputs = self._loaded_processor().apply_chat_template(
+            list(map(_in_parts, messages)),
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+        inputs = inputs.to(self.model.device, dtype=self.model.dtype)
+        return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
     def _arguments(self, settings: dict[str, Any]) -> dict[str, Any]:
         arguments = {name: settings[name] for name in _SAME_NAME if name in settings}

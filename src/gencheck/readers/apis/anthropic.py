@@ -9,7 +9,6 @@ from gencheck.readers.apis.base import (
     function_tool,
     id_errors,
     named_choice,
-    texts_of,
     thinking_arguments,
 )
 from gencheck.readers.openai_reply import finish_reason
@@ -31,7 +30,7 @@ def _turn(role: str, blocks: list[Body]) -> Message:
     ]
     return Message(
         role=role,
-        **content_fields(texts_of([block for block in blocks if block["type"] not in BLOCKS])),
+        **content_fields([block for block in blocks if block["type"] not in BLOCKS]),
         reasoning="".join(thoughts) if thoughts else None,
         tool_calls=calls or None,
     )
@@ -44,8 +43,7 @@ def messages_of(turns: list[Body]) -> Iterator[Message]:
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
         results = [block for block in blocks if block["type"] == "tool_result"]
         for result in results:
-            texts = texts_of(result.get("content"))
-            yield Message(role="tool", tool_call_id=result.get("tool_use_id"), **content_fields(texts))
+            yield Message(role="tool", tool_call_id=result.get("tool_use_id"), **content_fields(result.get("content")))
         if len(results) < len(blocks):
             yield _turn(turn["role"], blocks)
 
@@ -60,7 +58,7 @@ def _request(body: Body) -> Request:
     kind = {"any": "required"}.get(choice.get("type", ""), choice.get("type"))
     return Request(
         messages=[
-            *([Message(role="system", **content_fields(texts_of(system)))] if system else []),
+            *([Message(role="system", **content_fields(system))] if system else []),
             *messages_of(body.pop("messages")),
         ],
         tools=tools or None,

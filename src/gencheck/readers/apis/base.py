@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 from gencheck.readers.base import Unreadable
 from gencheck.records.exchange import Reply
+from gencheck.records.image import Image, data_url
 from gencheck.records.message import ToolCall
 from gencheck.records.request import ApiName, Request
 
 Body = dict[str, Any]
-
-NO_IMAGES = "gencheck cannot send images, audio or files"
 
 
 class Api(NamedTuple):
@@ -32,12 +31,31 @@ def texts_of(content: Any) -> list[str]:
     if not isinstance(content, list):
         return [content or ""]
     if not all(isinstance(part, str) or "text" in part or "refusal" in part for part in content):
-        raise Unreadable(NO_IMAGES)
+        raise Unreadable("it has audio, a file, or an image with no URL or content; only text and images can be sent")
     return [part if isinstance(part, str) else part.get("text") or part.get("refusal") or "" for part in content]
 
 
-def content_fields(texts: Sequence[str]) -> dict[str, Any]:
-    return {"content": "\n".join(texts), "parts": list(texts) if len(texts) > 1 else None}
+def image_url_of(part: Any) -> str | None:
+    """Of a content part of OpenAI, Anthropic, transformers or OpenTelemetry."""
+    if not isinstance(part, dict) or "image" not in f"{part.get('type')} {part.get('modality')}":
+        return None
+    image = next((part[name] for name in ("image_url", "source", "image") if part.get(name)), part)
+    if not isinstance(image, dict):
+        return image if isinstance(image, str) else None
+    if isinstance(content := image.get("data") or image.get("content"), str):
+        return data_url(content, image.get("media_type") or image.get("mime_type") or "image/png")
+    return url if isinstance(url := image.get("url") or image.get("uri") or image.get("path"), str) else None
+
+
+def content_fields(content: Any, bare_images: Sequence[str] = ()) -> dict[str, Any]:
+    """A message's fields, from a string or a list of parts. Ollama has its images apart, in base64."""
+    texts, images = list[str](), [Image(url=each if ":" in each else data_url(each)) for each in bare_images]
+    for part in content if isinstance(content, list) else [content or ""]:
+        if url := image_url_of(part):
+            images.append(Image(url=url, place=len(texts)))
+        else:
+            texts += texts_of([part])
+    return {"content": "\n".join(texts), "parts": texts if len(texts) > 1 else None, "images": images or None}
 
 
 def function_tool(name: str, description: str | None, parameters: Any) -> Body:

@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 
-from gencheck.readers.apis.base import NO_IMAGES, Api, Body, thinking_arguments
+from gencheck.readers.apis.base import Api, Body, thinking_arguments
 from gencheck.readers.apis.openai_calls import call_of
 from gencheck.readers.apis.openai_chat import message_of
-from gencheck.readers.base import Unreadable
 from gencheck.readers.openai_reply import entry_logprob, finish_reason
 from gencheck.records.exchange import Reply
 from gencheck.records.request import Request, Settings
 
 
 def _request(body: Body) -> Request:
-    if body.pop("images", None):
-        raise Unreadable(NO_IMAGES)
-    schema = body.pop("format", None)
+    schema, images = body.pop("format", None), body.pop("images", None)
     request = Request(
         tools=body.pop("tools", None) or None,
         chat_template_kwargs=thinking_arguments(body.pop("think", None)) or None,
@@ -23,9 +20,10 @@ def _request(body: Body) -> Request:
         ),
     )
     if body.pop("raw", None):
+        body |= {"images": images}  # In a raw prompt they cannot be replayed, so they count as an unknown field.
         return request.as_raw(body.pop("prompt"))
     system = [{"role": "system", "content": text}] if (text := body.pop("system", None)) else []
-    turns = body.pop("messages", None) or [{"role": "user", "content": body.pop("prompt")}]
+    turns = body.pop("messages", None) or [{"role": "user", "content": body.pop("prompt"), "images": images}]
     return request.but(messages=[message_of(turn) for turn in (*system, *turns)])
 
 

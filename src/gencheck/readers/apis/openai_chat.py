@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gencheck.readers.apis.base import NO_IMAGES, Api, Body, content_fields, texts_of, thinking_arguments
+from gencheck.readers.apis.base import Api, Body, content_fields, thinking_arguments
 from gencheck.readers.apis.openai_calls import call_of
 from gencheck.readers.base import Unreadable
 from gencheck.readers.openai_reply import read_openai_reply
@@ -12,12 +12,11 @@ from gencheck.records.request import Request, Settings
 
 def message_of(turn: dict[str, Any]) -> Message:
     """Ollama's messages have the same shape, under a few other names."""
-    if turn.get("images"):
-        raise Unreadable(NO_IMAGES)
     reasoning = turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking")
+    content = turn.get("content") if turn.get("tool_calls") or turn.get("images") or reasoning else turn["content"]
     return Message(
         role=turn["role"],
-        **content_fields(texts_of(turn.get("content") if turn.get("tool_calls") or reasoning else turn["content"])),
+        **content_fields(content, turn.get("images") or ()),
         reasoning=reasoning or None,
         tool_calls=[call_of(entry) for entry in turn.get("tool_calls") or ()] or None,
         tool_call_id=turn.get("tool_call_id"),

@@ -43,10 +43,9 @@ def messages_of(items: list[Body]) -> list[Message]:
     for item in items:
         kind = item.get("type") or "message"
         if kind == "function_call_output":
-            texts = texts_of(item["output"])
-            messages.append(Message(role="tool", tool_call_id=item.get("call_id"), **content_fields(texts)))
+            messages.append(Message(role="tool", tool_call_id=item.get("call_id"), **content_fields(item["output"])))
         elif kind == "message" and item["role"] != "assistant":
-            messages.append(Message(role=item["role"], **content_fields(texts_of(item["content"]))))
+            messages.append(Message(role=item["role"], **content_fields(item["content"])))
         elif kind in ("message", "reasoning", "function_call"):
             if not messages or messages[-1].role != "assistant":
                 messages.append(Message(role="assistant", content=""))

@@ -41,8 +41,11 @@ def api_of(body: Mapping[str, Any], path: str = "") -> Api | None:
         return RESPONSES
     turns = _objects(body.get("messages"))
     calls = [call.get("function") for turn in turns for call in _objects(turn.get("tool_calls"))]
-    if body.keys() & {"options", "think", "keep_alive", "format", "raw"} or (
-        any(isinstance(call.get("arguments"), dict) for call in _objects(calls)) and "max_tokens" not in body
+    has_bare_images = any("images" in each for each in (body, *turns))
+    if (
+        has_bare_images
+        or body.keys() & {"options", "think", "keep_alive", "format", "raw"}
+        or (any(isinstance(call.get("arguments"), dict) for call in _objects(calls)) and "max_tokens" not in body)
     ):
         return OLLAMA
     if "messages" not in body:
@@ -51,7 +54,11 @@ def api_of(body: Mapping[str, Any], path: str = "") -> Api | None:
         body.keys() & {"system", "stop_sequences"}
         or "budget_tokens" in str(body.get("thinking"))
         or any("input_schema" in tool for tool in _objects(body.get("tools")))
-        or any(block.get("type") in BLOCKS for turn in turns for block in _objects(turn.get("content")))
+        or any(
+            block.get("type") in BLOCKS or "source" in block
+            for turn in turns
+            for block in _objects(turn.get("content"))
+        )
     )
     return ANTHROPIC if is_anthropic else CHAT
 

@@ -61,12 +61,15 @@ def _turn(turn: Record, role: str) -> Record:
     }
     texts = {kind: "".join(part.get("content") or "" for part in of_kind[kind]) for kind in ("text", "reasoning")}
     calls = [call.get("tool_call", call) for call in parsed(turn.get("tool_calls")) or of_kind["tool_call"]]
-    others = [{"type": part.get("type")} for part in parts if part.get("type") not in of_kind]
+    others = [part for part in parts if part.get("type") not in of_kind]
+    in_order = [
+        part if part in others else {"text": part.get("content")} for part in parts if part in others + of_kind["text"]
+    ]
     blocks = [block.get("message_content", block) for block in turn.get("contents") or ()]
     content = texts["text"] or turn["content"] or blocks or ""
     return {
         "role": turn["role"],
-        "content": [{"type": "text", "text": texts["text"]}, *others] if others else content,
+        "content": in_order if others else content,
         "reasoning": texts["reasoning"] or turn.get("reasoning"),
         "tool_calls": calls,
         "finish_reason": turn.get("finish_reason"),

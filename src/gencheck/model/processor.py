@@ -1,0 +1,68 @@
+"""The model's own processor, which turns a rendered chat and its images into token ids and pixel values."""
+
+import json
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from gencheck.model.hub import quieten_libraries
+from gencheck.model.image_files import NEEDS_PILLOW, UnusableImage, has_pillow, open_image
+from gencheck.model.vocabulary import Vocabulary
+from gencheck.records.errors import first_line
+from gencheck.records.image import ProcessorInput
+
+_KEPT_PIXEL_VALUES, _KEPT_PROMPTS = 12, 256
+
+
+class Processor:
+    """Nothing is loaded until an image needs it."""
+
+    def __init__(self, folder: Path, vocabulary: Vocabulary, *, trust_remote_code: bool) -> None:
+        self._folder, self._vocabulary, self._trusts = folder, vocabulary, trust_remote_code
+        self.inputs = lru_cache(_KEPT_PIXEL_VALUES)(self._inputs)
+        self.ids = lru_cache(_KEPT_PROMPTS)(self._ids)
+
+    @cached_property
+    def _loaded(self) -> Any:
+        """The processor, or why there is none."""
+        if not has_pillow():
+            return NEEDS_PILLOW
+        quieten_libraries()
+        from transformers import AutoProcessor
+
+        try:
+            processor = AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trusts)
+        except Exception as error:
+            return f"transformers cannot load the model's processor ({first_line(error, 120)})"
+        return processor if hasattr(processor, "image_processor") else "the model's files have no image processor"
+
+    @property
+    def why_unusable(self) -> str | None:
+        return self._loaded if isinstance(self._loaded, str) else None
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """As in preprocessor_config.json, with transformers' defaults."""
+        return dict(json.loads(self._loaded.image_processor.to_json_string()))
+
+    def _inputs(self, given: ProcessorInput) -> dict[str, Any]:
+        """The arguments of the model's forward pass, as tensors."""
+        if self.why_unusable:
+            raise UnusableImage(f"The image cannot be replayed, since {self.why_unusable}.", "image")
+        from gencheck.model.image_edits import edited
+
+        images = [edited(open_image(url), given.change.edits) for url in given.urls]
+        settings = {name: json.loads(value) for name, value in given.change.settings}
+        try:
+            inputs = self._loaded(
+                text=[given.text], images=[images], add_special_tokens=False, return_tensors="pt", **settings
+            )
+        except Exception as error:
+            problem = f"The model's processor does not take this chat or its images ({first_line(error, 120)})"
+            raise UnusableImage(f"{problem}; try another image.", "image") from None
+        return {name: value for name, value in inputs.items() if name != "attention_mask"}
+
+    def _ids(self, given: ProcessorInput) -> tuple[int, ...]:
+        ids, vocabulary = self.inputs(given)["input_ids"][0].tolist(), self._vocabulary
+        # The processor has AutoTokenizer's split, which may not be that of tokenizer.json. It may also add tokens.
+        return tuple(vocabulary.encode(vocabulary.decode(ids)) if max(ids) < vocabulary.size else ids)
