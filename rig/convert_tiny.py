@@ -20,3 +20,6 @@ for folder in folders:
     # llama.cpp expects Phi-3's own tokens in a model of that name.
     sys.argv = [script, folder, "--model-name", "tiny", "--outtype", "f32", "--outfile", f"{folder}.gguf"]
     converter["main"]()
+    if Path(folder, "preprocessor_config.json").exists():
+        sys.argv = [script, folder, "--mmproj", "--outtype", "f32", "--outfile", f"{folder}.mmproj.gguf"]
+        converter["main"]()

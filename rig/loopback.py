@@ -3,33 +3,13 @@
 import contextlib
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 import httpx2
 
-
-@contextlib.contextmanager
-def rewriting(url: str, field: str, asked: object, served: object) -> Iterator[str]:
-    """A proxy that changes one value in requests, as a gateway with its own defaults might."""
-
-    class Proxy(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
-            if body and body.get(field) == asked:
-                body[field] = served
-            answer = httpx2.request(self.command, url + self.path, json=body, timeout=600, trust_env=False)
-            self.send_response(answer.status_code)
-            self.end_headers()
-            self.wfile.write(answer.content)
-
-        do_POST = do_GET
-
-        def log_message(self, *_: object) -> None:
-            pass
-
-    with handled_by(Proxy) as front:
-        yield front
+Body = dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -42,29 +22,37 @@ def handled_by(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
             server.shutdown()
 
 
-@contextlib.contextmanager
-def gateway(url: str) -> Iterator[str]:
-    """A proxy with only OpenAI's routes, so that the engine and its precision are hidden."""
+def proxy(
+    url: str, change: Callable[[Body], object] = lambda _: None, *, hides_the_engine: bool = False
+) -> contextlib.AbstractContextManager[str]:
+    """`change` alters each request's body in place."""
 
     class Proxy(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            self._answer(*((200, b'{"data": [{"id": "model"}]}') if self.path == "/v1/models" else (404, b"{}")))
-
-        def do_POST(self) -> None:
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            if self.path not in ("/v1/completions", "/v1/chat/completions"):
-                self._answer(404, b"{}")
-                return
-            answer = httpx2.post(url + self.path, json=body, timeout=600, trust_env=False)
-            self._answer(answer.status_code, answer.content)
-
-        def _answer(self, status: int, content: bytes) -> None:
+            if body := json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null"):
+                change(body)
+            if hides_the_engine and self.path not in ("/v1/completions", "/v1/chat/completions"):
+                status, content = (200, b'{"data": [{"id": "model"}]}') if self.path == "/v1/models" else (404, b"{}")
+            else:
+                answer = httpx2.request(self.command, url + self.path, json=body, timeout=600, trust_env=False)
+                status, content = answer.status_code, answer.content
             self.send_response(status)
             self.end_headers()
             self.wfile.write(content)
 
+        do_POST = do_GET
+
         def log_message(self, *_: object) -> None:
             pass
 
-    with handled_by(Proxy) as front:
-        yield front
+    return handled_by(Proxy)
+
+
+def rewriting(url: str, field: str, asked: object, served: object) -> contextlib.AbstractContextManager[str]:
+    """A proxy that changes one value in requests, as a gateway with its own defaults might."""
+    return proxy(url, lambda body: body.update({field: served} if body.get(field) == asked else {}))
+
+
+def gateway(url: str) -> contextlib.AbstractContextManager[str]:
+    """A proxy with only OpenAI's routes, so that the engine and its precision are hidden."""
+    return proxy(url, hides_the_engine=True)

@@ -20,7 +20,7 @@ _DEEPSEEK = _LATENT | {"qk_nope_head_dim": 32, "v_head_dim": 32, "first_k_dense_
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
 _GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 _GEMMA = {"query_pre_attn_scalar": 32, "sliding_window": 24, "tie_word_embeddings": True}
-_GEMMA3 = _GEMMA | {
+GEMMA3 = _GEMMA | {
     "num_hidden_layers": 6,
     "rope_parameters": {
         "full_attention": _ROPE | {"rope_type": "linear", "factor": 8.0},
@@ -56,7 +56,7 @@ FAMILIES = {
     ),
     "gemma": ("gemma", {"tie_word_embeddings": True, "rope_parameters": _ROPE | {"rope_theta": 10_000.0}}),
     "gemma2": ("gemma2", _GEMMA | {"rope_parameters": _ROPE | {"rope_theta": 10_000.0}}),
-    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3": ("gemma3_text", GEMMA3),
     "phi3": (
         "phi3",
         {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 1024, "max_position_embeddings": 4096},
@@ -91,7 +91,7 @@ FAMILIES = {
         "mamba",
         {"rope_parameters": None, "state_size": 16, "intermediate_size": 128, "tie_word_embeddings": True},
     ),
-    "gemma3_vision": ("gemma3", {"text": ("gemma3_text", _GEMMA3), "vision_config": _VISION, "mm_tokens_per_image": 4}),
+    "gemma3_vision": ("gemma3", {"text": ("gemma3_text", GEMMA3), "vision_config": _VISION, "mm_tokens_per_image": 4}),
     "mistral3": (
         "mistral3",
         {"text": ("mistral", {"sliding_window": None}), "vision_config": _VISION | {"head_dim": 16}},

@@ -10,10 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from gencheck.auditing.audit import audit_exchanges, audit_files
+from gencheck.model.image_files import read_image
 from gencheck.options import Options
 from gencheck.readers.apis.openai_chat import message_of
 from gencheck.readers.apis.table import with_settings
 from gencheck.readers.base import Unreadable
+from gencheck.readers.image_urls import with_images_fetched
 from gencheck.readers.prompts import read_prompts, request_of
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
@@ -29,6 +31,10 @@ from gencheck.runner.live import run_engine
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Request
 """Text, token ids, chat messages, or the body of an API request."""
 
+Images = str | PathLike[str] | Sequence[str | PathLike[str]]
+"""One file, or several."""
+
+_QUESTION, _ANSWER_TOKENS = "Describe this image in detail.", 64
 _OPTIONS = {field.name for field in fields(Options)}
 
 
@@ -38,6 +44,7 @@ def run(
     *,
     prompt: Prompt | None = None,
     prompts: Sequence[Prompt | PathLike[str]] | str | PathLike[str] = (),
+    image: Images = (),
     listener: Listener | None = None,
     **keywords: Any,
 ) -> Run:
@@ -49,19 +56,27 @@ def run(
         *([Path(prompts)] if isinstance(prompts, str | PathLike) else prompts),
     ]
     files = [each for each in listed if isinstance(each, PathLike)]
-    outputs.refuse_to_replace([*files, *map(options.get, ("baseline", "weights", "model", "launch_log"))])
+    images = _paths(image)
+    outputs.refuse_to_replace([*files, *images, *map(options.get, ("baseline", "weights", "model", "launch_log"))])
 
     def judge() -> Run:
         own = [
             found for each in listed for found in (read_prompts(fspath(each)) if isinstance(each, PathLike) else [each])
         ]
-        requests = [_request(each, settings) for each in own]
+        if images and not own:
+            own = [Request.chat(_QUESTION, **{"temperature": 0, "max_tokens": _ANSWER_TOKENS} | settings)]
+        requests = _with_images([_request(each, settings) for each in own], images)
+        requests = list(map(with_images_fetched, requests)) if options.get("fetch_images") else requests
         if not requests and (settings or options.get("repeat", 1) != 1):
             raise GencheckError("Sampling settings and --repeat apply to your own prompts; add --prompt or --prompts.")
         if not all(request.has_prompt for request in requests):
             raise GencheckError("A prompt is empty; give it some text.")
         chosen = Options(**{"shrink": "markdown" in outputs.paths, **options}, requests=requests)
-        typed = {"prompt": [each for each in listed if not isinstance(each, PathLike)], "prompts": files}
+        typed = {
+            "prompt": [each for each in listed if not isinstance(each, PathLike)],
+            "prompts": files,
+            "image": images,
+        }
         rerun = chosen.as_command("run", target, **typed, **settings, **outputs.paths)
         return (run_engine if chosen.against is None else run_both)(target, chosen, listener or Listener(), rerun)
 
@@ -71,18 +86,22 @@ def run(
 def audit(
     *files: str | PathLike[str],
     prompt: Prompt | PathLike[str] | None = None,
+    image: Images = (),
     listener: Listener | None = None,
     **keywords: Any,
 ) -> Run:
     """Judges saved output. `prompt` (text, or a Path to read) and sampling settings supply what the files lack."""
     settings, outputs, options = _sorted_out(keywords)
     paths, prompt_file = [fspath(file) for file in files], fspath(prompt) if isinstance(prompt, PathLike) else None
-    outputs.refuse_to_replace([*paths, prompt_file, *map(options.get, ("weights", "model"))])
+    outputs.refuse_to_replace([*paths, prompt_file, *_paths(image), *map(options.get, ("weights", "model"))])
 
     def judge() -> Run:
         chosen, given = Options(**options), _request(read_text(prompt_file) if prompt_file else prompt or "", settings)
         typed = {"prompt_file": prompt_file} if prompt_file else {"prompt": prompt and [prompt]}
-        rerun = chosen.as_command("audit", *paths, **typed, **settings, **outputs.paths)
+        if image and not given.has_prompt:
+            raise GencheckError("--image goes with the prompt that the files lack; add --prompt.")
+        (given,) = _with_images([given], _paths(image))
+        rerun = chosen.as_command("audit", *paths, image=_paths(image), **typed, **settings, **outputs.paths)
         return audit_files(paths, given, chosen, listener or Listener(), rerun)
 
     return outputs.of(judge)
@@ -136,6 +155,17 @@ def _sorted_out(keywords: dict[str, Any]) -> tuple[dict[str, Any], Outputs, dict
         Outputs({name: given[name] for name in FORMATS if name in given}, bool(given.get("redact"))),
         options,
     )
+
+
+def _paths(images: Images) -> list[str]:
+    return [fspath(each) for each in ([images] if isinstance(images, str | PathLike) else images)]
+
+
+def _with_images(requests: list[Request], paths: Sequence[str]) -> list[Request]:
+    urls = list(map(read_image, paths))
+    if urls and any(request.prompt_ids and not request.prompt for request in requests):
+        raise GencheckError("An image cannot be added to token ids; give the prompt as text.")
+    return [request.adding_images(urls) if urls and request.has_prompt else request for request in requests]
 
 
 def _ids(tokens: Any) -> list[int]:

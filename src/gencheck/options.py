@@ -51,6 +51,8 @@ class Options:
     """The user's own case."""
     raw: bool = False
     """Send the user's prompts as they are, even to a chat model."""
+    fetch_images: bool = False
+    """Fetch the images that requests name by their URLs."""
     repeat: int = 1
     depth: Depth = "standard"
     only: Sequence[str] = ()

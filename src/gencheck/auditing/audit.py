@@ -16,11 +16,20 @@ from gencheck.checks.table import CHECKS
 from gencheck.followup.steps import follow_up
 from gencheck.judging.findings import fault_key
 from gencheck.judging.loading import ScorerLoader
-from gencheck.judging.pipeline import Criteria, calibrate, conclude, judge, list_findings, tally_of_causes
+from gencheck.judging.pipeline import (
+    Criteria,
+    calibrate,
+    conclude,
+    judge,
+    list_findings,
+    tally_of_causes,
+    with_images_calibrated,
+)
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.options import Options
 from gencheck.readers.base import Fields
+from gencheck.readers.image_urls import with_images_fetched
 from gencheck.readers.sources import read_saved
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
@@ -61,12 +70,14 @@ class _Audit:
         self.run, self.listener, self.raw = run, listener, options.raw
         self.loader = ScorerLoader(options.for_scorer(), listener)
         self.criteria: Criteria = options.for_judging(rerun)
-        self.tally = Tally()
+        self.tally, self._fetches_images = Tally(), options.fetch_images
         self._examples: Counter[object] = Counter()
 
     def of(self, exchanges: Iterable[Exchange], once_read: Callable[[], Tally]) -> Run:
         started, run = time.monotonic(), self.run
         self.loader.start(run.engine)
+        if self._fetches_images and self.loader.card:
+            exchanges = (e.model_copy(update={"request": with_images_fetched(e.request)}) for e in exchanges)
         diagnosis = self._replay(exchanges) if self.loader.card else self._read_text(exchanges)
         tally = self.tally + tally_of_causes(diagnosis, self.loader.weights_judgements) + once_read()
         inputs = diagnosis.inputs.with_exchanges(run.exchanges)
@@ -98,6 +109,11 @@ class _Audit:
                 infer_settings(batch, inputs.reference, raw=self.raw)
                 diagnosis = diagnosis or calibrate(inputs, self.criteria, self.listener)
                 inputs = replace(diagnosis.inputs, exchanges=tuple(batch), budget=Budget(count))
+                in_order = inputs.with_exchanges(sorted(batch, key=lambda exchange: places[exchange.id]))
+                inputs = replace(inputs, images=with_images_calibrated(in_order, self.criteria, self.listener).images)
+                diagnosis = replace(
+                    diagnosis, inputs=replace(diagnosis.inputs, images=diagnosis.inputs.images or inputs.images)
+                )
                 self._add(batch, judge(inputs, _checks_for(batch), self.listener))
         self.run.exchanges.sort(key=lambda exchange: places[exchange.id])
         assert diagnosis, "files without a reply are refused as they are read"

@@ -11,7 +11,7 @@ from gencheck.checks.table import selected
 from gencheck.followup.fixes import with_penalty_settled
 from gencheck.followup.steps import follow_up
 from gencheck.judging.loading import ScorerLoader
-from gencheck.judging.pipeline import calibrate, conclude, judge, list_findings, tally_of_causes
+from gencheck.judging.pipeline import calibrate, conclude, judge, list_findings, tally_of_causes, with_images_calibrated
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.options import Options
@@ -40,7 +40,8 @@ def audit_run(earlier: Run, options: Options, listener: Listener, rerun: Rerun |
     diagnosis = with_penalty_settled(
         calibrate(loader.inputs(run.exchanges, run.engine), criteria, listener), run.exchanges
     )
-    inputs, whole = diagnosis.inputs, {exchange.id for exchange in run.exchanges if not exchange.is_redacted}
+    inputs = with_images_calibrated(diagnosis.inputs, criteria, listener)
+    whole = {exchange.id for exchange in run.exchanges if not exchange.is_redacted}
 
     def is_judged_again(finding: Finding) -> bool:
         can_be = (

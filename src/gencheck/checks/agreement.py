@@ -6,7 +6,7 @@ from gencheck.causes.table import IDS_ON_MAIN_REPLIES
 from gencheck.checks.base import Check, Judgement, Skip, finding
 from gencheck.checks.main_probes import NAME
 from gencheck.checks.wrong_replies import wrong_replies
-from gencheck.records.exchange import OWN_CASE, Exchange
+from gencheck.records.exchange import IMAGES, OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import Noise
@@ -63,11 +63,12 @@ def _exceeds(inputs: JudgeInput, group: list[Exchange], limit: float, level: Lev
 
 
 def _unexplained(inputs: JudgeInput, measured: list[Exchange], pooled: Level) -> list[Finding]:
-    """The user's own replies are also judged one by one, so that the built-in probes do not dilute them."""
-    calibration, own = inputs.calibration, [exchange for exchange in measured if exchange.check == OWN_CASE]
+    """The user's own replies, and those to images, are also judged one by one, so that others do not dilute them."""
+    calibration, own = inputs.calibration, [exchange for exchange in measured if exchange.check in (OWN_CASE, IMAGES)]
     alone = inputs.budget.level("own prompts", tests=2 * len(own))
     # The small error of a fitted RoPE value grows with the position too.
     can_break = calibration.uses_logprobs and inputs.hypothesis.model_change.rotary_part == ModelChange()
+    can_break &= not inputs.is_about_images  # The kind of image decides how long a prompt is.
     for group, level in [(measured, pooled), *(([exchange], alone) for exchange in own)]:
         has_a_break = group is measured and can_break and inputs.break_point(group)
         if has_a_break or _exceeds(inputs, group, calibration.warn_at, level):
@@ -84,15 +85,16 @@ def _finding(inputs: JudgeInput, group: list[Exchange], *, is_error: bool) -> Fi
         "weights": "rounding with its own weights",
         "assumed": precision,
     }[calibration.basis]
-    start = inputs.break_point(group)
+    start = None if inputs.is_about_images else inputs.break_point(group)
     what = "logprobs" if noise == inputs.mismatch(group).noise else "tokens"
-    where = f" from position {start} on" if start else ""
+    where = f" from position {start} on" if start else " on prompts with images" * inputs.is_about_images
+    other = "a coarsely quantised vision tower" if inputs.is_about_images else "a quantised KV cache"
     surprise = choices.by_reply(np.minimum(choices.margins / limit, 10) - 1)
     outliers = Measure(name="outliers", value=int((choices.margins > _outlier_margin(limit)).sum()))
     return finding(
         "unexplained",
         f"The engine's {what} differ from the model's{where} by more than {allowed} can explain."
-        + ("" if is_error else " Damaged weights do this, and so does a quantised KV cache."),
+        + ("" if is_error else f" Damaged weights do this, and so does {other}."),
         [group[index] for index in np.argsort(-surprise) if surprise[index] > 0] or group,
         severity="error" if is_error else "warning",
         blame="engine" if is_error else "unknown",

@@ -1,13 +1,27 @@
-"""The images of the probes, drawn by code from a seed."""
+"""The probes that have images, which are drawn by code from a seed."""
 
 import colorsys
 from random import Random
 
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter, ImageStat
 
-from gencheck.model.image_files import url_of
+from gencheck.model.image_edits import EXIF_IGNORED, edited
+from gencheck.model.image_files import open_image, url_of
+from gencheck.records.request import Request
+
+WIDE, SAME_TEXT, TWO_IMAGES = "wide", "the same text with another image", "two images"
 
 _TURNED_RIGHT = 6  # In EXIF.
+# Odd numbers of pixels. A model that cuts tiles makes few of a narrow image, and each costs as much as an image.
+_WIDE, _TINY = (533, 131), (29, 7)
+_QUESTIONS = (
+    "Describe this image in detail.",
+    "Describe each shape in this image, with its colour and its place, in detail.",
+    "Write a long description of this picture for someone who cannot see it.",
+    "What colours and shapes do you see here? Describe them in detail.",
+    "Explain in detail what is in the picture, from one end to the other.",
+)
+_COMPARISONS = ("Describe the first image in detail, and then the second.", "Describe both images in detail, in order.")
 
 
 def _colours(random: Random, count: int) -> list[tuple[int, ...]]:
@@ -35,20 +49,33 @@ def scene(random: Random, width: int, height: int, blur: float = 1.5) -> Image.I
     return image.filter(ImageFilter.GaussianBlur(blur))
 
 
-def plain(random: Random, width: int, height: int) -> str:
-    return url_of(scene(random, width, height))
+def _on_its_side(random: Random) -> str:
+    """A JPEG file as a phone's camera stores it."""
+    exif = Image.Exif()
+    exif[Image.ExifTags.Base.Orientation] = _TURNED_RIGHT
+    return url_of(scene(random, *_WIDE[::-1]), "jpeg", exif=exif, quality=95, subsampling=0)
 
 
-def transparent(random: Random, width: int, height: int) -> str:
-    """Another scene lies hidden under its transparent parts."""
-    image, shown = scene(random, width, height), scene(random, width, height).convert("L")
-    image.putalpha(shown.point(lambda value: 255 * (value < 140)).filter(ImageFilter.GaussianBlur(1.5)))
+def _with_holes(random: Random, image: Image.Image) -> str:
+    """Its colours stay under the transparent parts."""
+    shape, image = scene(random, *image.size).convert("L"), image.copy()
+    middle = ImageStat.Stat(shape).median[0]
+    image.putalpha(shape.point(lambda value: 255 * (value < middle)).filter(ImageFilter.GaussianBlur(1.5)))
     return url_of(image)
 
 
-def rotated(random: Random, width: int, height: int) -> str:
-    """A JPEG file that is stored on its side, as a phone's camera does it."""
-    exif = Image.Exif()
-    exif[Image.ExifTags.Base.Orientation] = _TURNED_RIGHT
-    stored = scene(random, width, height).transpose(Image.Transpose.ROTATE_90)
-    return url_of(stored, "jpeg", exif=exif, quality=95, subsampling=0)
+def probes(random: Random) -> dict[str, Request]:
+    """Several show the same pixels, so that the reference's vision tower runs on only four images."""
+    turned, other = _on_its_side(random), scene(random, *_WIDE)
+    wide, tall = (url_of(edited(open_image(turned), edits)) for edits in ((), (EXIF_IGNORED,)))
+    same, *questions = random.sample(_QUESTIONS, len(_QUESTIONS))
+    asked = {
+        WIDE: (same, [wide]),
+        SAME_TEXT: (same, [url_of(other)]),
+        "tall": (questions[0], [tall]),
+        "tiny": (questions[1], [url_of(scene(random, *_WIDE).resize(_TINY, Image.Resampling.BOX))]),
+        "transparent": (questions[2], [_with_holes(random, other)]),
+        "turned by EXIF": (questions[3], [turned]),
+        TWO_IMAGES: (random.choice(_COMPARISONS), [url_of(other), wide]),
+    }
+    return {name: Request.chat(text, temperature=0).adding_images(urls) for name, (text, urls) in asked.items()}

@@ -31,11 +31,13 @@ def ask_for_raw_texts(prober: Prober) -> None:
 
 
 def judge(inputs: JudgeInput) -> Judgement:
-    if not (exchanges := [exchange for exchange in inputs.of(OWN_CASE, "") if applies_to(exchange)]):
+    if not (exchanges := [e for side in inputs.sides for e in side.of(OWN_CASE, "") if applies_to(e)]):
         raise Skip("none with tools or reasoning was answered")
     calls = CallJudge(inputs)
     findings = judge_prompts(
-        inputs, [e for e in exchanges if not e.request.is_plain and not e.request.omitted], level_of(inputs)
+        inputs,
+        [e for e in exchanges if not (e.request.is_plain or e.request.omitted or e.request.images)],
+        level_of(inputs),
     )
     for exchange in exchanges:
         findings += [

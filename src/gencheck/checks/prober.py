@@ -101,7 +101,7 @@ class Prober:
     def for_route(self, request: Request, route: Route | None = None) -> Request:
         """In a form that the engine takes: a chat is rendered for one that has no chat route, and the reverse."""
         info = self.info
-        if request.original:
+        if request.original or request.images:
             return request
         if request.messages and self.card and not self.takes_as_a_chat(request, route):
             request = request.as_raw(self.card.as_raw_prompt(request.messages, request.template_arguments))

@@ -19,6 +19,7 @@ GIT_BISECT_SKIP, GIT_BISECT_STOP = 125, 128
 @shared.depth
 @click.option("--prompt", multiple=True, metavar="TEXT", help="Your own prompt, which is sent first.")
 @click.option("--prompts", metavar="FILE", help="Your own requests: text lines, JSON bodies or a curl command.")
+@shared.images
 @shared.raw
 @shared.sampling
 @click.option("--repeat", type=click.IntRange(1, 10_000), help="Send each of your prompts this many times.")
@@ -56,6 +57,7 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
 @click.option("--prompt-file", metavar="FILE", help="The same, from a file.")
 @click.option("--reply-field", metavar="NAME", help="The field that holds the reply, such as output or result.0.text.")
 @click.option("--prompt-field", metavar="NAME", help="The field that holds the prompt.")
+@shared.images
 @shared.raw
 @shared.sampling
 @shared.loading

@@ -49,6 +49,10 @@ seed = click.option("--seed", type=int, default=0, help="Varies the built-in pro
 baseline = click.option("--baseline", metavar="FILE", help="Judge against a recorded baseline, with no weights.")
 trust = click.option("--trust-remote-code", is_flag=True, help="Run code that the model's files hold.")
 raw = click.option("--raw", is_flag=True, help="Take prompts as they are, even for a chat model.")
+images = together(
+    click.option("--image", multiple=True, metavar="FILE", help="An image that goes with your own prompts."),
+    click.option("--fetch-images", is_flag=True, help="Fetch the images that requests name by their URLs."),
+)
 
 loading = together(
     click.option(

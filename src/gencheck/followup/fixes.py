@@ -98,7 +98,7 @@ def _with_fix(prober: Prober, request: Request, settings: Settings) -> Request |
         info = prober.info
         only_raw = request.messages and info.can(*settings) and not info.can("messages", *settings)
         return (_with_fix(prober, request, _TEMPLATED) or request if only_raw else request).but(**settings)
-    if not request.messages or not prober.card:
+    if not request.messages or request.images or not prober.card:
         return None
     return request.as_raw(prober.card.as_raw_prompt(request.messages, request.template_arguments))
 

@@ -38,7 +38,11 @@ def attach(findings: Sequence[Finding], inputs: JudgeInput) -> None:
 def shrink(findings: Sequence[Finding], inputs: JudgeInput, prober: Prober) -> None:
     for finding, exchange in _with_examples(findings, inputs)[:_MOST_FINDINGS]:
         can_shrink = exchange.check in MAIN_CHECKS and exchange.greedy and not own_requests.applies_to(exchange)
-        if can_shrink and (found := _shrunk(prober, exchange, partial(_sighting, inputs, finding))):
+        if (
+            can_shrink
+            and not exchange.request.images
+            and (found := _shrunk(prober, exchange, partial(_sighting, inputs, finding)))
+        ):
             finding.reproduction = _reproduction(inputs, *found).model_copy(update={"shrunk": True})
 
 

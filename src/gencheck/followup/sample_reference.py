@@ -22,7 +22,7 @@ def study(inputs: JudgeInput, findings: Sequence[Finding], deadline: float, list
     by_id = {exchange.id: exchange for exchange in inputs.exchanges}
     scorer, deadline = inputs.scorer, min(deadline, time.monotonic() + _MOST_SECONDS)
     candidates = [f for f in findings if f.blame == "model" and f.id in _GARBAGE and f.exchanges[0] in by_id]
-    sampled = [f for f in candidates if not by_id[f.exchanges[0]].greedy]
+    sampled = [f for f in candidates if not ((first := by_id[f.exchanges[0]]).greedy or first.request.images)]
     if not sampled or not isinstance(scorer, LocalScorer):
         return
     finding = max(sampled, key=lambda candidate: len(candidate.exchanges))

@@ -21,11 +21,15 @@ _ALTERNATIVES = 3
 def annotate(findings: Sequence[Finding], inputs: JudgeInput) -> None:
     for exchange in [exchange for exchange in inputs.exchanges if exchange.check == OWN_CASE][:_MOST_REPLIES]:
         exchange.rendering = rendering_of(inputs, exchange)
-    if not (scorer := inputs.scorer):
-        return
+    for side in inputs.sides if inputs.scorer else ():
+        _add_tokens(findings, side)
+
+
+def _add_tokens(findings: Sequence[Finding], inputs: JudgeInput) -> None:
+    scorer = inputs.reference
     named = [name for finding in findings for name in finding.exchanges[:_PER_FINDING]]
     wanted = list(dict.fromkeys([*named, *(exchange.id for exchange in inputs.main_replies)]))[:_MOST_REPLIES]
-    shown = [exchange for exchange in inputs.exchanges if exchange.id in wanted and not exchange.is_redacted]
+    shown = [e for e in inputs.exchanges if e.id in wanted and inputs.covers(e) and not e.is_redacted]
     for exchange, declared, assumed in zip(
         shown, *scorer.score_under(shown, [NO_FAULT, inputs.hypothesis]), strict=True
     ):

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from gencheck.checks import agreement, baseline
+from gencheck.checks import agreement, baseline, images
 from gencheck.checks.base import Judgement
 from gencheck.checks.table import not_made
 from gencheck.judging.rerun import Rerun
@@ -20,11 +20,19 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
         yield Doubt(agreement.NAME, "Without --model or --baseline, only the text could be checked.", "model")
     yield from _too_much_noise(run, judgements)
     measured = judgements.get(agreement.NAME)
-    if run.reference and measured and measured.outcome != "made" and not _sampled_replies_will_do(run):
+    is_measured = any(judgement.noise for judgement in judgements.values())
+    if (
+        run.reference
+        and measured
+        and measured.outcome != "made"
+        and not is_measured
+        and not _sampled_replies_will_do(run)
+    ):
         yield Doubt(agreement.NAME, f"There is too little evidence: {measured.note}.", "more tokens")
     for name, judgement in judgements.items():
         if judgement.outcome == "inconclusive":
-            remedy: Remedy = "model" if name == baseline.NAME else "weights"
+            remedies: dict[str, Remedy] = {baseline.NAME: "model", images.CHECK.name: "images"}
+            remedy = remedies.get(name, "weights")
             yield Doubt(name, f"The check {name} was inconclusive: {judgement.note}.", remedy)
     if skipped := not_made(only, run.checks):
         reason = f"The check {skipped.name} could not be made: {skipped.note}."
@@ -33,14 +41,17 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
 
 def _too_much_noise(run: Run, judgements: Mapping[str, Judgement]) -> Iterator[Doubt]:
     """It may be a quantised KV cache, or damage. Neither is a pass, even where a test cannot rule chance out."""
-    noise = run.noise
-    left = noise and (noise.measured if noise.under_causes is None else noise.under_causes)
-    if noise and left and left > noise.limit:
-        reason = f"The noise is {left:.3f}, over its limit of {noise.limit:.3f}."
-        if run.finding("unexplained"):
-            yield Doubt(agreement.NAME, f"{reason} The weights may be damaged, or the KV cache quantised.", "weights")
+    for name, noise in ((name, judgement.noise) for name, judgement in judgements.items() if judgement.noise):
+        if (left := noise.measured if noise.under_causes is None else noise.under_causes) <= noise.limit:
+            continue
+        is_of_images = name == images.CHECK.name
+        reason = f"The noise{' with images' * is_of_images} is {left:.3f}, over its limit of {noise.limit:.3f}."
+        if not run.finding("unexplained"):
+            yield Doubt(name, f"{reason} On {noise.tokens:,} tokens that may be chance.", "more tokens")
+        elif is_of_images:
+            yield Doubt(name, f"{reason} The vision tower may be damaged, or coarsely quantised.", "images")
         else:
-            yield Doubt(agreement.NAME, f"{reason} On {noise.tokens:,} tokens that may be chance.", "more tokens")
+            yield Doubt(name, f"{reason} The weights may be damaged, or the KV cache quantised.", "weights")
     for name, judgement in judgements.items():
         if any(found.id == "unexplained" for found in judgement.findings):
             yield Doubt(name, "Some replies differ from the model's by more than the noise limit.", "weights")
@@ -68,6 +79,7 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
         "audit": Rerun(("audit", rerun.options.get("out") or "RUN.json")),
         "live": rerun if is_live else live,
         "model": with_model,
+        "images": (with_model if is_live else live).but(only=["images"], depth="deep"),
         "more tokens": deeper if is_live else live,
         "prompt": rerun if is_live else rerun.but(prompt_file="PROMPT.txt"),
         # If the weights were compared, or are the checkpoint's, what is left is how the engine itself rounds.

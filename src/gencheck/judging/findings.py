@@ -14,7 +14,7 @@ _TOLD_APART_BY = {
     "rope-scale": "scaling",
     "config-field": "field",
     "chat-template": "part",
-    **dict.fromkeys(("weights", "tool-call", "reasoning"), "kind"),
+    **dict.fromkeys(("weights", "tool-call", "reasoning", "image-ignored", "image-preprocessing"), "kind"),
 }
 _FAULTS_WITH_ANY_MODEL = ("engine-error", "constant-token", "salad")
 _ANOTHER_MODELS_AGREEMENT = 0.7

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from gencheck.checks import errors, length
+from gencheck.checks import errors, images, length
 from gencheck.checks.chat.asking import RAW_TEXT
 from gencheck.checks.table import CHECKS
 from gencheck.records.coverage import JUDGED, Coverage, group_of, reason_of_error
@@ -59,7 +59,7 @@ def _is_optional(exchange: Exchange) -> bool:
 
 def _is_unsupported(exchange: Exchange) -> bool:
     """Some engines answer a prompt that is too long, or a field that they do not know, with a bare 500."""
-    is_refusal = exchange.reply.refused or exchange.check in (length.NAME, FIX)
+    is_refusal = exchange.reply.refused or images.refuses_images(exchange) or exchange.check in (length.NAME, FIX)
     return _is_optional(exchange) and is_refusal and exchange.reply.error_status not in _NOT_ABOUT_THE_REQUEST
 
 

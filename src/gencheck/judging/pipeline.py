@@ -4,10 +4,10 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gencheck.causes.search import Diagnosis, diagnose
-from gencheck.checks import agreement, errors, text
+from gencheck.checks import agreement, end_token, errors, images, sampler, text
 from gencheck.checks.base import Check, Judgement, Skip
 from gencheck.checks.table import CHECKS
 from gencheck.judging import ledger
@@ -61,7 +61,32 @@ def calibrate(
     return diagnose(inputs, criteria.deadline(), listener, earlier, is_last_round=is_last_round)
 
 
-def judge(inputs: JudgeInput, checks: Iterable[Check], listener: Listener, not_asked: Mapping[str, Skip] = {}) -> Tally:
+def with_images_calibrated(inputs: JudgeInput, criteria: Criteria, listener: Listener) -> JudgeInput:
+    """The same for replies to prompts with images, on top of the causes that the others showed."""
+    if not inputs.scorer or not inputs.on_images.scored(inputs.on_images.main_replies):
+        return replace(inputs, images=None)
+    from gencheck.causes.images.search import diagnose_images
+
+    inputs = replace(inputs, images=None)
+    return replace(inputs, images=diagnose_images(inputs, criteria.precision, criteria.deadline(), listener))
+
+
+def judge(inputs: JudgeInput, checks: Sequence[Check], listener: Listener, not_asked: Mapping[str, Skip] = {}) -> Tally:
+    """Replies to prompts with images are judged whichever checks were asked for."""
+    checks = [*checks, *[images.CHECK] * bool(checks and inputs.images and images.CHECK not in checks)]
+    tally = Tally(judgements=_judged(inputs, checks, listener, not_asked))
+    if inputs.images:
+        of_any_reply = [check for check in checks if check in (end_token.CHECK, text.CHECK, sampler.CHECK)]
+        tally += Tally(judgements=_judged(inputs.on_images, of_any_reply, listener, {}))
+    judgements = tally.judgements
+    made = {name for name, judgement in judgements.items() if judgement.outcome == "made"}
+    outcomes = {name: outcome for judgement in judgements.values() for name, outcome in judgement.outcomes.items()}
+    return Tally.of(ledger.entries(inputs.exchanges, inputs.scorer, made, outcomes), judgements)
+
+
+def _judged(
+    inputs: JudgeInput, checks: Iterable[Check], listener: Listener, not_asked: Mapping[str, Skip]
+) -> dict[str, Judgement]:
     judgements = {}
     for check in checks:
         if check.judge:
@@ -74,9 +99,7 @@ def judge(inputs: JudgeInput, checks: Iterable[Check], listener: Listener, not_a
                 judgements[check.name] = check.judge(inputs)
             except Skip as skip:
                 judgements[check.name] = Judgement.of_skip(skip)
-    made = {name for name, judgement in judgements.items() if judgement.outcome == "made"}
-    outcomes = {name: outcome for judgement in judgements.values() for name, outcome in judgement.outcomes.items()}
-    return Tally.of(ledger.entries(inputs.exchanges, inputs.scorer, made, outcomes), judgements)
+    return judgements
 
 
 def tally_of_causes(diagnosis: Diagnosis, weights: Mapping[str, Judgement]) -> Tally:

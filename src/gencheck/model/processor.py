@@ -1,7 +1,9 @@
 """The model's own processor, which turns a rendered chat and its images into token ids and pixel values."""
 
+import hashlib
 import json
 from functools import cached_property, lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from gencheck.model.hub import quieten_libraries
 from gencheck.model.image_files import NEEDS_PILLOW, UnusableImage, has_pillow, open_image
 from gencheck.model.vocabulary import Vocabulary
 from gencheck.records.errors import first_line
-from gencheck.records.image import ProcessorInput
+from gencheck.records.image import ImageChange, ProcessorInput
 
 _KEPT_PIXEL_VALUES, _KEPT_PROMPTS = 12, 256
 
@@ -20,6 +22,8 @@ class Processor:
     def __init__(self, folder: Path, vocabulary: Vocabulary, *, trust_remote_code: bool) -> None:
         self._folder, self._vocabulary, self._trusts = folder, vocabulary, trust_remote_code
         self.inputs = lru_cache(_KEPT_PIXEL_VALUES)(self._inputs)
+        self.digest = lru_cache(_KEPT_PROMPTS)(self._digest)
+        self.image_key = lru_cache(_KEPT_PROMPTS)(_image_key)
         self.ids = lru_cache(_KEPT_PROMPTS)(self._ids)
 
     @cached_property
@@ -28,13 +32,22 @@ class Processor:
         if not has_pillow():
             return NEEDS_PILLOW
         quieten_libraries()
-        from transformers import AutoProcessor
-
         try:
-            processor = AutoProcessor.from_pretrained(self._folder, trust_remote_code=self._trusts)
+            processor = self._class().from_pretrained(self._folder, trust_remote_code=self._trusts)
         except Exception as error:
             return f"transformers cannot load the model's processor ({first_line(error, 120)})"
         return processor if hasattr(processor, "image_processor") else "the model's files have no image processor"
+
+    def _class(self) -> Any:
+        """Without its part for video, which alone needs torchvision."""
+        from transformers import PROCESSOR_MAPPING, AutoConfig, AutoProcessor
+
+        config = AutoConfig.from_pretrained(self._folder, trust_remote_code=self._trusts)
+        own = PROCESSOR_MAPPING.get(type(config), None)
+        *parts, last = own.get_attributes() if hasattr(own, "get_attributes") else [None]
+        if last != "video_processor" or find_spec("torchvision"):
+            return AutoProcessor
+        return type(own.__name__, (own,), {"get_attributes": classmethod(lambda _: parts)})
 
     @property
     def why_unusable(self) -> str | None:
@@ -62,7 +75,26 @@ class Processor:
             raise UnusableImage(f"{problem}; try another image.", "image") from None
         return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
+    def size_of(self, given: ProcessorInput) -> int:
+        """The number of pixel values."""
+        return sum(int(values.numel()) for values in self._pixels(given))
+
+    def _pixels(self, given: ProcessorInput) -> list[Any]:
+        tensors = (values for values in self.inputs(given).values() if hasattr(values, "is_floating_point"))
+        return [values for values in tensors if values.is_floating_point()]
+
+    def _digest(self, given: ProcessorInput) -> tuple[bytes, ...]:
+        return tuple(hashlib.sha256(values.contiguous().numpy()).digest() for values in self._pixels(given))
+
     def _ids(self, given: ProcessorInput) -> tuple[int, ...]:
         ids, vocabulary = self.inputs(given)["input_ids"][0].tolist(), self._vocabulary
         # The processor has AutoTokenizer's split, which may not be that of tokenizer.json. It may also add tokens.
         return tuple(vocabulary.encode(vocabulary.decode(ids)) if max(ids) < vocabulary.size else ids)
+
+
+def _image_key(url: str, change: ImageChange) -> object:
+    """The same for two files that give the same pixels."""
+    from gencheck.model.image_edits import edited
+
+    image = edited(open_image(url), change.edits)
+    return image.size, hashlib.sha256(image.tobytes()).digest(), change.settings, change.rounding

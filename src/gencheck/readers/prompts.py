@@ -143,10 +143,8 @@ def _is_a_body(record: dict[str, Any]) -> bool:
     if isinstance(record.get("input"), list) or "instructions" in record:
         return True
     if "messages" not in record:
-        return (
-            "images" in record
-            or ("model" in record
-            and bool(unknown or record.keys() & {"input", "options", "response_format", "stream"}))
+        return "images" in record or (
+            "model" in record and bool(unknown or record.keys() & {"input", "options", "response_format", "stream"})
         )
     is_text = all(
         turn.keys() <= {"role", "content"} and isinstance(turn["content"], str) for turn in record["messages"]

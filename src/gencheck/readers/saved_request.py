@@ -40,7 +40,7 @@ def _messages(turn: dict[str, Any]) -> list[Message]:
         turn = turn | {"tool_calls": [function]}
     text = content_text(content, "\n") or turn.get("refusal") or ""
     has_images = isinstance(content, list) and any(map(image_url_of, content))
-    known = [part for part in content if not _is_lost(part)] if has_images else text
+    known = [part for part in content or () if not _is_lost(part)] if has_images else text
     return [message_of(turn | {"role": role, "content": known, "images": _bare_images(turn)})]
 
 

@@ -251,6 +251,22 @@ CATALOGUE: dict[str, Entry] = {
         "Start the engine with this model's reasoning parser. If it has that already, report the fault to its "
         "maintainers; --markdown writes the report.",
     ),
+    "image-ignored": Entry(
+        "Images",
+        "The model gets no image, or an earlier one, in place of the one that was sent.",
+        "A gateway or a chat template that keeps only the text; a cache whose key leaves the image out.",
+        "Send the request straight to the engine, with prefix and multimodal caching off. If the image counts then, "
+        "the fault is in what you left out.",
+    ),
+    "image-preprocessing": Entry(
+        "Images",
+        "The engine prepares an image otherwise than the model's processor: its tiling, size, normalisation, "
+        "channel order, alpha or orientation, or the order of several.",
+        "Preprocessing that was rewritten by hand; wrong values in a converted projector; a gateway that re-encodes "
+        "images.",
+        "Compare the engine's image settings with the model's preprocessor_config.json, and send the request past any "
+        "gateway. If neither is the cause, report it to the engine's maintainers; --markdown writes the report.",
+    ),
     "constant-token": Entry(
         "Text",
         "One token or character is repeated without end.",

@@ -27,7 +27,7 @@ REASONS = {
     "tools": "came with tools that the file lacks",
     "refusal": "held a refusal",
     "image": "came with audio, a file, or an image that cannot be replayed",
-    "image-url": "came with an image URL that was not fetched",
+    "image-url": "came with an image URL that was not or could not be fetched",
     "bad-image": "came with an image that is damaged or over the size limit",
     "reasoning-only": "had reasoning but no answer",
     "reasoning-withheld": "had reasoning that cannot be replayed",

@@ -60,7 +60,8 @@ class Message(Record):
     @property
     def texts_and_images(self) -> list[str | Image]:
         texts = self.parts or [self.content] * bool(self.content or not self.images)
-        placed = [*((image.place, image) for image in self.images or ()), *enumerate(texts)]
+        placed: list[tuple[int, str | Image]] = [(image.place, image) for image in self.images or ()]
+        placed += enumerate(texts)
         return [part for _, part in sorted(placed, key=lambda pair: pair[0])]
 
     def as_openai(self, *reasoning_fields: str) -> dict[str, Any]:

@@ -156,7 +156,7 @@ class Reference:
         (replay, model_change), tokens = batch[0], _tokens(batch, pack)
         rounding = Rounding(model_change.rounding) if model_change.rounding else None
         with (
-            self.tower.showing(replay.images, tokens) if replay.images else nullcontext({}) as pixels,
+            self.tower.showing(replay.images, tokens) as pixels,
             self._altered(pack, model_change),
             rounding.applied(self.architecture) if rounding else nullcontext(),
         ):

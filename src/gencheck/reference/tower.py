@@ -1,12 +1,13 @@
 """The vision tower. Its output is kept, so that another prompt or reply with the same images costs only the text."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from gencheck.model.card import ModelCard
 from gencheck.records.events import Listener
@@ -14,19 +15,29 @@ from gencheck.records.image import ProcessorInput
 from gencheck.reference.loading import Loaded, source_weights
 from gencheck.reference.rounding import Rounding
 
-_KEPT_OUTPUTS = 128
+_KEPT_BYTES = 2**29
 _METHOD = "get_image_features"
+
+
+class _Kept(NamedTuple):
+    output: Any
+    size: int
+    """Of its input, in pixel values."""
+    bytes: int
 
 
 class Tower:
     def __init__(self, card: ModelCard, loaded: Loaded) -> None:
         self._card, self._loaded, self._architecture = card, loaded, loaded.architecture
-        self._outputs: dict[object, Any] = {}
+        self._kept: dict[tuple[object, ...], _Kept] = {}
         self.passes = 0
 
     @contextmanager
-    def showing(self, images: ProcessorInput, tokens: list[int]) -> Iterator[dict[str, Any]]:
+    def showing(self, images: ProcessorInput | None, tokens: list[int]) -> Iterator[dict[str, Any]]:
         """Yields the further arguments for a forward pass over these tokens."""
+        if not images:
+            yield {}
+            return
         assert self._card.processor, "the prompt's tokens came from it"
         inputs, placement = dict(self._card.processor.inputs(images)), self._loaded.placement
         ids = inputs.pop("input_ids")[0].tolist()
@@ -38,9 +49,10 @@ class Tower:
                 is_by_token = values.shape[:2] == (1, len(ids)) and "pixel" not in name
                 dtype = placement.dtype if values.is_floating_point() else values.dtype
                 inputs[name] = (values[:, rows] if is_by_token else values).to(placement.device, dtype)
+        keys = tuple(self._card.processor.image_key(url, images.change) for url in images.urls)
         rounding = Rounding(images.change.rounding) if images.change.rounding else None
         with (
-            self._remembering((images.urls, images.change)),
+            self._remembering(keys, self._card.processor.size_of(images)),
             rounding.applied_to(self._modules) if rounding else nullcontext(),
         ):
             yield inputs
@@ -59,24 +71,39 @@ class Tower:
         return list(named.values())
 
     @contextmanager
-    def _remembering(self, key: object) -> Iterator[None]:
+    def _remembering(self, images: tuple[object, ...], size: int) -> Iterator[None]:
         """An outer module's method only calls the inner one's, which is the one that the forward pass uses."""
         owners = [module for module in self._modules if hasattr(module, _METHOD)][-1:]
         for owner in owners:
-            setattr(owner, _METHOD, self._once(key, getattr(owner, _METHOD)))
+            setattr(owner, _METHOD, self._once(images, size, getattr(owner, _METHOD)))
         try:
             yield
         finally:
             for owner in owners:
                 delattr(owner, _METHOD)
 
-    def _once(self, key: object, compute: Callable[..., Any]) -> Callable[..., Any]:
+    def _once(self, images: tuple[object, ...], size: int, compute: Callable[..., Any]) -> Callable[..., Any]:
         def features(*arguments: Any, **keywords: Any) -> Any:
-            if (output := self._outputs.pop(key, None)) is None:
+            if (kept := self._kept.pop(images, None) or self._joined(images, size)) is None:
                 output, self.passes = compute(*arguments, **keywords), self.passes + 1
-                if hasattr(output, "pooler_output") and output.pooler_output is not None:
+                if getattr(output, "pooler_output", None) is not None and output.last_hidden_state is not None:
                     output.last_hidden_state = output.last_hidden_state[:0].clone()  # It is large, and is not read.
-            self._outputs = dict(list(self._outputs.items())[-_KEPT_OUTPUTS:]) | {key: output}
-            return copy(output)
+                kept = _Kept(output, size, sum(leaf.nbytes for leaf in tree_leaves(output) if torch.is_tensor(leaf)))
+            while self._kept and sum(each.bytes for each in self._kept.values()) > _KEPT_BYTES:
+                del self._kept[next(iter(self._kept))]
+            self._kept[images] = kept
+            return copy(kept.output)
 
         return features
+
+    def _joined(self, images: tuple[object, ...], size: int) -> _Kept | None:
+        """From each image's own output, unless the processor treats them otherwise when there are several."""
+        parts = [kept for image in images if (kept := self._kept.get((image,)))]
+        if len(parts) < len(images) or sum(part.size for part in parts) != size:
+            return None
+        output = copy(parts[0].output)
+        if not isinstance(output, Mapping) or set(output) - {"last_hidden_state"} != {"pooler_output"}:
+            return None
+        each = [part.output.pooler_output for part in parts]
+        output.pooler_output = torch.cat(each) if torch.is_tensor(each[0]) else [row for rows in each for row in rows]  # type: ignore[attr-defined]
+        return _Kept(output, size, sum(part.bytes for part in parts))

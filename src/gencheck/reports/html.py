@@ -1,5 +1,6 @@
 """One page with no script and no request. Hover, focus and the switch are CSS."""
 
+import re
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -13,6 +14,7 @@ from gencheck.reports import text as words
 
 MOST_REPLIES, PER_FINDING, MOST_CHARACTERS = 24, 4, 3000
 SHADES = (0.05, 0.5, 2.0)
+_PNG = re.compile(r"data:image/png;base64,[A-Za-z0-9+/=]+")  # A run file may come from anyone.
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def render(run: Run) -> str:
         plots=plots,
         catalogue=CATALOGUE,
         visible=visible,
+        is_png=_PNG.fullmatch,
         replies=[(exchange, [_token(token) for token in exchange.tokens or []]) for exchange in replies],
         has_cause=any(token.margin_under_cause is not None for exchange in replies for token in exchange.tokens or []),
         shades=SHADES,

@@ -137,6 +137,7 @@ def _reproduction(run: Run, found: Reproduction) -> Iterator[str]:
         )
     elif (
         run.engine.snippet
+        and not found.request.images
         and found.request.settings.given().keys() <= {"temperature", "max_tokens"}
         and found.request.settings.greedy
     ):

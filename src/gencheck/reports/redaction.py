@@ -114,5 +114,5 @@ def _redacted_finding(finding: Finding, run: Run, names: Mapping[str, str]) -> F
         )
     if finding.example in public:
         evidence.spot, safe.reproduction = finding.evidence.spot, finding.reproduction
-        evidence.parsing = finding.evidence.parsing
+        evidence.parsing, evidence.images = finding.evidence.parsing, finding.evidence.images
     return safe

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from gencheck.checks import errors, text
+from gencheck.checks import errors, images, text
 from gencheck.checks.base import Check, Skip
 from gencheck.checks.prober import Prober
 from gencheck.checks.table import selected
@@ -14,7 +14,15 @@ from gencheck.engines.registry import model_of
 from gencheck.followup import fixes, reproduction
 from gencheck.followup.steps import follow_up
 from gencheck.judging.loading import ScorerLoader
-from gencheck.judging.pipeline import Criteria, calibrate, conclude, judge, list_findings, tally_of_causes
+from gencheck.judging.pipeline import (
+    Criteria,
+    calibrate,
+    conclude,
+    judge,
+    list_findings,
+    tally_of_causes,
+    with_images_calibrated,
+)
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.judging.verdict import COVERAGE, Doubt
@@ -28,6 +36,7 @@ from gencheck.runner import served_model
 from gencheck.runner.baseline_run import BaselineRun
 from gencheck.runner.model_run import ModelRun
 from gencheck.runner.own_prompts import OwnPrompts
+from gencheck.scorers.judge_input import JudgeInput
 
 _Kind = ModelRun | BaselineRun
 
@@ -113,7 +122,7 @@ def _ask_and_judge(
 
     with prober.until_lost():
         _let_checks_ask(prober, kind, checks, criteria, not_asked)
-    inputs = diagnosis.inputs.with_exchanges(prober.exchanges)
+    inputs = _with_images(diagnosis.inputs, prober, criteria)
     tally = judge(inputs, checks, listener, not_asked) + tally_of_causes(diagnosis, kind.weights_judgements)
 
     with prober.until_lost():
@@ -133,6 +142,17 @@ def _ask_and_judge(
     except KeyboardInterrupt:  # Everything has been judged.
         run.interrupted = f"{CANCELLED}."
     conclude(run, tally, criteria)
+
+
+def _with_images(inputs: JudgeInput, prober: Prober, criteria: Criteria) -> JudgeInput:
+    """With every exchange so far, and further images until each cause has had its chance to be confirmed."""
+    while True:
+        inputs = with_images_calibrated(inputs.with_exchanges(prober.exchanges), criteria, prober.listener)
+        if inputs.images and inputs.images.unconfirmed:
+            with prober.until_lost(), suppress(Skip):
+                images.ask_to_confirm(prober, [name for name, _ in inputs.images.unconfirmed])
+        if len(prober.exchanges) == len(inputs.exchanges):
+            return inputs
 
 
 def _collect(run: Run, prober: Prober, kind: _Kind, checks: Sequence[Check], criteria: Criteria) -> None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from gencheck.checks import own_requests
 from gencheck.checks.prober import NO_SUCH_ROUTE, Probe, Prober
+from gencheck.model.image_files import has_pillow, open_image
 from gencheck.model.prompts import as_chat_if_plain
 from gencheck.readers.apis.table import APIS
 from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import OWN_CASE, Exchange
+from gencheck.records.image import base64_in
 from gencheck.records.request import DEFAULT_MAX_TOKENS, Request
 
 
@@ -28,10 +30,12 @@ class OwnPrompts:
 
     def _probe(self, prober: Prober, name: str, given: Request) -> Probe:
         request = as_chat_if_plain(given, prober.card) if prober.chats and not self.raw else given
-        is_taken = not request.messages or prober.takes_as_a_chat(request)
+        is_taken = bool(not request.messages or request.images or prober.takes_as_a_chat(request))
+        if request.images:
+            _require_usable_images(prober, name, request)
         if not (is_taken or request.is_plain or prober.card):
             raise GencheckError(f"{prober.info.name} takes no tools or reasoning; add --model, to send them rendered.")
-        if prober.card and (request.is_plain or not is_taken):
+        if prober.card and not request.images and (request.is_plain or not is_taken):
             prober.card.prompt_ids(request)  # A chat that the model cannot render is refused here.
         if not (sent := prober.engine.as_it_is(request) if is_taken else None):
             return _translated(prober, name, request)
@@ -39,6 +43,17 @@ class OwnPrompts:
         if request.original and (unknown := request.original.unknown_fields):
             changes.append(f"Its reply cannot be replayed, because of: {', '.join(name[:40] for name in unknown[:8])}.")
         return Probe(name, request.but(wants_details=bool(request.messages)), {"changes": changes} if changes else {})
+
+
+def _require_usable_images(prober: Prober, name: str, request: Request) -> None:
+    info, card = prober.info, prober.card
+    if not info.can("messages", "images"):
+        raise GencheckError(f"{info.name} takes no images here; {info.remedies.get('images', 'leave the image out')}.")
+    held = [url for url in request.images if base64_in(url)]
+    for url in held if card or has_pillow() else ():
+        open_image(url, f"The image of {name}")
+    if card and len(held) == len(request.images):
+        card.prompt_ids(request)  # A model that takes no images is refused here.
 
 
 def _needs_another_form(exchange: Exchange) -> bool:
@@ -56,7 +71,7 @@ def _translated(prober: Prober, name: str, request: Request, error: str | None =
         why = f"as it is, it got {error}" if error else f"{info.name} does not take it in {APIS[original.api].title}"
         changes.append(f"It was sent in the engine's own form, since {why}.")
         changes += [f"Left out: {', '.join(original.unknown_fields[:8])}."] * bool(original.unknown_fields)
-    if not request.is_plain and not prober.takes_as_a_chat(request):
+    if not (request.is_plain or request.images or prober.takes_as_a_chat(request)):
         changes.append("It was rendered with the model's template, and sent as a raw prompt.")
     if request.settings.max_tokens is None:
         request = request.but(max_tokens=DEFAULT_MAX_TOKENS)

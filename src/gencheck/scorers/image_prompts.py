@@ -1,8 +1,9 @@
 """The ways in which engines put other images into a prompt, or other tokens around them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
@@ -55,23 +56,28 @@ class Moved(ImageSwap):
 
 @dataclass(frozen=True)
 class AroundImages(PromptEdit):
-    """Other white space at the edges of the images' tokens. None keeps the model's own."""
+    """Other white space at the edges of the images' tokens: text to add, or a number of characters to take away."""
 
-    before: str | None = None
-    after: str | None = None
+    before: str | int = ""
+    after: str | int = ""
     stage = 2
 
     def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
         vocabulary = card.vocabulary
 
-        def is_space(place: int) -> bool:
-            return 0 <= place < len(ids) and not vocabulary.piece(ids[place]).strip()
+        def spaces(tokens: Iterable[int]) -> int:
+            return len(list(takewhile(lambda token: vocabulary.piece(token).isspace(), tokens)))
+
+        def changed(tokens: list[int], change: str | int, way: int) -> list[int]:
+            """`way` is 1 if the image follows them, and -1 if it comes first."""
+            text = b"".join(map(vocabulary.piece, tokens)).decode()[::way]
+            text = text + change if isinstance(change, str) else text[:-change]
+            return vocabulary.encode_continuation(text[::way]) if change else tokens
 
         for start, end in reversed(_spans(card, exchange, ids)):
-            if self.after is not None:
-                ids = ids[:end] + vocabulary.encode_continuation(self.after) + ids[end + is_space(end) :]
-            if self.before is not None:
-                ids = ids[: start - is_space(start - 1)] + vocabulary.encode_continuation(self.before) + ids[start:]
+            first, last = start - spaces(reversed(ids[:start])), end + spaces(ids[end:])
+            before, after = changed(ids[first:start], self.before, 1), changed(ids[end:last], self.after, -1)
+            ids = ids[:first] + before + ids[start:end] + after + ids[last:]
         return ids
 
 
@@ -89,3 +95,19 @@ def _spans(card: ModelCard, exchange: Exchange, ids: list[int]) -> list[tuple[in
     ]
     edges = [*places[:1], *(edge for gap in gaps for edge in gap), *(place + 1 for place in places[-1:])]
     return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+@dataclass(frozen=True)
+class WithoutMarkers(PromptEdit):
+    """Only the placeholders are left of an image's tokens."""
+
+    are_outer_kept: bool
+    stage = 2
+
+    def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
+        for start, end in reversed(_spans(card, exchange, ids)):
+            own = ids[start:end]
+            placeholder = max(set(own), key=own.count)
+            first, last = ([token] * (self.are_outer_kept and token != placeholder) for token in (own[0], own[-1]))
+            ids = [*ids[:start], *first, *[placeholder] * own.count(placeholder), *last, *ids[end:]]
+        return ids

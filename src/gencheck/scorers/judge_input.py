@@ -63,6 +63,11 @@ class JudgeInput:
         calibration = self.images.calibration if self.images else self._calibration
         return replace(self, is_about_images=True, _calibration=calibration)
 
+    @property
+    def sides(self) -> list["JudgeInput"]:
+        """Each exchange is covered by one of them."""
+        return [self, self.on_images] if self.scorer else [self]
+
     def covers(self, exchange: Exchange) -> bool:
         return not self.scorer or bool(exchange.request.images) == self.is_about_images
 

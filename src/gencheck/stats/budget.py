@@ -13,9 +13,10 @@ ROUNDS_OF_PROBES = 2
 
 SHARES = {
     "cause": 0.003,
+    "images": 0.0005,
     "noise": 0.001,
     "stopping": 0.001,
-    "sampler": 0.001,
+    "sampler": 0.0005,
     "parameters": 0.0005,
     "tools and reasoning": 0.0005,
     "own prompts": 0.0005,

@@ -189,6 +189,17 @@ MOST_WORDS_IN_A_SMALL_DIFFERENCE = 8
 DROPPED_SHARE = 0.6
 """Of the words of a part of a request. Some of them occur in the template's own text too."""
 
+# Images.
+
+IMAGE_NOISE_FLOOR = 0.04
+"""Logits. Two JPEG decoders differ by this."""
+IMAGE_HEADROOM = 1.5
+"""For the simulated resampler and vision tower."""
+WORTH_A_SEARCH_NATS = 1.0
+"""The evidence that one reply is over the limit."""
+IMAGE_NOISE_LEFT = 0.8
+"""For a cause that brings a reply within the limit."""
+
 # Baselines.
 
 LEAST_BASELINE_SHARE, FEWEST_BASELINE_TOKENS = 0.8, 64

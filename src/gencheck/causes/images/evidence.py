@@ -1,0 +1,41 @@
+"""Small copies of an image as it was sent, and as the model seems to have got it."""
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from gencheck.causes.images import counts, normalisation
+from gencheck.causes.search_round import Cause, SearchRound
+from gencheck.model.image_edits import edited
+from gencheck.model.image_files import open_image, url_of
+from gencheck.records.exchange import Exchange
+from gencheck.records.finding import ImageDifference
+from gencheck.scorers.hypothesis import NO_FAULT
+
+_BOX, _MOST_IMAGES = (360, 240), 4
+
+
+def side_by_side(search: SearchRound, exchange: Exchange, cause: Cause) -> ImageDifference | None:
+    """None for a cause that cannot be replayed."""
+    if (change := cause.change) == NO_FAULT:
+        return None
+    seen = change.image_swap.apply(exchange) if change.image_swap else exchange.request
+    shown = [_small(edited(open_image(url), change.images.edits)) for url in seen.images[:_MOST_IMAGES]]
+    declared, used = normalisation.declared_values(search), normalisation.values_under(search, cause)
+    if declared is not None and used is not None:
+        pixels = [(np.asarray(image) / 255 - used[0]) / used[1] * declared[1] + declared[0] for image in shown]
+        shown = [Image.fromarray((255 * each.clip(0, 1)).astype(np.uint8)) for each in pixels]
+    elif change.images.settings:  # Fewer tokens hold less detail.
+        share = counts.image_length(search, exchange, change) / max(1, counts.image_length(search, exchange))
+        shown = [
+            ImageOps.scale(image, min(1, share) ** 0.5).resize(image.size, Image.Resampling.NEAREST) for image in shown
+        ]
+    sent = [
+        _small(ImageOps.exif_transpose(open_image(url)).convert("RGBA"))
+        for url in exchange.request.images[:_MOST_IMAGES]
+    ]
+    return ImageDifference(sent=list(map(url_of, sent)), seen=list(map(url_of, shown)))
+
+
+def _small(image: Image.Image) -> Image.Image:
+    """A new image, so that it takes no metadata of the user's file along."""
+    return Image.fromarray(np.asarray(ImageOps.contain(image, _BOX)))

@@ -1,0 +1,136 @@
+"""The model gets the image that was sent, but prepared otherwise than its own processor does it."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from gencheck.causes.images import counts
+from gencheck.causes.search_round import Cause, SearchRound
+from gencheck.model import image_edits
+from gencheck.model.image_files import open_image
+from gencheck.records.exchange import Exchange
+from gencheck.records.image import ImageChange
+from gencheck.scorers.hypothesis import Hypothesis
+from gencheck.scorers.image_prompts import Reversed
+
+ID = "image-preprocessing"
+_TILING = re.compile("split|patch|tile|scan|thumbnail|crops")
+_NORMALISATION = re.compile("normal|rescale")
+_MOST_DOUBLINGS, _HALVINGS_OF_A_STEP = 12, 7
+_MOST_PIXEL_VALUES = 20_000_000
+_SMALL_MISCOUNT = 0.1  # Of the image's tokens. A tile more or less is more than this.
+_LIMIT_FIX = "If the engine's limit on an image's size or tokens was not set on purpose, remove it."
+
+
+def settings_of(search: SearchRound) -> dict[str, Any]:
+    assert search.card
+    assert search.card.processor
+    return search.card.processor.settings
+
+
+def with_settings(**values: object) -> Hypothesis:
+    return Hypothesis(images=ImageChange(settings=tuple((name, json.dumps(value)) for name, value in values.items())))
+
+
+def _edit(kind: str, name: str, **more: Any) -> Cause:
+    return Cause(
+        ID, f"The model gets the image {name}.", Hypothesis(images=ImageChange((name,))), {"kind": kind}, **more
+    )
+
+
+def edits(kind: str, part: slice = slice(None)) -> Callable[[SearchRound, Exchange], Iterator[Cause]]:
+    return lambda _search, _exchange: (_edit(kind, name) for name in image_edits.NAMES_BY_KIND[kind][part])
+
+
+def of_this_image(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
+    """Those that only its EXIF data, its transparency or a second image allow."""
+    images = list(map(open_image, exchange.request.images))
+    if any(map(image_edits.is_turned_by_exif, images)):
+        fix = "Turn photos upright before you send them, as Pillow's ImageOps.exif_transpose does."
+        yield _edit("orientation", image_edits.EXIF_IGNORED, severity="warning", fix=fix)
+    if any(map(image_edits.is_transparent, images)):
+        on_white, *others = edits("alpha")(search, exchange)
+        summary = "The engine lays a transparent image on white. Others drop the alpha channel; both are usual."
+        yield replace(on_white, summary=summary, severity="info")
+        yield from (replace(cause, fix="Lay transparent images on white before you send them.") for cause in others)
+    if len(images) > 1:
+        summary = "The model gets the images of a request in reverse order."
+        yield Cause(ID, summary, Hypothesis(image_swap=Reversed()), {"kind": "order"})
+
+
+def _kind_of(name: str) -> str:
+    return "normalisation" if _NORMALISATION.search(name) else "tiling" if _TILING.search(name) else "size"
+
+
+def _setting(name: str, value: object, declared: object, change: Hypothesis, **more: Any) -> Cause:
+    summary = (
+        f"The engine prepares images as if {name} were {json.dumps(value)}; the model declares {json.dumps(declared)}."
+    )
+    return Cause(
+        ID, summary, change, {"kind": _kind_of(name), "field": name, "value": value, "declared": declared}, **more
+    )
+
+
+def switches(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
+    for name, value in settings_of(search).items():
+        if isinstance(value, bool) and "rgb" not in name:
+            yield _setting(name, not value, value, with_settings(**{name: not value}))
+
+
+def limits(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
+    """Each limit on the size or on the tiles, at a value that gives the engine's count. An operator may set these."""
+    if not counts.is_miscounted(search, exchange):
+        return
+    settings = settings_of(search)
+    sizes = settings.get("size") if isinstance(settings.get("size"), dict) else {}
+    fields = [("size", key, value) for key, value in (sizes or {}).items()]
+    fields += [(name, "", value) for name, value in settings.items() if name.startswith(("min_", "max_"))]
+    for name, key, declared in fields:
+
+        def change(value: int, name: str = name, key: str = key) -> Hypothesis:
+            return with_settings(**{name: settings[name] | {key: value} if key else value})
+
+        if type(declared) is int and (value := _value_that_fits(search, exchange, declared, change)):
+            field = f"{name}.{key}" if key else name
+            yield _setting(field, value, declared, change(value), severity="warning", blame="settings", fix=_LIMIT_FIX)
+
+
+def _value_that_fits(
+    search: SearchRound, exchange: Exchange, declared: int, change: Callable[[int], Hypothesis]
+) -> int | None:
+    """It doubles or halves the value until the count is passed, and then bisects."""
+    is_more = (counts.surplus(search, exchange) or 0) > 0
+    near, far = declared, None
+    for step in range(_MOST_DOUBLINGS + _HALVINGS_OF_A_STEP):
+        value = (near + far) // 2 if far else near * 2 if is_more else near // 2
+        more = counts.surplus(search, exchange, change(value)) if value else None
+        if more is None or (step >= _MOST_DOUBLINGS and not far):
+            return None
+        if abs(more) <= counts.slack(exchange):
+            return value
+        near, far = (value, far) if (more > 0) == is_more else (near, value)
+        if not far and _pixel_values(search, exchange, change(value)) > _MOST_PIXEL_VALUES:
+            return None
+    return None
+
+
+def _pixel_values(search: SearchRound, exchange: Exchange, change: Hypothesis) -> int:
+    assert search.card
+    assert search.card.processor
+    return search.card.processor.size_of(
+        search.card.processor_input(exchange.request, (search.current + change).images)
+    )
+
+
+def by_count(search: SearchRound, exchange: Exchange) -> Cause:
+    """For a count that no candidate gives."""
+    own, more = counts.image_length(search, exchange), counts.surplus(search, exchange) or 0
+    sizes = " and ".join("{} by {}".format(*open_image(url).size) for url in exchange.request.images)
+    summary = f"The engine makes {own + more:,} tokens of {sizes} pixels, where the model's processor makes {own:,}."
+    if abs(more) < _SMALL_MISCOUNT * own:
+        summary += " So it puts other tokens around the image."
+        return Cause("chat-template", summary, params={"part": "images", "tokens": own + more})
+    is_tiled = any(value is True and _TILING.search(name) for name, value in settings_of(search).items())
+    return Cause(ID, summary, params={"kind": "tiling" if is_tiled else "size", "value": own + more, "declared": own})
