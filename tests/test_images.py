@@ -222,7 +222,7 @@ def test_a_run_without_images_loads_nothing_for_them(server):
     code = (
         "import sys, gencheck; from gencheck.judging.loading import _kept\n"
         "assert gencheck.run(*sys.argv[1:], depth='quick').verdict == 'pass'; (reference,) = _kept.values()\n"
-        "print(reference.tower.passes, [name for name in sys.modules if 'image_edits' in name or 'processing_qwen' in name])"
+        "print(reference.tower.passes, [n for n in sys.modules if 'image_edits' in n or 'processing_qwen' in n])"
     )
     ran = subprocess.run(
         [sys.executable, "-c", code, server, tiny_vision.folder_of(QWEN)], capture_output=True, text=True

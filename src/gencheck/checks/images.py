@@ -110,7 +110,7 @@ def judge(inputs: JudgeInput) -> Judgement:
     ):
         name, summary = diagnosis.unconfirmed[0]
         raise Inconclusive(
-            f"the reply {name} is not the model's, and no second image confirms the likely cause. {summary.rstrip('.')}"
+            f"the reply {name} is not the model's, and its likely cause was not confirmed. {summary.rstrip('.')}"
         )
     return replace(
         judgement,

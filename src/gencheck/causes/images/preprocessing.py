@@ -19,7 +19,7 @@ ID = "image-preprocessing"
 _TILING = re.compile("split|patch|tile|scan|thumbnail|crops")
 _NORMALISATION = re.compile("normal|rescale")
 _MOST_DOUBLINGS, _HALVINGS_OF_A_STEP = 12, 7
-_MOST_PIXEL_VALUES = 20_000_000
+_MOST_PIXEL_VALUES, _OTHER_IMAGES = 20_000_000, 3
 _SMALL_MISCOUNT = 0.1  # Of the image's tokens. A tile more or less is more than this.
 _LIMIT_FIX = "If the engine's limit on an image's size or tokens was not set on purpose, remove it."
 
@@ -100,20 +100,21 @@ def limits(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
 def _value_that_fits(
     search: SearchRound, exchange: Exchange, declared: int, change: Callable[[int], Hypothesis]
 ) -> int | None:
-    """It doubles or halves the value until the count is passed, and then bisects."""
-    is_more = (counts.surplus(search, exchange) or 0) > 0
-    near, far = declared, None
+    """It doubles or halves the value until the count is passed, and then bisects. Other images narrow it down."""
+    others = [other for other in search.exchanges if other is not exchange and counts.is_miscounted(search, other)]
+    is_more, near, far, misses = (counts.surplus(search, exchange) or 0) > 0, declared, None, dict[int, int]()
     for step in range(_MOST_DOUBLINGS + _HALVINGS_OF_A_STEP):
         value = (near + far) // 2 if far else near * 2 if is_more else near // 2
         more = counts.surplus(search, exchange, change(value)) if value else None
         if more is None or (step >= _MOST_DOUBLINGS and not far):
-            return None
+            break
         if abs(more) <= counts.slack(exchange):
-            return value
+            each = [more, *(counts.surplus(search, other, change(value)) or 0 for other in others[:_OTHER_IMAGES])]
+            misses[value], more = sum(map(abs, each)), sum(each)
+        if not more or (not far and _pixel_values(search, exchange, change(value)) > _MOST_PIXEL_VALUES):
+            break
         near, far = (value, far) if (more > 0) == is_more else (near, value)
-        if not far and _pixel_values(search, exchange, change(value)) > _MOST_PIXEL_VALUES:
-            return None
-    return None
+    return min(misses, key=lambda value: misses[value], default=None)
 
 
 def _pixel_values(search: SearchRound, exchange: Exchange, change: Hypothesis) -> int:

@@ -116,6 +116,10 @@ class _Search:
             self._has_searched_in_vain = True
         search = self.round()
         miscounted = [other for other in self.exchanges if counts.is_miscounted(search, other)]
+        if by_a_limit := next(preprocessing.limits(search, exchange), None):  # The engine may only round it otherwise.
+            self.unconfirmed[exchange.id] = by_a_limit.summary
+            self.set_aside |= {other.id for other in miscounted}
+            return True
         return exchange in miscounted and self._name_symptom(preprocessing.by_count(search, exchange), miscounted)
 
     def _best(self, exchange: Exchange, candidates: Sequence[Candidate], best: _Tried | None = None) -> _Tried | None:
