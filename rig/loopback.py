@@ -3,8 +3,9 @@
 import contextlib
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
 from typing import Any
 
 import httpx2
@@ -23,20 +24,24 @@ def handled_by(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
 
 
 def proxy(
-    url: str, change: Callable[[Body], object] = lambda _: None, *, hides_the_engine: bool = False
+    url: str | Mapping[str, str], change: Callable[[Body], object] = lambda _: None, *, hides_the_engine: bool = False
 ) -> contextlib.AbstractContextManager[str]:
-    """`change` alters each request's body in place."""
+    """`change` alters each request's body in place. Several URLs, by the names of their replicas, answer in turn."""
+    replicas = cycle([("", url)] if isinstance(url, str) else url.items())
 
     class Proxy(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
+            replica, upstream = next(replicas)
             if body := json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null"):
                 change(body)
             if hides_the_engine and self.path not in ("/v1/completions", "/v1/chat/completions"):
                 status, content = (200, b'{"data": [{"id": "model"}]}') if self.path == "/v1/models" else (404, b"{}")
             else:
-                answer = httpx2.request(self.command, url + self.path, json=body, timeout=600, trust_env=False)
+                answer = httpx2.request(self.command, upstream + self.path, json=body, timeout=600, trust_env=False)
                 status, content = answer.status_code, answer.content
             self.send_response(status)
+            if replica:
+                self.send_header("X-Served-By", replica)
             self.end_headers()
             self.wfile.write(content)
 

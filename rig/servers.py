@@ -52,8 +52,10 @@ def _answers(url: str) -> bool:
         return False
 
 
-def llama_server(model: Path, *flags: str, build: int | str | None = None) -> contextlib.AbstractContextManager[str]:
-    port = free_port()
+def llama_server(
+    model: Path, *flags: str, build: int | str | None = None, port: int = 0
+) -> contextlib.AbstractContextManager[str]:
+    port = port or free_port()
     program = llama_cpp_program("llama-server", build)
     return serving([program, "-m", model, "--host", "127.0.0.1", "--port", port, "-t", THREADS, *flags], port)
 

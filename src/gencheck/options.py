@@ -65,6 +65,10 @@ class Options:
     prompt_field: str | None = None
     """Where a saved record holds them: a name, or a path with dots."""
 
+    ray: str | None = None
+    """`local`, or the address of the cluster that an audit is spread over."""
+    ray_workers: int | None = None
+
     strict: bool = False
     time_budget: float | None = None
     shrink: bool = False
@@ -85,6 +89,8 @@ class Options:
         inputs = [Path(name).resolve() for name in (self.baseline, self.model, self.weights) if name]
         if self.launch_log and Path(self.launch_log).resolve() in inputs:
             raise GencheckError(f"{self.launch_log} is also an input, and would be lost; log to another file.")
+        if (self.ray or self.ray_workers) and not (self.ray and (self.model or self.weights)):
+            raise GencheckError("Ray spreads only the replay; give both --ray and --model.")
         if self.weights and self.reference:
             raise GencheckError("--weights needs a reference on this machine; leave --reference out.")
 

@@ -34,7 +34,7 @@ def test_records_with_settings(write):
         ("[1]", "one JSON object"),
         ('{"messages": [{"role": "user", "content": "a"}], "tools": [1]}', "tool"),
         ('{"messages": [], "metadata": ' + "[" * 70 + "]" * 70 + "}", "limit is 64 levels"),
-        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "cannot send images"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "an image with no URL"),
     ],
 )
 def test_a_bad_line_is_named(write, line, complaint):

@@ -3,46 +3,36 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 
-from gencheck.auditing import batches
+from gencheck.auditing import batches, on_ray
+from gencheck.auditing.batch_judge import Batch, BatchJudge, Judged, checks_for
 from gencheck.auditing.earlier_runs import audit_run, tally_of_earlier_run
-from gencheck.auditing.infer_settings import infer_settings
 from gencheck.auditing.saved import SavedReplies
 from gencheck.causes.search import Diagnosis
-from gencheck.checks import own_requests
-from gencheck.checks.base import Check
-from gencheck.checks.table import CHECKS
 from gencheck.followup.steps import follow_up
 from gencheck.judging.findings import fault_key
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import (
     Criteria,
-    calibrate,
     conclude,
     judge,
     list_findings,
     tally_of_causes,
-    with_images_calibrated,
 )
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.options import Options
 from gencheck.readers.base import Fields
-from gencheck.readers.image_urls import with_images_fetched
 from gencheck.readers.sources import read_saved
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import Request
 from gencheck.records.run import Run
-from gencheck.stats.budget import Budget
 
 KEPT_REPLIES, KEPT_FOR_A_FINDING = 1000, 200
-_CHECKS = [check for check in CHECKS if check.name in ("agreement", "stopping", "text", "sampler")]
-
-
-def _checks_for(batch: list[Exchange]) -> list[Check]:
-    return [*_CHECKS, own_requests.CHECK] if any(map(own_requests.applies_to, batch)) else _CHECKS
 
 
 def audit_files(paths: Sequence[str], given: Request, options: Options, listener: Listener, rerun: Rerun) -> Run:
@@ -58,66 +48,69 @@ def audit_files(paths: Sequence[str], given: Request, options: Options, listener
         earlier_runs = (saved.run for _, saved in files if saved.run)
         return sum((tally_of_earlier_run(earlier) for earlier in earlier_runs), Tally(replies.unreadable))
 
-    return _Audit(run, options, listener, rerun).of(replies, what_else_the_files_hold)
+    return Audit(run, options, listener, rerun).of(replies, what_else_the_files_hold)
 
 
 def audit_exchanges(exchanges: Iterable[Exchange], options: Options, listener: Listener) -> Run:
-    return _Audit(options.new_run("audit"), options, listener, None).of(exchanges, Tally)
+    return Audit(options.new_run("audit"), options, listener, None).of(exchanges, Tally)
 
 
-class _Audit:
-    def __init__(self, run: Run, options: Options, listener: Listener, rerun: Rerun | None) -> None:
-        self.run, self.listener, self.raw = run, listener, options.raw
-        self.loader = ScorerLoader(options.for_scorer(), listener)
+class Audit:
+    def __init__(
+        self, run: Run, options: Options, listener: Listener, rerun: Rerun | None, loader: ScorerLoader | None = None
+    ) -> None:
+        self.run, self.options, self.listener = run, options, listener
+        self.loader = loader or ScorerLoader(options.for_scorer(), listener)
         self.criteria: Criteria = options.for_judging(rerun)
-        self.tally, self._fetches_images = Tally(), options.fetch_images
+        self.tally = Tally()
         self._examples: Counter[object] = Counter()
 
     def of(self, exchanges: Iterable[Exchange], once_read: Callable[[], Tally]) -> Run:
         started, run = time.monotonic(), self.run
+        if self.options.ray:
+            on_ray.require_ray()
         self.loader.start(run.engine)
-        if self._fetches_images and self.loader.card:
-            exchanges = (e.model_copy(update={"request": with_images_fetched(e.request)}) for e in exchanges)
         diagnosis = self._replay(exchanges) if self.loader.card else self._read_text(exchanges)
         tally = self.tally + tally_of_causes(diagnosis, self.loader.weights_judgements) + once_read()
-        inputs = diagnosis.inputs.with_exchanges(run.exchanges)
-        run.reference = inputs.scorer.description if inputs.scorer else None
+        self.inputs = diagnosis.inputs.with_exchanges(run.exchanges)
+        run.reference = self.inputs.scorer.description if self.inputs.scorer else None
         list_findings(run, tally)
-        follow_up(run.findings, inputs, self.criteria.deadline(), self.listener)
+        follow_up(run.findings, self.inputs, self.criteria.deadline(), self.listener)
         run.seconds = {"total": round(time.monotonic() - started, 1)}
         return conclude(run, tally, self.criteria)
 
     def _read_text(self, exchanges: Iterable[Exchange]) -> Diagnosis:
         inputs = self.loader.inputs((), self.run.engine)
         for batch in batches.in_their_order(exchanges):
-            self._add(batch, judge(inputs.with_exchanges(batch), _checks_for(batch), Listener()))
+            self._add(batch, judge(inputs.with_exchanges(batch), checks_for(batch), Listener()))
         return Diagnosis(inputs)
 
     def _replay(self, exchanges: Iterable[Exchange]) -> Diagnosis:
-        """The first batch calibrates, and every batch is judged by that calibration."""
-        diagnosis, places = None, dict[str, int]()
+        """The first batch calibrates, and every batch is judged by that calibration, here or by a Ray worker."""
+        here, places = BatchJudge(self.options, self.run.engine, self.loader, self.listener), dict[str, int]()
 
         def noting_places() -> Iterable[Exchange]:
             for exchange in exchanges:
                 places.setdefault(exchange.id, len(places))
                 yield exchange
 
-        with batches.shuffled(noting_places()) as (count, shuffled):
-            for batch in shuffled:
-                inputs = self.loader.inputs(batch, self.run.engine)
-                inputs.reference.forget()
-                infer_settings(batch, inputs.reference, raw=self.raw)
-                diagnosis = diagnosis or calibrate(inputs, self.criteria, self.listener)
-                inputs = replace(diagnosis.inputs, exchanges=tuple(batch), budget=Budget(count))
-                in_order = inputs.with_exchanges(sorted(batch, key=lambda exchange: places[exchange.id]))
-                inputs = replace(inputs, images=with_images_calibrated(in_order, self.criteria, self.listener).images)
-                diagnosis = replace(
-                    diagnosis, inputs=replace(diagnosis.inputs, images=diagnosis.inputs.images or inputs.images)
-                )
-                self._add(batch, judge(inputs, _checks_for(batch), self.listener))
+        with batches.shuffled(noting_places()) as (count, shuffled), ExitStack() as stack:
+            if self.options.ray and count > 1:
+                stack.enter_context(on_ray.connected(self.options.ray))
+            elif self.options.ray:
+                self.listener.note(f"Up to {batches.REPLAYED_AT_ONCE} replies are one batch, so Ray is not needed.")
+            numbered = (Batch(each, [places[e.id] for e in each], count) for each in shuffled)
+            diagnosis, first = here.calibrate_on(next(numbered))
+            calibration, images = diagnosis.inputs.calibration, None
+            others: Iterable[Judged] = (here.judge(batch, calibration) for batch in numbered)
+            if self.options.ray and count > 1:
+                others = on_ray.judged(numbered, self.options, self.run.engine, calibration, self.listener)
+            for done, judged in enumerate(chain([first], others), 1):
+                self._add(judged.exchanges, judged.tally)
+                images = images or judged.images
+                self.listener.stage(f"Judged batch {done:,} of {count:,}")
         self.run.exchanges.sort(key=lambda exchange: places[exchange.id])
-        assert diagnosis, "files without a reply are refused as they are read"
-        return diagnosis
+        return replace(diagnosis, inputs=replace(diagnosis.inputs, images=images))
 
     def _add(self, batch: list[Exchange], tally: Tally) -> None:
         """Beyond the first replies, the run keeps only examples of what was found."""

@@ -9,7 +9,7 @@ import threading
 
 import click
 
-from gencheck.cli import device, inspecting, judging, serving, sweeping
+from gencheck.cli import device, inspecting, judging, serving, sweeping, watching
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.secrets import learn_keys, without_keys
 
@@ -29,8 +29,9 @@ def cli() -> None:
     """
 
 
-for command in (*judging.COMMANDS, *sweeping.COMMANDS, *inspecting.COMMANDS, *serving.COMMANDS, *device.COMMANDS):
-    cli.add_command(command)
+for module in (judging, watching, sweeping, inspecting, serving, device):
+    for command in module.COMMANDS:
+        cli.add_command(command)
 
 
 def exit_status_of(arguments: list[str]) -> int:

@@ -55,8 +55,11 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
 @shared.judging
 @click.option("--prompt", metavar="TEXT", help="The prompt, where a file lacks it.")
 @click.option("--prompt-file", metavar="FILE", help="The same, from a file.")
-@click.option("--reply-field", metavar="NAME", help="The field that holds the reply, such as output or result.0.text.")
-@click.option("--prompt-field", metavar="NAME", help="The field that holds the prompt.")
+@shared.fields
+@click.option("--ray", metavar="local|ADDRESS", help="Spread the replay over a Ray cluster, or over this machine.")
+@click.option(
+    "--ray-workers", type=click.IntRange(1), metavar="N", help="By default one for each GPU, or for four cores."
+)
 @shared.images
 @shared.raw
 @shared.sampling

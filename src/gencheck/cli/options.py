@@ -49,9 +49,16 @@ seed = click.option("--seed", type=int, default=0, help="Varies the built-in pro
 baseline = click.option("--baseline", metavar="FILE", help="Judge against a recorded baseline, with no weights.")
 trust = click.option("--trust-remote-code", is_flag=True, help="Run code that the model's files hold.")
 raw = click.option("--raw", is_flag=True, help="Take prompts as they are, even for a chat model.")
+fetch_images = click.option("--fetch-images", is_flag=True, help="Fetch the images that requests name by their URLs.")
 images = together(
     click.option("--image", multiple=True, metavar="FILE", help="An image that goes with your own prompts."),
-    click.option("--fetch-images", is_flag=True, help="Fetch the images that requests name by their URLs."),
+    fetch_images,
+)
+fields = together(
+    click.option(
+        "--reply-field", metavar="NAME", help="The field that holds the reply, such as output or result.0.text."
+    ),
+    click.option("--prompt-field", metavar="NAME", help="The field that holds the prompt."),
 )
 
 loading = together(

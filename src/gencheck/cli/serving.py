@@ -86,8 +86,9 @@ def serve(
 ) -> None:
     """Serve the reference over OpenAI's completion and chat routes."""
     planted, reference = parse_faults(faults), _reference(model or name, options)
-    from gencheck.server.app import listen, server_for
+    from gencheck.server.app import server_for
     from gencheck.server.generator import Generator
+    from gencheck.server.listening import listen
 
     server = server_for(Generator(reference, planted), served_name or reference.card.name)
     with listen(host, port) as listener:

@@ -36,6 +36,8 @@ _STEPS: dict[str, tuple[str, Remedy]] = {
     "unknown-fields": ("Leave out the fields that the note on that request names.", "again"),
     "unknown-ids": ("Check that --model is the model that wrote them.", "again"),
     "image-url": ("Add --fetch-images if you trust those URLs.", "again"),
+    "behind": ("Give the watch more cores, or see why its judging stopped.", "again"),
+    "replay-failed": ("Check the reference.", "again"),
     "collected": ("", "audit"),
 }
 

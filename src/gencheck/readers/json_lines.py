@@ -57,7 +57,7 @@ def _read(lines: Iterable[str]) -> Iterator[Value | BadLine]:
                     yield BadLine(number, json_problem(error))
 
 
-def _record(line: str) -> Any:
+def record_on(line: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         value = DECODER.decode(line.removesuffix(","))
         if value and isinstance(value[0] if isinstance(value, list) else value, dict):
@@ -69,11 +69,11 @@ def _recognises(head: str) -> bool:
     lines = [text for line in head.split("\n") if (text := line.strip(_MARGIN))][:_SAMPLED_LINES]
     if len(lines) < 2 or any(line.startswith("```") or COMMAND.match(line) for line in lines):
         return False
-    if _record(lines[0]):
+    if record_on(lines[0]):
         return True
     if lines[0].startswith(("{", "[")) and any(line.endswith(("[", "{", "}]", "}]}")) for line in lines):
         return False
-    return 2 * sum(holds_reply(_record(line)) for line in lines) >= len(lines)
+    return 2 * sum(holds_reply(record_on(line)) for line in lines) >= len(lines)
 
 
 JSON_LINES = Reader("JSONL", _recognises, _read, suffixes=(".jsonl", ".ndjson"))

@@ -69,6 +69,10 @@ def read_saved(path: str, chosen: Fields = BY_THEIR_NAMES) -> Saved:
     return _read(content, name, suffix, chosen, PRINTOUT_READERS + TERMINAL_READERS)
 
 
+def read_lines(lines: Iterator[str], name: str, chosen: Fields) -> Saved:
+    return _read(lines, name, "", chosen, PRINTOUT_READERS + TERMINAL_READERS)
+
+
 def read_printed(text: str, name: str) -> Saved:
     """What a script wrote to its standard output."""
     return _read(io.StringIO(text, newline=""), name, "", BY_THEIR_NAMES, PRINTOUT_READERS)
@@ -144,9 +148,11 @@ def _items(reader: Reader, lines: Iterable[str], name: str, chosen: Fields) -> I
     except Unreadable as problem:
         raise _refusal(name, str(problem), reader) from None
     except Ambiguous as names:
-        raise ReplyUnclear(
-            f"In {name}, the reply could be {' or '.join(names.args)}; name its field with --reply-field."
-        ) from None
+        raise unclear_reply(name, names) from None
+
+
+def unclear_reply(name: str, names: Ambiguous) -> ReplyUnclear:
+    return ReplyUnclear(f"In {name}, the reply could be {' or '.join(names.args)}; name its field with --reply-field.")
 
 
 def _up_to_first_exchange(items: Iterator[Item], name: str, reader: Reader) -> list[Item]:

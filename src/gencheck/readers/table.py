@@ -60,6 +60,14 @@ def _header(lines: list[str]) -> _Header | None:
     return max(rows, key=lambda row: (len(row.parts), -row.line, len(row.names)), default=None)
 
 
+def is_a_header(line: str) -> bool:
+    """Beyond doubt: it names a prompt and a reply, and has only names."""
+    header = _header([line])
+    if not header or not all(map(_COLUMN_NAME.fullmatch, header.names)):
+        return False
+    return bool(header.parts & PROMPT_PARTS and header.parts & REPLY_PARTS)
+
+
 def _rows(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str] | Unreadable]]:
     """With the line on which each starts. The lines that a stray quote swallowed are read once more."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
@@ -140,7 +148,11 @@ def _value(part: str | None, cell: str) -> Any:
 
 def _read(lines: Iterable[str]) -> Iterator[Value | BadLine]:
     rest = iter(lines)
-    top = list(islice(rest, HEADER_WITHIN_LINES))
+    top: list[str] = []
+    for line in islice(rest, HEADER_WITHIN_LINES):
+        top.append(line)
+        if is_a_header(line):  # A growing file may not have more yet.
+            break
     if not (header := _header(top)):
         raise Unreadable("it has no header row")
     columns = [(name, part_named(name)) for name in header.names]

@@ -53,6 +53,6 @@ def lines_in(file: Bytes) -> Iterator[str]:
             *lines, last = io.StringIO("".join(begun).replace("\r\n", "\n"), newline="")
             yield from lines
             begun = [last]
-            if len(last) > MAX_RECORD_CHARS:
+            if last.endswith("\n") or len(last) > MAX_RECORD_CHARS:
                 yield begun.pop()
     yield from filter(None, io.StringIO("".join(begun), newline=""))

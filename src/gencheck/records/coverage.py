@@ -42,11 +42,16 @@ REASONS = {
     "collected": "only collected",
     "did-not-start": "did not start",
     "inconclusive": "started but could not be judged",
+    "behind": "came while judging was behind or had stopped",
+    "replay-failed": "could not be replayed, since the reference failed",
+    "abandoned": "were left by their client before their end",
+    "not-sampled": "had only the text checks, since a sample is replayed",
+    "other-model": "had only the text checks, being another model's",
     "unsupported": "used a setting or prompt length that the engine does not support",
     "skipped": "belonged to a skipped check",
 }
-# The table of checks accounts for these, so they count neither for nor against a pass.
-EXCUSED = ("unsupported", "skipped")
+# These were not meant to be judged, or the table of checks accounts for them. They count neither way.
+EXCUSED = ("unsupported", "skipped", "abandoned", "not-sampled", "other-model")
 
 
 class Count(Record):

@@ -110,6 +110,22 @@ class Trial(Record):
         return " ".join(filter(None, self.values.values())) or "the defaults"
 
 
+class Alarm(Record):
+    """Of `watch`."""
+
+    signal: str
+    """What was too high: `replay`, `text` or `errors`."""
+    since: str
+    first_reply: int
+    slice: dict[str, str] = Field(default_factory=dict)
+    """The part of the traffic that is wrong, such as one replica. Empty for all of it."""
+    replies: int
+    suspect: int
+    """Of the slice's replies since then: how many were scored, and how many looked wrong."""
+    false_alarms_per_million: float | None = None
+    """None if it is from the audit at the end of the input."""
+
+
 class Run(Record):
     format: int = 1
     command: str = "run"
@@ -148,6 +164,7 @@ class Run(Record):
     """With `against`: the ids of the errors and warnings, by the engines that show them."""
     trials: list[Trial] = Field(default_factory=list)
     culprit: list[str] | None = None
+    alarm: Alarm | None = None
     read_as: list[str] = Field(default_factory=list)
     """For each file of an audit: its format, and the fields that were taken as the reply and the prompt."""
     unreadable: list[str] = Field(default_factory=list)

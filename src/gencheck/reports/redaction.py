@@ -13,7 +13,7 @@ from gencheck.records.run import CaseResult, Run
 _SAFE_IN_A_RUN = (
     *("format", "command", "verdict", "coverage", "not_checked", "checks", "engine", "launch", "model", "baseline"),
     *("weights", "precision", "reference", "depth", "seed", "strict", "noise", "sampling", "culprit", "replies"),
-    *("started", "seconds", "versions", "sides", "model_was_found", "read_as"),
+    *("started", "seconds", "versions", "sides", "model_was_found", "read_as", "alarm"),
 )
 _SAFE_IN_A_REPLY = ("prompt_tokens", "completion_tokens", "seconds", "refused", "retried", "tool_calls")
 _SAFE_IN_EVIDENCE = ("measures", "seen", "out_of", "fit", "by_layer")
@@ -27,7 +27,7 @@ _SHORTEST_QUOTE = 12
 def redacted(run: Run) -> Run:
     private = _private_ids(run)
     names = {old: old if _is_numbered(old) else f"reply-{place}" for place, old in enumerate(private, 1)}
-    has_own_text = bool(private) or run.command == "audit"
+    has_own_text = bool(private) or run.command in ("audit", "watch")
     safe = _only(run, _SAFE_IN_A_RUN)
     # An error may quote the request that caused it.
     safe.interrupted = run.interrupted and (run.interrupted if run.was_cancelled else f"The error is {REDACTED}.")

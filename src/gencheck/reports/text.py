@@ -7,7 +7,7 @@ from gencheck.records.coverage import Count
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
-from gencheck.records.run import CaseResult, Run, SettingReading, Trial
+from gencheck.records.run import Alarm, CaseResult, Run, SettingReading, Trial
 
 # Controls, surrogates, line separators, direction marks, and what XML forbids.
 _UNSAFE = re.compile(
@@ -130,9 +130,18 @@ def headline(run: Run) -> str:
 
 
 def coverage_line(run: Run) -> str:
-    what = {"audit": "replies", "lint": "checks", "matrix": "runs", "bisect": "runs"}.get(run.command, "requests")
+    units = {"audit": "replies", "watch": "replies", "lint": "checks", "matrix": "runs", "bisect": "runs"}
     retried = f"; {run.coverage.retried:,} needed a retry" if run.coverage.retried else ""
-    return f"Judged {run.coverage.in_words(what)}{retried}."
+    line = f"Judged {run.coverage.in_words(units.get(run.command, 'requests'))}{retried}."
+    return f"{_alarm_line(run.alarm)} {line}" if run.alarm else line
+
+
+def _alarm_line(alarm: Alarm) -> str:
+    where = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in alarm.slice.items()) or "all traffic"
+    return (
+        f"Alarm on {one_line(where)}, since {alarm.since} (reply {alarm.first_reply:,}): "
+        f"{alarm.suspect:,} of {alarm.replies:,} replies looked wrong."
+    )
 
 
 def noise_line(run: Run) -> str:

@@ -1,7 +1,6 @@
 """The built-in engine's HTTP routes."""
 
 import json
-import socket
 import threading
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from starlette.routing import Route
 from gencheck.records.errors import GencheckError
 from gencheck.records.files import describe_invalid
 from gencheck.server.generator import Generator
+from gencheck.server.listening import listen
 from gencheck.server.protocol import Completion
 
 MAX_BODY_BYTES = 8 * 2**20
@@ -71,13 +71,6 @@ def create_app(generator: Generator, name: str) -> Starlette:
 
     posts = [Route(path, complete, methods=["POST"]) for path in ("/v1/completions", "/v1/chat/completions")]
     return Starlette(routes=[Route("/v1/models", models), Route("/health", health), *posts])
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise GencheckError(f"Cannot listen on {host}:{port} ({error.strerror}); choose another --port.") from None
 
 
 def server_for(generator: Generator, name: str) -> uvicorn.Server:

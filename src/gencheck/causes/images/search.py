@@ -111,7 +111,9 @@ class _Search:
         ):
             return True
         if not self._has_searched_in_vain:
-            if (best := self._best(exchange, (FRAMING, *SLOW), best)) and self._confirm(exchange, best):
+            if (best := self._best(exchange, (FRAMING,) * (self._framing == NO_FAULT) + SLOW, best)) and self._confirm(
+                exchange, best
+            ):
                 return True
             self._has_searched_in_vain = True
         search = self.round()

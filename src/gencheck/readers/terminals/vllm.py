@@ -23,6 +23,7 @@ _SIGN = re.compile(
     re.M,
 )
 _LOGGED = re.compile(r"""Generated response (?P<id>[\w-]+)(?P<how> \([\w ]+\))?: output: (?P<text>['"].*)""")
+_MOST_OPEN_STREAMS = 4096
 _RULE = re.compile(r"[-=]{20,}\s*$|Generated Outputs:|```")
 
 
@@ -72,12 +73,16 @@ def _read(lines: Iterable[str]) -> Iterator[Item]:
 
 def _read_log(lines: Iterable[str]) -> Iterator[Exchange]:
     """With --enable-log-outputs. A stream is logged piece by piece, and then whole."""
-    replies: dict[str, Reply] = {}
+    begun: dict[str, Exchange] = {}
     for logged in filter(None, map(_LOGGED.search, lines)):
-        before = replies.get(logged["id"], Reply()).text if logged["how"] == " (streaming delta)" else ""
+        is_a_piece, earlier = logged["how"] == " (streaming delta)", begun.pop(logged["id"], None)
+        text = (earlier.reply.text if earlier and is_a_piece else "") + _quoted(logged["text"])
         ending = re.search(r"finish_reason: (stop|length)\s*$", logged["text"])
-        replies[logged["id"]] = Reply(text=before + _quoted(logged["text"]), finish_reason=ending and ending[1])
-    return (Exchange(id=name, request=Request(), reply=reply) for name, reply in replies.items())
+        reply = Reply(text=text, finish_reason=ending and ending[1])
+        begun[logged["id"]] = Exchange(id=logged["id"], request=Request(), reply=reply)
+        if not is_a_piece or len(begun) > _MOST_OPEN_STREAMS:
+            yield begun.pop(next(iter(begun)) if is_a_piece else logged["id"])
+    yield from begun.values()
 
 
 VLLM_LOG = Reader("vLLM log", lambda head: bool(_LOGGED.search(head)), _read_log, takes=Fields("output"))
