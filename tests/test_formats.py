@@ -30,6 +30,15 @@ def test_nothing_is_lost(name, load):
     assert_holds(load(FORMATS / name).model_dump(mode="json"), json.loads((FORMATS / name).read_text()))
 
 
+def test_a_run_with_images_gets_them_back():
+    saved, run = json.loads((FORMATS / "run-3.json").read_text()), load_run(FORMATS / "run-3.json")
+    text = json.dumps({name: value for name, value in saved.items() if name != "images"})
+    for image in saved["images"]:
+        text = text.replace(image["id"], image["base64"])
+    assert_holds(run.model_dump(mode="json"), json.loads(text))
+    assert run.exchanges[0].request.images[0].startswith("data:image/png;base64,iVBOR")
+
+
 @pytest.mark.parametrize("report", [html, markdown, junit])
 def test_an_old_run_is_still_rendered(report):
     assert "RoPE base 10,000" in report.render(load_run(FORMATS / "run-1.json"))

@@ -171,6 +171,13 @@ def test_a_cause_found_on_your_own_image_is_confirmed_on_probes(server, photo, t
     assert not any(url.partition(",")[2] in path.read_text() for url in private for path in outputs.values())
 
 
+def test_a_sampled_reply_to_your_own_image_does_not_pass_on_its_own(server, photo):
+    with proxy(server, image_faults.swap_channels) as url:
+        assert errors(check(url, only=None, image=photo, prompt="What?", max_tokens=8)) == [
+            ("image-preprocessing", "channel order")
+        ]
+
+
 def log_of(run, path, names):
     kept = [exchange for exchange in run.exchanges if exchange.probe in names and exchange.notes["round"] == 0]
     lines = [{"request": e.reply.call.body, "response": {"choices": [_choice(e.reply)]}} for e in kept]

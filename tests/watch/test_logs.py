@@ -157,3 +157,28 @@ def test_a_growing_log_is_judged_as_it_is_written(tmp_path):
         assert watch.metric("gencheck_alarm_active", signal="text") == 1
         assert watch.metric("gencheck_flagged_replies_total", finding="constant-token") == 12
         assert watch.stop() == 1
+
+
+def test_a_short_burst_is_no_alarm_and_no_pass(piped, tiny, tiny_reference):
+    burst = generated(tiny_reference, 6, "rope-scale=2", temperature=0, start=100)
+    records = [*burst, *generated(tiny_reference, 70, temperature=0)]
+    status, said, alarms = piped(lines(records), "--model", tiny, "--raw", "--precision", "fp16")
+    assert (status, alarms, "too few for an alarm" in said) == (3, [], True)
+
+
+@pytest.mark.slow
+def test_a_short_watch_that_is_stopped_still_judges_its_replies(tiny, tiny_reference, tmp_path):
+    (log := tmp_path / "log.jsonl").write_text(lines(generated(tiny_reference, 4, "rope-scale=2", temperature=0)))
+    with watching(tmp_path / "watch", log, "--model", tiny, "--raw", "--precision", "fp16") as watch:
+        watch.wait_until_judged(4)
+        assert watch.stop() == 1
+
+
+def test_a_table_may_go_on_with_its_columns_in_another_order(piped):
+    assert piped("prompt,response\nHi,Hello.\nresponse,prompt\n" + "!" * 200 + ",Hi\n")[0] == 1
+
+
+def test_ollamas_requests_to_load_a_model_are_no_replies(piped):
+    load = {"model": "m", "response": "", "done": True, "done_reason": "load"}
+    status, said, _ = piped(lines([load] * 20 + [SOUND]))
+    assert (status, "Judged 1 of 1" in said) == (0, True)

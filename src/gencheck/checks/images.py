@@ -15,6 +15,7 @@ from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.remote import RemoteScorer
 from gencheck.stats.mismatch import MOST_LOGPROBS
+from gencheck.stats.thresholds import FEWEST_TOKENS
 
 _TOKENS_WITH_LOGPROBS, _TOKENS = 24, 80
 _ROUND = "round"
@@ -89,6 +90,10 @@ def ask_to_confirm(prober: Prober, ids: Sequence[str]) -> None:
         ask(prober)
     else:
         prober.send(NAME, [p for p in _probes(prober, 1) if p.name in kinds and (p.name, 1) not in sent])
+
+
+def has_enough_tokens(inputs: JudgeInput) -> bool:
+    return len(inputs.on_images.choices(inputs.on_images.measured)) >= FEWEST_TOKENS
 
 
 def judge(inputs: JudgeInput) -> Judgement:

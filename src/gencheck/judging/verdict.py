@@ -35,6 +35,7 @@ _STEPS: dict[str, tuple[str, Remedy]] = {
     "tool-call": ("Send it at temperature 0, so that its raw text can be asked for.", "again"),
     "unknown-fields": ("Leave out the fields that the note on that request names.", "again"),
     "unknown-ids": ("Check that --model is the model that wrote them.", "again"),
+    "no-pillow": ("Run pip install 'gencheck[images]'.", "again"),
     "image-url": ("Add --fetch-images if you trust those URLs.", "again"),
     "behind": ("Give the watch more cores, or see why its judging stopped.", "again"),
     "replay-failed": ("Check the reference.", "again"),

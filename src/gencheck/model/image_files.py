@@ -38,7 +38,7 @@ def open_image(url: str, name: str = "An image") -> "Image":
     if len(content) * 3 // 4 > MAX_IMAGE_BYTES + 2:
         raise UnusableImage(f"{name} {_TOO_MANY_BYTES}.")
     if not has_pillow():
-        raise UnusableImage(f"{name} cannot be read, since {NEEDS_PILLOW}.", "image")
+        raise UnusableImage(f"{name} cannot be read, since {NEEDS_PILLOW}.", "no-pillow")
     from PIL import Image
 
     try:
@@ -51,6 +51,10 @@ def open_image(url: str, name: str = "An image") -> "Image":
         raise UnusableImage(f"{name} {_TOO_MANY_PIXELS}.") from None
     except (OSError, ValueError, SyntaxError):
         raise UnusableImage(f"{name} is damaged, or is not {', '.join(_FORMATS)}; save it as PNG or JPEG.") from None
+    if image.mode.startswith(("I", "F")):
+        raise UnusableImage(
+            f"{name} has over 8 bits a channel, which engines scale differently; save it with 8.", "image"
+        )
     return image
 
 

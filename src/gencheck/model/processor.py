@@ -61,7 +61,9 @@ class Processor:
     def _inputs(self, given: ProcessorInput) -> dict[str, Any]:
         """The arguments of the model's forward pass, as tensors."""
         if self.why_unusable:
-            raise UnusableImage(f"The image cannot be replayed, since {self.why_unusable}.", "image")
+            raise UnusableImage(
+                f"The image cannot be replayed, since {self.why_unusable}.", "image" if has_pillow() else "no-pillow"
+            )
         from gencheck.model.image_edits import edited
 
         images = [edited(open_image(url), given.change.edits) for url in given.urls]

@@ -44,13 +44,18 @@ def has_failed(parts: Parts) -> bool:
     return bool(parts.get("error")) or (status is not None and (count_of(status) or 0) >= 400)
 
 
+def is_only_a_load(reply: Reply) -> bool:
+    """Ollama's clients load and unload a model by a request with no prompt."""
+    return reply.finish_reason in ("load", "unload")
+
+
 def reply_of(parts: Parts) -> Reply:
     reply = _as_saved(parts)
     if not (reply.text or reply.calls or reply.reasoning):
         if has_failed(parts):
             return failed_reply(parts.get("error"), parts.get("status_code", parts.get("status")))
-        if reply.finish_reason in _ENDED_BY_THE_CLIENT and not reply.error:
-            return Reply(error=f"it ended with {reply.finish_reason}", refused=True)
+        if (reply.finish_reason in _ENDED_BY_THE_CLIENT or is_only_a_load(reply)) and not reply.error:
+            return Reply(error=f"it ended with {reply.finish_reason}", finish_reason=reply.finish_reason, refused=True)
     return reply
 
 

@@ -156,13 +156,16 @@ def _read(lines: Iterable[str]) -> Iterator[Value | BadLine]:
     if not (header := _header(top)):
         raise Unreadable("it has no header row")
     columns = [(name, part_named(name)) for name in header.names]
-    has_prompts = bool(header.parts & PROMPT_PARTS)
+    has_prompts, names = bool(header.parts & PROMPT_PARTS), set(header.names)
     width = max((place for place, name in enumerate(header.names, 1) if name), default=0)
     for number, row in _rows(chain(top[header.line :], rest), header):
         try:
             if isinstance(row, Unreadable):
                 raise row
-            if not (text := "".join(row)).strip(" \x1a") or row == header.names or row == ["```"]:
+            if not (text := "".join(row)).strip(" \x1a") or row == [name for name, _ in columns] or row == ["```"]:
+                continue
+            if not names.isdisjoint(row) and is_a_header(header.delimiter.join(row)):  # Another file's.
+                columns, width = [(name, part_named(name)) for name in row], len(row)
                 continue
             if undecoded_bytes(text):
                 raise Unreadable(NOT_UTF8)

@@ -28,6 +28,7 @@ REASONS = {
     "refusal": "held a refusal",
     "image": "came with audio, a file, or an image that cannot be replayed",
     "image-url": "came with an image URL that was not or could not be fetched",
+    "no-pillow": "came with an image, and Pillow is not installed",
     "bad-image": "came with an image that is damaged or over the size limit",
     "reasoning-only": "had reasoning but no answer",
     "reasoning-withheld": "had reasoning that cannot be replayed",

@@ -18,7 +18,7 @@ _SAFE_IN_A_RUN = (
 _SAFE_IN_A_REPLY = ("prompt_tokens", "completion_tokens", "seconds", "refused", "retried", "tool_calls")
 _SAFE_IN_EVIDENCE = ("measures", "seen", "out_of", "fit", "by_layer")
 # Their summaries are made of numbers and of names from the model's files, and quote no prompt or reply.
-_SAFE_TOPICS = ("Prompt", "Forward pass", "Sampler")
+_SAFE_TOPICS = ("Prompt", "Forward pass", "Sampler", "Images")
 _SAFE_IF_THE_ENGINES_FAULT = ("eos-ignored", "eos-suppressed", "eos-padding", "finish-reason", "usage")
 _QUOTES_A_PROMPT = ("bos",)
 _SHORTEST_QUOTE = 12

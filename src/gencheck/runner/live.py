@@ -148,7 +148,8 @@ def _with_images(inputs: JudgeInput, prober: Prober, criteria: Criteria) -> Judg
     """With every exchange so far, and further images until each cause has had its chance to be confirmed."""
     while True:
         inputs = with_images_calibrated(inputs.with_exchanges(prober.exchanges), criteria, prober.listener)
-        if inputs.images and inputs.images.unconfirmed:
+        # The noise cannot be measured on a sampled reply, so the probes then stand in for it.
+        if inputs.images and (inputs.images.unconfirmed or not images.has_enough_tokens(inputs)):
             with prober.until_lost(), suppress(Skip):
                 images.ask_to_confirm(prober, [name for name, _ in inputs.images.unconfirmed])
         if len(prober.exchanges) == len(inputs.exchanges):

@@ -9,7 +9,7 @@ import httpx2
 
 from gencheck.readers.base import Fields, Value
 from gencheck.readers.json_lines import JSON_LINES
-from gencheck.readers.parts import Ambiguous
+from gencheck.readers.parts import Ambiguous, is_list_of
 from gencheck.readers.prompts import request_of
 from gencheck.readers.saved_reply import failed_reply
 from gencheck.readers.values import items_of
@@ -48,17 +48,30 @@ def _read(copy: Copy, upstream: str, replica_field: str | None) -> Iterator[Seen
         return
     if not replies:
         raise ValueError("it holds no reply")
-    request, body = _request(copy)
+    body = _body(copy)
     found = fields_in({"headers": copy.headers, "body": values[0].content if values else None}, replica_field)
     found |= {STREAMED: len(values) > 1} | ({MODEL: body["model"]} if isinstance(body.get("model"), str) else {})
-    for reply in replies:
-        reply.call = Call(url=upstream.rstrip("/").removesuffix("/v1") + copy.path, body=body)
+    prompts = body.get("prompt")
+    is_a_batch = is_list_of(str, prompts) and len(prompts) == len(replies)  # type: ignore[arg-type]
+    for place, reply in enumerate(replies):
+        own = body | {"prompt": body["prompt"][place]} if is_a_batch else body
+        request = _request(own, copy.path)
+        # llama-server answers a malformed request with 500.
+        reply.refused |= reply.error_status == 500 and not (request.has_prompt or isinstance(prompts, list))
+        reply.call = Call(url=upstream.rstrip("/").removesuffix("/v1") + copy.path, body=own)
         yield Seen.of(Exchange(id="", request=request, reply=reply), found)
 
 
-def _request(copy: Copy) -> tuple[Request, dict[str, Any]]:
+def _body(copy: Copy) -> dict[str, Any]:
+    try:
+        return body if isinstance(body := json.loads(copy.request), dict) else {}
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _request(body: dict[str, Any], path: str) -> Request:
     """Without it, the reply's text is still checked."""
     try:
-        return request_of(body := json.loads(copy.request), copy.path), body
+        return request_of(body, path)
     except (ValueError, RecursionError):
-        return Request(), {}
+        return Request()

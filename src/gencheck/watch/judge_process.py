@@ -16,7 +16,7 @@ from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
 from gencheck.records.run import Run
 from gencheck.records.secrets import learn_keys
-from gencheck.watch import copies, investigation
+from gencheck.watch import copies, runs
 from gencheck.watch.metrics import Counts
 from gencheck.watch.relay import Copy
 from gencheck.watch.settings import Watch
@@ -24,7 +24,7 @@ from gencheck.watch.traffic import NotSeen, Seen
 from gencheck.watch.watcher import Watcher
 
 _MOST_WAITING_BYTES = 64 * 2**20
-_SECONDS_BEFORE_A_RESTART, _SECONDS_FOR_THE_SUMMARY = 10, 20
+_SECONDS_BEFORE_A_RESTART, _SECONDS_FOR_THE_SUMMARY = 10, 120
 _SECONDS_BETWEEN_COUNTS = 0.25
 
 
@@ -60,13 +60,13 @@ class JudgeProcess:
         self._is_ending.set()
         self._waiting.put(None)
         run = None
-        with suppress(TimeoutError):
+        with suppress(TimeoutError, KeyboardInterrupt):
             run = self._result.result(_SECONDS_FOR_THE_SUMMARY)
         if run and not self._earlier.replies:
             return run
         with self._lock:
             self._count_as_behind(0 if run else max(0, self._waiting.qsize() - 1))
-        return investigation.with_counts(run, self._watch, self.counts())
+        return runs.with_counts(run, self._watch, self.counts())
 
     def _keep_running(self) -> Run | None:
         while True:
@@ -148,8 +148,8 @@ def _judge(watch: Watch, connection: Connection) -> None:
                 yield from copies.traffic_in(copy, watch.source, watch.replica_field)
 
     try:
-        watcher = Watcher(replace(watch, options=replace(watch.options)), relay, relay.counts)
-        run = watcher.consume(traffic(), waits_at_the_end=False)
+        watcher = Watcher(watch, relay, relay.counts)
+        run = watcher.consume(traffic(), is_stopped_at_its_end=True)
         relay.send(watcher.counts())
         relay.send(run)
     except Exception as error:

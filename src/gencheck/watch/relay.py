@@ -100,7 +100,7 @@ class Relay:
                     await response.write(chunk)
                 copy.is_whole = True
                 return response
-        except (aiohttp.ClientError, OSError) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             if response and (not request.transport or request.transport.is_closing()):  # It is the client that left.
                 return response
             copy.failure = first_line(error) or type(error).__name__

@@ -5,10 +5,11 @@ import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from gencheck.records.run import Alarm
 from gencheck.stats import alarms
-from gencheck.watch.traffic import ALL, DIMENSIONS, Scored, Seen, Slice, Window
+from gencheck.watch.traffic import ALL, DIMENSIONS, Scored, Seen, Slice, Window, slice_in_words
 
 TEXT, ERRORS, REPLAY = SIGNALS = ("text", "errors", "replay")
 THRESHOLD = alarms.threshold(len(SIGNALS) * (1 + len(DIMENSIONS)))
@@ -40,6 +41,9 @@ class Suspicion:
     tried_on: int = 0
     """On how many replies the cause was looked for in vain."""
 
+    def __str__(self) -> str:
+        return f"From reply {self.since[0]:,} on, {slice_in_words(self.slice)} looked wrong"
+
     @property
     def suspects(self) -> list[Seen]:
         return [seen for seen, score in self.evidence if score >= SUSPECT]
@@ -62,10 +66,17 @@ class _Raised:
     replies_elsewhere: int = 0
 
 
+class Peak(NamedTuple):
+    """The most evidence since the last suspicion was settled, and the reply at which it stood."""
+
+    evidence: float = 0.0
+    number: int = 0
+
+
 class Signal:
     def __init__(self, name: str) -> None:
         self.name, self.bound = name, alarms.HEALTHY_MEAN
-        self.window = Window()
+        self.window, self.peak = Window(), Peak()
         self.suspicion: Suspicion | None = None
         self.raised: dict[Slice, _Raised] = {}
         """The slices whose alarm is on. Their replies would only raise it again in the other slices."""
@@ -86,6 +97,7 @@ class Signal:
         self.window.add(Scored(seen, score))
         if not (suspicion := self.suspicion):
             self._follow(seen, score)
+            self.peak = max(self.peak, Peak(self.evidence, seen.number)) if score >= SUSPECT else self.peak
         elif suspicion.slice in seen.slices and len(suspicion.evidence) < _MOST_EVIDENCE:
             suspicion.evidence.append(Scored(seen, score))
             suspicion.last_added = time.monotonic()
@@ -135,7 +147,7 @@ class Signal:
         """Ends the suspicion. Every detector starts afresh, since the same replies have fed them all."""
         if is_raised and self.suspicion:
             self.raised[self.suspicion.slice] = _Raised()
-        self.suspicion = None
+        self.suspicion, self.peak = None, Peak()
         self._followed.clear()
 
     def expect_more(self) -> None:

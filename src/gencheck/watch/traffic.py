@@ -40,6 +40,10 @@ _CHARACTERS_A_TOKEN, _BYTES_A_LOGPROB = 4, 200
 _YEAR_2001, _YEAR_5138 = 1e9, 1e11  # In seconds.
 
 
+def slice_in_words(name: Slice) -> str:
+    return "all traffic" if name == ALL else f"{name[0].replace('_', ' ')} {name[1]}"
+
+
 class NotSeen(NamedTuple):
     """Replies that only the ledger counts."""
 

@@ -31,8 +31,10 @@ def watch_as_relay(watch: Watch, listener: Listener) -> Run:
     from gencheck.watch.relay import Relay
 
     learn_keys(watch.source)
-    if (parts := urlsplit(watch.source)).scheme not in ("http", "https") or not parts.hostname or parts.query:
-        raise GencheckError("--upstream takes the engine's base URL; write it as http://127.0.0.1:8000.")
+    if not _is_a_base_url(watch.source):
+        raise GencheckError(
+            "--upstream takes the engine's base URL, with no user or query; write it as http://HOST:PORT."
+        )
     ScorerLoader(watch.options.for_scorer(), listener).card  # noqa: B018 - a wrong --model is refused before any traffic
     with listen(watch.host, watch.port) as socket:
         judge = JudgeProcess(watch, listener)
@@ -49,6 +51,19 @@ def watch_as_relay(watch: Watch, listener: Listener) -> Run:
             listener.note(f"Metrics are on {_url(watch.host, port)}/metrics")
             asyncio.run(until_stopped())
         return judge.finish()
+
+
+def _is_a_base_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return (
+            parts.scheme in ("http", "https")
+            and bool(parts.hostname)
+            and parts.port != 0
+            and not (parts.query or "@" in parts.netloc)
+        )
+    except ValueError:
+        return False
 
 
 def _url(host: str, port: int) -> str:

@@ -51,10 +51,14 @@ def of_this_image(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
         fix = "Turn photos upright before you send them, as Pillow's ImageOps.exif_transpose does."
         yield _edit("orientation", image_edits.EXIF_IGNORED, severity="warning", fix=fix)
     if any(map(image_edits.is_transparent, images)):
-        on_white, *others = edits("alpha")(search, exchange)
+        on_white, on_black, on_grey = edits("alpha")(search, exchange)
         summary = "The engine lays a transparent image on white. Others drop the alpha channel; both are usual."
         yield replace(on_white, summary=summary, severity="info")
-        yield from (replace(cause, fix="Lay transparent images on white before you send them.") for cause in others)
+        fix = "Lay transparent images on white before you send them."
+        # A GIF has no colour under its transparent parts, and some decoders give black there.
+        is_usual = all(image.format == "GIF" for image in images)
+        yield replace(on_black, severity="info") if is_usual else replace(on_black, fix=fix)
+        yield replace(on_grey, fix=fix)
     if len(images) > 1:
         summary = "The model gets the images of a request in reverse order."
         yield Cause(ID, summary, Hypothesis(image_swap=Reversed()), {"kind": "order"})

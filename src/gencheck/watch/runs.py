@@ -1,54 +1,21 @@
-"""Looks for the cause of a suspicion with the audit's own code, and makes the runs that a watch writes."""
+"""The runs that a watch writes: an alarm's, and the summary at its end."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gencheck.auditing.audit import Audit
 from gencheck.checks.base import Judgement, finding
-from gencheck.engines.registry import open_engine
-from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import conclude, list_findings
-from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.judging.verdict import COVERAGE, Doubt
 from gencheck.records.coverage import SAVED_REPLIES, Coverage
-from gencheck.records.engine_info import EngineInfo
-from gencheck.records.errors import GencheckError
-from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.run import Run
 from gencheck.reports.redaction import redacted
-from gencheck.runner.served_model import declared_precision
-from gencheck.scorers.judge_input import JudgeInput
 from gencheck.watch.metrics import Counts
 from gencheck.watch.settings import Watch
-from gencheck.watch.traffic import Seen
 
 COMMAND = "watch"
-_MOST_SECONDS = 600
-
-
-def engine_of(watch: Watch) -> EngineInfo | None:
-    """What the upstream says of itself. None if it cannot be asked now."""
-    if not watch.is_relay:
-        return EngineInfo(target=watch.source)
-    try:
-        with open_engine(watch.source, watch.options.for_engine) as engine:
-            return engine.info.model_copy(update={"precision": declared_precision(engine.info)})
-    except GencheckError:
-        return None
-
-
-def audit_of(traffic: Sequence[Seen], watch: Watch, engine: EngineInfo, loader: ScorerLoader) -> tuple[Run, JudgeInput]:
-    """Also gives the calibration, with the causes that were found."""
-    options = replace(watch.options, time_budget=watch.options.time_budget or _MOST_SECONDS)
-    run = options.new_run("audit")
-    run.engine = engine
-    audit = Audit(run, options, Listener(), Rerun(("watch", "URL" if watch.is_relay else watch.source)), loader)
-    run = audit.of([seen.exchange.model_copy(deep=True) for seen in traffic], Tally)
-    run.command = COMMAND
-    return run, audit.inputs
 
 
 def with_unexplained(run: Run, watch: Watch) -> Run:
@@ -88,7 +55,7 @@ def summary_of(
 
 def with_counts(latest: Run | None, watch: Watch, counts: Counts) -> Run:
     """The summary of a relay some of whose traffic the last judging process did not get."""
-    counts.outcomes["not-sampled"] += counts.replies - counts.outcomes.total()
+    counts.outcomes["behind"] += counts.replies - counts.outcomes.total()
     run, alarms = latest or watch.options.new_run(COMMAND), [latest.model_copy()] if latest and latest.alarm else []
     doubts = [latest.reason] if latest and latest.reason and latest.coverage.judged else []
     if counts.alarms and not alarms:
