@@ -85,7 +85,12 @@ class Options:
         for name in ("weights", "reference", "collect_only", "requests", "against"):
             if self.baseline and getattr(self, name):
                 option = "--prompt" if name == "requests" else f"--{name.replace('_', '-')}"
-                raise GencheckError(f"--baseline cannot be combined with {option}; use --model instead.")
+                step = (
+                    "add it with gencheck record --prompts, or use --model"
+                    if name == "requests"
+                    else "use --model instead"
+                )
+                raise GencheckError(f"--baseline cannot be combined with {option}; {step}.")
         inputs = [Path(name).resolve() for name in (self.baseline, self.model, self.weights) if name]
         if self.launch_log and Path(self.launch_log).resolve() in inputs:
             raise GencheckError(f"{self.launch_log} is also an input, and would be lost; log to another file.")

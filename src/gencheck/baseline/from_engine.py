@@ -1,8 +1,10 @@
 """Records a baseline from a trusted engine. Its tokens are known only by their text."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gencheck.baseline import probes as further
 from gencheck.baseline import source_checks
 from gencheck.baseline.from_reference import PATH_TOKENS, STORED_TOP
 from gencheck.checks import main_probes
@@ -13,7 +15,7 @@ from gencheck.engines.registry import model_of
 from gencheck.judging.loading import ScorerLoader
 from gencheck.model.card import ModelCard
 from gencheck.options import Options
-from gencheck.records.baseline import LOGIT_UNIT, NO_RIVAL, Baseline, RecordedPath
+from gencheck.records.baseline import LOGIT_UNIT, NO_RIVAL, Baseline, RecordedPath, RecordedProbe
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
@@ -22,7 +24,7 @@ from gencheck.stats.thresholds import LEAST_JUDGED, UNSIMULATED_NOISE
 
 Row = list[tuple[str, float]]
 
-_END = ""
+_END, _FURTHER = "", "further paths"
 # With no logprobs every rival is taken to be this far behind, so that only the rate of forks counts.
 _ASSUMED_LEAD = 0.7
 _FAR_BEHIND = 8.0
@@ -32,12 +34,22 @@ _NO_TEMPLATE = re.compile(r"(no|provide a) chat.template|template (is )?not (fou
 def record_engine(target: object, options: Options, listener: Listener) -> Baseline:
     options = replace(options, model=options.model or model_of(target))
     card = ScorerLoader(options.for_scorer(target), listener).card
+    own = further.own_requests(card, options)
     with opened(target, options.for_engine, options.for_launch, listener) as engine:
-        exchanges = _ask(Prober(engine, card, listener, options.for_probes))
+        exchanges = _ask(prober := Prober(engine, card, listener, options.for_probes))
         if not card:
             exchanges = _without_a_base_models_chats(exchanges)
         source_checks.require_sound_text(exchanges, engine.info.target, card)
-        baseline = _baseline([exchange for exchange in exchanges if exchange.answered], engine.info, card, options)
+        checks_probes = further.further_probes(card, options) if engine.info.can("prompt") else []
+        asked = _sent_alike(prober, exchanges, further.for_own_paths(own, card))
+        baseline = _baseline(
+            [*exchanges, *asked],
+            _sent_alike(prober, exchanges, further.for_their_paths(checks_probes)),
+            engine.info,
+            card,
+            options,
+        )
+        baseline.probes = [*further.own_probes(own, baseline.paths, card), *_with_paths(checks_probes, baseline)]
         source_checks.require_every_kind(exchanges, baseline, engine.info.target)
         listener.stage("Checking the engine against its own baseline")
         source_checks.require_a_pass(engine, baseline)
@@ -73,18 +85,34 @@ def _ask(prober: Prober) -> list[Exchange]:
     return plain if sum(not exchange.answered for exchange in plain) < failed else exchanges
 
 
-def _baseline(answered: list[Exchange], info: EngineInfo, card: ModelCard | None, options: Options) -> Baseline:
-    ends = {_END, *(card.end_tokens.values() if card else [])}
-    ids = {_END: 0}
-    paths = []
-    for exchange in answered:
-        messages = exchange.request.messages
-        prompt = exchange.request.prompt or (card.as_raw_prompt(messages) if card and messages else None)
-        paths += (
-            [_path(exchange, prompt, rows, ids)]
-            if (rows := _rows(exchange, ends, source_checks.has_ended(exchange, card)))
-            else []
-        )
+def _sent_alike(prober: Prober, main: Sequence[Exchange], probes: Sequence[Probe]) -> list[Exchange]:
+    """With logprobs, if the main probes had them."""
+    settings = main[0].request.settings.model_dump(include={"logprobs", "top_logprobs"})
+    return prober.send(
+        _FURTHER, [replace(p, request=prober.with_neutral_settings(p.request.but(**settings))) for p in probes]
+    )
+
+
+def _with_paths(probes: Sequence[RecordedProbe], baseline: Baseline) -> list[RecordedProbe]:
+    """A check is left out if too little of it could be recorded, and a long prompt if the engine did not take it."""
+    known = {path.prompt for path in baseline.further_paths}
+    lacking = {probe.check for probe in probes if probe.request.prompt not in known and "mark" not in probe.notes}
+    return [probe for probe in probes if probe.check not in lacking and probe.request.prompt in known]
+
+
+def _baseline(
+    main: Sequence[Exchange], others: Sequence[Exchange], info: EngineInfo, card: ModelCard | None, options: Options
+) -> Baseline:
+    ends, ids = {_END, *(card.end_tokens.values() if card else [])}, {_END: 0}
+
+    def paths_of(exchanges: Sequence[Exchange]) -> Iterator[RecordedPath]:
+        for exchange in (exchange for exchange in exchanges if exchange.answered):
+            messages = exchange.request.messages
+            prompt = exchange.request.prompt or (card.as_raw_prompt(messages) if card and messages else None)
+            if rows := _rows(exchange, ends, source_checks.has_ended(exchange, card)):
+                yield _path(exchange, prompt, rows, ids)
+
+    paths, further_paths = list(paths_of(main)), list(paths_of(others))
     if not paths:
         raise GencheckError(f"{info.target} gave no text to record; turn its reasoning off, or record from --model.")
     return Baseline(
@@ -97,6 +125,7 @@ def _baseline(answered: list[Exchange], info: EngineInfo, card: ModelCard | None
         noise=UNSIMULATED_NOISE,
         own_noise=UNSIMULATED_NOISE[options.precision or info.precision or "bf16"],
         paths=paths,
+        further_paths=further_paths,
         pieces={token: piece.encode("utf-8", "replace").decode("latin-1") for piece, token in ids.items()},
         chat=chat_probes(card, options.seed) if card else None,
     )

@@ -1,23 +1,29 @@
 """Records a baseline from the reference."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from gencheck.baseline import probes as further
 from gencheck.causes.table import CANDIDATES
 from gencheck.checks import main_probes
 from gencheck.checks.chat.probes import chat_probes
 from gencheck.checks.prober import Probe
-from gencheck.judging.loading import ScorerLoader, ScorerSource
+from gencheck.judging.loading import ScorerLoader
 from gencheck.model.card import ModelCard
+from gencheck.options import Options
 from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedCause, RecordedPath
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.precision import PRECISIONS
+from gencheck.records.request import Request
 from gencheck.records.scores import Floats, Scores
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, WrongSlot, edited_prompt
 from gencheck.scorers.local import LocalScorer
@@ -27,25 +33,23 @@ from gencheck.stats.noise import noise_between
 PATH_TOKENS, STORED_TOP = 48, 10
 _SHIFTED_TOP = 5
 _AFTER_THE_END = 6
+_CHARACTERS_IN_A_BATCH = 1500
 # Fixed, so that a baseline is the same bytes on any day.
 _RECORDED_DAY, _ANOTHER_DAY = datetime(2025, 6, 15), datetime(2031, 11, 28)
 
 
-def record_reference(source: ScorerSource, seed: int, listener: Listener) -> Baseline:
-    loader = ScorerLoader(source, listener)
+def record_reference(options: Options, listener: Listener) -> Baseline:
+    loader, seed = ScorerLoader(options.for_scorer(), listener), options.seed
+    own = further.own_requests(loader.card, options)
     loader.start(EngineInfo())
     scorer, card = loader.scorer(), loader.card
     if not card or not isinstance(scorer, LocalScorer):
         raise GencheckError("There is nothing to record from; give --model, or --from with a trusted engine.")
     card = scorer.card = card.on(_RECORDED_DAY)
-    probes = main_probes.probes(card, seed)
+    probes = [replace(p, request=p.request.but(max_tokens=PATH_TOKENS)) for p in main_probes.probes(card, seed)]
+    probes += further.for_own_paths(own, card)
     listener.stage(f"Generating {len(probes)} paths")
-    generated = scorer.greedy_paths([probe.request for probe in probes], PATH_TOKENS, _AFTER_THE_END)
-    exchanges = [
-        Exchange(id=probe.name, request=probe.request, reply=Reply(token_ids=path))
-        for probe, (path, _) in zip(probes, generated, strict=True)
-    ]
-    after_ends = [card.vocabulary.decode(beyond, keep_special=False) for _, beyond in generated]
+    exchanges, after_ends = _generated(scorer, probes)
     listener.stage("Replaying the paths under each precision and cause")
     causes = {cause.name: (cause, assumed) for cause, assumed in _likeliest_causes(card) if scorer.can(assumed)}
     declared, *others = scorer.score_under(exchanges, [NO_FAULT, *(assumed for _, assumed in causes.values())])
@@ -58,9 +62,12 @@ def record_reference(source: ScorerSource, seed: int, listener: Listener) -> Bas
     slots = [NO_FAULT.but(slot=WrongSlot(padding, 1)) for padding in ((pad,), (pad,) * 3, (pad,) * 8, ())]
     for path, *wrong in zip(paths, *scorer.score_under(exchanges, slots), strict=True):
         path.wrong_starts = sorted({int(scores.top_ids[0, 0]) for scores in wrong if scores} - {path.top_ids[0][0]})
-    tokens = {
-        t for path in paths for row in (*path.top_ids, path.prompt_ids or [], path.wrong_starts) for t in row
-    } | set(card.end_tokens)
+    checks_probes = further.further_probes(card, options)
+    further_paths = _further_paths(scorer, further.for_their_paths(checks_probes), listener)
+    tokens = {t for path in paths for row in (path.prompt_ids or [], path.wrong_starts) for t in row} | set(
+        card.end_tokens
+    )
+    tokens |= {token for path in (*paths, *further_paths) for row in path.top_ids for token in row}
     return Baseline(
         model=card.name,
         source=scorer.description,
@@ -75,7 +82,33 @@ def record_reference(source: ScorerSource, seed: int, listener: Listener) -> Bas
         paths=paths,
         pieces={token: scorer.piece(token).decode("latin-1") for token in sorted(tokens)},
         chat=chat_probes(card, seed),
+        probes=[*further.own_probes(own, paths, card), *checks_probes],
+        further_paths=further_paths,
     )
+
+
+def _generated(scorer: LocalScorer, probes: Sequence[Probe]) -> tuple[list[Exchange], list[str]]:
+    """The reference's own replies, and what it would write after the end of each."""
+    exchanges, after_ends = [], []
+    for (length, _), group in groupby(probes, lambda probe: _batch_of(probe.request)):
+        batch = list(group)
+        paths = scorer.greedy_paths([probe.request for probe in batch], length, _AFTER_THE_END)
+        for probe, (path, beyond) in zip(batch, paths, strict=True):
+            exchanges.append(Exchange(id=probe.name, request=probe.request, reply=Reply(token_ids=path)))
+            after_ends.append(scorer.card.vocabulary.decode(beyond, keep_special=False))
+    return exchanges, after_ends
+
+
+def _batch_of(request: Request) -> tuple[int, int]:
+    """A long prompt would make every other in its batch as long."""
+    return request.settings.max_tokens or PATH_TOKENS, len(request.text) // _CHARACTERS_IN_A_BATCH
+
+
+def _further_paths(scorer: LocalScorer, probes: Sequence[Probe], listener: Listener) -> list[RecordedPath]:
+    listener.stage(f"Generating {len(probes)} paths for the further checks")
+    exchanges, after_ends = _generated(scorer, probes)
+    rows = zip(probes, scorer.score(exchanges), after_ends, strict=True)
+    return [_path(scorer.card, probe, scores, after_end, {}) for probe, scores, after_end in rows if scores]
 
 
 def _noise_of_the_date(scorer: LocalScorer, exchanges: list[Exchange]) -> float:

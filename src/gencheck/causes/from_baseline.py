@@ -31,7 +31,8 @@ def _changed_chats(search: SearchRound) -> list[Cause]:
     scorer = search.inputs.reference
     if not isinstance(scorer, BaselineScorer) or not search.inputs.engine.counts_are_exact:
         return []
-    chats = [(e, scorer.baseline.paths[e.notes["path"]]) for e in search.inputs.main_replies if e.request.messages]
+    plain = [e for e in search.inputs.main_replies if e.request.messages and e.request.is_plain and "path" in e.notes]
+    chats = [(e, scorer.paths[e.notes["path"]]) for e in plain]
     counted = [(e, path) for e, path in chats if e.reply.prompt_tokens and path.prompt_ids]
     other = [
         (e, path)
@@ -60,10 +61,10 @@ def _wrong_starts(search: SearchRound) -> list[Cause]:
     scorer = search.inputs.reference
     if not isinstance(scorer, BaselineScorer):
         return []
-    firsts = [exchange for exchange in search.inputs.main_replies if exchange.notes["row"] == 0]
+    firsts = [exchange for exchange in search.inputs.main_replies if exchange.notes.get("row") == 0]
 
     def starts_wrongly(exchange: Exchange) -> bool:
-        path, reply = scorer.baseline.paths[exchange.notes["path"]], exchange.reply
+        path, reply = scorer.paths[exchange.notes["path"]], exchange.reply
         if reply.token_ids:
             return reply.token_ids[0] in path.wrong_starts
         is_right = reply.text.startswith(scorer.text(path.top_ids[0][:1]))

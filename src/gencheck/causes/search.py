@@ -168,7 +168,7 @@ class _Search:
                 return best
             if is_slow and not (self._is_worth_a_slow_search(search) or (best and self._has_to_wait(best))):
                 break
-            self.listener.stage(f"Looking for a cause: {candidate.name}")
+            self.listener.stage(f"Looking for a cause: {candidate.name}, with {len(self.untried) - 1} more to try")
             part = candidate.part_of(search)
             for cause in candidate.propose(part) if candidate.propose else ():
                 (found,) = part.compare([search.current + cause.change], part.choosing)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gencheck.checks.prober import Prober
+from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Evidence, Finding, Measure, Severity, Spot
 from gencheck.records.run import Depth, Noise, SettingReading
@@ -53,7 +53,9 @@ class Check:
     """The lowest depth that runs it."""
     needs_reference: bool = True
     works_from_a_baseline: bool = False
-    """For a check that asks."""
+    """For a check that asks, with no more than the chat format that a baseline holds."""
+    probes: Callable[[Recipe], list[Probe]] | None = None
+    """Those that a baseline records for it."""
 
 
 def finding(
@@ -86,6 +88,8 @@ def finding(
 def require_low_noise(inputs: JudgeInput) -> None:
     if inputs.scorer and inputs.calibration.is_too_noisy:
         raise Skip("the noise on the main prompts is already too high")
+    if inputs.hypothesis.recorded:
+        raise Skip("the baseline holds the fault that was found only for the main prompts")
 
 
 def answered_by(inputs: JudgeInput, check: str) -> list[Exchange]:

@@ -32,9 +32,10 @@ def _scorer(inputs: JudgeInput) -> BaselineScorer:
 
 def judge(inputs: JudgeInput) -> Judgement:
     scorer = _scorer(inputs)
-    compared = _tokens_compared(scorer, inputs.main_replies)
+    compared = _tokens_compared(scorer, [exchange for exchange in inputs.main_replies if not exchange.is_own])
     checked = f"{compared:,} of the baseline's {scorer.baseline.tokens:,} tokens were compared"
     findings = broken_after_forks(inputs) or _forks_to_outliers(inputs) or _too_many_forks(inputs)
+    findings = findings or _wrong_on_own_prompts(inputs)
     if not findings and compared < thresholds.LEAST_BASELINE_SHARE * scorer.baseline.tokens:
         is_noisy = inputs.noise_of(inputs.greedy) > inputs.calibration.warn_at
         if compared < thresholds.FEWEST_BASELINE_TOKENS or is_noisy:
@@ -63,6 +64,22 @@ def broken_after_forks(inputs: JudgeInput) -> list[Finding]:
             groups[defect.id].setdefault(exchange.notes["path"], (exchange, defect))
     common = [group for group in groups.values() if len(group) >= thresholds.FEWEST_BROKEN_PATHS]
     return text.without_reference([pair for group in common for pair in group.values()], len(scorer.baseline.paths))
+
+
+def _wrong_on_own_prompts(inputs: JudgeInput) -> list[Finding]:
+    """Each counts on its own, as it does with a model."""
+    scorer, ends = _scorer(inputs), tuple(inputs.end_tokens.values())
+    own = [exchange for exchange, _ in inputs.scored([e for e in inputs.main_replies if e.is_own])]
+    broken = [(e, defect) for e in own if (defect := defect_in(e, ends)) and defect.id in _NEVER_THE_MODELS]
+    paths = [scorer.paths[exchange.notes["path"]] for exchange, _ in broken]
+    recorded = [find_defect(Sample(scorer.text(path.ids), path.prompt or "", None, ends)) for path in paths]
+    findings = text.without_reference([pair for pair, too in zip(broken, recorded, strict=True) if not too], len(own))
+    far = [exchange for exchange in own if exchange.greedy and inputs.far_forks(inputs.choices([exchange]))]
+    if len(far) > scorer.has_experts and not findings:
+        summary = "On your own prompt the engine forks from the baseline to a token that no rounding would choose."
+        value = round(len(far) / len(own), 3)
+        findings.append(finding("unexplained", summary, far, spot=inputs.worst_spot(far), value=value, position=0))
+    return findings
 
 
 def _forks_to_outliers(inputs: JudgeInput) -> list[Finding]:

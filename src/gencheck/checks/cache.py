@@ -2,7 +2,7 @@
 
 from gencheck.checks import prompts
 from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, answered_by, finding, require_low_noise
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
 from gencheck.records.finding import Measure
 from gencheck.records.request import Request
@@ -12,17 +12,15 @@ from gencheck.stats.noise import overall_noise
 NAME = "cache"
 
 _TOKENS = 28
-_COLD = "cold"
+_COLD, _ABORTED, _AFTER_AN_ABORT = "cold", "aborted", "after an aborted stream"
 
 
-def ask(prober: Prober) -> None:
-    if prober.info.slow_to_launch:
-        raise Skip("a script keeps no cache between launches")
-    random = prober.random(NAME)
-    for _ in range(3 if prober.deep else 1):
-        recall = Recall(random, items=9, unique=True)
+def probes(recipe: Recipe) -> list[Probe]:
+    made = []
+    for _ in range(3 if recipe.deep else 1):
+        recall = Recall(recipe.random, items=9, unique=not recipe.is_for_a_baseline)
         sentences = recall.sentences(5)
-        others = "\n".join([recall.lines[0], *prompts.numbered_list(random, 9)[1:]])
+        others = "\n".join([recall.lines[0], *prompts.numbered_list(recipe.random, 9)[1:]])
         texts = {
             _COLD: recall.prompt(3),
             "repeated": recall.prompt(3),
@@ -31,15 +29,20 @@ def ask(prober: Prober) -> None:
             "with a middle part changed": recall.prompt(3).replace("\n".join(recall.lines), others),
             "with another ending": recall.body(4) + " The next morning,",
         }
-        requests = {
-            name: prober.with_neutral_settings(Request.raw(text, temperature=0, max_tokens=_TOKENS))
-            for name, text in texts.items()
-        }
-        probes = [Probe(name, request) for name, request in requests.items()]
-        if prober.info.can("stream", route=requests[_COLD].route):
-            probes.append(Probe("aborted", requests["with another ending"].but(stream=True, abort_after=3)))
-            probes.append(Probe("after an aborted stream", requests["extended"]))
-        prober.send(NAME, probes)
+        requests = {name: Request.raw(text, temperature=0, max_tokens=_TOKENS) for name, text in texts.items()}
+        requests[_ABORTED] = requests["with another ending"].but(stream=True, abort_after=3)
+        requests[_AFTER_AN_ABORT] = requests["extended"]
+        made += [Probe(name, request) for name, request in requests.items()]
+    return made
+
+
+def ask(prober: Prober) -> None:
+    if prober.info.slow_to_launch:
+        raise Skip("a script keeps no cache between launches")
+    planned = prober.planned(NAME, probes)
+    route = prober.with_neutral_settings(planned[0].request).route
+    kept = [p for p in planned if prober.info.can("stream", route=route) or p.name not in (_ABORTED, _AFTER_AN_ABORT)]
+    prober.send(NAME, [Probe(probe.name, prober.with_neutral_settings(probe.request, route)) for probe in kept])
 
 
 def judge(inputs: JudgeInput) -> Judgement:
@@ -70,4 +73,4 @@ def judge(inputs: JudgeInput) -> Judgement:
     return Judgement(checked, [problem])
 
 
-CHECK = Check(NAME, ("cache",), judge, ask)
+CHECK = Check(NAME, ("cache",), judge, ask, probes=probes)

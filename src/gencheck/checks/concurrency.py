@@ -1,10 +1,12 @@
 """The same requests alone, then in flight with others. Each reply is judged by replay, not by equality."""
 
+from dataclasses import replace
 from http import HTTPStatus
+from itertools import cycle, groupby, islice
 
 from gencheck.checks import prompts
 from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, answered_by, finding, require_low_noise
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
@@ -20,31 +22,45 @@ _FEWEST_TOKENS_TO_MATCH = 4
 _ALONE, _TOGETHER = "alone", "together"
 
 
-def ask(prober: Prober) -> None:
-    info, random = prober.info, prober.random(NAME)
-    if prober.plan.concurrency == 1 or not info.takes_concurrent_requests:
-        raise Skip("--concurrency is 1" if prober.plan.concurrency == 1 else "the engine takes one request at a time")
+def probes(recipe: Recipe) -> list[Probe]:
+    random = recipe.random
     shared = Recall(random, items=9)
     repeated = [shared.prompt(1), prompts.open_texts(random)["tale"]]
 
     def request(text: str, **settings: object) -> Request:
-        plain = Request.raw(text, temperature=0, max_tokens=_TOKENS)
-        return prober.with_neutral_settings(plain.but(**settings) if info.takes_mixed_settings else plain)
+        return Request.raw(text, temperature=0, max_tokens=_TOKENS).but(**settings)
 
-    streams = {"stream": True} if info.can("stream") else {}
-    prober.send(NAME, [Probe(_ALONE, request(repeated[0], **streams)), Probe(_ALONE, request(repeated[1]))])
-    for turn in range(4 if prober.deep else 2):
+    made = [Probe(_ALONE, request(repeated[0], stream=True)), Probe(_ALONE, request(repeated[1]))]
+    for turn in range(4 if recipe.deep else 2):
         texts = list(prompts.open_texts(random).values())
         # Streams go first, so that the others arrive while one is running.
-        batch = [request(repeated[turn % 2], **streams)]
-        for place in range(1, prober.plan.concurrency):
+        batch = [request(repeated[turn % 2], stream=True)]
+        for place in range(1, recipe.plan.concurrency):
             neighbours = (
-                request(shared.body(3) + " The next morning,", max_tokens=_TOKENS + 8, **streams),
+                request(shared.body(3) + " The next morning,", max_tokens=_TOKENS + 8, stream=True),
                 request(Recall(random, items=9).prompt(turn), max_tokens=_TOKENS - 8),
                 request(random.choice(texts), temperature=1.2, max_tokens=_TOKENS // 2),
             )
             batch.append(neighbours[(place + turn - 1) % len(neighbours)])
-        prober.send_together(NAME, [Probe(_TOGETHER, member, {"batch": turn}) for member in batch])
+        made += [Probe(_TOGETHER, member, {"batch": turn}) for member in batch]
+    return made
+
+
+def ask(prober: Prober) -> None:
+    info = prober.info
+    if prober.plan.concurrency == 1 or not info.takes_concurrent_requests:
+        raise Skip("--concurrency is 1" if prober.plan.concurrency == 1 else "the engine takes one request at a time")
+
+    def as_taken(probe: Probe) -> Probe:
+        request = probe.request if info.can("stream") else probe.request.but(stream=None)
+        alike = Request.raw(request.text, temperature=0, max_tokens=_TOKENS)
+        return replace(probe, request=prober.with_neutral_settings(request if info.takes_mixed_settings else alike))
+
+    for batch, members in groupby(map(as_taken, prober.planned(NAME, probes)), lambda probe: probe.notes.get("batch")):
+        if batch is None:
+            prober.send(NAME, list(members))
+        else:
+            prober.send_together(NAME, list(islice(cycle(members), prober.plan.concurrency)))
 
 
 def judge(inputs: JudgeInput) -> Judgement:
@@ -111,8 +127,10 @@ def _true_owner(inputs: JudgeInput, exchange: Exchange, together: list[Exchange]
     if own.max(initial=0) < inputs.calibration.decisive_margin:
         return None
     for other in together:
-        if other is not exchange and other.notes == exchange.notes:
-            moved = exchange.model_copy(update={"request": other.request.but(settings=exchange.request.settings)})
+        if other is not exchange and other.notes.get("batch") == exchange.notes.get("batch"):
+            moved = other.model_copy(
+                update={"request": other.request.but(settings=exchange.request.settings), "reply": exchange.reply}
+            )
             theirs = inputs.choices([moved]).margins
             if (
                 len(theirs) > _FEWEST_TOKENS_TO_MATCH
@@ -123,4 +141,4 @@ def _true_owner(inputs: JudgeInput, exchange: Exchange, together: list[Exchange]
     return None
 
 
-CHECK = Check(NAME, ("batching",), judge, ask)
+CHECK = Check(NAME, ("batching",), judge, ask, probes=probes)

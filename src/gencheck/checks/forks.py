@@ -24,4 +24,6 @@ def is_decided_at(inputs: JudgeInput, exchange: Exchange, character: int) -> boo
     first, last = (min(row_at(inputs, exchange, scores, character + step), scores.count) for step in (0, 1))
     rows = slice(first, max(first + 1, last))
     leads = scores.top_logits[rows, 0] - scores.top_logits[rows, 1]
-    return bool((leads > inputs.calibration.decisive_margin).all() and (scores.margins[rows] == 0).all())
+    return scores.knows(last) and bool(
+        (leads > inputs.calibration.decisive_margin).all() and (scores.margins[rows] == 0).all()
+    )

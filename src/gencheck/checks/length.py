@@ -1,7 +1,10 @@
 """Longer and longer prompts, which generate across the lengths at which an engine changes its behaviour."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,8 +12,9 @@ import numpy as np
 from gencheck.causes.search import cause_on_long_prompts
 from gencheck.causes.table import IDS_ON_LONG_PROMPTS
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding, require_low_noise
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
+from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.request import Request
@@ -31,53 +35,72 @@ _FEWEST_OUTLIERS = 3
 _STORY = "\n\nAfter all that, the most surprising thing was"
 
 
-def ask(prober: Prober) -> None:
-    card, info = prober.card, prober.info
-    if not card or not info.can("prompt"):
-        raise Skip("it needs raw prompts and the model's tokenizer")
-    reach, recall = _REACH.get(prober.plan.depth, _REACH["standard"]), Recall(prober.random(NAME))
-    room = card.context_length or 2 * reach
-    special = [card.window, card.rope and card.rope.trained_length, info.context_limit]
+def _marks(card: ModelCard, depth: str, limit: int | None = None) -> list[int]:
+    """`limit` is the engine's context size."""
+    reach = _REACH.get(depth, _REACH["standard"])
+    special = [card.window, card.rope and card.rope.trained_length, limit]
     marks = {512 * 2**step for step in range(8) if 512 * 2**step <= reach}
     marks |= {mark for mark in special if isinstance(mark, int) and _SHORTEST <= mark <= 2 * reach}
-    if (limit := info.context_limit) and limit in marks:  # And one prompt that is plainly too long for the engine.
+    if limit and limit in marks:  # And one prompt that is plainly too long for the engine.
         marks = {mark for mark in marks if mark <= limit} | {int(1.15 * limit) + 64}
+    return sorted({min(mark, (card.context_length or 2 * reach) - _TOKENS) for mark in marks})
+
+
+def probes(recipe: Recipe) -> list[Probe]:
+    card, recall = recipe.card, Recall(recipe.random)
+    return [probe for mark in _marks(card, recipe.plan.depth) for probe in _pair(card, recall, mark)] if card else []
+
+
+def ask(prober: Prober) -> None:
+    card, limit, recall = prober.card, prober.info.context_limit, Recall(prober.random(NAME))
+    if not (card or prober.recorded) or not prober.info.can("prompt"):
+        raise Skip("it needs raw prompts and the model's tokenizer")
+    if card:
+        pairs = (_pair(card, recall, mark) for mark in _marks(card, prober.plan.depth, limit))
+    else:
+        pairs = (list(pair) for _, pair in groupby(prober.planned(NAME, probes), lambda probe: probe.notes["mark"]))
     taken, seconds = _SHORTEST, 0.0
-    for mark in sorted({min(mark, room - _TOKENS) for mark in marks}):
+    for pair in pairs:
+        mark = pair[0].notes["mark"]
         if seconds * (mark / taken) ** 2 > _SLOWEST_PROMPT.get(prober.plan.depth, _SLOWEST_PROMPT["standard"]):
             break
-        pair = _ask_at(prober, recall, mark)
-        if not all(exchange.answered for exchange in pair):
-            if not limit:
-                _ask_at(prober, recall, _find_limit(prober, recall, taken, mark))
+        sent = _send(prober, pair)
+        if not all(exchange.answered for exchange in sent):
+            if card and not limit:
+                _send(prober, _pair(card, recall, _find_limit(prober, card, recall, taken, mark)))
             break
-        taken, seconds = mark, pair[0].reply.seconds or 0.0
+        taken, seconds = mark, sent[0].reply.seconds or 0.0
 
 
-def _prompt(prober: Prober, recall: Recall, length: int, ending: str) -> str:
+def _prompt(card: ModelCard, recall: Recall, length: int, ending: str) -> str:
     def size(sentences: int) -> int:
-        return prober.token_count(recall.body(sentences) + ending)
+        return len(card.encode_raw(recall.body(sentences) + ending))
 
     return recall.body(max(0, bisect_right(range(length // 6), length, key=size) - 1)) + ending
 
 
-def _ask_at(prober: Prober, recall: Recall, mark: int) -> list[Exchange]:
+def _pair(card: ModelCard, recall: Recall, mark: int) -> list[Probe]:
+    endings = {"recall": recall.question, "story": _STORY}
+    texts = {name: _prompt(card, recall, mark - _BEFORE_THE_MARK // 3, ending) for name, ending in endings.items()}
+    return [
+        Probe(name, Request.raw(text, temperature=0, max_tokens=_TOKENS), {"mark": mark})
+        for name, text in texts.items()
+    ]
+
+
+def _send(prober: Prober, pair: list[Probe]) -> list[Exchange]:
     """Nothing is sent that would turn truncation off."""
-    probes = []
-    for name, ending in (("recall", recall.question), ("story", _STORY)):
-        text = _prompt(prober, recall, mark - _BEFORE_THE_MARK // 3, ending)
-        request = prober.with_neutral_settings(Request.raw(text, temperature=0, max_tokens=_TOKENS))
-        probes.append(Probe(name, request, {"mark": mark}))
-    if mark <= (prober.info.context_limit or mark):
-        return prober.send(NAME, probes)
-    first = prober.send(NAME, probes[:1])  # It is too long, so the second would most likely be refused too.
-    return first + (prober.send(NAME, probes[1:]) if first[0].answered else [])
+    pair = [replace(probe, request=prober.with_neutral_settings(probe.request)) for probe in pair]
+    if pair[0].notes["mark"] <= (prober.info.context_limit or math.inf):
+        return prober.send(NAME, pair)
+    first = prober.send(NAME, pair[:1])  # It is too long, so the second would most likely be refused too.
+    return first + (prober.send(NAME, pair[1:]) if first[0].answered else [])
 
 
-def _find_limit(prober: Prober, recall: Recall, taken: int, refused: int) -> int:
+def _find_limit(prober: Prober, card: ModelCard, recall: Recall, taken: int, refused: int) -> int:
     while refused - taken > 2 * _BEFORE_THE_MARK:
         middle = (taken + refused) // 2
-        request = Request.raw(_prompt(prober, recall, middle, _STORY), temperature=0, max_tokens=1)
+        request = Request.raw(_prompt(card, recall, middle, _STORY), temperature=0, max_tokens=1)
         taken, refused = (middle, refused) if prober.send_one(NAME, "fits", request).answered else (taken, middle)
     return taken
 
@@ -166,4 +189,4 @@ def _explained(inputs: JudgeInput, pair: list[Exchange], agrees_up_to: int, leve
     return _finding(inputs, "unexplained", summary, pair, start, position=start)
 
 
-CHECK = Check(NAME, ("context-shift", *IDS_ON_LONG_PROMPTS), judge, ask)
+CHECK = Check(NAME, ("context-shift", *IDS_ON_LONG_PROMPTS), judge, ask, probes=probes)

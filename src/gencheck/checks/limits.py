@@ -1,7 +1,7 @@
 """max_tokens at and around the natural end, a long repeat of one token that is asked for, and the usage counts."""
 
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
@@ -16,6 +16,11 @@ _SHORTEST_USEFUL_REPLY = 12  # Characters. A shorter one leaves no room for limi
 _RUN = "a long run"
 
 
+def runs(recipe: Recipe) -> list[Probe]:
+    units = (" 0", "0", " na") if recipe.deep else ("0", " na")
+    return [Probe(_RUN, Request.raw(f"Output:{unit * 100}", temperature=0, max_tokens=_RUN_TOKENS)) for unit in units]
+
+
 def ask(prober: Prober) -> None:
     if not prober.info.can("max_tokens"):
         raise Skip("the engine takes no max_tokens")
@@ -24,7 +29,11 @@ def ask(prober: Prober) -> None:
     for exchange in sorted(ended, key=lambda e: (len(e.reply.text) < _SHORTEST_USEFUL_REPLY, len(e.reply.text)))[
         : 3 if prober.deep else 1
     ]:
-        count = len(prober.card.vocabulary.encode_continuation(exchange.reply.text)) if prober.card else 4
+        count = (
+            len(prober.card.vocabulary.encode_continuation(exchange.reply.text))
+            if prober.card
+            else max(1, (exchange.reply.completion_tokens or 5) - 1)
+        )
         limits = sorted({1, max(1, count - 2), count, count + 1, count + 3})
         probes += [Probe("around the end", exchange.request.but(max_tokens=limit)) for limit in limits]
     if not probes:
@@ -32,9 +41,7 @@ def ask(prober: Prober) -> None:
             Probe("cut short", e.request.but(max_tokens=n)) for e in prober.sent("agreement")[:1] for n in (1, 7)
         ]
     # A penalty would rightly end the run, so the settings are spelled out.
-    for unit in (" 0", "0", " na") if prober.deep else ("0", " na"):
-        run = Request.raw(f"Output:{unit * 100}", temperature=0, max_tokens=_RUN_TOKENS)
-        probes.append(Probe(_RUN, prober.with_neutral_settings(run)))
+    probes += [Probe(_RUN, prober.with_neutral_settings(run.request)) for run in prober.planned(NAME, runs)]
     prober.send(NAME, probes)
 
 
@@ -54,7 +61,7 @@ def _problem(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> Finding 
     goes_on = (
         inputs.reference.first_end(scores) is None and scores.end_lead[-1] < -inputs.calibration.decisive_margin - 2
     )
-    if not goes_on or not scores.usable[:-1].all() or inputs.calibration.is_too_noisy:
+    if not goes_on or not scores.knows(scores.count) or not scores.usable[:-1].all() or inputs.calibration.is_too_noisy:
         return None
     measure = Measure(name="the end token's probability there", value=float(scores.end_probability[-1]))
     if exchange.probe == _RUN and scores.count < CUT_SHORT_SHARE * limit and reply.finish_reason != "length":
@@ -86,4 +93,4 @@ def _usage(inputs: JudgeInput, scored: list[Scored]) -> list[Finding]:
     ]
 
 
-CHECK = Check(NAME, ("usage", "early-stop", "finish-reason", "parameter-ignored:max_tokens"), judge, ask)
+CHECK = Check(NAME, ("usage", "early-stop", "finish-reason", "parameter-ignored:max_tokens"), judge, ask, probes=runs)

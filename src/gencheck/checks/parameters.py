@@ -7,7 +7,7 @@ import numpy as np
 
 from gencheck.checks import prompts
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding, require_low_noise
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import PENALTIES, Request, Route
 from gencheck.scorers.judge_input import JudgeInput
@@ -24,10 +24,21 @@ _PENALTIES = {"repetition_penalty": 2.0, "presence_penalty": 2.0, "frequency_pen
 _TRUNCATIONS = {"top_k": 2, "top_p": 0.05, "min_p": 0.7}
 _HOT = 2.0
 _EXTRA_TOKENS = 10
-_SAME_SEED_TRIES = 4
+_SAME_SEED_TRIES, _DRAWS_FROM_A_BASELINE = 4, 10
+_FEWEST_TELLING_DRAWS = 6
 
 ParameterTest = Callable[[JudgeInput, list[Exchange], Level], bool | None]
 """True if the parameter was ignored, False if it was obeyed, None if the replies cannot tell."""
+
+
+def story_probes(recipe: Recipe) -> list[Probe]:
+    """The open prompt that the sampled requests share, and the same with a bias, which needs a token's id."""
+    story = Request.raw(prompts.open_texts(recipe.random)["diary"], temperature=0, max_tokens=8)
+    if not recipe.card:
+        return [Probe("story", story)]
+    token = recipe.card.vocabulary.encode_continuation(f" {recipe.random.choice(prompts.NOUNS)}")[0]
+    biased = story.but(max_tokens=3, logit_bias={token: 100})
+    return [Probe("story", story), Probe("logit_bias", biased, {"text": recipe.card.vocabulary.decode([token])})]
 
 
 def ask(prober: Prober) -> None:
@@ -42,22 +53,24 @@ def ask(prober: Prober) -> None:
 
 def _requests(prober: Prober, route: Route) -> Iterator[tuple[str, Request, dict[str, object]]]:
     random, scale = prober.random(NAME), 2 if prober.deep else 1
-    story = Request.raw(prompts.open_texts(random)["diary"])
+    story_probe, *biased = prober.planned(NAME, story_probes)
+    story = story_probe.request
     if ending := _surest_ending(prober, route):
         count = ending.reply.completion_tokens or prober.token_count(ending.reply.text)
         longer = ending.request.but(max_tokens=count + _EXTRA_TOKENS)
         yield "ignore_eos", longer.but(ignore_eos=True), {}
         yield "min_tokens", longer.but(min_tokens=count + _EXTRA_TOKENS - 2), {}
-    if prober.card:
-        token = prober.card.vocabulary.encode_continuation(f" {random.choice(prompts.NOUNS)}")[0]
-        yield "logit_bias", story.but(temperature=0, max_tokens=3, logit_bias={token: 100}), {}
+    yield from ((probe.name, probe.request, probe.notes) for probe in biased)
     for name, value in _PENALTIES.items():
         # A presence penalty is the weakest, so it needs the most tokens.
         tokens = scale * (56 if name == "presence_penalty" else 28)
         yield name, _most_repetitive(prober, route, name, tokens).but(max_tokens=tokens, **{name: value}), {}
-    for name, value in _TRUNCATIONS.items():
-        # A mild temperature: top-p may act after it, and would then keep many tokens.
-        yield name, story.but(temperature=1.3, max_tokens=16 * scale, seed=random.randrange(2**31), **{name: value}), {}
+    # A baseline knows only a reply's first draws, and not how much of the probability lies in the tail.
+    tries, tokens = (_DRAWS_FROM_A_BASELINE, 2) if prober.recorded else (1, 16 * scale)
+    for name, value in (_TRUNCATIONS | ({"top_p": 0.001} if prober.recorded else {})).items():
+        for _ in range(tries):
+            # A mild temperature: top-p may act after it, and would then keep many tokens.
+            yield name, story.but(temperature=1.3, max_tokens=tokens, seed=random.randrange(2**31), **{name: value}), {}
     first, second = random.randrange(2**31), random.randrange(2**31)
     for seed in (*[first] * _SAME_SEED_TRIES, second):
         yield "seed", story.but(temperature=_HOT, max_tokens=5, seed=seed), {}
@@ -85,9 +98,8 @@ def _most_repetitive(prober: Prober, route: Route, name: str, tokens: int) -> Re
     if not scored:
         return max(exchanges, key=lambda exchange: len(exchange.reply.text)).request
     penalised = scored[0][0].request.but(**{name: _PENALTIES[name]}).settings
-    return max(scored, key=lambda pair: np.minimum(as_requested(pair[1], penalised).margins[:tokens], 4).sum())[
-        0
-    ].request
+    changes = [(np.minimum(as_requested(s, penalised).margins, 4) * s.usable)[:tokens].sum() for _, s in scored]
+    return scored[int(np.argmax(changes))][0].request
 
 
 def _stopped_anyway(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
@@ -100,7 +112,7 @@ def _stopped_anyway(inputs: JudgeInput, exchanges: list[Exchange], level: Level)
 
 def _bias_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
     (token,) = exchanges[0].request.settings.logit_bias or {}
-    return inputs.reference.text([token]).strip() not in exchanges[0].reply.text
+    return (exchanges[0].notes.get("text") or inputs.reference.text([token])).strip() not in exchanges[0].reply.text
 
 
 def _penalty_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
@@ -120,7 +132,10 @@ def _truncation_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Le
     if not len(draws):
         return None
     loosest = np.minimum(edges(draws, asked), edges(draws, asked.but(temperature_first=False)))
-    outside = int((-draws.margins < loosest - 2 * inputs.calibration.tolerance).sum())
+    edge = loosest - 2 * inputs.calibration.tolerance
+    if (draws.rivals.min(axis=1) < edge).sum() < min(_FEWEST_TELLING_DRAWS, len(draws)):
+        return None
+    outside = int((-draws.margins < edge).sum())
     return budget.poisson_tail(outside, thresholds.TRUNCATION_LEAK * len(draws)) < level.p_value
 
 
@@ -176,4 +191,4 @@ def judge(inputs: JudgeInput) -> Judgement:
     return Judgement("; ".join([", ".join(sorted(judged)), *notes]), findings)
 
 
-CHECK = Check(NAME, tuple(f"parameter-ignored:{name}" for name in _TESTS), judge, ask)
+CHECK = Check(NAME, tuple(f"parameter-ignored:{name}" for name in _TESTS), judge, ask, probes=story_probes)

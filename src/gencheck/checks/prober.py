@@ -3,14 +3,14 @@
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gencheck.engines.base import Engine
 from gencheck.model.card import ModelCard
-from gencheck.records.chat_format import ChatProbes
+from gencheck.records.chat_format import ChatFormat, ChatProbes
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineError, EngineLost
 from gencheck.records.events import Listener
@@ -41,6 +41,31 @@ class ProbePlan:
     """The main probes end as soon as the answer is known."""
 
 
+class Recipe(NamedTuple):
+    """What a check makes its probes from, so that a baseline can record them without an engine."""
+
+    random: random.Random
+    card: ModelCard | None
+    plan: ProbePlan
+    is_for_a_baseline: bool = False
+
+    @property
+    def deep(self) -> bool:
+        return self.plan.depth == "deep"
+
+
+@dataclass
+class Recorded:
+    """What a baseline gives in place of the model's files."""
+
+    chat: ChatProbes | None
+    is_chat_model: bool
+    probes: Mapping[str, Sequence[Probe]]
+    """By check."""
+    notes_for: Callable[[Request], dict[str, Any]]
+    """They say on which path its reply is scored."""
+
+
 @dataclass
 class Prober:
     engine: Engine
@@ -50,8 +75,7 @@ class Prober:
     exchanges: list[Exchange] = field(default_factory=list)
     calibrated: JudgeInput | None = None
     """The main replies, once they have been scored. Later checks choose their probes by them."""
-    chat_probes: ChatProbes | None = None
-    """From a baseline. Otherwise they are made from the model's files."""
+    recorded: Recorded | None = None
     after_reply: Callable[[], None] = lambda: None
     lost: str | None = None
     """Why the engine can no longer be asked."""
@@ -81,7 +105,19 @@ class Prober:
 
     @property
     def chats(self) -> bool:
-        return self.card.template is not None if self.card else self.info.can("messages")
+        if self.card:
+            return self.card.template is not None
+        return self.info.can("messages") and (not self.recorded or self.recorded.is_chat_model)
+
+    @property
+    def chat_format(self) -> ChatFormat | None:
+        chat = self.recorded and self.recorded.chat
+        return chat.format if chat else self.card.chat_format if self.card else None
+
+    def planned(self, check: str, make: Callable[[Recipe], list[Probe]]) -> list[Probe]:
+        """Those that the baseline recorded, if there are any."""
+        recorded = self.recorded.probes.get(check) if self.recorded else None
+        return list(recorded or make(Recipe(self.random(check), self.card, self.plan)))
 
     def random(self, topic: str) -> random.Random:
         """One stream for each topic, so that a check asks the same whichever others run."""
@@ -89,7 +125,11 @@ class Prober:
 
     def sent(self, check: str) -> list[Exchange]:
         """Those that were answered, with their requests as a later check repeats them."""
-        answered = (exchange for exchange in self.exchanges if exchange.check == check and exchange.answered)
+        answered = (
+            exchange
+            for exchange in self.exchanges
+            if exchange.check == check and exchange.answered and not exchange.is_resumed
+        )
         return [e.model_copy(update={"request": e.request.but(logprobs=None, top_logprobs=None)}) for e in answered]
 
     def token_count(self, text: str) -> int:
@@ -170,6 +210,8 @@ class Prober:
             self.listener.progress((number - 1) / (first - 1 + len(probes) + to_follow), self._seconds_by_check[check])
             exchange = Exchange(id=f"{check}-{number}", check=check, probe=probe.name, request=request, reply=Reply())
             exchange.notes, exchange.derived_from, started = dict(probe.notes), probe.derived_from, time.monotonic()
+            if self.recorded:
+                exchange.notes = self.recorded.notes_for(request) | exchange.notes
             self.without_reply.append(exchange)
             exchange.reply = reply = next(replies)
             self.without_reply.pop()

@@ -4,7 +4,7 @@ import re
 
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
 from gencheck.checks.forks import row_at
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
@@ -25,23 +25,28 @@ _PROMPTS = (
 _UNALIGNED = ("across tokens", "inside a token", "two at once")
 
 
+def probes(_: Recipe) -> list[Probe]:
+    return [Probe("no stop", Request.raw(prompt, temperature=0, max_tokens=_TOKENS)) for prompt in _PROMPTS]
+
+
 def ask(prober: Prober) -> None:
     if not prober.info.can("stop"):
         raise Skip("the engine takes no stop strings")
     routes = [route for route in prober.info.offers if prober.info.can("stop", route=route)]
+    planned = prober.planned(NAME, probes)
     for index, route in enumerate(routes if prober.deep else routes[:1]):
-        for prompt in _PROMPTS if prober.deep else [prober.random(NAME).choice(_PROMPTS)]:
+        for probe in planned if prober.deep else [prober.random(NAME).choice(planned)]:
             route = route if index or prober.info.can("prompt", route=route) else routes[-1]
-            request = prober.with_neutral_settings(Request.raw(prompt, temperature=0, max_tokens=_TOKENS), route)
+            request = prober.with_neutral_settings(probe.request, route)
             base = prober.send_one(NAME, "no stop", request)
             streams = (None, True) if prober.info.can("stream", route=route) else (None,)
-            probes = [
+            with_stops = [
                 Probe(name, request.but(stop=stops, stream=stream), {"base": base.id})
                 for name, stops in _stop_strings(base.reply.text).items()
                 for stream in streams
                 if prober.info.stops_on_text or name not in _UNALIGNED
             ]
-            prober.send(NAME, probes)
+            prober.send(NAME, with_stops)
     _ask_near_the_natural_end(prober)
 
 
@@ -132,4 +137,4 @@ def _may_end_here(inputs: JudgeInput, base: Exchange, character: int) -> bool:
     )
 
 
-CHECK = Check(NAME, ("stop-string",), judge, ask, needs_reference=False)
+CHECK = Check(NAME, ("stop-string",), judge, ask, needs_reference=False, probes=probes)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
 from gencheck.checks.forks import is_decided_at
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
@@ -30,16 +30,20 @@ _DOUBTFUL_LOGPROB, _FEWEST_DOUBTFUL, _CERTAIN_LOGPROB = -0.2, 6, 1e-3
 _FRAGILE = re.compile(r"[^\x21-\x7e]")
 
 
+def probes(_: Recipe) -> list[Probe]:
+    texts = ((topic, (line * 5).rstrip()) for topic, lines in _LINES.items() for line in lines)
+    return [Probe(topic, Request.raw(text, temperature=0, max_tokens=_TOKENS)) for topic, text in texts]
+
+
 def ask(prober: Prober) -> None:
-    info, random = prober.info, prober.random(NAME)
+    info, random, planned = prober.info, prober.random(NAME), prober.planned(NAME, probes)
     routes = [route for route in info.offers if info.can("stream", route=route) or info.can("logprobs", route=route)]
     if not routes:
         raise Skip("the engine offers neither streams nor logprobs")
-    for index, (topic, lines) in enumerate(list(_LINES.items())[: None if prober.deep else 3]):
+    for index, topic in enumerate(list(dict.fromkeys(p.name for p in planned))[: None if prober.deep else 3]):
         # Emoji show the most, so they go to every route.
         for route in routes if prober.deep or index == 0 else [routes[index % len(routes)]]:
-            line = random.choice(lines)
-            request = Request.raw((line * 5).rstrip(), temperature=0, max_tokens=_TOKENS)
+            request = random.choice([probe.request for probe in planned if probe.name == topic])
             request = prober.with_neutral_settings(request, route)
             base = prober.send_one(NAME, topic, request)
             forms = [{"stream": True}, {"logprobs": True}, {"stream": True, "logprobs": True}]
@@ -98,7 +102,9 @@ def _logprob_distance(inputs: JudgeInput, exchange: Exchange) -> float | None:
     pairs = []
     for row, entry in enumerate(entries[: scores.count]):
         spelled = inputs.reference.text([scores.output[row]]).strip()
-        if not (entry.text.strip().lstrip("Ġ▁") == spelled or entry.text == f"token_id:{scores.output[row]}"):
+        if not scores.knows(row) or not (
+            entry.text.strip().lstrip("Ġ▁") == spelled or entry.text == f"token_id:{scores.output[row]}"
+        ):
             break
         pairs.append((-99.0 if entry.logprob is None else entry.logprob, scores.chosen[row] - scores.log_total[row]))
     # Some engines report them after the sampler, where a greedy token has probability 1.
@@ -108,4 +114,4 @@ def _logprob_distance(inputs: JudgeInput, exchange: Exchange) -> float | None:
     return float(np.median(doubtful))
 
 
-CHECK = Check(NAME, ("stream-mismatch", "logprobs"), judge, ask, needs_reference=False)
+CHECK = Check(NAME, ("stream-mismatch", "logprobs"), judge, ask, needs_reference=False, probes=probes)

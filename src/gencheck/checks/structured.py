@@ -24,7 +24,7 @@ def ask(prober: Prober) -> None:
     properties = {key: {"type": "string", "enum": values}, "sure": {"type": "boolean"}}
     schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
     plain = (Request.chat if prober.chats else Request.raw)(_PROMPT, temperature=0, max_tokens=40)
-    switch = prober.card and prober.card.chat_format.thinking_switch
+    switch = prober.chat_format and prober.chat_format.thinking_switch
     if switch and prober.info.kind != "openai" and prober.info.can("chat_template_kwargs"):
         plain = plain.but(chat_template_kwargs={switch: False})  # Or the limit would fall in the reasoning.
     probes, notes = [], {"key": key, "values": values}

@@ -11,6 +11,7 @@ import click
 
 from gencheck.cli import device, inspecting, judging, serving, sweeping, watching
 from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.installed import LEFT_OUT, lacks
 from gencheck.records.secrets import learn_keys, without_keys
 
 COULD_NOT_RUN, INTERRUPTED = 2, 3
@@ -56,6 +57,8 @@ def exit_status_of(arguments: list[str]) -> int:
             raise
         from gencheck.reports.text import one_line
 
+        if isinstance(error, ModuleNotFoundError) and error.name in LEFT_OUT:
+            error = lacks(error.name)
         bug = (
             f"gencheck itself failed ({first_line(repr(error), 300)}); run again with GENCHECK_DEBUG=1, and report it."
         )

@@ -16,21 +16,25 @@ _WIDTH = 80
 @click.argument("first", metavar="RUN.json")
 @click.argument("second", metavar="[NEW.json]", required=False)
 @shared.documents
-def report(first: str, second: str | None, **options: Any) -> None:
+@click.option("--strict", is_flag=True, help="Exit with 1 if the second run is worse than the first.")
+def report(first: str, second: str | None, strict: bool, **options: Any) -> int:
     """Render a saved run, or say what changed between two."""
-    from gencheck.cli.screen import outputs_of
+    from gencheck.cli.screen import console_for_the_report, outputs_of
     from gencheck.records.files import load_run
-    from gencheck.reports.changes import describe_changes
-    from gencheck.reports.terminal import new_console, print_run
+    from gencheck.reports.changes import describe_changes, is_worse
+    from gencheck.reports.terminal import print_run
 
-    outputs = outputs_of(options)
+    if strict and not second:
+        raise click.UsageError("--strict compares two runs; name the newer one too.")
+    outputs, console = outputs_of(options), console_for_the_report()
     outputs.refuse_to_replace([first, second])
     run = outputs.of(lambda: load_run(second or first))
-    if second:
-        for line in describe_changes(load_run(first), run):
-            click.echo(textwrap.fill(line, _WIDTH, subsequent_indent="  "))
-    else:
-        print_run(run, new_console())
+    if not second:
+        print_run(run, console)
+        return 0
+    for line in describe_changes(earlier := load_run(first), run):
+        click.echo(textwrap.fill(line, _WIDTH, subsequent_indent="  "), err=console.stderr)
+    return int(strict and is_worse(earlier, run))
 
 
 @click.command()

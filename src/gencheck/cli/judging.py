@@ -1,6 +1,7 @@
 """run, audit, lint and record."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -100,28 +101,55 @@ def lint(name: str, **options: Any) -> int:
 @shared.model
 @click.option("--from", "target", metavar="TARGET", help="Record from this trusted engine, not from the reference.")
 @click.option("--out", required=True, metavar="FILE", help="The baseline to write.")
+@click.option("--depth", type=click.Choice(["quick", "standard", "deep"]), help="The checks to record for (standard).")
+@click.option("--prompts", metavar="FILE", help="Your own requests, which every run against it then sends too.")
+@shared.raw
 @shared.precision
 @shared.seed
 @shared.engine
 @shared.loading
-def record(target: str | None, out: str, **options: Any) -> None:
+def record(target: str | None, out: str, prompts: str | None, **options: Any) -> None:
     """Write a baseline, for run --baseline."""
     from gencheck.baseline.from_engine import record_engine
     from gencheck.baseline.from_reference import record_reference
     from gencheck.cli.screen import Progress, given
     from gencheck.options import Options
-    from gencheck.records.baseline import save_baseline
+    from gencheck.readers.prompts import read_prompts
+    from gencheck.records.baseline import load_baseline, save_baseline
+    from gencheck.records.errors import GencheckError
     from gencheck.reports.formats import Outputs
 
-    chosen = Options(**given(options))
-    Outputs({"out": out}).refuse_to_replace([chosen.model, chosen.launch_log])
+    chosen = Options(**given(options), requests=read_prompts(prompts) if prompts else ())
+    Outputs({"out": out}).refuse_to_replace([chosen.model, prompts, chosen.launch_log])
     with Progress() as progress:
         if target or chosen.launch:
             baseline = record_engine(target, chosen, progress)
         else:
-            baseline = record_reference(chosen.for_scorer(), chosen.seed, progress)
+            baseline = record_reference(chosen, progress)
+    with suppress(GencheckError):  # Recording again must not lose them.
+        baseline.regressions = load_baseline(out).regressions if Path(out).is_file() else []
     save_baseline(baseline, out)
-    click.echo(f"Wrote {out}: {baseline.tokens:,} tokens on {len(baseline.paths)} paths.")
+    checks = ", ".join(dict.fromkeys(probe.check for probe in baseline.probes if probe not in baseline.own_probes))
+    more = f", and the probes of {checks}" if checks else ""
+    click.echo(f"Wrote {out}: {baseline.tokens:,} tokens on {len(baseline.paths)} paths{more}.", err=out == "-")
 
 
-COMMANDS = (run, audit, lint, record)
+@click.command()
+@click.argument("run_file", metavar="RUN.json")
+@click.option("--baseline", required=True, metavar="FILE", help="The baseline to add to.")
+@click.option("--finding", metavar="ID", help="Add only this one. By default every error, or else every warning.")
+def add(run_file: str, baseline: str, finding: str | None) -> None:
+    """Add the bug that a run found to a baseline, which then fails until it is fixed."""
+    from gencheck.baseline.adding import added
+    from gencheck.records.baseline import load_baseline, save_baseline
+    from gencheck.records.files import load_run
+
+    loaded = load_baseline(baseline)
+    regressions = added(loaded, load_run(run_file), finding)
+    save_baseline(loaded, baseline)
+    for each in regressions:
+        how = f"the check {each.check} now runs at any depth" if each.check else "its request is now sent in every run"
+        click.echo(f"Added {each.finding} to {baseline}: {how}.")
+
+
+COMMANDS = (run, audit, lint, record, add)

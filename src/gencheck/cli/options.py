@@ -128,7 +128,7 @@ documents = together(
     click.option("--html", metavar="FILE", help="Write a page that needs no network."),
     click.option("--markdown", metavar="FILE", help="Write a bug report."),
     click.option("--junit", metavar="FILE", help="Write JUnit XML."),
-    click.option("--out", metavar="FILE", help="Write the run file (JSON)."),
+    click.option("--out", metavar="FILE", help="Write the run file (JSON); - is standard output."),
     click.option("--redact", is_flag=True, help="Leave your own prompts and replies out of these files."),
 )
 

@@ -1,12 +1,17 @@
 """Progress on standard error, and the report on standard output."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+import click
+from rich.console import Console
 from rich.text import Text
 
+from gencheck.records.background import in_background
 from gencheck.records.events import Listener, duration
+from gencheck.records.files import STANDARD_OUTPUT
 from gencheck.records.finding import Finding
 from gencheck.records.run import Run
 from gencheck.records.secrets import without_keys
@@ -14,29 +19,41 @@ from gencheck.reports.formats import FORMATS, Outputs
 from gencheck.reports.terminal import new_console, print_run
 from gencheck.reports.text import one_line
 
-_SECONDS_TO_ESTIMATE, _SECONDS_BETWEEN_LINES = 2, 20
+_SECONDS_TO_ESTIMATE, _SECONDS_BETWEEN_LINES = 2, 10
 
 
 class Progress(Listener):
-    """A spinner in a terminal. In a log, one line for each new stage, and the time left during a long one."""
+    """A spinner in a terminal. In a log, one line for each new stage, and one every few seconds on how far it is."""
 
     def __init__(self) -> None:
         self._console = new_console(stderr=True)
         self._status = self._console.status("") if self._console.is_terminal else None
         self._said: set[str] = set()
-        self._stage, self._last_line = "", time.monotonic()
+        self._stage = self._latest = "Starting"
+        self._started = self._last_line = time.monotonic()
+        self._is_done = threading.Event()
 
     def __enter__(self) -> "Progress":
         if self._status:
             self._status.start()
+        else:
+            self._lines = in_background(self._keep_the_log_alive)
         return self
 
+    def _keep_the_log_alive(self) -> None:
+        while not self._is_done.wait(max(0, self._last_line + _SECONDS_BETWEEN_LINES - time.monotonic())):
+            if time.monotonic() >= self._last_line + _SECONDS_BETWEEN_LINES:
+                self.note(f"{self._latest}; {duration(time.monotonic() - self._started)} so far")
+
     def __exit__(self, *_: object) -> None:
+        self._is_done.set()
+        if not self._status:
+            self._lines.result()
         if self._status:
             self._status.stop()
 
     def stage(self, text: str) -> None:
-        self._stage = text
+        self._stage = self._latest = text
         if self._status:
             self._status.update(Text(one_line(without_keys(text))))
         elif (topic := text.partition(":")[0]) not in self._said and not any(char.isdigit() for char in topic[-2:]):
@@ -46,11 +63,9 @@ class Progress(Listener):
     def progress(self, share: float, seconds: float) -> None:
         if seconds < _SECONDS_TO_ESTIMATE or not 0 < share < 1:
             return
-        text = f"{self._stage} ({share:.0%}, about {duration(seconds * (1 - share) / share)} left)"
+        self._latest = text = f"{self._stage} ({share:.0%}, about {duration(seconds * (1 - share) / share)} left)"
         if self._status:
             self._status.update(Text(one_line(without_keys(text))))
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self.note(text)
 
     def command(self, text: str) -> None:
         self._console.print(Text(f"  {one_line(without_keys(text))}"), soft_wrap=True)
@@ -66,8 +81,14 @@ class Progress(Listener):
 def reported(judge: Callable[[Listener], Run]) -> Run:
     with Progress() as progress:
         run = judge(progress)
-    print_run(run, new_console())
+    print_run(run, console_for_the_report())
     return run
+
+
+def console_for_the_report() -> Console:
+    """Standard error, if a file goes to standard output."""
+    options = click.get_current_context().params
+    return new_console(stderr=any(options.get(name) == STANDARD_OUTPUT for name in FORMATS))
 
 
 def judged(judge: Callable[[Listener], Run]) -> int:

@@ -1,49 +1,98 @@
-"""For each fault, a request that shows it: shrunk against the live engine when that is wanted."""
+"""For each fault, a request that shows it. It has its HTTP call only if a healthy engine answers it otherwise."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from gencheck.causes.search_round import compare
-from gencheck.checks import end_token, own_requests
-from gencheck.checks.defects.replies import defect_in
 from gencheck.checks.prober import Prober
+from gencheck.followup.sure_places import Place, sure_places
 from gencheck.model.template import TemplateRefuses
-from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.exchange import MAIN_CHECKS, Exchange
 from gencheck.records.finding import Finding, Reproduction
 from gencheck.records.request import Request
-from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.judge_input import JudgeInput
-from gencheck.stats.thresholds import EARLY_END_PROBABILITY
 
 SHRINK = "shrink"
-_MOST_REQUESTS, _MOST_FINDINGS = 14, 3
-_TOKENS_AFTER_THE_END = 6
+_MOST_PLACES, _MOST_REQUESTS, _MOST_FINDINGS, _MOST_REPLIES = 4, 14, 3, 60
+# The reply breaks a rule of the API, which holds whatever the model writes.
+_BY_A_RULE = (
+    "tool-call",
+    "reasoning",
+    "stop-string",
+    "stream-mismatch",
+    "finish-reason",
+    "usage",
+    "engine-error",
+    "refused",
+)
+_RULES_OF_PARAMETERS = (
+    "max_tokens",
+    "response_format",
+    "ignore_eos",
+    "min_tokens",
+    "logit_bias",
+    "n",
+    "tool_choice",
+    "parallel_tool_calls",
+)
+_NEVER_GREEDY_TEXT = ("constant-token", "salad", "leaked-token", "eos-padding")
+# One request does not show these.
+_NOT_IN_ONE_REPLY = (
+    "temperature",
+    "top-k",
+    "top-p",
+    "min-p",
+    "batching",
+    "cache",
+    "wrong-reply",
+    "logprobs",
+    "parameter-ignored",
+)
 
-Sighting = tuple[int, str | None]
-"""How many tokens it takes to see the fault, and the text that should have come instead."""
+
+def _breaks_a_rule(finding: Finding) -> bool:
+    is_about_rendering = finding.id == "chat-template" and finding.params.get("part") not in (None, "images")
+    is_a_parameter = finding.id == "parameter-ignored" and finding.params.get("parameter") in _RULES_OF_PARAMETERS
+    return finding.id in _BY_A_RULE or is_about_rendering or is_a_parameter
 
 
 def attach(findings: Sequence[Finding], inputs: JudgeInput) -> None:
     for finding, exchange in _with_examples(findings, inputs):
-        spot = finding.evidence.spot
-        expected = f"{spot.before}{spot.expected}" if spot and spot.expected and finding.id[:3] != "eos" else None
-        finding.reproduction = finding.reproduction or _reproduction(inputs, exchange, expected)
+        spot, shown = finding.evidence.spot, _reproduction(inputs, exchange)
+        if _breaks_a_rule(finding):
+            shown.expected = f"{spot.before}{spot.expected}" if spot and spot.expected else None
+        elif not (finding.id in _NEVER_GREEDY_TEXT and exchange.greedy):
+            shown.call, shown.may_mislead = None, True
+        finding.reproduction = finding.reproduction or shown
 
 
-def shrink(findings: Sequence[Finding], inputs: JudgeInput, prober: Prober) -> None:
-    for finding, exchange in _with_examples(findings, inputs)[:_MOST_FINDINGS]:
-        can_shrink = exchange.check in MAIN_CHECKS and exchange.greedy and not own_requests.applies_to(exchange)
-        if (
-            can_shrink
-            and not exchange.request.images
-            and (found := _shrunk(prober, exchange, partial(_sighting, inputs, finding)))
-        ):
-            finding.reproduction = _reproduction(inputs, *found).model_copy(update={"shrunk": True})
+def confirm(findings: Sequence[Finding], inputs: JudgeInput, prober: Prober, *, shrink: bool) -> None:
+    """Looks for a request with one right reply, and sends it to see that the engine gives another."""
+    if not inputs.scorer or (prober.info.slow_to_launch and not shrink):
+        return
+    quiet = replace(prober, exchanges=[], without_reply=[])  # These requests are no evidence, so no run keeps them.
+    wanted = [
+        (f, e) for f, e in _with_examples(findings, inputs) if not (_breaks_a_rule(f) or f.id in _NOT_IN_ONE_REPLY)
+    ]
+    for finding, example in [pair for pair in wanted if not (pair[0].reproduction and pair[0].reproduction.is_exact)][
+        :_MOST_FINDINGS
+    ]:
+        side = next(side for side in inputs.sides if side.covers(example))
+        named = [exchange for exchange in inputs.exchanges if exchange.id in finding.exchanges]
+        replies = {e.id: e for e in (*named, *(side.main_replies if example.check in MAIN_CHECKS else ()))}
+        places = [place for e in list(replies.values())[:_MOST_REPLIES] for place in sure_places(side, finding, e)]
+        places.sort(key=lambda place: (not place.is_from_the_start, -place.lead))
+        if found := next(filter(None, (_seen_at(quiet, place) for place in places[:_MOST_PLACES])), None):
+            exchange, place = _shrunk(quiet, side, finding, *found) if shrink else found
+            fields = {"expected": place.expected, "is_exact": True, "shrunk": shrink}
+            finding.reproduction = _reproduction(inputs, exchange).model_copy(update=fields)
+
+
+def _seen_at(prober: Prober, place: Place) -> tuple[Exchange, Place] | None:
+    exchange = prober.send_one(SHRINK, "a sure place", place.request)
+    is_the_same_prompt = bool(place.request.messages) or not exchange.request.messages
+    is_wrong = exchange.answered and exchange.reply.text.strip() != place.expected.strip()
+    return (exchange, place) if is_the_same_prompt and is_wrong else None
 
 
 def _with_examples(findings: Sequence[Finding], inputs: JudgeInput) -> list[tuple[Finding, Exchange]]:
@@ -51,44 +100,14 @@ def _with_examples(findings: Sequence[Finding], inputs: JudgeInput) -> list[tupl
     return [(f, by_id[f.example]) for f in findings if f.severity != "info" and f.example and f.example in by_id]
 
 
-def _reproduction(inputs: JudgeInput, exchange: Exchange, expected: str | None) -> Reproduction:
+def _reproduction(inputs: JudgeInput, exchange: Exchange) -> Reproduction:
     request, reply, card = exchange.request, exchange.reply, inputs.card
-    found = Reproduction(
-        request=request, call=reply.call, seen=reply.error or reply.message.in_words, expected=expected
-    )
+    seen = reply.error or reply.message.in_words
+    found = Reproduction(request=request, call=reply.call, seen=seen)
     if card and request.messages:
         with suppress(TemplateRefuses):
             found.rendered = card.as_raw_prompt(request.messages, request.template_arguments)
     return found
-
-
-def _sighting(inputs: JudgeInput, finding: Finding, exchange: Exchange) -> Sighting | None:
-    scores = inputs.scores(exchange, NO_FAULT)
-    if CATALOGUE[finding.id].topic == "Text" or not scores:
-        defect = defect_in(exchange, tuple(inputs.end_tokens.values()))
-        is_models = scores and scores.margins[scores.usable].max(initial=0) < inputs.calibration.warn_at * 4
-        if not defect or defect.id != finding.id or is_models:
-            return None
-        return max(24, (exchange.token_limit or 0) // 2), None
-    text = inputs.reference.text
-    if CATALOGUE[finding.id].topic == "Stopping":
-        problem = end_token.stop_problem(inputs, exchange, scores)
-        if not problem or problem.id[:3] != finding.id[:3] or problem.chance > EARLY_END_PROBABILITY:
-            return None
-        return problem.row + _TOKENS_AFTER_THE_END, text(scores.output[: problem.row]) if problem.id[
-            :3
-        ] == "eos" else None
-    # A token that is clearly not the model's, and that the named cause accounts for.
-    assumed = inputs.scores(exchange)
-    clear = scores.usable & (scores.margins > max(0.25, 3 * min(inputs.calibration.noise, inputs.calibration.warn_at)))
-    if assumed and finding.is_cause:
-        clear &= assumed.margins < scores.margins / 4
-        if compare([scores], [assumed]).gain < 0:
-            return None
-    if not clear.any():
-        return None
-    row = int(np.argmax(clear))
-    return row + 1, text([*scores.output[:row], int(scores.top_ids[row, 0])])
 
 
 def _smaller(request: Request) -> Iterator[Request]:
@@ -107,18 +126,15 @@ def _smaller(request: Request) -> Iterator[Request]:
 
 
 def _shrunk(
-    prober: Prober, start: Exchange, shows: Callable[[Exchange], Sighting | None]
-) -> tuple[Exchange, str | None] | None:
-    quiet = replace(prober, exchanges=[], without_reply=[])  # These requests are no evidence, so no run keeps them.
-    best, sighting = start, shows(start)
-    if not sighting:
-        return None
-    options = _smaller(best.request)
-    while len(quiet.exchanges) < _MOST_REQUESTS and (request := next(options, None)):
-        exchange = quiet.send_one(SHRINK, "smaller", request)
-        if exchange.answered and (found := shows(exchange)):
-            best, sighting, options = exchange, found, _smaller(exchange.request)
-    short = quiet.send_one(SHRINK, "shorter", best.request.but(max_tokens=min(sighting[0], best.token_limit or 10**9)))
-    if short.answered and (found := shows(short)):
-        best, sighting = short, found
-    return best, sighting[1]
+    prober: Prober, inputs: JudgeInput, finding: Finding, best: Exchange, place: Place
+) -> tuple[Exchange, Place]:
+    """A baseline knows no other prompt, and an image costs too much to send again and again."""
+    if not inputs.reference.scores_any_text or best.request.images or not best.request.is_plain:
+        return best, place
+    options, last = _smaller(best.request), len(prober.exchanges) + _MOST_REQUESTS
+    while len(prober.exchanges) < last and (request := next(options, None)):
+        tried = prober.send_one(SHRINK, "smaller", request)
+        smaller = next((each for each in sure_places(inputs, finding, tried) if each.is_from_the_start), None)
+        if smaller and (found := _seen_at(prober, smaller)):
+            (best, place), options = found, _smaller(request)
+    return best, place

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from gencheck.checks import agreement, baseline, images
+from gencheck.checks import agreement, baseline, images, regressions
 from gencheck.checks.base import Judgement
 from gencheck.checks.table import not_made
 from gencheck.judging.rerun import Rerun
@@ -31,7 +31,11 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
         yield Doubt(agreement.NAME, f"There is too little evidence: {measured.note}.", "more tokens")
     for name, judgement in judgements.items():
         if judgement.outcome == "inconclusive":
-            remedies: dict[str, Remedy] = {baseline.NAME: "model", images.CHECK.name: "images"}
+            remedies: dict[str, Remedy] = {
+                baseline.NAME: "model",
+                images.CHECK.name: "images",
+                regressions.NAME: "again",
+            }
             remedy = remedies.get(name, "weights")
             yield Doubt(name, f"The check {name} was inconclusive: {judgement.note}.", remedy)
     if skipped := not_made(only, run.checks):

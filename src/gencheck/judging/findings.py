@@ -9,7 +9,7 @@ from gencheck.records.run import Noise, Run
 
 # Each of these is a closer account of the same disagreement as `unexplained`.
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply")
-_TOLD_APART_BY = {
+TOLD_APART_BY = {
     "parameter-ignored": "parameter",
     "rope-scale": "scaling",
     "config-field": "field",
@@ -50,7 +50,7 @@ def _allow_for_another_model(findings: list[Finding], model: str | None) -> None
 def fault_key(finding: Finding) -> object:
     if finding.id == "layer":
         return finding.id, finding.params.get("layer"), finding.params.get("part")
-    return finding.id, finding.params.get(_TOLD_APART_BY.get(finding.id, ""))
+    return finding.id, finding.params.get(TOLD_APART_BY.get(finding.id, ""))
 
 
 def _add_what_a_baseline_cannot_tell(findings: list[Finding], model: str | None, noise: Noise | None) -> None:

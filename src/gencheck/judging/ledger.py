@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from gencheck.checks import errors, images, length
+from gencheck.checks import errors, images, length, regressions
 from gencheck.checks.chat.asking import RAW_TEXT
 from gencheck.checks.table import CHECKS
 from gencheck.records.coverage import JUDGED, Coverage, group_of, reason_of_error
@@ -54,7 +54,9 @@ def _is_optional(exchange: Exchange) -> bool:
     request = exchange.request
     is_more_than_a_chat = request.extra or request.wants_details or exchange.probe == RAW_TEXT
     asks_for_more = bool(is_more_than_a_chat or request.features - _ORDINARY_SETTINGS)
-    return exchange.check not in MAIN_CHECKS and (asks_for_more or exchange.check in (length.NAME, FIX))
+    return exchange.check not in (*MAIN_CHECKS, regressions.NAME) and (
+        asks_for_more or exchange.check in (length.NAME, FIX)
+    )
 
 
 def _is_unsupported(exchange: Exchange) -> bool:

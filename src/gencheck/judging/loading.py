@@ -20,6 +20,7 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
+from gencheck.records.installed import has_torch, lacks
 from gencheck.records.secrets import ApiKey
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.scorers.base import Scorer
@@ -76,6 +77,8 @@ class ScorerLoader:
     def start(self, engine: EngineInfo, collected: datetime | None = None, *, is_engine_here: bool = False) -> None:
         """`collected` is when the replies were made, if not today: a chat template may hold the date."""
         self._is_engine_here = is_engine_here
+        if self.source.model and not self.source.url and not has_torch():
+            raise lacks("torch")
         if (card := self.card) and not self._loading:
             self._loading = self._after_the_others(lambda: self._load(card, engine, collected))
 

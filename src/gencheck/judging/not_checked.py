@@ -33,13 +33,7 @@ def not_checked(run: Run) -> Iterator[str]:
     made = {check.name for check in run.checks if check.status != "skipped"}
     if run.command == "run" and (left := [check.name for check in CHECKS if check.name not in made]):
         listed = {check.name for check in run.checks}
-        why = (
-            "a baseline leaves them out"
-            if run.baseline
-            else "see Skipped"
-            if listed >= set(left)
-            else "see --depth and --only"
-        )
+        why = "see Skipped" if listed >= set(left) else "see --depth and --only"
         yield f"The checks {', '.join(left)} ({why})."
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -85,12 +85,12 @@ def judge(inputs: JudgeInput, checks: Sequence[Check], listener: Listener, not_a
 
 
 def _judged(
-    inputs: JudgeInput, checks: Iterable[Check], listener: Listener, not_asked: Mapping[str, Skip]
+    inputs: JudgeInput, checks: Sequence[Check], listener: Listener, not_asked: Mapping[str, Skip]
 ) -> dict[str, Judgement]:
     judgements = {}
-    for check in checks:
+    for number, check in enumerate(checks, 1):
         if check.judge:
-            listener.stage(f"Judging: {check.name}")
+            listener.stage(f"Judging: {check.name}, check {number} of {len(checks)}")
             try:
                 if check.name in not_asked:
                     raise not_asked[check.name]
@@ -132,7 +132,7 @@ def list_findings(run: Run, tally: Tally) -> None:
 def conclude(run: Run, tally: Tally, criteria: Criteria, doubts: Sequence[Doubt] = ()) -> Run:
     """Writes the verdict, and everything that has to agree with it. Nothing changes them afterwards."""
     judgements = _judgements(tally)
-    run.format = run.format_needed
+    run.format, run.command_line = run.format_needed, str(criteria.rerun) if criteria.rerun.words else None
     run.coverage, run.replies = tally.coverage, tally.coverage.judged
     by_id = {exchange.id: exchange for exchange in run.exchanges}
     run.cases = [_with_findings(case, by_id, run.findings) for case in tally.cases]

@@ -8,11 +8,14 @@ from pydantic import Field, model_validator
 from gencheck.records.base import Record
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.chat_format import ChatProbes
+from gencheck.records.exchange import OWN_CASE
 from gencheck.records.files import parse_record, read_json, save_record
 from gencheck.records.message import Message
 from gencheck.records.precision import PRECISIONS
+from gencheck.records.request import Request
 
-BASELINE_FORMAT = 1
+BASELINE_FORMAT = 2
+"""The newest. A baseline gets it only if it has the user's own requests or regressions, which format 1 would lose."""
 LOGIT_UNIT = 0.01
 NO_RIVAL = "\0"
 """Fills the rows of an engine that gave fewer logprobs, or none."""
@@ -67,8 +70,31 @@ class RecordedCause(Record):
     params: dict[str, Any]
 
 
+class RecordedProbe(Record):
+    """One that a further check sends, or one of the user's own requests."""
+
+    check: str
+    name: str
+    request: Request
+    notes: dict[str, Any] = Field(default_factory=dict)
+
+
+class Regression(Record):
+    """A bug that was found once. It has either a request, or a built-in check that shows it."""
+
+    finding: str
+    summary: str
+    params: dict[str, Any] = Field(default_factory=dict)
+    """Those that tell it from other faults with the same id."""
+    request: Request | None = None
+    notes: dict[str, Any] = Field(default_factory=dict)
+    expected: str | None = None
+    """The whole reply of any healthy engine. Without it, the reply must only not show the finding."""
+    check: str | None = None
+
+
 class Baseline(Record):
-    format: int = BASELINE_FORMAT
+    format: int = 1
     model: str
     source: str
     parameters: int | None = None
@@ -87,15 +113,25 @@ class Baseline(Record):
     pieces: dict[int, str]
     """Each token's bytes, as Latin-1."""
     chat: ChatProbes | None = None
+    probes: list[RecordedProbe] = Field(default_factory=list)
+    further_paths: list[RecordedPath] = Field(default_factory=list)
+    """Of the further checks' probes. A reply is scored along one up to its first fork, and is not resumed."""
+    regressions: list[Regression] = Field(default_factory=list)
+
+    @property
+    def own_probes(self) -> list[RecordedProbe]:
+        return [probe for probe in self.probes if probe.check == OWN_CASE]
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if missing := [name for name in PRECISIONS if name not in self.noise]:
             raise ValueError(f"it lacks the noise for precision {missing[0]}")
-        if not all(token in self.pieces for path in self.paths for token in path.ids):
+        if not all(token in self.pieces for path in (*self.paths, *self.further_paths) for token in path.ids):
             raise ValueError("it lacks the text of some tokens")
         if not all(cause.id in CATALOGUE and cause.name in path.shifts for cause in self.causes for path in self.paths):
             raise ValueError("one of its causes is unknown or lacks its shifts")
+        if not all(each.finding in CATALOGUE and (each.request or each.check) for each in self.regressions):
+            raise ValueError("one of its regressions has an unknown finding, or no request")
         return self
 
     def ends(self, path: RecordedPath) -> bool:
@@ -120,4 +156,5 @@ def load_baseline(path: str | Path) -> Baseline:
 
 
 def save_baseline(baseline: Baseline, path: str | Path) -> None:
+    baseline.format = BASELINE_FORMAT if baseline.own_probes or baseline.regressions else 1
     save_record(baseline, path)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from gencheck.records.run import FORMAT, Run
 from gencheck.records.secrets import without_keys_within
 
 MAX_FILE_BYTES = 512 * 2**20
+STANDARD_OUTPUT = "-"
 LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
 Saved = TypeVar("Saved", bound=Record)
@@ -42,7 +44,8 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
 
 def require_writable(path: str | Path) -> None:
     """Fails before a long run, not after it."""
-    place = Path(path)
+    if (place := Path(path)) == Path(STANDARD_OUTPUT):
+        return
     if place.is_dir() or not place.parent.is_dir() or not os.access(place if place.exists() else place.parent, os.W_OK):
         raise GencheckError(f"Cannot write {path}; name a file in a folder that exists and is writable.")
 
@@ -50,6 +53,10 @@ def require_writable(path: str | Path) -> None:
 def write_atomically(path: str | Path, text: str) -> None:
     place = Path(path)
     content = text.encode("utf-8", "backslashreplace")
+    if path == STANDARD_OUTPUT:
+        sys.stdout.buffer.write(content)
+        sys.stdout.flush()
+        return
     try:
         if place.exists() and not place.is_file():  # A pipe or /dev/stdout must not be replaced.
             place.write_bytes(content)

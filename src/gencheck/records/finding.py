@@ -85,6 +85,10 @@ class Reproduction(Record):
     seen: str
     expected: str | None = None
     shrunk: bool = False
+    is_exact: bool = False
+    """`expected` is the whole reply of any healthy engine of this precision. This one was seen to give another."""
+    may_mislead: bool = False
+    """A healthy engine may give the same reply, so the request cannot confirm a fix. It then has no `call`."""
 
 
 class Finding(Record):

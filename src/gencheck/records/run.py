@@ -129,6 +129,8 @@ class Alarm(Record):
 class Run(Record):
     format: int = 1
     command: str = "run"
+    command_line: str | None = None
+    """As it would be typed again."""
     verdict: Verdict = "inconclusive"
     reason: str = ""
     """Why the verdict is inconclusive, or the outcome of a sweep."""

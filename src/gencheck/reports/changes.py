@@ -1,7 +1,20 @@
 """What changed between two saved runs."""
 
+from gencheck.records.finding import SEVERITIES
 from gencheck.records.run import Run
 from gencheck.reports import text as words
+
+_VERDICTS = ("pass", "inconclusive", "fail")
+
+
+def is_worse(old: Run, new: Run) -> bool:
+    """By its verdict, or by an error or a warning that is new or graver."""
+    before = {(found.id, found.params.get("parameter")): found.severity for found in reversed(old.findings)}
+    return _VERDICTS.index(new.verdict) > _VERDICTS.index(old.verdict) or any(
+        SEVERITIES.index(found.severity)
+        < SEVERITIES.index(before.get((found.id, found.params.get("parameter")), "info"))
+        for found in new.findings
+    )
 
 
 def describe_changes(old: Run, new: Run) -> list[str]:

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from gencheck.records.errors import GencheckError
-from gencheck.records.files import require_writable, save_record, write_atomically
+from gencheck.records.files import STANDARD_OUTPUT, require_writable, save_record, write_atomically
 from gencheck.records.run import CheckResult, Run
 from gencheck.reports.keys import without_api_keys
 from gencheck.reports.redaction import redacted
@@ -25,13 +25,16 @@ class Outputs:
     def __post_init__(self) -> None:
         for path in self.paths.values():
             require_writable(path)
+        if list(self.paths.values()).count(STANDARD_OUTPUT) > 1:
+            raise GencheckError("Two reports would be written to standard output; give one of them a file.")
         if twice := next((file for file in self._files if self._files.count(file) > 1), None):
             raise GencheckError(f"Two reports would be written to {twice}; give each its own file.")
 
     @property
     def _files(self) -> list[Path]:
         """Without pipes and devices."""
-        return [path.resolve() for path in map(Path, self.paths.values()) if path.is_file() or not path.exists()]
+        named = (Path(path) for path in self.paths.values() if path != STANDARD_OUTPUT)
+        return [path.resolve() for path in named if path.is_file() or not path.exists()]
 
     def refuse_to_replace(self, inputs: Sequence[str | PathLike[str] | None]) -> None:
         for name in inputs:
@@ -61,7 +64,7 @@ class Outputs:
 
 def _is_a_stream(path: str) -> bool:
     """/dev/stdout is a regular file when the shell redirects it to one."""
-    return path.startswith(("/dev/", "/proc/"))
+    return path == STANDARD_OUTPUT or path.startswith(("/dev/", "/proc/"))
 
 
 def _without_a_verdict(reason: str) -> Run:

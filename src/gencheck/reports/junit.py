@@ -37,6 +37,7 @@ def render(run: Run) -> str:
     suite = ElementTree.SubElement(root, "testsuite", heading | counts)
     properties = ElementTree.SubElement(suite, "properties")
     opening = [("verdict", run.verdict), ("headline", words.headline(run)), ("coverage", words.coverage_line(run))]
+    opening += [(name, text) for name, text in (("command", run.command_line), ("launch", run.launch)) if text]
     for name, value in (*opening, *(("not checked", line) for line in run.not_checked)):
         ElementTree.SubElement(properties, "property", name=name, value=words.one_line(value))
     for name, outcome, message, details in cases:

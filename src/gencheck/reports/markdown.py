@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Iterator
 
 from gencheck.records.finding import Finding, Reproduction
@@ -49,6 +48,7 @@ def _sections(run: Run) -> Iterator[str]:
     facts = {
         "Engine": words.engine_words(run) if run.engine.kind != "unknown" else None,
         "Launched with": run.launch,
+        "Its sampling defaults": words.settings_words(run.engine.defaults),
         "Served as": run.engine.served_name,
         "Engine options": ", ".join(run.engine.constructor),
         "Read as": ". ".join(run.read_as),
@@ -59,6 +59,10 @@ def _sections(run: Run) -> Iterator[str]:
         "Run": run.depth and f"depth {run.depth}, seed {run.seed}, {run.started}",
     }
     yield _table(["Set-up", ""], [[name, value] for name, value in facts.items() if value])
+    if run.reference:
+        yield words.ABOUT_THE_METHOD
+    if run.command_line:
+        yield from ("This report was made by:", _block(run.command_line, "sh"))
     if run.cases:
         yield "\n".join(
             f"- Own prompt {place}: {_prose(words.case_line(case))}" for place, case in enumerate(run.cases, 1)
@@ -126,18 +130,12 @@ def _finding(run: Run, finding: Finding) -> Iterator[str]:
 
 
 def _reproduction(run: Run, found: Reproduction) -> Iterator[str]:
-    yield "**The smallest request found that shows it:**" if found.shrunk else "**A request that shows it:**"
+    yield f"**{words.reproduction_title(found)}**"
     if found.call:
-        key = ' \\\n  -H "Authorization: Bearer $API_KEY"' if run.engine.needs_key else ""
-        key += "".join(f" \\\n  -H {shlex.quote(f'{name}: VALUE')}" for name in run.engine.headers)
-        body = shlex.quote(json.dumps(found.call.body))
-        yield _block(
-            f"curl -sS {shlex.quote(found.call.url)} \\\n  -H 'Content-Type: application/json'{key} \\\n  -d {body}",
-            "sh",
-        )
+        yield _block(words.curl_line(run, found.call), "sh")
     elif (
         run.engine.snippet
-        and not found.request.images
+        and not (found.request.images or found.may_mislead)
         and found.request.settings.given().keys() <= {"temperature", "max_tokens"}
         and found.request.settings.greedy
     ):

@@ -33,6 +33,7 @@ def redacted(run: Run) -> Run:
     safe.interrupted = run.interrupted and (run.interrupted if run.was_cancelled else f"The error is {REDACTED}.")
     is_worded_here = not has_own_text or any(check.inconclusive for check in run.checks)
     safe.reason = run.reason and (safe.interrupted or (run.reason if is_worded_here else REDACTED))
+    safe.command_line = None if has_own_text else run.command_line
     safe.next_command = None if has_own_text or run.interrupted else run.next_command
     safe.exchanges = [_emptied(e, names[e.id]) if e.id in private else e for e in run.exchanges]
     safe.findings = [_redacted_finding(found, run, names) if has_own_text else found for found in run.findings]
@@ -113,6 +114,8 @@ def _redacted_finding(finding: Finding, run: Run, names: Mapping[str, str]) -> F
             finding.fix_trial,
         )
     if finding.example in public:
-        evidence.spot, safe.reproduction = finding.evidence.spot, finding.reproduction
+        # An exact request may have been made from any reply, and so from the user's.
+        is_exact = finding.reproduction and finding.reproduction.is_exact
+        evidence.spot, safe.reproduction = finding.evidence.spot, None if is_exact else finding.reproduction
         evidence.parsing, evidence.images = finding.evidence.parsing, finding.evidence.images
     return safe

@@ -1,11 +1,13 @@
 """Makes untrusted text safe to show, and words the things that every report says."""
 
+import json
 import re
+import shlex
 from typing import Any
 
 from gencheck.records.coverage import Count
-from gencheck.records.exchange import Exchange
-from gencheck.records.finding import Finding, Measure
+from gencheck.records.exchange import Call, Exchange
+from gencheck.records.finding import Finding, Measure, Reproduction
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import Alarm, CaseResult, Run, SettingReading, Trial
 
@@ -183,3 +185,31 @@ def sides_line(run: Run) -> str:
     parts += [f"The {name} engine has no verdict." for name, its in engines.items() if its.verdict == "inconclusive"]
     is_clean = not any(found.severity != "info" for its in engines.values() for found in its.findings)
     return " ".join(parts) or "No fault was found on either." * is_clean
+
+
+ABOUT_THE_METHOD = (
+    "The reference is the same model, run in transformers on the engine's own output; a baseline holds its recorded "
+    "logits. The noise is how far the engine's choices lie from it, in logits, and the limit is what rounding to the "
+    "engine's precision would give."
+)
+
+
+def reproduction_title(found: Reproduction) -> str:
+    if found.may_mislead:
+        return "A request on which it was seen. A healthy engine may reply alike, so run gencheck to confirm a fix."
+    title = "The smallest request found that shows it" if found.shrunk else "A request that shows it"
+    return title + (". Any healthy engine of this precision gives the expected text." if found.is_exact else ":")
+
+
+def curl_line(run: Run, call: Call) -> str:
+    headers = [
+        shlex.quote("Content-Type: application/json"),
+        *['"Authorization: Bearer $API_KEY"'] * run.engine.needs_key,
+    ]
+    headers += [shlex.quote(f"{name}: VALUE") for name in run.engine.headers]
+    parts = [
+        f"curl -sS {shlex.quote(call.url)}",
+        *(f"-H {each}" for each in headers),
+        f"-d {shlex.quote(json.dumps(call.body))}",
+    ]
+    return " \\\n  ".join(parts)

@@ -3,20 +3,22 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import PurePath
 
-from gencheck.causes.search import Diagnosis
-from gencheck.checks import baseline, main_probes
+from gencheck.checks import baseline, main_probes, regressions
 from gencheck.checks.base import Check, Judgement, Skip
-from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.prober import Probe, Prober, Recorded
 from gencheck.records.baseline import RecordedPath, load_baseline
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Exchange
+from gencheck.records.finding import Finding
 from gencheck.records.precision import Precision
 from gencheck.records.request import Request, Settings
 from gencheck.runner import main_rounds
+from gencheck.runner.own_prompts import OwnPrompts
 from gencheck.scorers.baseline import BaselineScorer
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.logprobs import has_rivals
@@ -41,20 +43,40 @@ def _bare_name(model: str) -> str:
 
 
 class BaselineRun:
-    own_checks = (baseline.CHECK,)
     card, is_first_round = None, False
 
     def __init__(self, file: str, model: str | None, precision: Precision | None) -> None:
         self.file, self.baseline, self.precision = file, load_baseline(file), precision
-        self.model_name, self.chat_probes = self.baseline.model, self.baseline.chat
+        self.model_name = self.baseline.model
         self.weights_judgements: Mapping[str, Judgement] = {}
         self._scorer = BaselineScorer(self.baseline, f"the baseline {file}, from {self.baseline.source}")
+        probes: dict[str, list[Probe]] = defaultdict(list)
+        for probe in self.baseline.probes:
+            probes[probe.check].append(Probe(probe.name, probe.request, probe.notes))
+        self.recorded = Recorded(self.baseline.chat, self.baseline.is_chat_model, probes, self._scorer.notes_for)
+        self._own = OwnPrompts([probe.request for probe in self.baseline.own_probes], raw=True)
         self._reached: dict[int, set[int]] = defaultdict(set)
         """For each path, the rows that need not be asked for again."""
         # A trusted engine's name for its model may be any alias.
         is_named = self.baseline.has_real_ids or re.fullmatch(r"[\w.-]+/[\w.-]+", self.baseline.model)
         if model and is_named and _bare_name(model) != _bare_name(self.baseline.model):
             raise self._other_model(f"--model is {model}")
+
+    @property
+    def own_checks(self) -> Sequence[Check]:
+        added = self.baseline.regressions
+        return [baseline.CHECK, *self._own.checks, *[regressions.check_of(added)] * bool(added)]
+
+    @property
+    def required_checks(self) -> list[str]:
+        """Those that show a regression."""
+        return [regression.check for regression in self.baseline.regressions if regression.check]
+
+    def fail_on_regressions(self, findings: Sequence[Finding]) -> None:
+        """Also where the finding is otherwise a warning."""
+        for regression, found in product(self.baseline.regressions, findings):
+            if regression.check and found.severity == "warning" and regressions.is_the_same_bug(regression, found):
+                found.severity = "error"
 
     def start(self, engine: EngineInfo) -> None:
         theirs, ours = engine.parameters, self.baseline.parameters
@@ -64,16 +86,28 @@ class BaselineRun:
     def inputs(self, prober: Prober) -> JudgeInput:
         return JudgeInput(tuple(prober.exchanges), prober.info, self._scorer, self._scorer.end_tokens)
 
-    def require_support(self, check: Check) -> None:
-        if not check.works_from_a_baseline:
-            raise Skip("it needs --model, not a baseline")
-        if not self.chat_probes:
+    def require_support(self, check: Check, prober: Prober) -> None:
+        if check.works_from_a_baseline and not self.baseline.chat:
             raise Skip("the baseline lacks the model's chat format; record it again with --model")
+        if check.works_from_a_baseline or not check.needs_reference:
+            return
+        if not check.probes:
+            raise Skip("it needs --model, not a baseline")
+        if check.name not in self.recorded.probes:
+            raise Skip("the baseline lacks its prompts; record it again with --model and --depth standard")
+        if not self.baseline.has_rivals:
+            raise Skip("the baseline was recorded from an engine without logprobs")
+        if not prober.info.can("prompt"):
+            raise Skip("the baseline holds raw prompts for it, which the engine does not take")
 
     def _other_model(self, why: str) -> GencheckError:
         return GencheckError(f"{self.file} is a baseline of {self.model_name}, but {why}; record one for this model.")
 
     def ask(self, prober: Prober) -> None:
+        self._follow_the_paths(prober)
+        self._own.ask(prober)
+
+    def _follow_the_paths(self, prober: Prober) -> None:
         info, launches = prober.info, 0
         for turn in range(MOST_SCRIPT_ROUNDS if info.slow_to_launch else MOST_ROUNDS):
             probes = self._round(prober)
@@ -88,9 +122,6 @@ class BaselineRun:
                 self._require_the_same_tokenizer(made)
             if not any(exchange.answered for exchange in made) or self._has_seen_enough(prober, turn):
                 return
-
-    def ask_more(self, prober: Prober, diagnosis: Diagnosis) -> None:
-        """`ask` has gone through all its rounds."""
 
     def _has_seen_enough(self, prober: Prober, turn: int) -> bool:
         inputs = self.inputs(prober).calibrated(self.precision)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gencheck.checks import errors, images, text
 from gencheck.checks.base import Check, Skip
 from gencheck.checks.prober import Prober
-from gencheck.checks.table import selected
+from gencheck.checks.table import CHECKS, named, selected
 from gencheck.engines.opening import opened
 from gencheck.engines.registry import model_of
 from gencheck.followup import fixes, reproduction
@@ -31,6 +31,7 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import OWN_CASE
+from gencheck.records.installed import has_torch
 from gencheck.records.run import CANCELLED, ONLY_COLLECTED, Run
 from gencheck.runner import served_model
 from gencheck.runner.baseline_run import BaselineRun
@@ -47,16 +48,13 @@ def run_engine(
     """`after` is the first engine, if this one is the second of --against. The user's key is that one's."""
     started, rerun = time.monotonic(), rerun or options.as_command("run", target)
     checks = selected(options.depth, options.only)
-    if options.baseline:
-        checks = [c for c in checks if c.works_from_a_baseline or c in selected("quick", options.only)]
-    options = (
-        replace(options, depth="quick")
-        if options.baseline
-        else replace(options, model=options.model or model_of(target))
-    )
+    options = options if options.baseline else replace(options, model=options.model or model_of(target))
     kind, wanted = _kind_of_run(options, rerun, after or target, listener), options.for_engine
     if after:
         wanted = replace(wanted, key=wanted.key.for_second_server("GENCHECK_AGAINST_API_KEY", target, after))
+    if isinstance(kind, BaselineRun):
+        checks = [check for check in CHECKS if check in (*checks, *named(kind.required_checks))]
+        options = replace(options, only=[*options.only, *kind.required_checks])
     run, checks = options.new_run("run"), [*checks, *kind.own_checks]
     with opened(target, wanted, options.for_launch, listener) as engine:
         engine.info.precision = served_model.declared_precision(engine.info)
@@ -67,7 +65,7 @@ def run_engine(
                 bool(model),
             )
         run.model, run.engine, criteria = kind.model_name, engine.info, options.for_judging(rerun)
-        prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges, chat_probes=kind.chat_probes)
+        prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges, recorded=kind.recorded)
         with _keeping_what_was_collected(run, prober, criteria):
             kind.start(engine.info)
             if options.collect_only:
@@ -92,7 +90,7 @@ def _kind_of_run(options: Options, rerun: Rerun, target: object, listener: Liste
 def _model_of_the_engine(engine: EngineInfo, rerun: Rerun, listener: Listener) -> tuple[str | None, Rerun]:
     """The model if it is on this machine, and the command that names it. Nothing is downloaded unasked."""
     served = f"It serves {engine.served_name}. " if engine.served_name else ""
-    if model := served_model.model_on_this_machine(engine):
+    if has_torch() and (model := served_model.model_on_this_machine(engine)):
         listener.note(f"{served}Using {model} as the model; --model names another.")
         return model, rerun.but(model=model)
     download = served_model.model_to_download(engine)
@@ -112,7 +110,8 @@ def _ask_and_judge(
     diagnosis = calibrate(kind.inputs(prober), criteria, listener, is_last_round=not kind.is_first_round)
     asked = len(prober.exchanges)
     with prober.until_lost():
-        kind.ask_more(prober, diagnosis)
+        if isinstance(kind, ModelRun):
+            kind.ask_more(prober, diagnosis)
     if len(prober.exchanges) > asked:
         diagnosis = calibrate(kind.inputs(prober), criteria, listener, diagnosis)
     with prober.until_lost():
@@ -133,11 +132,13 @@ def _ask_and_judge(
         inputs.with_exchanges(prober.exchanges),
         inputs.scorer.description if inputs.scorer else None,
     )
+    if isinstance(kind, BaselineRun):
+        kind.fail_on_regressions(tally.findings)
     list_findings(run, tally)
     try:
         follow_up(run.findings, inputs, criteria.deadline(), listener)
         with prober.until_lost():
-            reproduction.shrink(run.findings if shrink else (), inputs, prober)
+            reproduction.confirm(run.findings, inputs, prober, shrink=shrink)
         run.interrupted = prober.lost
     except KeyboardInterrupt:  # Everything has been judged.
         run.interrupted = f"{CANCELLED}."
@@ -173,7 +174,7 @@ def _let_checks_ask(
     for check in checks:
         try:
             if check.ask:
-                kind.require_support(check)
+                kind.require_support(check, prober)
                 if writes_garbage:
                     raise Skip("the engine writes garbage on ordinary prompts")
                 if list(criteria.only) != [OWN_CASE]:

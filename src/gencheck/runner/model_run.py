@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gencheck.causes.search import Diagnosis
-from gencheck.checks import main_probes, own_requests, text, weights
+from gencheck.checks import main_probes, text, weights
 from gencheck.checks.base import Check, Judgement, Skip
 from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.table import named
@@ -21,7 +21,7 @@ _BETWEEN_LOOKS, _BEFORE_GIVING_UP, _WATCHED = 2, 8, 16
 
 
 class ModelRun:
-    chat_probes = None
+    recorded = None
     is_first_round = False
 
     def __init__(self, loader: ScorerLoader, own: OwnPrompts, criteria: Criteria, *, collect_only: bool) -> None:
@@ -32,7 +32,7 @@ class ModelRun:
 
     @property
     def own_checks(self) -> Sequence[Check]:
-        return [own_requests.CHECK] * any(request.original or not request.is_plain for request in self.own.requests)
+        return self.own.checks
 
     @property
     def weights_judgements(self) -> Mapping[str, Judgement]:
@@ -49,7 +49,7 @@ class ModelRun:
     def inputs(self, prober: Prober) -> JudgeInput:
         return self.loader.inputs(prober.exchanges, prober.info)
 
-    def require_support(self, check: Check) -> None:
+    def require_support(self, check: Check, prober: Prober) -> None:
         if check.needs_reference and not (self.card or self.collect_only):
             raise Skip(NEEDS_MODEL)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gencheck.checks import own_requests
+from gencheck.checks.base import Check
 from gencheck.checks.prober import NO_SUCH_ROUTE, Probe, Prober
 from gencheck.model.image_files import has_pillow, open_image
 from gencheck.model.prompts import as_chat_if_plain
@@ -19,6 +20,10 @@ class OwnPrompts:
     requests: Sequence[Request] = ()
     raw: bool = False
     repeat: int = 1
+
+    @property
+    def checks(self) -> list[Check]:
+        return [own_requests.CHECK] * any(request.original or not request.is_plain for request in self.requests)
 
     def ask(self, prober: Prober) -> None:
         probes = [self._probe(prober, f"prompt {number}", given) for number, given in enumerate(self.requests, 1)]

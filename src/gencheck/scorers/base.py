@@ -64,6 +64,10 @@ class Scorer(ABC):
         """The τ that an engine would show for this change alone. None if it cannot be simulated."""
         return None
 
+    @abstractmethod
+    def prompt_up_to(self, exchange: Exchange, scores: Scores, row: int) -> str | None:
+        """Its prompt and its reply before this row, as a raw prompt. None if that would give other tokens."""
+
     def config_fields(self) -> Sequence[DeclaredField]:
         return ()
 

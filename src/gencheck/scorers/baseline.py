@@ -4,12 +4,14 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedPath
 from gencheck.records.chat_format import ChatFormat, ReasoningFormat
-from gencheck.records.exchange import FIX, Exchange
+from gencheck.records.exchange import FIX, OWN_CASE, Exchange
+from gencheck.records.request import Request
 from gencheck.records.scores import NO_TOKEN, ModelChange, Scores
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.hypothesis import Hypothesis
@@ -33,11 +35,33 @@ class BaselineScorer(Scorer):
         self.has_logits = baseline.has_real_ids
         self._pieces = {token: text.encode("latin-1", "replace") for token, text in baseline.pieces.items()}
         self._ids = {piece: token for token, piece in self._pieces.items()}
+        self.paths = [*baseline.paths, *baseline.further_paths]
+        self._by_prompt = {path.prompt: place for place, path in reversed(list(enumerate(self.paths)))}
         self._scored: dict[object, Scores | None] = {}
 
     @property
     def chat_format(self) -> ChatFormat | None:
         return self.baseline.chat.format if self.baseline.chat else None
+
+    def notes_for(self, request: Request) -> dict[str, Any]:
+        """They tie its reply to the path that starts from its prompt."""
+        if not request.messages:
+            place = self._by_prompt.get(request.prompt) if request.prompt else None
+            return {} if place is None else {"path": place, "row": 0}
+        for probe in self.baseline.own_probes:
+            if (probe.request.messages, probe.request.template_arguments) == (
+                request.messages,
+                request.template_arguments,
+            ):
+                return probe.notes
+        places = (
+            place for place, path in enumerate(self.paths) if request.is_plain and path.messages == request.messages
+        )
+        return {} if (place := next(places, None)) is None else {"path": place, "row": 0}
+
+    def prompt_up_to(self, exchange: Exchange, scores: Scores, row: int) -> str | None:
+        path, row = self._path(exchange), exchange.notes["row"] + row
+        return path.prompt + self.text(path.ids[:row]) if path.prompt and row in path.resumable else None
 
     def piece(self, token: int) -> bytes:
         return self._pieces.get(token, "…".encode())
@@ -57,8 +81,8 @@ class BaselineScorer(Scorer):
         return self.baseline.own_noise
 
     def why_not_scored(self, exchange: Exchange) -> str | None:
-        if exchange.reply.tool_calls:
-            return "tool-call"
+        if exchange.reply.tool_calls:  # The user's own is judged as a call, and its tokens by resuming its path.
+            return None if exchange.check == OWN_CASE and exchange.reply.calls else "tool-call"
         if "path" not in exchange.notes:
             return "no-prompt"
         return "reasoning-withheld" if self._written(exchange) is None else None
@@ -76,7 +100,7 @@ class BaselineScorer(Scorer):
         return set(self._rows(self._path(exchange), exchange, max(1, count)).tolist())
 
     def _path(self, exchange: Exchange) -> RecordedPath:
-        return self.baseline.paths[exchange.notes["path"]]
+        return self.paths[exchange.notes["path"]]
 
     def _scores(self, exchange: Exchange) -> Scores | None:
         key = exchange.content, exchange.notes.get("path"), exchange.notes.get("row")
@@ -92,7 +116,8 @@ class BaselineScorer(Scorer):
             scores = scores.only(~np.isin(self._rows(self._path(exchange), exchange, len(scores.tokens)), repeated))
         if not scores or not cause:
             return scores
-        path = self._path(exchange)
+        if cause not in (path := self._path(exchange)).shifts:
+            return None
         shifts = np.array(path.shifts[cause])[self._rows(path, exchange, len(scores.tokens))] * LOGIT_UNIT
         # Only the first few tokens were recorded under the cause, so the choice among them is all that counts.
         unknown = ((0, 0), (0, scores.top_logits.shape[1] - shifts.shape[1]))
@@ -110,7 +135,7 @@ class BaselineScorer(Scorer):
         return np.minimum(exchange.notes["row"] + np.arange(count), len(path.top_ids) - 1)
 
     def _follow(self, exchange: Exchange) -> Scores | None:
-        if not exchange.answered or self.why_not_scored(exchange):
+        if not exchange.answered or exchange.reply.tool_calls or self.why_not_scored(exchange):
             return None
         path, start = self._path(exchange), exchange.notes["row"]
         ids = exchange.reply.token_ids if self.baseline.has_real_ids else None

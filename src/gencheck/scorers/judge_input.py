@@ -26,7 +26,7 @@ from gencheck.scorers.prompt_edits import with_edits
 from gencheck.stats.budget import Budget, Level
 from gencheck.stats.mismatch import NOISE_PER_MISMATCH, Mismatch, Residuals, mismatch_of
 from gencheck.stats.noise import Choices, break_point, excess_nats, outlier_chance
-from gencheck.stats.thresholds import BREAK_RATIO, DATE_TOKENS, PROMPT_VARIATION_NATS
+from gencheck.stats.thresholds import BREAK_RATIO, DATE_TOKENS, FAR_FORK, PROMPT_VARIATION_NATS
 
 Scored = tuple[Exchange, Scores]
 
@@ -203,9 +203,15 @@ class JudgeInput:
         choices, calibration, each = self.choices(distinct(exchanges), hypothesis), self.calibration, level.shared_by(2)
         if outlier_chance(choices, calibration.decisive_margin, calibration.outlier_rate) < each.p_value:
             return True
+        # A baseline sees one fork of a reply at most, so one that is far beyond any rounding has to do.
+        if not self.reference.scores_any_text and self.far_forks(choices) > self.reference.has_experts:
+            return True
         by_tokens = excess_nats(choices, calibration.tolerance, spare_a_reply=False)
         by_logprobs = self.mismatch(distinct(exchanges), hypothesis).excess_nats(calibration.tolerance)
         return max(by_tokens, by_logprobs) > each.nats + PROMPT_VARIATION_NATS
+
+    def far_forks(self, choices: Choices) -> int:
+        return int((choices.margins > FAR_FORK * self.calibration.decisive_margin).sum())
 
     def spot(self, exchange: Exchange, scores: Scores, row: int) -> Spot:
         piece, output, best = self.reference.piece, scores.output, int(scores.top_ids[row, 0])

@@ -95,6 +95,14 @@ class ReplayScorer(Scorer):
         reading = self._readings.get(exchange.content) or self._first_reading(exchange)
         return reading if isinstance(reading, str) else reading.why_partial
 
+    def prompt_up_to(self, exchange: Exchange, scores: Scores, row: int) -> str | None:
+        request, card = exchange.request, self.card
+        if request.images:
+            return None
+        text = card.as_raw_prompt(request.messages, request.template_arguments) if request.messages else request.text
+        text += self.text(scores.output[:row])
+        return text if card.encode_raw(text) == [*scores.prompt, *scores.output[:row]] else None
+
     def expected_noise(self, precision: str, exchanges: Sequence[Exchange]) -> float:
         noise = self.added_noise(changed_model(rounding=precision), exchanges)
         return UNSIMULATED_NOISE[precision] if noise is None else noise

@@ -69,6 +69,9 @@ PROMPT_VARIATION_NATS = 8
 DECISIVE_TOLERANCES, DECISIVE_FLOOR = 4, 0.5
 """A lead of this many tolerances, plus the floor in logits, is not overturned by noise."""
 
+SURE_LIMITS, SURE_FLOOR = 4, 0.25
+"""A lead of this many noise limits, plus the floor in logits, holds on any healthy engine of that precision."""
+
 # Outliers: tokens far behind the reference's first choice.
 
 OUTLIER_RATE = 0.004
@@ -204,6 +207,8 @@ IMAGE_NOISE_LEFT = 0.8
 
 LEAST_BASELINE_SHARE, FEWEST_BASELINE_TOKENS = 0.8, 64
 """Of its tokens, to be compared. With a smaller share, this many tokens with noise within the limit will do."""
+FAR_FORK = 2
+"""In decisive margins. Noise gives it to fewer than one token in a million."""
 FEWEST_BROKEN_PATHS = 5
 """Nothing is known past a fork, so a defect there has to show on this many prompts."""
 MOST_WORD_FORKS = 0.4

@@ -22,7 +22,7 @@ _SPARE_TOKENS = 8
 class Asker:
     def __init__(self, prober: Prober, check: str) -> None:
         self.prober, self.check = prober, check
-        known = prober.chat_probes or chat_probes(prober.card, prober.plan.seed)
+        known = (prober.recorded and prober.recorded.chat) or chat_probes(prober.card, prober.plan.seed)
         self.format, self.probes = known.format, dict(known.probes)
         self.can_switch = prober.info.can("chat_template_kwargs")
         self.tokens_to_think = 0
