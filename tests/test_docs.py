@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 import pytest
+import yaml
 
 import gencheck
 from gencheck.checks.table import CHECKS
@@ -76,11 +77,17 @@ def test_help_imports_nothing_heavy():
     assert not any(f"'{name}'" in imported for name in ("torch", "numpy", "pydantic", "rich", "httpx2"))
 
 
-def test_the_ci_job_stops_an_engine_that_is_noisier_than_its_precision(monkeypatch, tmp_path):
+def test_the_ci_job_gives_the_action_the_inputs_that_it_needs():
     (job,) = blocks("yaml")
     assert job == (DOCS.parent / "examples" / "github-actions.yml").read_text()
-    _, name, *arguments = shlex.split(re.search(r"gencheck run.*?\.md", job, re.S)[0])
+    inputs = yaml.safe_load((DOCS.parent / "action.yml").read_text())["inputs"]
+    given = next(step["with"] for step in yaml.safe_load(job)["jobs"]["gencheck"]["steps"] if "gencheck@" in str(step))
+    assert {name for name, each in inputs.items() if each.get("required")} <= set(given) <= set(inputs)
+
+
+def test_the_ci_command_stops_an_engine_that_is_noisier_than_its_precision(monkeypatch, tmp_path):
+    _, name, *arguments = shlex.split(next(line for line in COMMANDS if "--junit gencheck.xml" in line))
     options = cli.commands[name].make_context(name, arguments).params
-    kept = {name: options[name] for name in ("precision", "junit", "html", "markdown")}
+    kept = {name: options[name] for name in ("precision", "junit")}
     monkeypatch.chdir(tmp_path)
     assert [gencheck.run(Playback(noise), baseline=RECORDED, **kept).exit_status for noise in (0.08, 0.45)] == [0, 1]

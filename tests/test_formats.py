@@ -24,7 +24,13 @@ def assert_holds(loaded, saved):
 
 
 @pytest.mark.parametrize(
-    ("name", "load"), [("run-1.json", load_run), ("run-2.json", load_run), ("baseline-1.json", load_baseline)]
+    ("name", "load"),
+    [
+        ("run-1.json", load_run),
+        ("run-2.json", load_run),
+        ("baseline-1.json", load_baseline),
+        ("baseline-2.json", load_baseline),
+    ],
 )
 def test_nothing_is_lost(name, load):
     assert_holds(load(FORMATS / name).model_dump(mode="json"), json.loads((FORMATS / name).read_text()))

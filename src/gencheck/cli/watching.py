@@ -40,11 +40,11 @@ def watch(source: str | None, upstream: str | None, **options: Any) -> int:
     SOURCE is a growing log, or - for standard input, which is read to its end. With --upstream there is none: point the
     clients at the relay. The sampling options supply what a request lacks. Ctrl-C ends it with the verdict.
     """
-    from gencheck.cli.screen import Progress, given, outputs_of
+    from gencheck.cli.screen import Progress, console_for_the_report, given, outputs_of
     from gencheck.options import Options
     from gencheck.records.request import Settings
     from gencheck.reports.redaction import redacted
-    from gencheck.reports.terminal import new_console, print_run
+    from gencheck.reports.terminal import print_run
     from gencheck.watch.settings import Watch
     from gencheck.watch.watching import watch_as_relay, watch_log
 
@@ -61,7 +61,7 @@ def watch(source: str | None, upstream: str | None, **options: Any) -> int:
         source or upstream or "", Options(**given(options)), bool(upstream), settings, outputs=outputs, **own
     )
     run = outputs.of(lambda: (watch_as_relay if upstream else watch_log)(chosen, Progress()))
-    print_run(redacted(run) if outputs.redact else run, new_console())
+    print_run(redacted(run) if outputs.redact else run, console_for_the_report())
     return run.exit_status
 
 

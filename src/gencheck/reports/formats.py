@@ -36,6 +36,11 @@ class Outputs:
         named = (Path(path) for path in self.paths.values() if path != STANDARD_OUTPUT)
         return [path.resolve() for path in named if path.is_file() or not path.exists()]
 
+    @property
+    def without_streams(self) -> "Outputs":
+        """Those that can be written more than once."""
+        return Outputs({name: path for name, path in self.paths.items() if not _is_a_stream(path)}, self.redact)
+
     def refuse_to_replace(self, inputs: Sequence[str | PathLike[str] | None]) -> None:
         for name in inputs:
             if name and Path(name).resolve() in self._files:
@@ -43,7 +48,7 @@ class Outputs:
 
     def of(self, judge: Callable[[], Run]) -> Run:
         """Writes the run, or why there is none. An earlier pass is gone even if gencheck is killed."""
-        files = {name: path for name, path in self.paths.items() if Path(path).is_file() and not _is_a_stream(path)}
+        files = {name: path for name, path in self.without_streams.paths.items() if Path(path).is_file()}
         Outputs(files).write(_without_a_verdict(_UNFINISHED))
         try:
             run = without_api_keys(judge())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
+from gencheck.records.files import STANDARD_OUTPUT
 from gencheck.records.run import Run
 from gencheck.reports.formats import Outputs
 from gencheck.reports.keys import without_api_keys
@@ -26,7 +27,7 @@ def announce(run: Run, watch: Watch, listener: Listener) -> None:
         files = _written(run, watch)
     except (GencheckError, OSError) as error:
         listener.note(f"The alarm's files could not be written ({first_line(error)}); check --alarm-dir.")
-    print_run(shown, new_console())
+    print_run(shown, new_console(stderr=STANDARD_OUTPUT in watch.outputs.paths.values()))
     if files:
         listener.note(f"The alarm is in {files['out']} and {files['html']}.")
     if watch.on_alarm and shown.alarm:
@@ -36,7 +37,7 @@ def announce(run: Run, watch: Watch, listener: Listener) -> None:
 
 
 def _written(run: Run, watch: Watch) -> dict[str, str]:
-    watch.outputs.write(run)
+    watch.outputs.without_streams.write(run)
     (folder := Path(watch.alarm_folder)).mkdir(parents=True, exist_ok=True)
     names = (f"alarm-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{number}" for number in count(1))
     name = next(name for name in names if not (folder / f"{name}.json").exists())

@@ -1,0 +1,1 @@
+"""python -m benchmarks.gate: baselines on real engines, from the light install."""
