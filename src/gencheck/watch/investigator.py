@@ -51,7 +51,7 @@ class Investigator:
         self._faults: dict[tuple[str, Slice], set[object]] = {}
 
     def ask_the_engine(self) -> bool:
-        """What the upstream says of itself. True if its precision has changed, as after a restart with other weights."""
+        """What the upstream says of itself. True if its precision has changed, as with other weights."""
         watch, before = self._watch, self.engine.precision
         try:
             if watch.is_relay:

@@ -203,7 +203,8 @@ class Watcher:
         if run.passed and inputs:
             limit = inputs.calibration
             run.not_checked = [
-                f"Faults within a noise of {limit.warn_at:.2g} logits or in few replies, and sampling colder than asked.",
+                f"Faults within a noise of {limit.warn_at:.2g} logits or in few replies, "
+                "and sampling colder than asked.",
                 *["The precision is unknown; give --precision if it is finer than 4 bits."]
                 * (limit.basis == "assumed"),
             ]
