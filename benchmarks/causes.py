@@ -1,15 +1,18 @@
 """python -m benchmarks.causes: damaged blocks, config fields and healthy set-ups on llama-server, drawn from a seed."""
 
-import json
+import statistics
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import groupby, starmap
 from random import Random
 from typing import Any
 
 import click
 
 import gencheck
+from benchmarks.page import folded, table, write_section
 from gencheck.records.run import Run
 from rig.ggufs import gguf_file
 from rig.loopback import gateway
@@ -122,23 +125,46 @@ def outcome(case: Case, run: Run) -> str:
     return "named" if is_right and len(causes) == 1 else "WRONG"
 
 
+def _tokens(run: Run) -> int:
+    return sum(exchange.reply.completion_tokens or 0 for exchange in run.exchanges)
+
+
+def _row(case: Case, run: Run) -> tuple[object, ...]:
+    said = (
+        " ".join([f"`{f.id}`", *(str(f.params[key]) for key in ("layer", "part", "kind", "value") if key in f.params)])
+        for f in run.findings
+        if f.severity != "info"
+    )
+    noise = f"{run.noise.measured:.3f} of {run.noise.limit:.3f}" if run.noise else ""
+    return case.name, outcome(case, run), ", ".join(said), noise, _tokens(run)
+
+
+def _section(seed: int, results: list[tuple[Case, Run]]) -> str:
+    totals = []
+    for group, members in groupby(results, lambda result: result[0].group):
+        cases, runs = zip(*members, strict=True)
+        outcomes = ", ".join(f"{count} {name}" for name, count in Counter(map(outcome, cases, runs)).most_common())
+        totals.append((group, len(runs), outcomes, f"{statistics.median(map(_tokens, runs)):,.0f}"))
+    every = table(("Set-up", "Outcome", "Findings", "Noise", "Engine tokens"), starmap(_row, results))
+    summary = table(("Group", "Runs", "Outcomes", "Median engine tokens"), totals)
+    return f"Seed {seed}.\n\n{summary}\n\n{folded('Every set-up', every)}"
+
+
 @click.command()
 @click.argument("words", nargs=-1)
 @click.option("--seed", default=1230, show_default=True, help="Draws the layers, the values and the prompts.")
 def main(words: tuple[str, ...], seed: int) -> None:
-    """With WORDS, only the cases whose group and name hold all of them run. Results are kept, and not run again."""
+    """Writes the table, or with WORDS runs the cases whose group and name hold them all. Results are kept."""
     (folder := HOME / "causes" / str(seed)).mkdir(parents=True, exist_ok=True)
+    results = []
     for case in draw(seed):
-        if not all(word in f"{case.group} {case.name}" for word in words):
-            continue
-        if not (file := folder / f"{case.name}.json").exists():
-            file.write_text(_run(case).model_dump_json())
-        run = Run.model_validate_json(file.read_text())
-        tokens = sum(exchange.reply.completion_tokens or 0 for exchange in run.exchanges)
-        said = [(f.id, *(f.params[key] for key in ("layer", "kind", "value") if key in f.params)) for f in run.findings]
-        noise = f"{run.noise.measured:.3f} of {run.noise.limit:.3f}" if run.noise else ""
-        cells = case.group, case.name, outcome(case, run), json.dumps(said), noise, tokens, run.seconds["total"]
-        click.echo(" | ".join(map(str, cells)))
+        if all(word in f"{case.group} {case.name}" for word in words):
+            if not (file := folder / f"{case.name}.json").exists():
+                file.write_text(_run(case).model_dump_json())
+            results.append((case, run := Run.model_validate_json(file.read_text())))
+            click.echo(" | ".join(map(str, (*_row(case, run), run.seconds["total"]))))
+    if not words:
+        write_section("causes", _section(seed, results))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """python -m benchmarks.images: SmolVLM on llama-server and transformers, sound and with faults drawn from a seed."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from random import Random
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import click
 
 import gencheck
+from benchmarks.page import table, write_section
 from gencheck.records.run import Run
 from rig import image_faults
 from rig.ggufs import gguf_file, projector_file
@@ -62,19 +62,32 @@ def outcome(case: Case, run: Run) -> str:
     return "named" if errors == [case.expected] else "WRONG" if any(errors) else f"not named ({run.verdict})"
 
 
+def _row(case: Case, run: Run) -> tuple[str, ...]:
+    said = (
+        " ".join([f"`{f.id}`", *(str(f.params[key]) for key in ("kind", "part", "value") if key in f.params)])
+        + " (warning)" * (f.severity == "warning")
+        for f in run.findings
+        if f.severity != "info"
+    )
+    total, engine = run.seconds["total"], run.seconds["engine"]
+    return case.name, outcome(case, run), ", ".join(said), f"{total:.0f} s; {engine:.0f} s; {total / engine:.2f}"
+
+
 @click.command()
 @click.argument("words", nargs=-1)
 @click.option("--seed", default=1229, show_default=True, help="Draws the values and the images.")
 def main(words: tuple[str, ...], seed: int) -> None:
-    """With WORDS, only the cases whose name holds all of them run. Results are kept, and not run again."""
+    """Writes the table, or with WORDS runs the cases whose name holds them all. Results are kept."""
     (folder := HOME / "images" / str(seed)).mkdir(parents=True, exist_ok=True)
+    rows = []
     for case in draw(seed):
         if all(word in case.name for word in words):
             if not (file := folder / f"{case.name}.json").exists():
                 file.write_text(_run(case).model_dump_json())
-            run = Run.model_validate_json(file.read_text())
-            said = [(f.severity, f.summary) for f in run.findings if f.severity != "info"]
-            click.echo(" | ".join(map(str, (case.name, outcome(case, run), json.dumps(said), run.seconds))))
+            rows.append(_row(case, Run.model_validate_json(file.read_text())))
+            click.echo(" | ".join(rows[-1]))
+    if not words:
+        write_section("images", table(("Set-up", "Outcome", "Findings", "In all; the engine; their ratio"), rows))
 
 
 if __name__ == "__main__":

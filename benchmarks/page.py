@@ -15,3 +15,7 @@ def write_section(name: str, text: str) -> None:
     start, end = f"<!-- {name}: written by make bench -->", f"<!-- end of {name} -->"
     before, rest = PAGE.read_text().split(start)
     PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}")
+
+
+def folded(title: str, text: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{text}\n\n</details>"

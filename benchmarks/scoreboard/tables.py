@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
-from benchmarks.page import table
+from benchmarks.page import folded, table
 from benchmarks.scoreboard.cases import Case
 from benchmarks.scoreboard.judges import Verdicts, of_gencheck, of_peers, problems
 from benchmarks.scoreboard.rates import interval
@@ -17,7 +17,7 @@ def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
     header = ["Tool", "Setting", "Faults caught", "Of those that quick reaches", "False alarms", "Causes named first"]
     header += ["Engine tokens", "Seconds"]
     details = [_faulty(cases, results, ours, peers), _healthy(cases, results)]
-    return "\n\n".join([table(header, rows), "<details><summary>Every set-up</summary>", *details, "</details>"])
+    return "\n\n".join([table(header, rows), folded("Every set-up", "\n\n".join(details))])
 
 
 def said(result: Result) -> str:
