@@ -6,6 +6,7 @@ FEATURES = {
     "tools",
     "chat_template_kwargs",
     "forced",
+    "images",
     "prefill",
     "messages",
     "prompt",

@@ -43,6 +43,7 @@ PARAMS = {
     "rope-base": {"declared": 1e5, "value": 1e4},
     "bos": {"should_add": "false"},
     "layer": {"layer": 3},
+    "image-preprocessing": {"gguf_key": "clip.vision.image_mean"},
     "config-field": {"field": "top_k", "as_json": "8", "gguf_key": "llama.expert_used_count", "gguf_value": "int:8"},
 }
 
