@@ -156,7 +156,7 @@ def test_a_pass_says_what_it_could_not_see(command, mock):
     out = squeezed(command("run", mock().url, "--baseline", RECORDED)[1]).partition("Engine an")[0]
     assert "precision is unknown" in out
     assert "Give --precision" in out
-    assert "cache, concurrency, length (a baseline leaves them out)" in out
+    assert "cache, concurrency, length (see Skipped)" in out
     assert "precision is unknown" not in squeezed(
         command("run", mock().url, "--baseline", RECORDED, "--precision", 8)[1]
     )

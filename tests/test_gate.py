@@ -151,6 +151,12 @@ def test_an_old_baseline_lists_what_it_cannot_do():
     assert "record it again" in next(check.note for check in run.checks if check.name == "cache")
 
 
+def test_an_old_baseline_gets_a_further_check_only_if_it_is_named(mock):
+    url = mock().url  # It ignores stop strings.
+    assert gencheck.run(url, baseline=RECORDED).passed
+    assert problems(gencheck.run(url, baseline=RECORDED, only="stops")) == ["stop-string"]
+
+
 def test_the_curl_line_tells_the_broken_engine_from_a_healthy_one(server, recorded, tmp_path):
     def text(url, call):
         answer = httpx2.post(url + httpx2.URL(call.url).path, json=call.body, trust_env=False, timeout=60).json()

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from gencheck.checks import baseline, main_probes, regressions
 from gencheck.checks.base import Check, Judgement, Skip
 from gencheck.checks.prober import Probe, Prober, Recorded
+from gencheck.checks.table import named
 from gencheck.records.baseline import RecordedPath, load_baseline
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
@@ -45,7 +46,7 @@ def _bare_name(model: str) -> str:
 class BaselineRun:
     card, is_first_round = None, False
 
-    def __init__(self, file: str, model: str | None, precision: Precision | None) -> None:
+    def __init__(self, file: str, model: str | None, precision: Precision | None, only: Sequence[str] = ()) -> None:
         self.file, self.baseline, self.precision = file, load_baseline(file), precision
         self.model_name = self.baseline.model
         self.weights_judgements: Mapping[str, Judgement] = {}
@@ -55,6 +56,7 @@ class BaselineRun:
             probes[probe.check].append(Probe(probe.name, probe.request, probe.notes))
         self.recorded = Recorded(self.baseline.chat, self.baseline.is_chat_model, probes, self._scorer.notes_for)
         self._own = OwnPrompts([probe.request for probe in self.baseline.own_probes], raw=True)
+        self._asked_for = {check.name for check in named([*only, *self.required_checks])}
         self._reached: dict[int, set[int]] = defaultdict(set)
         """For each path, the rows that need not be asked for again."""
         # A trusted engine's name for its model may be any alias.
@@ -89,12 +91,18 @@ class BaselineRun:
     def require_support(self, check: Check, prober: Prober) -> None:
         if check.works_from_a_baseline and not self.baseline.chat:
             raise Skip("the baseline lacks the model's chat format; record it again with --model")
-        if check.works_from_a_baseline or not check.needs_reference:
+        if check.depth == "quick" or (check.name in self._asked_for and not check.needs_reference):
             return
-        if not check.probes:
+        if prober.info.slow_to_launch and check.name not in self._asked_for:
+            raise Skip("it would launch the script again; ask for it with --only")
+        if check.works_from_a_baseline:
+            return
+        if check.needs_reference and not check.probes:
             raise Skip("it needs --model, not a baseline")
-        if check.name not in self.recorded.probes:
+        if not (check.name in self.recorded.probes if check.probes else self.baseline.further_paths):
             raise Skip("the baseline lacks its prompts; record it again with --model and --depth standard")
+        if not check.needs_reference:
+            return
         if not self.baseline.has_rivals:
             raise Skip("the baseline was recorded from an engine without logprobs")
         if not prober.info.can("prompt"):

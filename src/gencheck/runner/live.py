@@ -79,7 +79,7 @@ def run_engine(
 
 def _kind_of_run(options: Options, rerun: Rerun, target: object, listener: Listener) -> _Kind:
     if options.baseline:
-        return BaselineRun(options.baseline, options.model, options.precision)
+        return BaselineRun(options.baseline, options.model, options.precision, options.only)
     own, loader = (
         OwnPrompts(options.requests, options.raw, options.repeat),
         ScorerLoader(options.for_scorer(target), listener),
