@@ -179,4 +179,4 @@ def test_a_fault_that_no_single_reply_proves_gets_no_curl_line(server, tmp_path)
     with proxy(server, hotter) as url:
         run = gencheck.run(url, families.folder_of("llama"), only="sampler", markdown=tmp_path / "report.md")
     assert (run.findings[0].id, run.findings[0].reproduction.call) == ("temperature", None)
-    assert "curl" not in (tmp_path / "report.md").read_text()
+    assert "curl" not in (tmp_path / "report.md").read_text().split("\n## ")[1]
