@@ -4,10 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from random import Random
 
 import pytest
 from PIL import Image, ImageOps
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 import gencheck
 from gencheck.checks.image_probes import probes, scene
@@ -20,7 +22,7 @@ from gencheck.scorers.local import LocalScorer
 from rig import image_faults
 from rig.ggufs import set_vision_keys
 from rig.loopback import proxy
-from rig.paths import llama_cpp_program
+from rig.paths import CONDA_FORGE, llama_cpp_program
 from rig.servers import llama_server
 from tests import tiny_vision
 from tests.conftest import require
@@ -30,10 +32,23 @@ QWEN, GEMMA = "qwen2_5_vl", "gemma3"
 EXIF = ("warning", "image-preprocessing", "orientation")
 
 
-def serving(family=QWEN, *flags, projector=None):
-    require(llama_cpp_program("llama-server"))
+def as_shipped(family=QWEN, *flags, projector=None, build=None):
+    require(llama_cpp_program("llama-server", build))
     files = tiny_vision.gguf_of(family), "--mmproj", projector or tiny_vision.projector_of(family)
-    return llama_server(*files, "-c", "4096", "-np", "1", *flags)
+    return llama_server(*files, "-c", "4096", "-np", "1", *flags, build=build)
+
+
+@contextmanager
+def serving(family=QWEN, *flags, projector=None, most_tokens=1024):
+    """Build 9222 pads Qwen's images to whole patches, so a proxy hands it images that need no padding."""
+
+    def stretched(image):
+        size = smart_resize(*image.size[::-1], 28, 8 * 28**2, most_tokens * 28**2)[::-1]
+        return Image.merge(image.mode, [band.resize(size) for band in image.split()])
+
+    with as_shipped(family, *flags, projector=projector) as url, ExitStack() as stack:
+        pads = family == QWEN and llama_cpp_program("llama-server") == llama_cpp_program("llama-server", CONDA_FORGE)
+        yield stack.enter_context(proxy(url, image_faults.editing(stretched))) if pads else url
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +95,13 @@ def test_llama_server_pads_an_image_that_gemma_stretches():
     assert errors(run) == [("image-preprocessing", "size")]
     assert "padded to a square with black" in run.findings[0].summary
     assert "\n\n<start_of_image>" in run.finding("chat-template").evidence.prompts.expected
+
+
+def test_the_black_bars_of_build_9222_are_a_warning():
+    with as_shipped(build=CONDA_FORGE) as url:
+        run = check(url)
+    assert (errors(run), said(run)[:2]) == ([], [("warning", "image-preprocessing", "size"), EXIF])
+    assert "black bars" in run.findings[0].summary
 
 
 def on_black(image):
@@ -136,7 +158,7 @@ def test_a_changed_projector_is_named_with_its_values(tmp_path, key, values):
 
 
 def test_a_token_limit_that_the_operator_set_is_a_warning():
-    with serving(QWEN, "--image-max-tokens", "40") as url:
+    with serving(QWEN, "--image-max-tokens", "40", most_tokens=40) as url:
         run = check(url)
     assert run.verdict == "pass"
     assert [f.blame for f in run.findings if f.params.get("kind") == "size"] == ["settings"]

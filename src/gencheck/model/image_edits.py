@@ -1,5 +1,6 @@
 """What may happen to an image before the model's processor gets it."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from PIL import Image, ImageOps
@@ -8,6 +9,8 @@ _Edit = Callable[[Image.Image], Image.Image]
 _Transpose = Image.Transpose
 
 EXIF_IGNORED = "with its EXIF orientation ignored"
+LETTERBOXED = "with thin black bars, where the model's processor stretches it to whole patches"
+"""The processor makes this one, since it depends on the size that it chooses."""
 ON_WHITE = "on a white background"
 _BACKGROUNDS = {ON_WHITE: "white", "on a black background": "black", "on a grey background": "grey"}
 
@@ -68,3 +71,11 @@ def edited(image: Image.Image, edits: Sequence[str] = ()) -> Image.Image:
     for name in edits:
         image = _BY_NAME[name](image) if name in _BY_NAME else image
     return image
+
+
+def letterboxed(image: Image.Image, size: tuple[int, int], resample: int | None) -> Image.Image:
+    scale = min(wanted / own for wanted, own in zip(size, image.size, strict=True))
+    width, height = (min(wanted, math.ceil(own * scale)) for wanted, own in zip(size, image.size, strict=True))
+    canvas = Image.new("RGB", size)
+    canvas.paste(image.resize((width, height), resample), ((size[0] - width) // 2, (size[1] - height) // 2))
+    return canvas

@@ -5,13 +5,16 @@ import json
 from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gencheck.model.hub import quieten_libraries
 from gencheck.model.image_files import NEEDS_PILLOW, UnusableImage, has_pillow, open_image
 from gencheck.model.vocabulary import Vocabulary
 from gencheck.records.errors import first_line
 from gencheck.records.image import ImageChange, ProcessorInput
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _KEPT_PIXEL_VALUES, _KEPT_PROMPTS = 12, 256
 
@@ -58,20 +61,35 @@ class Processor:
         """As in preprocessor_config.json, with transformers' defaults."""
         return dict(json.loads(self._loaded.image_processor.to_json_string()))
 
+    @property
+    def has_a_free_grid(self) -> bool:
+        """True if it gives each image a grid of patches near the image's own shape, as Qwen-VL's does."""
+        return "image_grid_thw" in self._loaded.image_processor.model_input_names and "patch_size" in self.settings
+
+    def image(self, url: str, change: ImageChange) -> "Image":
+        """As the processor gets it."""
+        from gencheck.model.image_edits import LETTERBOXED, edited, letterboxed
+
+        image = edited(open_image(url), change.edits)
+        if LETTERBOXED not in change.edits:
+            return image
+        _, rows, columns = self._loaded.image_processor(images=[image], **_settings_in(change))["image_grid_thw"][0]
+        own = self.settings | _settings_in(change)
+        return letterboxed(image, (int(columns) * own["patch_size"], int(rows) * own["patch_size"]), own.get("resample"))
+
     def _inputs(self, given: ProcessorInput) -> dict[str, Any]:
         """The arguments of the model's forward pass, as tensors."""
         if self.why_unusable:
             raise UnusableImage(
                 f"The image cannot be replayed, since {self.why_unusable}.", "image" if has_pillow() else "no-pillow"
             )
-        from gencheck.model.image_edits import edited
-
-        images = [edited(open_image(url), given.change.edits) for url in given.urls]
-        settings = {name: json.loads(value) for name, value in given.change.settings}
         try:
+            images, settings = [self.image(url, given.change) for url in given.urls], _settings_in(given.change)
             inputs = self._loaded(
                 text=[given.text], images=[images], add_special_tokens=False, return_tensors="pt", **settings
             )
+        except UnusableImage:
+            raise
         except Exception as error:
             problem = f"The model's processor does not take this chat or its images ({first_line(error, 120)})"
             raise UnusableImage(f"{problem}; try another image.", "image") from None
@@ -96,7 +114,12 @@ class Processor:
 
 def _image_key(url: str, change: ImageChange) -> object:
     """The same for two files that give the same pixels."""
-    from gencheck.model.image_edits import edited
+    from gencheck.model.image_edits import LETTERBOXED, edited
 
     image = edited(open_image(url), change.edits)
-    return image.size, hashlib.sha256(image.tobytes()).digest(), change.settings, change.rounding
+    pixels = image.size, hashlib.sha256(image.tobytes()).digest()
+    return pixels, LETTERBOXED in change.edits, change.settings, change.rounding
+
+
+def _settings_in(change: ImageChange) -> dict[str, Any]:
+    return {name: json.loads(value) for name, value in change.settings}

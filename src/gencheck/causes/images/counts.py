@@ -2,6 +2,7 @@
 
 from gencheck.causes.search_round import SearchRound
 from gencheck.model.image_files import UnusableImage
+from gencheck.model.processor import Processor
 from gencheck.records.exchange import Exchange
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, prompt_with_images
 from gencheck.scorers.image_prompts import Dropped
@@ -48,3 +49,9 @@ def image_length(search: SearchRound, exchange: Exchange, change: Hypothesis = N
 def says_something(search: SearchRound, exchange: Exchange) -> bool:
     """Whether a candidate has to give the engine's count."""
     return fits(search, exchange) or is_miscounted(search, exchange)
+
+
+def processor_of(search: SearchRound) -> Processor:
+    assert search.card
+    assert search.card.processor
+    return search.card.processor

@@ -5,7 +5,6 @@ from PIL import Image, ImageOps
 
 from gencheck.causes.images import counts, normalisation
 from gencheck.causes.search_round import Cause, SearchRound
-from gencheck.model.image_edits import edited
 from gencheck.model.image_files import open_image, url_of
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import ImageDifference
@@ -19,7 +18,7 @@ def side_by_side(search: SearchRound, exchange: Exchange, cause: Cause) -> Image
     if (change := cause.change) == NO_FAULT:
         return None
     seen = change.image_swap.apply(exchange) if change.image_swap else exchange.request
-    shown = [_small(edited(open_image(url), change.images.edits)) for url in seen.images[:_MOST_IMAGES]]
+    shown = [_small(counts.processor_of(search).image(url, change.images)) for url in seen.images[:_MOST_IMAGES]]
     declared, used = normalisation.declared_values(search), normalisation.values_under(search, cause)
     if declared is not None and used is not None:
         pixels = [(np.asarray(image) / 255 - used[0]) / used[1] * declared[1] + declared[0] for image in shown]

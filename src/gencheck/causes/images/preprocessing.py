@@ -25,9 +25,7 @@ _LIMIT_FIX = "If the engine's limit on an image's size or tokens was not set on 
 
 
 def settings_of(search: SearchRound) -> dict[str, Any]:
-    assert search.card
-    assert search.card.processor
-    return search.card.processor.settings
+    return counts.processor_of(search).settings
 
 
 def with_settings(**values: object) -> Hypothesis:
@@ -62,6 +60,13 @@ def of_this_image(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
     if len(images) > 1:
         summary = "The model gets the images of a request in reverse order."
         yield Cause(ID, summary, Hypothesis(image_swap=Reversed()), {"kind": "order"})
+
+
+def letterboxing(search: SearchRound, _: Exchange) -> Iterator[Cause]:
+    """A warning, since the model still gets the whole image."""
+    if counts.processor_of(search).has_a_free_grid:
+        fix = "Update the engine, or resize images to whole patches before you send them."
+        yield _edit("size", image_edits.LETTERBOXED, severity="warning", fix=fix)
 
 
 def _kind_of(name: str) -> str:
@@ -123,8 +128,7 @@ def _value_that_fits(
 
 def _pixel_values(search: SearchRound, exchange: Exchange, change: Hypothesis) -> int:
     assert search.card
-    assert search.card.processor
-    return search.card.processor.size_of(
+    return counts.processor_of(search).size_of(
         search.card.processor_input(exchange.request, (search.current + change).images)
     )
 

@@ -19,6 +19,7 @@ FRAMING = Candidate("the tokens around the image", framing.forms_for)
 # These need few passes of the vision tower, or none.
 QUICK = (
     Candidate("EXIF, transparency and order", preprocessing.of_this_image),
+    Candidate("padding to whole patches", preprocessing.letterboxing),
     Candidate("a dropped image", ignored.dropped),
     Candidate("an earlier image", ignored.stale),
 )
