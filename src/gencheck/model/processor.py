@@ -75,7 +75,9 @@ class Processor:
             return image
         _, rows, columns = self._loaded.image_processor(images=[image], **_settings_in(change))["image_grid_thw"][0]
         own = self.settings | _settings_in(change)
-        return letterboxed(image, (int(columns) * own["patch_size"], int(rows) * own["patch_size"]), own.get("resample"))
+        return letterboxed(
+            image, (int(columns) * own["patch_size"], int(rows) * own["patch_size"]), own.get("resample")
+        )
 
     def _inputs(self, given: ProcessorInput) -> dict[str, Any]:
         """The arguments of the model's forward pass, as tensors."""

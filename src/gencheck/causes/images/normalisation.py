@@ -23,7 +23,6 @@ _USUAL = np.array(
 _SHIFTS, _FACTORS = (-0.15, 0.15, -0.4, 0.4), (0.7, 0.45, 1.5, 2.2)
 _STEP, _LONGEST_STEP, _MOST_STEPS = 0.06, 0.6, 4  # In deviations, and as the logarithm of their factor.
 _PROGRESS = 0.9
-_SAME = 0.04
 _ALL_CHANNELS, _EACH_CHANNEL = np.kron(np.eye(2), np.ones(3)), np.eye(6)
 
 
@@ -92,8 +91,7 @@ def fitted(search: SearchRound, exchange: Exchange, start: Cause | None, good_en
     def noise(cause: Cause) -> float:
         return search.compare([search.current + cause.change], [exchange])[0].after
 
-    point = np.zeros(6)
-    for directions in (_ALL_CHANNELS, _EACH_CHANNEL):
+    def descend(point: Floats, directions: Floats) -> Floats:
         for _ in range(_MOST_STEPS):
             if (before := noise(change_at(point))) <= good_enough:
                 break
@@ -104,7 +102,11 @@ def fitted(search: SearchRound, exchange: Exchange, start: Cause | None, good_en
             point = min((point, point + step, point + 2 * step), key=lambda each: noise(change_at(each)))
             if noise(change_at(point)) > _PROGRESS * before:
                 break
-    best = values_at(point)
-    is_declared = (np.abs(best - declared) < _SAME * declared[1]).all(axis=1, keepdims=True)
-    simpler = _cause(np.where(is_declared, declared, best), declared)
+        return point
+
+    point = descend(descend(np.zeros(6), _ALL_CHANNELS), _EACH_CHANNEL)
+    # The two fields stand in for each other in part, so the one that moved less may not have moved at all.
+    as_declared = np.concatenate([(declared[0] - origin[0]) / origin[1], np.log(declared[1] / origin[1])])
+    is_free = np.repeat(np.arange(2) == np.abs(point - as_declared).reshape(2, 3).max(axis=1).argmax(), 3)
+    simpler = change_at(descend(np.where(is_free, point, as_declared), _EACH_CHANNEL[is_free]))
     return simpler if noise(simpler) <= max(good_enough, noise(change_at(point)) / _PROGRESS**2) else change_at(point)
