@@ -39,6 +39,8 @@ bench: bench-speed
 	rig/install-programs.sh llama.cpp-8646 ollama-0.24.0
 	rig/install-environments.sh llama-cpp-python transformers-4 ctranslate2 infer-check
 	GENCHECK_LLAMA_CPP=9222 $(BIN)/python -m benchmarks.scoreboard
+	rig/build-llama-cpp.sh
+	for name in causes images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-speed: $(INSTALLED)
 	rig/install-programs.sh llama.cpp-9222
