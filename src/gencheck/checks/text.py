@@ -83,7 +83,7 @@ def _far_past_the_limit(inputs: JudgeInput, replies: list[Exchange]) -> list[Fin
 
 def beyond_doubt(inputs: JudgeInput) -> list[Finding]:
     """What needs no weights to be believed."""
-    groups = [group for group in _by_id(_seen(inputs)) if group[0][1].id in _BEYOND_DOUBT]
+    groups = [group for group in _by_id(_seen(inputs, _replies(inputs))) if group[0][1].id in _BEYOND_DOUBT]
     certain = [
         group
         for group in groups
@@ -107,9 +107,9 @@ def judge(inputs: JudgeInput) -> Judgement:
     if not any(e.reply.text or e.reply.reasoning or not e.reply.token_ids or inputs.end_tokens for e in replies):
         raise Skip("there is no reply with text")
     # Broken text in an excluded reply is a symptom of the cause that was named.
-    seen = [pair for pair in _seen(inputs) if pair[0].id not in inputs.excluded]
+    seen = [pair for pair in _seen(inputs, replies) if pair[0].id not in inputs.excluded]
     flagged = {exchange.id for exchange, _ in seen}
-    others = inputs.scored([exchange for exchange in inputs.main_replies if exchange.id not in flagged])
+    others = inputs.scored([e for e in inputs.main_replies if e.id not in flagged]) if inputs.scorer else []
     seen += [(exchange, defect) for exchange, found in others if (defect := unlikely_stretch(inputs.reference, found))]
     scores = {e.id: found for e, found in inputs.scored([e for e, _ in seen if not e.request.constrained])}
     findings = _not_replayed([pair for pair in seen if pair[0].id not in scores], len(replies))
@@ -149,9 +149,9 @@ def _is_past_the_end(inputs: JudgeInput, scores: Scores, defect: Defect) -> bool
     )
 
 
-def _seen(inputs: JudgeInput) -> list[Seen]:
+def _seen(inputs: JudgeInput, replies: Sequence[Exchange]) -> list[Seen]:
     ends = tuple(inputs.end_tokens.values())
-    return [(exchange, defect) for exchange in _replies(inputs) if (defect := defect_in(exchange, ends))]
+    return [(exchange, defect) for exchange in replies if (defect := defect_in(exchange, ends))]
 
 
 def _by_id(seen: Sequence[Seen]) -> list[list[Seen]]:

@@ -55,7 +55,12 @@ def _size(text: str) -> int:
 def _recurs(text: str, start: int, end: int) -> bool:
     """Whether some pieces of a stretch come again and again in it, which is far quicker to see than its size."""
     places = range(start + _PIECE, end - _PIECE, (end - start) // _PIECES_TRIED)
-    return sum([text.count(text[place : place + _PIECE], start, end) > 2 for place in places]) >= _PIECES_TRIED / 2
+    may_be_rare = len(places) - _PIECES_TRIED // 2
+    for place in places:
+        may_be_rare -= text.count(text[place : place + _PIECE], start, end) <= 2
+        if may_be_rare < 0:
+            return False
+    return True
 
 
 def _stretches(text: str) -> Iterator[tuple[int, int, _Limits]]:
@@ -102,11 +107,17 @@ def compresses_too_well(sample: Sample) -> Defect | None:
     return None
 
 
+def _is_varied(text: str) -> bool:
+    """Runs, or one mark, show in every fourth character too."""
+    some = "".join(text[::4].split())
+    return sum(map(eq, some, some[1:])) < len(some) / 6 and len(some) > len(text) / 6
+
+
 def hardly_a_word(sample: Sample) -> Defect | None:
     """A short reply that is nearly all runs, or one mark among white space."""
     text = sample.text.lstrip("`")
     is_short = _SHORTEST_WHOLE <= len(text) < _AT_THE_END[1].characters
-    if not is_short or sample.ended_itself or len(set(text[:_SHORTEST_WHOLE])) >= _FEWEST_IN_A_TEXT:
+    if not is_short or sample.ended_itself or len(set(text[:_SHORTEST_WHOLE])) >= _FEWEST_IN_A_TEXT or _is_varied(text):
         return None
     rest, (mark, count) = _RUN.sub(" ", text), Counter("".join(text.split()) or text).most_common(1)[0]
     is_runs = len(_RUN.sub("", text)) < len(text) / 5 and not re.search(r"\w{3}|\|", rest)
