@@ -75,7 +75,7 @@ def photo(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2))])
 def test_sound_llama_server_passes_and_only_its_exif_handling_is_noted(server, seed):
     run = check(server, seed=seed)
     assert (run.verdict, said(run)) == ("pass", [EXIF])
@@ -120,7 +120,7 @@ def on_black(image):
     ],
     ids=lambda value: value[1] if isinstance(value, tuple) else "",
 )
-@pytest.mark.parametrize("is_hidden", [False, True])
+@pytest.mark.parametrize("is_hidden", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_faulty_proxy_is_named(server, change, expected, is_hidden):
     with proxy(server, change, hides_the_engine=is_hidden) as url:
         run = check(url, precision="fp16" if is_hidden else None)
