@@ -16,7 +16,7 @@ from benchmarks.page import folded, table, write_section
 from gencheck.records.run import Run
 from rig.ggufs import gguf_file
 from rig.loopback import gateway
-from rig.paths import GRANITE, HOME, SMOLLM
+from rig.paths import CONDA_FORGE, GRANITE, HOME, SMOLLM
 from rig.servers import llama_server
 
 _LAYERS = {SMOLLM: 30, GRANITE: 24}
@@ -104,7 +104,9 @@ def _run(case: Case) -> Run:
     with ExitStack() as stack:
         if case.damage:
             stack.callback(file.unlink)
-        url = stack.enter_context(llama_server(file, "-c", "2048", "-np", "1", *case.flags))
+        # The build for this CPU aborts as it loads Granite with a quantised cache.
+        build = CONDA_FORGE if case.model == GRANITE and "-ctk" in case.flags else None
+        url = stack.enter_context(llama_server(file, "-c", "2048", "-np", "1", *case.flags, build=build))
         url = stack.enter_context(gateway(url)) if case.is_behind_a_gateway else url
         return gencheck.run(url, case.model, depth="quick", seed=case.seed)
 
