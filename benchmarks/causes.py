@@ -16,7 +16,7 @@ from benchmarks.page import folded, table, write_section
 from gencheck.records.run import Run
 from rig.ggufs import gguf_file
 from rig.loopback import gateway
-from rig.paths import CONDA_FORGE, GRANITE, HOME, SMOLLM
+from rig.paths import GRANITE, HOME, SMOLLM
 from rig.servers import llama_server
 
 _LAYERS = {SMOLLM: 30, GRANITE: 24}
@@ -86,8 +86,9 @@ def _healthy(random: Random) -> Iterator[Case]:
         (SMOLLM, "Q4_K_M", cache("q4_0", "q4_0"), 1),
         (GRANITE, "Q8_0", (), 3),
         (GRANITE, "Q4_K_M", (), 3),
-        (GRANITE, "Q8_0", cache("q8_0", "q8_0"), 1),
-        (GRANITE, "Q8_0", cache("q4_0", "q4_0"), 1),
+        # llama-server aborts as it loads Granite with the values quantised too.
+        (GRANITE, "Q8_0", cache("q8_0"), 1),
+        (GRANITE, "Q8_0", cache("q4_0"), 1),
     ):
         for number in range(runs):
             yield Case(
@@ -104,9 +105,7 @@ def _run(case: Case) -> Run:
     with ExitStack() as stack:
         if case.damage:
             stack.callback(file.unlink)
-        # The build for this CPU aborts as it loads Granite with a quantised cache.
-        build = CONDA_FORGE if case.model == GRANITE and "-ctk" in case.flags else None
-        url = stack.enter_context(llama_server(file, "-c", "2048", "-np", "1", *case.flags, build=build))
+        url = stack.enter_context(llama_server(file, "-c", "2048", "-np", "1", *case.flags))
         url = stack.enter_context(gateway(url)) if case.is_behind_a_gateway else url
         return gencheck.run(url, case.model, depth="quick", seed=case.seed)
 
