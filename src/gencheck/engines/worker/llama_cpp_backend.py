@@ -73,6 +73,7 @@ class Backend:
             "version": llama_cpp.__version__,
             "served_name": self.llama.model_path,
             "bits": 8 * size / llama_cpp.llama_model_n_params(self.llama.model),
+            "weight_file": self.llama.model_path,
             "weight_bytes": size,
             "context_limit": self.context,
             "defaults": {name: value for name, value in raw.items() if chat.get(name) == value},
