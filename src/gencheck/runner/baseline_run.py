@@ -91,9 +91,10 @@ class BaselineRun:
     def require_support(self, check: Check, prober: Prober) -> None:
         if check.works_from_a_baseline and not self.baseline.chat:
             raise Skip("the baseline lacks the model's chat format; record it again with --model")
-        if check.depth == "quick" or (check.name in self._asked_for and not check.needs_reference):
+        is_wanted = check.depth == "quick" or check.name in self._asked_for
+        if is_wanted and (check.works_from_a_baseline or not check.needs_reference):
             return
-        if prober.info.slow_to_launch and check.name not in self._asked_for:
+        if prober.info.slow_to_launch and not is_wanted:
             raise Skip("it would launch the script again; ask for it with --only")
         if check.works_from_a_baseline:
             return
