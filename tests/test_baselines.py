@@ -20,6 +20,7 @@ def test_a_baseline_is_small_and_the_same_bytes_again(baseline, tiny, command, t
     assert baseline.stat().st_size < 500_000
 
 
+@pytest.mark.long
 def test_a_date_in_the_template_changes_neither_the_bytes_nor_the_verdict(command, tmp_path):
     model, path = make_model(tmp_path), tmp_path / "baseline.json"
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
@@ -39,7 +40,7 @@ def test_the_whole_path_is_checked(baseline, healthy, kind):
     assert run.noise.tokens > 800
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_baseline_names_a_cause_that_it_holds(wordy_reference, command, tmp_path):
     command("record", "--model", wordy_reference.card.name, "--out", path := tmp_path / "baseline.json")
     with built_in(wordy_reference, "rope-base=10000") as url:
@@ -59,6 +60,7 @@ def test_a_baseline_of_another_model_is_an_error(baseline, healthy):
         gencheck.run(healthy, "openai-community/gpt2", baseline=baseline)
 
 
+@pytest.mark.long
 def test_a_baseline_from_a_trusted_engine(command, tmp_path):
     path, base_model = tmp_path / "baseline.json", make_model(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text("{}")
@@ -78,7 +80,7 @@ def test_a_broken_engine_is_not_trusted(tiny_reference, command, tmp_path, fault
     assert why in err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_harmless_numeric_change_forks_and_passes(baseline, tiny):
     with built_in(reference_of(tiny, dtype="bfloat16")) as url:
         run = gencheck.run(url, baseline=baseline, precision="bf16")

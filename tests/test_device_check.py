@@ -8,7 +8,7 @@ from gencheck.reference.replay import Reference
 from tests.tiny import reference_of
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_cpu_passes_with_no_network(command, monkeypatch):
     monkeypatch.setattr("huggingface_hub.list_repo_tree", None)
     status, out, _ = command("check-device", "--device", "cpu")

@@ -86,13 +86,24 @@ def in_the_second_batch():
 @pytest.mark.parametrize(
     ("check", "change", "expected"),
     [
-        ("parameters", without("repeat_penalty"), ("parameter-ignored", "repetition_penalty")),
-        ("parameters", lambda body: body.update(top_k=0), ("parameter-ignored", "top_k")),
-        ("parameters", without("logit_bias"), ("parameter-ignored", "logit_bias")),
+        pytest.param(
+            "parameters", without("repeat_penalty"), ("parameter-ignored", "repetition_penalty"), marks=pytest.mark.long
+        ),
+        pytest.param(
+            "parameters", lambda body: body.update(top_k=0), ("parameter-ignored", "top_k"), marks=pytest.mark.long
+        ),
+        pytest.param("parameters", without("logit_bias"), ("parameter-ignored", "logit_bias"), marks=pytest.mark.long),
         ("streams", forgetting_the_start(lambda body: body.get("stream")), ("stream-mismatch", None)),
         ("cache", forgetting_the_start(seen_before()), ("cache", None)),
-        ("concurrency", forgetting_the_start(in_the_second_batch()), ("batching", None)),
-        ("length", forgetting_the_start(lambda body: len(body["prompt"]) > 1000), ("prompt-truncated", None)),
+        pytest.param(
+            "concurrency", forgetting_the_start(in_the_second_batch()), ("batching", None), marks=pytest.mark.long
+        ),
+        pytest.param(
+            "length",
+            forgetting_the_start(lambda body: len(body["prompt"]) > 1000),
+            ("prompt-truncated", None),
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_a_fault_beyond_the_main_probes_fails(server, recorded, check, change, expected):
@@ -129,6 +140,7 @@ def test_a_bug_is_found_added_and_guarded(server, tmp_path, command):
     assert gate(server, baseline, depth="quick").passed
 
 
+@pytest.mark.long
 def test_a_bug_of_a_further_check_then_fails_at_any_depth(server, recorded, tmp_path, command):
     baseline = shutil.copy(recorded, tmp_path)
     with proxy(server, without("logit_bias")) as broken:
@@ -172,6 +184,7 @@ def test_the_curl_line_tells_the_broken_engine_from_a_healthy_one(server, record
                 assert all(words in page for words in ("curl -sS", "gencheck run http", "The reference is the same"))
 
 
+@pytest.mark.long
 def test_a_fault_that_no_single_reply_proves_gets_no_curl_line(server, tmp_path):
     def hotter(body):
         body["temperature"] = 2 * body.get("temperature", 0)

@@ -109,7 +109,7 @@ def test_a_bad_header_is_one_sentence_without_its_value(command, mock, header):
     assert (status, "write it as --header 'NAME: VALUE'" in err, SECRET in err) == (2, True, False)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("first", "second", "last_line"),
     [

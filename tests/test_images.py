@@ -82,13 +82,14 @@ def test_sound_llama_server_passes_and_only_its_exif_handling_is_noted(server, s
     assert run.coverage.groups["images"].judged == 8
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_transformers_passes_with_no_warning():
     run = check(f"transformers:{tiny_vision.folder_of(GEMMA)}", GEMMA)
     assert (run.verdict, said(run)) == ("pass", [])
     assert run.coverage.groups["images"].judged == 7
 
 
+@pytest.mark.long
 def test_llama_server_pads_an_image_that_gemma_stretches():
     with serving(GEMMA) as url:
         run = check(url, GEMMA)
@@ -128,6 +129,7 @@ def test_a_faulty_proxy_is_named(server, change, expected, is_hidden):
     assert next(c.status for c in run.checks if c.name == "images") == "fail"
 
 
+@pytest.mark.long
 def test_an_image_from_before_the_run_is_told_by_equal_replies(server):
     (stuck,) = probes(Random(99))["wide"].images
     with proxy(server, image_faults.editing(lambda _: open_image(stuck))) as url:
@@ -143,7 +145,12 @@ def test_a_fault_that_no_candidate_has_is_unexplained_and_does_not_pass(server):
 
 
 @pytest.mark.parametrize(
-    ("key", "values"), [("image_mean", [0.3] * 3), ("image_std", [0.41] * 3), ("image_mean", [0.6, 0.45, 0.25])]
+    ("key", "values"),
+    [
+        pytest.param("image_mean", [0.3] * 3, marks=pytest.mark.long),
+        pytest.param("image_std", [0.41] * 3, marks=pytest.mark.long),
+        ("image_mean", [0.6, 0.45, 0.25]),
+    ],
 )
 def test_a_changed_projector_is_named_with_its_values(tmp_path, key, values):
     set_vision_keys(projector := shutil.copy(tiny_vision.projector_of(QWEN), tmp_path), **{key: values})
@@ -157,6 +164,7 @@ def test_a_changed_projector_is_named_with_its_values(tmp_path, key, values):
     assert all(url in (tmp_path / "report.html").read_text() for url in found.evidence.images.seen)
 
 
+@pytest.mark.long
 def test_a_token_limit_that_the_operator_set_is_a_warning():
     with serving(QWEN, "--image-max-tokens", "40", most_tokens=40) as url:
         run = check(url)
@@ -184,6 +192,7 @@ def test_your_own_image_is_judged_and_saved_once(server, photo, tmp_path):
     assert gencheck.audit(out, model=tiny_vision.folder_of(QWEN)).verdict == "pass"
 
 
+@pytest.mark.long
 def test_a_cause_found_on_your_own_image_is_confirmed_on_probes(server, photo, tmp_path):
     with proxy(server, image_faults.swap_channels) as url:
         outputs = {kind: tmp_path / kind for kind in ("out", "html", "markdown")}
@@ -193,6 +202,7 @@ def test_a_cause_found_on_your_own_image_is_confirmed_on_probes(server, photo, t
     assert not any(url.partition(",")[2] in path.read_text() for url in private for path in outputs.values())
 
 
+@pytest.mark.long
 def test_a_sampled_reply_to_your_own_image_does_not_pass_on_its_own(server, photo):
     with proxy(server, image_faults.swap_channels) as url:
         assert errors(check(url, only=None, image=photo, prompt="What?", max_tokens=8)) == [
@@ -213,6 +223,7 @@ def _choice(reply):
     return {"message": {"role": "assistant", "content": reply.text}, "logprobs": {"content": entries}}
 
 
+@pytest.mark.long
 def test_a_saved_log_with_images_is_judged(server, tmp_path):
     model, plain = tiny_vision.folder_of(QWEN), ("wide", "tall", "tiny", "two images")
     with proxy(server, image_faults.swap_channels) as url:

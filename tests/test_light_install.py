@@ -29,10 +29,14 @@ def test_it_is_the_same_package_with_fewer_dependencies():
 def test_the_action_gates_an_engine_and_the_rest_says_what_to_install(tmp_path):
     require(program := llama_cpp_program("llama-server"))
     model, summary = families.folder_of("llama"), tmp_path / "summary.md"
-    assert exit_status_of(["record", "--model", str(model), "--out", str(tmp_path / "baseline.json")]) == 0
+    assert (
+        exit_status_of(["record", "--model", str(model), "--depth", "quick", "--out", str(tmp_path / "baseline.json")])
+        == 0
+    )
     launch = f"{shlex.join(map(str, [program, '-m', families.gguf_of('llama'), '-t', 1]))} -a 'a b' --port {{port}}"
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     inputs = {"INPUT_BASELINE": "baseline.json", "INPUT_PRECISION": "fp16", "INPUT_ARGUMENTS": "--served-name 'a b'"}
+    inputs["INPUT_DEPTH"] = "quick"
     environment = clean | inputs | {"RUNNER_TEMP": str(tmp_path), "GITHUB_STEP_SUMMARY": str(summary)}
     for flags, status, verdict in (("", 0, "# PASS"), (" --rope-scaling linear --rope-scale 2", 1, "# FAIL")):
         summary.write_text("")

@@ -129,7 +129,7 @@ def test_a_config_field_is_named_with_its_value(model, tmp_path, field):
     assert json.dumps(found.params["declared"]) in found.fix
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_block_a_field_and_a_penalty_at_once(model, tmp_path):
     served = altered(model, tmp_path / "served", scaled("2.mlp.down_proj", 0), rms_norm_eps=0.004)
     with built_in(reference_of(served), "repetition-penalty=1.15") as url:
@@ -173,6 +173,7 @@ def test_an_audit_uses_the_logprobs_of_sampled_replies(model, tmp_path):
     assert (problems(run), run.findings[0].params["layer"]) == (["layer"], 1)
 
 
+@pytest.mark.long
 def test_a_baseline_sees_in_logprobs_what_the_tokens_hardly_show(command, model, tmp_path):
     command("record", "--model", model, "--out", file := tmp_path / "baseline.json")
     runs = []

@@ -56,7 +56,7 @@ def test_a_fault_is_named_first(tiny_reference, fault, value):
     assert value is None or first.params["value"] == value
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_several_causes_at_once(tiny_reference):
     run = run_with(tiny_reference, "bos", "repetition-penalty=1.2", "rope-base=400000")
     assert sorted(problems(run)) == ["bos", "repetition-penalty", "rope-base"]
@@ -71,6 +71,7 @@ def test_what_no_candidate_explains_stays_unexplained(wordy_reference):
     )
 
 
+@pytest.mark.long
 def test_a_hidden_penalty_is_a_setting_and_its_fix_is_tried(tiny_reference):
     run = run_with(tiny_reference, "repetition-penalty=1.2")
     found = run.finding("repetition-penalty")
@@ -132,6 +133,7 @@ def test_the_time_budget_ends_the_search_and_says_what_is_left(tiny_reference):
     assert "the RoPE base (--time-budget ran out)" in run.checks[-1].note
 
 
+@pytest.mark.long
 def test_two_engines_get_the_same_requests(tiny_reference):
     with built_in(tiny_reference) as healthy:
         run = run_with(tiny_reference, "bos", against=healthy)

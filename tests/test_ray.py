@@ -32,7 +32,7 @@ def workers_of(process):
         return []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_workers_give_what_one_process_gives_even_if_one_is_killed(tiny, tiny_reference, tmp_path, monkeypatch):
     records = [
         *generated(tiny_reference, 150, "rope-scale=2", temperature=0),

@@ -81,7 +81,7 @@ def test_alterations_share_a_pass_and_equal_an_altered_model(tiny_reference, tmp
         np.testing.assert_allclose(together.chosen, tiny_reference.score([job])[0].chosen, atol=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
 def test_a_gguf_file_on_its_own_is_the_same_model(name):
     file, source = reference_of(gguf_file("f16", model=name), max_memory=1_300_000_000), reference_of(name)

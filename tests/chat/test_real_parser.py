@@ -79,7 +79,10 @@ def test_an_ignored_switch_for_thinking(served):
 def test_thinking_that_the_engine_turns_on_by_default_is_only_a_setting(served):
     off_unless_asked = SWITCH.replace("enable_thinking is defined and ", "")
     run = run_on(*served(thinking(opening=off_unless_asked)))
-    assert (run.verdict, [finding.params.get("kind", finding.summary) for finding in found(run)]) == ("pass", ["thinking on"])
+    assert (run.verdict, [finding.params.get("kind", finding.summary) for finding in found(run)]) == (
+        "pass",
+        ["thinking on"],
+    )
 
 
 def test_a_call_that_is_not_parsed_is_shown_by_the_curl_line(served, tmp_path):
@@ -98,6 +101,7 @@ def test_reasoning_that_is_left_in_the_content_is_only_a_setting(served, opening
     assert (finding.id, finding.blame, "--reasoning-format" in finding.fix) == ("reasoning", "settings", True)
 
 
+@pytest.mark.long
 def test_a_baseline_and_the_pytest_fixture_cover_both(served, command, tmp_path, request):
     model, sound = served(thinking())
     baseline = tmp_path / "baseline.json"

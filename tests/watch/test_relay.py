@@ -102,6 +102,7 @@ def test_an_engine_that_is_down_gives_502_and_no_pass(tmp_path, client):
         assert watch.stop() == 3
 
 
+@pytest.mark.long
 def test_a_restart_of_llama_server_with_a_fault_is_named(tmp_path):
     require(llama_cpp_program("llama-server"))
     port, model, sent = free_port(), families.folder_of("llama"), 0
