@@ -26,9 +26,9 @@ def served(tmp_path):
     )
 
 
-def run_on(model, server, only=BOTH, **options):
+def run_on(model, server, only=BOTH, time_budget=1, **options):
     with server as url:
-        return gencheck.run(url, model, depth="quick", only=only, time_budget=1, **options)
+        return gencheck.run(url, model, depth="quick", only=only, time_budget=time_budget, **options)
 
 
 def found(run):
@@ -78,7 +78,7 @@ def test_an_ignored_switch_for_thinking(served):
 
 def test_thinking_that_the_engine_turns_on_by_default_is_only_a_setting(served):
     off_unless_asked = SWITCH.replace("enable_thinking is defined and ", "")
-    run = run_on(*served(thinking(opening=off_unless_asked)))
+    run = run_on(*served(thinking(opening=off_unless_asked)), time_budget=120)  # The verdict needs the cause.
     assert (run.verdict, [finding.params.get("kind", finding.summary) for finding in found(run)]) == (
         "pass",
         ["thinking on"],

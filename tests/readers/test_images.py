@@ -101,4 +101,4 @@ def test_a_url_in_a_log_is_fetched_only_when_asked(tmp_path):
         assert (asked, run.verdict, run.coverage.not_judged) == ([], "inconclusive", {"image-url": 4, "bad-image": 1})
         assert "--fetch-images" in run.reason
         run = gencheck.audit(log, model=tiny_vision.folder_of("gemma3"), fetch_images=True, time_budget=0)
-    assert (asked, run.coverage.judged) == (["/a.png", "/gone.png"], 1)
+    assert (sorted(asked), run.coverage.judged) == (["/a.png", "/gone.png"], 1)
