@@ -35,6 +35,7 @@ BROKEN = {
     ),
     "unknown tokens": ("The <unk> of the <unk> is high.", "leaked-token"),
     "short runs": ("Ω" * 12 + "\n" * 18 + "#" * 15 + "\t" * 14 + "." * 9, "constant-token"),
+    "runs at a fixed period": ("".join(mark + "!" * 7 for mark in "#&#$%&") + "&", "constant-token"),
     "one mark": ("@ @\n@\n\n@ @ @ of@\n@\n" * 3 + "@\n@ @ @ @\n@\n\n@ @ the\n@ @ @ @ @ @\n@", "constant-token"),
     "doubled tokens": ("TheThe quick quick brown brown fox fox jumps jumps over over the the fence fence.", "loop"),
     "stutter": ("hill Hill hillHill lake hill lake lake lakeLake LAKE hill hill hillhill la", "loop"),

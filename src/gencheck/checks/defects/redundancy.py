@@ -107,17 +107,11 @@ def compresses_too_well(sample: Sample) -> Defect | None:
     return None
 
 
-def _is_varied(text: str) -> bool:
-    """Runs, or one mark, show in every fourth character too."""
-    some = "".join(text[::4].split())
-    return sum(map(eq, some, some[1:])) < len(some) / 6 and len(some) > len(text) / 6
-
-
 def hardly_a_word(sample: Sample) -> Defect | None:
     """A short reply that is nearly all runs, or one mark among white space."""
     text = sample.text.lstrip("`")
     is_short = _SHORTEST_WHOLE <= len(text) < _AT_THE_END[1].characters
-    if not is_short or sample.ended_itself or len(set(text[:_SHORTEST_WHOLE])) >= _FEWEST_IN_A_TEXT or _is_varied(text):
+    if not is_short or sample.ended_itself or len(set(text[:_SHORTEST_WHOLE])) >= _FEWEST_IN_A_TEXT:
         return None
     rest, (mark, count) = _RUN.sub(" ", text), Counter("".join(text.split()) or text).most_common(1)[0]
     is_runs = len(_RUN.sub("", text)) < len(text) / 5 and not re.search(r"\w{3}|\|", rest)
