@@ -1,6 +1,5 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
-import gc
 import io
 import os
 import shlex
@@ -75,7 +74,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    gc.set_threshold(50_000)  # Full collections otherwise take a tenth of the time of a large audit.
     status = exit_status_of(sys.argv[1:])
     if threading.active_count() > 1:  # A thread that is still inside torch would abort the interpreter's shutdown.
         sys.stdout.flush()

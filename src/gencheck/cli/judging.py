@@ -1,5 +1,6 @@
 """run, audit, lint and record."""
 
+import gc
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -77,6 +78,8 @@ def audit(files: tuple[str, ...], prompt: str | None, prompt_file: str | None, *
 
     if not files and sys.stdin.isatty():
         raise click.UsageError("Name a file, or pipe the output in.")
+    if not options["model"]:  # Collections take a tenth of the time, and there are no tensors to free.
+        gc.set_threshold(50_000)
     text = Path(prompt_file) if prompt_file else prompt
     return judged(lambda listener: api.audit(*(files or ["-"]), prompt=text, listener=listener, **options))
 

@@ -141,7 +141,7 @@ class Exchange(Record):
     @property
     def is_redacted(self) -> bool:
         """Its text was left out of a run file, or a key in it was hidden."""
-        return REDACTED == self.reply.text == self.request.prompt or bool(self.notes.get("held_key"))
+        return self.request.prompt == self.reply.text == REDACTED or bool(self.notes.get("held_key"))
 
     @property
     def greedy(self) -> bool:
