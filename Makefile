@@ -36,11 +36,11 @@ test-engines: $(INSTALLED) engines
 	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long
 
 bench: bench-speed
-	rig/install-programs.sh llama.cpp-8646 ollama-0.24.0
-	rig/install-environments.sh llama-cpp-python transformers-4 ctranslate2 infer-check
-	GENCHECK_LLAMA_CPP=9222 $(BIN)/python -m benchmarks.scoreboard
 	rig/build-llama-cpp.sh
-	for name in causes images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
+	rig/install-programs.sh llama.cpp-8646 ollama-0.24.0
+	rig/install-environments.sh llama-cpp-python transformers-4 transformers-serve ctranslate2 onnxruntime-genai openvino \
+		infer-check
+	for name in scoreboard causes images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-speed: $(INSTALLED)
 	rig/install-programs.sh llama.cpp-9222

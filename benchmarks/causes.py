@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import gencheck
-from benchmarks.page import folded, table, write_section
+from benchmarks.page import findings_in_words, folded, table, write_section
 from gencheck.records.run import Run
 from rig.ggufs import gguf_file
 from rig.loopback import gateway
@@ -131,13 +131,9 @@ def _tokens(run: Run) -> int:
 
 
 def _row(case: Case, run: Run) -> tuple[object, ...]:
-    said = (
-        " ".join([f"`{f.id}`", *(str(f.params[key]) for key in ("layer", "part", "kind", "value") if key in f.params)])
-        for f in run.findings
-        if f.severity != "info"
-    )
+    said = findings_in_words(run.findings, "layer", "part", "kind", "value")
     noise = f"{run.noise.measured:.3f} of {run.noise.limit:.3f}" if run.noise else ""
-    return case.name, outcome(case, run), ", ".join(said), noise, _tokens(run)
+    return case.name, outcome(case, run), said, noise, _tokens(run)
 
 
 def _section(seed: int, results: list[tuple[Case, Run]]) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import click
 
 import gencheck
-from benchmarks.page import table, write_section
+from benchmarks.page import findings_in_words, table, write_section
 from gencheck.records.run import Run
 from rig import image_faults
 from rig.ggufs import gguf_file, projector_file
@@ -63,14 +63,9 @@ def outcome(case: Case, run: Run) -> str:
 
 
 def _row(case: Case, run: Run) -> tuple[str, ...]:
-    said = (
-        " ".join([f"`{f.id}`", *(str(f.params[key]) for key in ("kind", "part", "value") if key in f.params)])
-        + " (warning)" * (f.severity == "warning")
-        for f in run.findings
-        if f.severity != "info"
-    )
+    said = findings_in_words(run.findings, "kind", "part", "value")
     total, engine = run.seconds["total"], run.seconds["engine"]
-    return case.name, outcome(case, run), ", ".join(said), f"{total:.0f} s; {engine:.0f} s; {total / engine:.2f}"
+    return case.name, outcome(case, run), said, f"{total:.0f} s; {engine:.0f} s; {total / engine:.2f}"
 
 
 @click.command()

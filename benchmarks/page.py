@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from gencheck.records.finding import Finding
+
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 
@@ -19,3 +21,14 @@ def write_section(name: str, text: str) -> None:
 
 def folded(title: str, text: str) -> str:
     return f"<details><summary>{title}</summary>\n\n{text}\n\n</details>"
+
+
+def findings_in_words(findings: Iterable[Finding], *params: str) -> str:
+    """The errors and warnings, each with those of `params` that it has."""
+    said = (
+        " ".join([f"`{f.id}`", *(str(f.params[name]) for name in params if name in f.params)])
+        + " (warning)" * (f.severity == "warning")
+        for f in findings
+        if f.severity != "info"
+    )
+    return ", ".join(dict.fromkeys(said))

@@ -35,6 +35,15 @@ install_ctranslate2() {
     pip install "$torch" "transformers==5.27.1" ctranslate2
 }
 
+install_onnxruntime-genai() {
+    pip install "$torch" transformers onnxruntime-genai==0.18.0 onnx onnx-ir tqdm
+}
+
+install_openvino() {
+    pip install "$torch" optimum-intel==2.4.0 openvino-genai==2026.4.1.0 nncf
+    "$environment/bin/opt_in_out" --opt_out  # Of its telemetry.
+}
+
 install_litellm() {
     pip install "litellm[proxy]"
 }

@@ -1,15 +1,15 @@
 """Ways to start a real engine, healthy or faulty, each with what gencheck should say of it."""
 
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rig.ggufs import gguf_file
+from rig.exports import exported
+from rig.ggufs import gguf_file, projector_file
 from rig.loopback import rewriting
-from rig.paths import HOME, SMOLLM, llama_cpp_program, model_folder, ollama_program, python_of
+from rig.paths import SMOLLM, SMOLVLM, llama_cpp_program, ollama_program, python_of
 from rig.python_servers import llama_cpp_python_server
 from rig.servers import THREADS, llama_server, ollama_server
 
@@ -36,13 +36,20 @@ def llama(
     model: str = SMOLLM,
     build: int | None = None,
     own_weights: bool = False,
+    projector: dict[str, list[float]] | None = None,
     **options: Any,
 ) -> Setup:
+    """`projector` holds other values for the keys of SmolVLM's projector file."""
+
     def file() -> Path:
         return gguf_file(quantisation, damage, model)
 
+    def start() -> AbstractContextManager[str]:
+        tower = ("--mmproj", str(projector_file(model, **projector or {}))) if model == SMOLVLM else ()
+        return llama_server(file(), *tower, *flags, build=build)
+
     return Setup(
-        lambda: llama_server(file(), *flags, build=build),
+        start,
         llama_cpp_program("llama-server", build),
         quantisation,
         expect,
@@ -87,10 +94,20 @@ def python_server(expect: str, **options: Any) -> Setup:
     return Setup(lambda: llama_cpp_python_server(gguf_file()), python, "Q8_0", expect, options=options.copy)
 
 
-def ollama(modelfile: str, expect: str | None = None, env: dict[str, str] | None = None, **options: Any) -> Setup:
-    return Setup(
-        lambda: ollama_server(gguf_file(), modelfile, env), ollama_program(), "Q8_0", expect, options=options.copy
-    )
+def ollama(
+    modelfile: str | Callable[[], str],
+    expect: str | None = None,
+    env: dict[str, str] | None = None,
+    *,
+    quantisation: str = "Q8_0",
+    model: str = SMOLLM,
+    **options: Any,
+) -> Setup:
+    def start() -> AbstractContextManager[str]:
+        lines = modelfile if isinstance(modelfile, str) else modelfile()
+        return ollama_server(gguf_file(quantisation, model=model), lines, env)
+
+    return Setup(start, ollama_program(), quantisation, expect, None, model, options.copy)
 
 
 def transformers(dtype: str, model: str = SMOLLM, expect: str | None = None, python: str = "", **more: Any) -> Setup:
@@ -99,28 +116,31 @@ def transformers(dtype: str, model: str = SMOLLM, expect: str | None = None, pyt
     return Setup(lambda: nullcontext(f"transformers:{model}"), needs, dtype, expect, model=model, options=options.copy)
 
 
-def ctranslate2(compute_type: str, model: str = SMOLLM) -> Setup:
-    python, script = python_of("ctranslate2"), Path(__file__).with_name("ctranslate2_function.py")
+def function(library: str, weights: str, model: str = SMOLLM, expect: str | None = None, **added: object) -> Setup:
+    """A library of rig/functions. `added` are settings that it gets with every request."""
+    python, script = python_of(library), Path(__file__).with_name("functions") / f"on_{library.replace('-', '_')}.py"
 
     def options() -> dict[str, Any]:
-        folder = HOME / "models" / f"{Path(model).name}-ctranslate2"
-        if not (folder / "tokenizer.json").exists():
-            convert = [python.with_name("ct2-transformers-converter"), "--model", model_folder(model), "--force"]
-            subprocess.run([*convert, "--output_dir", folder, "--copy_files", "tokenizer.json"], check=True)
-        arguments = {"folder": str(folder), "compute_type": compute_type, "threads": int(THREADS)}
+        arguments = {"folder": str(exported(library, weights, model)), "threads": int(THREADS), "added": added}
         return {"python": str(python), "engine_options": arguments}
 
-    return Setup(lambda: nullcontext(f"python:{script}:generate"), python, compute_type, model=model, options=options)
+    return Setup(lambda: nullcontext(f"python:{script}:generate"), python, weights, expect, None, model, options)
+
+
+def behind(front: Callable[[str], AbstractContextManager[str]], setup: Setup) -> Setup:
+    """`front` is a proxy for the engine's URL."""
+
+    @contextmanager
+    def start() -> Iterator[str]:
+        with setup.start() as url, front(url) as front_url:
+            yield front_url
+
+    return replace(setup, start=start)
 
 
 def overridden_temperature(asked: float, served: float) -> Setup:
-    @contextmanager
-    def start() -> Iterator[str]:
-        with llama_server(gguf_file()) as url, rewriting(url, "temperature", asked, served) as front:
-            yield front
-
-    needs = llama_cpp_program("llama-server")
-    return Setup(start, needs, "Q8_0", "temperature", served, options={"only": ["sampler"]}.copy)
+    engine = llama("Q8_0", expect="temperature", value=served, only=["sampler"])
+    return behind(lambda url: rewriting(url, "temperature", asked, served), engine)
 
 
 def rope_base(quantisation: str, value: float, **options: Any) -> Setup:

@@ -16,6 +16,8 @@ from typing import Any
 import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
+_CLIENT = httpx2.Client(trust_env=False, timeout=60)  # A new one for each poll would take a third of a core.
+
 
 def wait_for(condition: Callable[[], Any], seconds: float = 120) -> Any:
     deadline = time.monotonic() + seconds
@@ -47,7 +49,7 @@ class Watching:
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series that have these labels."""
-        text = httpx2.get(self._said(r"Metrics are on (\S+)\s"), trust_env=False, timeout=60).text
+        text = _CLIENT.get(self._said(r"Metrics are on (\S+)\s")).text
         samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 

@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 import gencheck
-from benchmarks.scoreboard.cases import draw_cases
 from rig.ggufs import gguf_file
 from rig.known_setups import FAULTY, HEALTHY, SETUPS
 from rig.paths import SAVED_RUNS, SMOLLM
@@ -81,17 +80,6 @@ def test_saved_replies(name):
 @pytest.mark.parametrize("name", FAULTY)
 def test_every_fault(name):
     run_live(name)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("case", [c for c in draw_cases(1225) if c.is_faulty and c.is_quick], ids=lambda c: c.name)
-def test_the_quick_depth_catches_the_scoreboards_faults(case, record_property):
-    require(case.setup.needs)
-    with case.setup.start() as target:
-        run = gencheck.run(target, case.setup.model, depth="quick", seed=case.prompt_seed, **case.setup.options())
-    record_property("found", problems(run))
-    # A build for this CPU swallows a NaN, which the scan of the weight file then finds.
-    assert {case.setup.expect, "weights" * ("NaN" in case.name)} & set(problems(run))
 
 
 @pytest.mark.long

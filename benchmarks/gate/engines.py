@@ -19,6 +19,9 @@ Server = AbstractContextManager[str]
 Faults = Mapping[str, dict[str, Any]]
 """For each, the finding's `id` and some of its params."""
 
+# Every Ollama 0.24.0 aborts a run of one token, and so rightly fails the check `limits`.
+_ALL_BUT_LIMITS = "stops,parameters,streams,structured,cache,concurrency,length"
+
 
 def _on(light: Light, name: str, server: Server, model: str = SMOLLM) -> Run:
     with server as url:
@@ -48,10 +51,13 @@ def healthy(folder: Path, seed: int) -> Iterator[Figure]:
         "llama-server Q5_K_M, one slot": llama_server(gguf_file("Q5_K_M"), "-np", "1"),
         "llama-server Q8_0, 8-bit KV cache": llama_server(gguf_file(), "-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on"),
         "llama-server 9222 Q8_0": llama_server(gguf_file(), build=CONDA_FORGE),
-        **{f"Ollama {name}": ollama_server(gguf_file(name), SOUND_MODELFILE) for name in ("Q8_0", "Q4_K_M")},
     }
     for name, server in servers.items():
         yield Figure(f"Healthy: {name}", in_words(_on(light, name, server)))
+    for name in ("Q8_0", "Q4_K_M"):
+        with ollama_server(gguf_file(name), SOUND_MODELFILE) as url:
+            run = light.gate(f"Ollama {name}", url, "--only", _ALL_BUT_LIMITS)
+        yield Figure(f"Healthy: Ollama {name}, without `limits`", in_words(run))
     yield Figure(
         "Healthy: transformers float32", in_words(_on_transformers(light, "hf", sys.executable, "dtype=float32"))
     )

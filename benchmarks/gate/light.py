@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 import gencheck
+from benchmarks.page import findings_in_words
 from benchmarks.speed.measuring import GENCHECK
 from gencheck.records.run import Run
 from rig.paths import HOME, SMOLLM
@@ -57,7 +58,4 @@ class Light:
 
 
 def in_words(run: Run) -> str:
-    found = dict.fromkeys(
-        f"`{f.id}`" + " (warning)" * (f.severity == "warning") for f in run.findings if f.severity != "info"
-    )
-    return ", ".join([run.verdict, *found])
+    return ", ".join(filter(None, [run.verdict, findings_in_words(run.findings)]))

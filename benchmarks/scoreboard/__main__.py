@@ -1,33 +1,48 @@
 """python -m benchmarks.scoreboard: runs what is not kept yet, then writes the tables."""
 
+from contextlib import suppress
+from pathlib import Path
+
 import click
+from filelock import FileLock, Timeout
 
 from benchmarks.page import write_section
-from benchmarks.scoreboard.cases import draw_cases
-from benchmarks.scoreboard.collecting import collect, judged_again
-from benchmarks.scoreboard.results import keep, kept
-from benchmarks.scoreboard.tables import render, said
+from benchmarks.scoreboard.cases import Case, draw_cases
+from benchmarks.scoreboard.collecting import collect
+from benchmarks.scoreboard.results import FOLDER, keep, kept, run_file
+from benchmarks.scoreboard.tables import Tables, said
+from rig.paths import GRANITE, SMOLLM3
 
-PUBLISHED_SEED = 1225
+PUBLISHED_SEED = 1230
+_OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
+
+
+def _lock(case: Case, seed: int, timeout: float) -> FileLock:
+    """Two of the larger models do not fit in memory together."""
+    is_large = case.setup.model in (GRANITE, SMOLLM3)
+    return FileLock(FOLDER / "large.lock" if is_large else run_file(case, seed).with_suffix(".lock"), timeout)
 
 
 @click.command()
 @click.argument("words", nargs=-1)
 @click.option("--seed", default=PUBLISHED_SEED, show_default=True, help="Draws the prompts and the faults' values.")
-@click.option("--judge-again", is_flag=True, help="Judge the kept replies with today's code.")
-def main(words: tuple[str, ...], seed: int, judge_again: bool) -> None:
-    """With WORDS, only the set-ups whose name holds one of them run, and no table is written."""
-    cases = [case for case in draw_cases(seed) if not words or any(word in case.name for word in words)]
-    results = []
-    for number, case in enumerate(cases, 1):
-        if not (result := kept(case, seed)):
-            keep(case, seed, result := collect(case))
-        elif judge_again:
-            keep(case, seed, result := judged_again(case, result))
-        results.append(result)
-        click.echo(f"{number}/{len(cases)} {case.name}: {said(result)}, {result.run.seconds['total']:.0f} s")
+@click.option("--outcomes", type=Path, default=_OUTCOMES, help="The file that gets a line for each run.")
+def main(words: tuple[str, ...], seed: int, outcomes: Path) -> None:
+    """With WORDS, only the runs whose name holds one of them are made, and no table is written.
+
+    Several of these commands may run at once, and share the work.
+    """
+    cases = [case for case in draw_cases(seed) if not words or any(word in case.key for word in words)]
+    for timeout in (0, -1):  # First what nobody else is running, and then the rest.
+        for case in (case for case in cases if case.key not in kept(outcomes, seed)):
+            with suppress(Timeout), _lock(case, seed, timeout):
+                if case.key not in kept(outcomes, seed):
+                    keep(outcomes, result := collect(case, seed))
+                    click.echo(f"{case.key}: {said(case, result.run)}; {result.run.seconds:.0f} s")
     if not words:
-        write_section("scoreboard", f"Seed {seed}.\n\n{render(cases, results)}")
+        results = kept(outcomes, seed)
+        commits = " and ".join(dict.fromkeys(result.commit for result in results.values()))
+        write_section("scoreboard", f"Seed {seed}, with the source of commit {commits}.\n\n{Tables(cases, results)}")
 
 
 main()

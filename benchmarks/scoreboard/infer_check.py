@@ -8,7 +8,6 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.scoreboard.results import Pair
 from rig.loopback import handled_by
 from rig.paths import python_of
 
@@ -19,15 +18,16 @@ class Comparison(NamedTuple):
     similarity: float
 
 
-def compare(pairs: Sequence[Pair]) -> list[Comparison]:
+def compare(pairs: Sequence[tuple[str, str]]) -> list[Comparison]:
+    """Each pair is the reference's text and the engine's."""
+
     class Playback(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            pair = pairs[int(request["messages"][-1]["content"])]
-            text = pair.reference_text if self.path.startswith("/reference") else pair.engine_text
+            text = pairs[int(request["messages"][-1]["content"])][self.path.startswith("/engine")]
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": text.strip()}}]}).encode())
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": text}}]}).encode())
 
         def log_message(self, *_: object) -> None:
             pass

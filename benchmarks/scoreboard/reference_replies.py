@@ -1,20 +1,16 @@
-"""The replies that the peers compare with: transformers' own greedy `generate`, in float32."""
+"""The replies that the peers compare with: transformers' own greedy `generate`."""
 
-import hashlib
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from benchmarks.scoreboard.results import FOLDER
 from gencheck.model.card import ModelCard
-from gencheck.records.base import Record
-from gencheck.records.files import save_record
 from gencheck.records.request import Request
+from rig.paths import SMOLLM3, SMOLVLM
 
 TOP = 5
 _LONGEST_BATCHED = 160
@@ -23,37 +19,30 @@ Question = tuple[tuple[int, ...], int]
 """A prompt and its limit."""
 
 
-class ReferenceReply(Record):
+class ReferenceReply(NamedTuple):
     ids: list[int]
     top_ids: list[list[int]]
-    seconds: float
 
 
-def reference_replies(card: ModelCard, requests: Sequence[Request]) -> list[ReferenceReply]:
+def reference_replies(card: ModelCard, requests: Sequence[Request]) -> tuple[list[ReferenceReply], float]:
+    """With the seconds that it took to load the model and to generate them."""
+    started = time.perf_counter()
+    loader = AutoModelForImageTextToText if card.name == SMOLVLM else AutoModelForCausalLM
+    model = loader.from_pretrained(card.name, dtype=torch.bfloat16 if card.name == SMOLLM3 else torch.float32)
     questions = [(tuple(card.prompt_ids(request)), request.settings.max_tokens or 1) for request in requests]
-    new = [question for question in dict.fromkeys(questions) if not _file(card, question).exists()]
-    short = [question for question in new if len(question[0]) <= _LONGEST_BATCHED]
-    for batch in filter(None, [short, *([question] for question in new if question not in short)]):
-        for question, reply in zip(batch, _generate(card, batch), strict=True):
-            save_record(reply, _file(card, question))
-    return [ReferenceReply.model_validate_json(_file(card, question).read_text()) for question in questions]
+    batches: dict[object, list[Question]] = defaultdict(list)
+    for prompt, limit in dict.fromkeys(questions):
+        batches[limit.bit_length() if len(prompt) <= _LONGEST_BATCHED else prompt].append((prompt, limit))
+    replies: dict[Question, ReferenceReply] = {}
+    for batch in batches.values():
+        replies |= zip(batch, _generate(model, list(card.end_tokens), batch), strict=True)
+    return [replies[question] for question in questions], time.perf_counter() - started
 
 
-def _file(card: ModelCard, question: Question) -> Path:
-    (folder := FOLDER / "reference").mkdir(parents=True, exist_ok=True)
-    return folder / f"{hashlib.sha256(repr((card.name, question)).encode()).hexdigest()[:16]}.json"
-
-
-@lru_cache(maxsize=1)
-def _model(name: str) -> Any:
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-
-
-def _generate(card: ModelCard, batch: list[Question]) -> list[ReferenceReply]:
-    model, ends, width = _model(card.name), list(card.end_tokens), max(len(prompt) for prompt, _ in batch)
+def _generate(model: Any, ends: list[int], batch: list[Question]) -> list[ReferenceReply]:
+    width = max(len(prompt) for prompt, _ in batch)
     ids = torch.tensor([[ends[0]] * (width - len(prompt)) + list(prompt) for prompt, _ in batch])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt, _ in batch])
-    started = time.perf_counter()
     output = model.generate(
         ids,
         attention_mask=mask,
@@ -64,10 +53,9 @@ def _generate(card: ModelCard, batch: list[Question]) -> list[ReferenceReply]:
         output_logits=True,
         return_dict_in_generate=True,
     )
-    seconds = (time.perf_counter() - started) / len(batch)
     tops = torch.stack([logits.topk(TOP).indices for logits in output.logits], dim=1).tolist()
     replies = []
     for row, top_ids, (_, limit) in zip(output.sequences[:, width:].tolist(), tops, batch, strict=True):
         length = next((place + 1 for place, token in enumerate(row[:limit]) if token in ends), limit)
-        replies.append(ReferenceReply(ids=row[:length], top_ids=top_ids[:length], seconds=seconds))
+        replies.append(ReferenceReply(row[:length], top_ids[:length]))
     return replies

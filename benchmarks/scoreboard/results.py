@@ -1,50 +1,90 @@
-"""What is kept of one case, so that the scoreboard can resume and judge again without an engine."""
+"""What is kept of each case: a line of the outcomes file for the tables, and its run files in the rig's folder."""
 
 import re
+import subprocess
 from pathlib import Path
+from typing import Self
+
+from filelock import FileLock
 
 from benchmarks.scoreboard.cases import Case
 from gencheck.records.base import Record
 from gencheck.records.exchange import Exchange
-from gencheck.records.files import save_record
-from gencheck.records.run import Run
+from gencheck.records.finding import Finding
+from gencheck.records.run import Run, Verdict
 from rig.paths import HOME
 
 FOLDER = HOME / "scoreboard"
 
 
-class Pair(Record):
-    """One greedy request, answered by the engine and by the reference: all that the peers go by."""
+class Summary(Record):
+    """Of one run of gencheck."""
 
-    engine_text: str
-    reference_text: str
-    margins: list[float]
-    fork_is_close: bool
-    """At the first fork, if there is one, each side's token is in the other's top five."""
-    engine_tokens: int
-    engine_seconds: float
-    reference_seconds: float
+    verdict: Verdict
+    reason: str = ""
+    adapter: str
+    findings: list[Finding]
+    """The errors and warnings, without their evidence."""
+    noise: tuple[float, float] | None = None
+    """As measured, and its limit."""
+    tokens: int
+    seconds: float
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        findings = [
+            Finding.model_validate(found.model_dump(include={"id", "severity", "blame", "summary", "params"}))
+            for found in run.findings
+            if found.severity != "info"
+        ]
+        return cls(
+            verdict=run.verdict,
+            reason=run.reason,
+            adapter=run.engine.kind,
+            findings=findings,
+            noise=run.noise and (round(run.noise.measured, 3), round(run.noise.limit, 3)),
+            tokens=sum(map(tokens_of, run.exchanges)),
+            seconds=round(run.seconds["total"], 1),
+        )
+
+
+class PeerScore(Record):
+    statistics: dict[str, float]
+    """Higher is worse."""
+    tokens: int
+    seconds: float
 
 
 class Result(Record):
-    run: Run
-    pairs: list[Pair]
-    replay_seconds: float
+    seed: int
+    key: str
+    commit: str
+    """The latest that changed gencheck's source."""
+    run: Summary
+    hinted: Summary | None = None
+    peers: dict[str, PeerScore]
+    """Those that could score the replies."""
 
 
-def _file(case: Case, seed: int) -> Path:
-    words = re.sub(r"\W+", "-", case.name.lower())
-    return FOLDER / f"seed-{seed}" / f"{words}-{case.prompt_seed}.json"
+def source_commit() -> str:
+    command = ["git", "log", "-1", "--format=%h", "--", "src"]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True).stdout.strip()
 
 
-def kept(case: Case, seed: int) -> Result | None:
-    file = _file(case, seed)
-    return Result.model_validate_json(file.read_text()) if file.exists() else None
+def kept(file: Path, seed: int) -> dict[str, Result]:
+    with FileLock(FOLDER / "outcomes.lock"):
+        lines = file.read_bytes().splitlines() if file.exists() else []
+    return {result.key: result for result in map(Result.model_validate_json, lines) if result.seed == seed}
 
 
-def keep(case: Case, seed: int, result: Result) -> None:
-    _file(case, seed).parent.mkdir(parents=True, exist_ok=True)
-    save_record(result, _file(case, seed))
+def keep(file: Path, result: Result) -> None:
+    with FileLock(FOLDER / "outcomes.lock"), file.open("a") as lines:
+        lines.write(result.model_dump_json(exclude_defaults=True) + "\n")
+
+
+def run_file(case: Case, seed: int, *, hinted: bool = False) -> Path:
+    (folder := FOLDER / f"seed-{seed}").mkdir(parents=True, exist_ok=True)
+    return folder / (re.sub(r"\W+", "-", case.key.lower()) + "-hinted" * hinted + ".json")
 
 
 def tokens_of(exchange: Exchange) -> int:

@@ -1,89 +1,154 @@
-"""The scoreboard as Markdown: the tools side by side, then what gencheck said of each set-up."""
+"""The scoreboard as Markdown: gencheck's outcomes, the tools side by side, then every set-up."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import median
 
-from benchmarks.page import folded, table
+from benchmarks.page import findings_in_words, folded, table
 from benchmarks.scoreboard.cases import Case
-from benchmarks.scoreboard.judges import Verdicts, of_gencheck, of_peers, problems
+from benchmarks.scoreboard.faults import Fault
+from benchmarks.scoreboard.healthy import ON_OTHER_ENGINES
+from benchmarks.scoreboard.outcomes import is_named_first, news, of_a_fault, of_a_healthy_run
+from benchmarks.scoreboard.peer_scores import KL
+from benchmarks.scoreboard.peer_verdicts import Verdicts, of_peers
 from benchmarks.scoreboard.rates import interval
-from benchmarks.scoreboard.results import Result
+from benchmarks.scoreboard.results import PeerScore, Result, Summary
+from rig.paths import GPT2, SMOLLM
+
+Row = Sequence[object]
 
 
-def render(cases: Sequence[Case], results: Sequence[Result]) -> str:
-    ours, peers = of_gencheck(cases, results), list(of_peers(cases, results))
-    rows = [_row(cases, ours, _named_first(cases, results)), *(_row(cases, peer, "none") for peer in peers)]
-    header = ["Tool", "Setting", "Faults caught", "Of those that quick reaches", "False alarms", "Causes named first"]
-    header += ["Engine tokens", "Seconds"]
-    details = [_faulty(cases, results, ours, peers), _healthy(cases, results)]
-    return "\n\n".join([table(header, rows), folded("Every set-up", "\n\n".join(details))])
-
-
-def said(result: Result) -> str:
-    words = [f"`{f.id}`" + (" (warning)" if f.severity == "warning" else "") for f in problems(result)]
-    return ", ".join(dict.fromkeys(words)) or result.run.verdict
-
-
-def _rate(hits: Sequence[bool]) -> str:
+def _rate(outcomes: Iterable[bool]) -> str:
+    hits = list(outcomes)
     low, high = interval(sum(hits), len(hits))
-    return f"{sum(hits)} of {len(hits)} ({low:.0%} to {high:.0%})"
+    return f"{sum(hits)} of {len(hits)} ({low:.1%} to {high:.1%})"
 
 
-def _row(cases: Sequence[Case], verdicts: Verdicts, named: str) -> list[str]:
-    caught, false = (
-        [alarm for case, alarm in zip(cases, verdicts.alarms, strict=True) if case.is_faulty == side]
-        for side in (True, False)
-    )
-    costs = [f"{median(values):,.0f}" for values in (verdicts.tokens, verdicts.seconds)]
-    quick = [alarm for case, alarm in zip(cases, verdicts.alarms, strict=True) if case.is_faulty and case.is_quick]
-    return [
-        verdicts.tool,
-        verdicts.setting,
-        _rate(caught),
-        f"{sum(quick)} of {len(quick)}",
-        _rate(false),
-        named,
-        *costs,
-    ]
+def _costs(runs: Sequence[Summary | PeerScore]) -> tuple[str, str]:
+    return f"{median(run.tokens for run in runs):,.0f}", f"{median(run.seconds for run in runs):.0f}"
 
 
-def _named_first(cases: Sequence[Case], results: Sequence[Result]) -> str:
-    return _rate(
-        [
-            [finding.id for finding in problems(result)[:1]] == [case.setup.expect]
-            for case, result in zip(cases, results, strict=True)
-            if case.setup.expect not in (None, "unexplained")
-        ]
-    )
+def said(case: Case, run: Summary) -> str:
+    """The outcome for each fault, or that of a healthy run, and the findings that bear on it."""
+    outcomes = [
+        of_a_fault(case, run, fault) + " and named" * is_named_first(case, run, fault) for fault in case.faults
+    ] or [of_a_healthy_run(case, run)]
+    found = [f for f in run.findings if any(f in news(case, run, fault) for fault in case.faults or [None])]
+    return f"{', '.join(outcomes)}: {findings_in_words(found)}".removesuffix(": ")
 
 
-def _faulty(cases: Sequence[Case], results: Sequence[Result], ours: Verdicts, peers: Sequence[Verdicts]) -> str:
-    at_their_best = {peer.tool: peer for peer in peers}.values()
-    rows = []
-    for index, (case, result) in enumerate(zip(cases, results, strict=True)):
-        if expect := case.setup.expect:
-            found, drawn = result.run.finding(expect), case.setup.value
-            value = f"{found.params['value']:,g} for {drawn:,g}" if found and drawn else ""
-            others = ", ".join(peer.tool for peer in at_their_best if peer.alarms[index])
-            verdict = said(result) if ours.alarms[index] else f"**missed** ({said(result)})"
-            name = case.name + ("" if case.is_quick else f", `--only {case.setup.options()['only'][0]}`")
-            rows.append([name, f"`{expect}`", verdict, value, others])
-    return table(
-        ("Faulty set-up", "Cause", "gencheck said", "Fitted", "Peers that catch it"),
-        rows,
-    )
+@dataclass
+class Tables:
+    cases: Sequence[Case]
+    results: Mapping[str, Result]
 
+    def __post_init__(self) -> None:
+        self._faults = [(case, fault) for case in self.cases for fault in case.faults]
+        self._healthy = [case for case in self.cases if not case.faults]
+        self._peers = list(of_peers(self.cases, self.results))
 
-def _healthy(cases: Sequence[Case], results: Sequence[Result]) -> str:
-    by_name = defaultdict(list)
-    for case, result in zip(cases, results, strict=True):
-        if not case.is_faulty:
-            by_name[case.name].append(result)
-    rows = []
-    for name, runs in by_name.items():
-        noises = [result.run.noise for result in runs if result.run.noise]
-        closest = max(noises, key=lambda noise: noise.measured / noise.limit, default=None)
-        noise = f"{closest.measured:.3f} of {closest.limit:.3f}" if closest else ""
-        rows.append([name, len(runs), "; ".join(dict.fromkeys(map(said, runs))), noise])
-    return table(("Healthy set-up", "Runs", "gencheck said", "Noise nearest its limit"), rows)
+    def __str__(self) -> str:
+        of_faults = (
+            "Faults",
+            "Caught",
+            "Only a warning",
+            "Inconclusive",
+            "Missed",
+            "Named first",
+            "Caught with a hint",
+        )
+        of_healthy = ("Healthy runs", "Set-ups", "False alarms", "Inconclusive", "Engine tokens", "Seconds")
+        of_tools = ("Tool", "Setting", "Faults caught", "False alarms", "Seconds: with logprobs; without")
+        every_fault = ("Fault", "Outcome", "Findings", "Value", "With a hint", "Peers that catch it")
+        every_healthy = ("Healthy set-up", "Default runs", "Quick runs", "Outcomes", "Noise nearest its limit")
+        every = table(every_fault, self._every_fault()), table(every_healthy, self._every_healthy_setup())
+        return "\n\n".join(
+            [
+                table(of_faults, self._of_faults()),
+                table(of_healthy, self._of_healthy_runs()),
+                table(of_tools, self._of_tools()),
+                folded("Every set-up", "\n\n".join(every)),
+            ]
+        )
+
+    def _run(self, case: Case) -> Summary:
+        return self.results[case.key].run
+
+    def _outcome(self, case: Case, fault: Fault) -> str:
+        return of_a_fault(case, self._run(case), fault)
+
+    def _with_a_hint(self, case: Case, fault: Fault) -> str:
+        hinted = self.results[case.key].hinted
+        return of_a_fault(case, hinted, fault) if hinted and self._outcome(case, fault) != "caught" else ""
+
+    def _of_faults(self) -> Iterator[Row]:
+        shipped = [(case, fault) for case, fault in self._faults if fault.shipped]
+        for name, faults in (("All", self._faults), ("Shipped in a release", shipped)):
+            outcomes = [self._outcome(*each) for each in faults]
+            yield (
+                name,
+                _rate(outcome == "caught" for outcome in outcomes),
+                *map(outcomes.count, ("only a warning", "inconclusive", "missed")),
+                _rate(is_named_first(case, self._run(case), fault) for case, fault in faults),
+                outcomes.count("caught") + sum(self._with_a_hint(*each) == "caught" for each in faults),
+            )
+
+    def _of_healthy_runs(self) -> Iterator[Row]:
+        for name, cases in (
+            ("All", self._healthy),
+            ("At the default depth", [case for case in self._healthy if case.depth == "standard"]),
+            ("At the quick depth", [case for case in self._healthy if case.depth == "quick"]),
+            ("Not on llama.cpp", [case for case in self._healthy if case.name in ON_OTHER_ENGINES]),
+            ("Granite, SmolLM3 or SmolVLM", [case for case in self._healthy if case.setup.model not in (SMOLLM, GPT2)]),
+        ):
+            outcomes = [of_a_healthy_run(case, self._run(case)) for case in cases]
+            yield (
+                name,
+                len({case.name for case in cases}),
+                _rate(outcome == "false alarm" for outcome in outcomes),
+                outcomes.count("inconclusive"),
+                *_costs([self._run(case) for case in cases]),
+            )
+
+    def _seconds(self, peer: str | None) -> str:
+        """Of healthy quick runs of SmolLM2. Those with logprobs are those that the KL divergence can score."""
+        results = [self.results[c.key] for c in self._healthy if c.depth == "quick" and c.setup.model == SMOLLM]
+        groups = ([r for r in results if (KL in r.peers) == has_logprobs] for has_logprobs in (True, False))
+        runs = ([r.peers[peer] if peer else r.run for r in group if not peer or peer in r.peers] for group in groups)
+        return "; ".join(_costs(group)[1] if group else "none" for group in runs)
+
+    def _of_tools(self) -> Iterator[Row]:
+        caught = _rate(self._outcome(*each) == "caught" for each in self._faults)
+        false = _rate(of_a_healthy_run(case, self._run(case)) == "false alarm" for case in self._healthy)
+        yield "gencheck", "none", caught, false, self._seconds(None)
+        for peer, setting, alarms in self._peers:
+            caught = _rate(alarms[case.key] for case, _ in self._faults if case.key in alarms)
+            false = _rate(alarms[case.key] for case in self._healthy if case.key in alarms)
+            yield peer, setting, caught, false, self._seconds(peer)
+
+    def _every_fault(self) -> Iterator[Row]:
+        at_their_best: Iterable[Verdicts] = {verdicts.peer: verdicts for verdicts in self._peers}.values()
+        for case, fault in self._faults:
+            run, outcome, drawn = self._run(case), self._outcome(case, fault), case.setup.value
+            fitted = next((f.params.get("value") for f in filter(fault.is_named_by, run.findings)), None)
+            yield (
+                ", ".join(filter(None, (case.name, fault.name))) + " (shipped)" * fault.shipped,
+                (outcome if outcome == "caught" else f"**{outcome}**")
+                + ", **not named first**" * (not is_named_first(case, run, fault)),
+                findings_in_words(news(case, run, fault)),
+                f"{fitted:,g} for {drawn:,g}" if fitted and drawn else "",
+                self._with_a_hint(case, fault),
+                ", ".join(verdicts.peer for verdicts in at_their_best if verdicts.alarms.get(case.key)),
+            )
+
+    def _every_healthy_setup(self) -> Iterator[Row]:
+        by_name = defaultdict(list)
+        for case in self._healthy:
+            by_name[case.name].append(case)
+        for name, cases in by_name.items():
+            depths, outcomes = Counter(c.depth for c in cases), Counter(said(c, self._run(c)) for c in cases)
+            noises = filter(None, (self._run(case).noise for case in cases))
+            nearest = max(noises, key=lambda noise: noise[0] / noise[1], default=None)
+            in_words = "; ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
+            yield name, depths["standard"], depths["quick"], in_words, "{} of {}".format(*nearest) if nearest else ""

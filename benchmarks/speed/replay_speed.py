@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import gencheck
 from benchmarks.speed.jobs import chats, generate_batch
 from benchmarks.speed.measuring import Figure, fastest
-from benchmarks.stopwatch import Stopwatch
+from benchmarks.speed.stopwatch import Stopwatch
 from gencheck.model.card import read_card
 from gencheck.records.events import Listener
 from gencheck.records.scores import ModelChange, Replay

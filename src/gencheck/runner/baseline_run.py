@@ -92,18 +92,21 @@ class BaselineRun:
         if check.works_from_a_baseline and not self.baseline.chat:
             raise Skip("the baseline lacks the model's chat format; record it again with --model")
         is_wanted = check.depth == "quick" or check.name in self._asked_for
-        if is_wanted and (check.works_from_a_baseline or not check.needs_reference):
-            return
         if prober.info.slow_to_launch and not is_wanted:
             raise Skip("it would launch the script again; ask for it with --only")
-        if check.works_from_a_baseline:
+        if check.works_from_a_baseline or (is_wanted and not check.needs_reference):
             return
+        self._require_prompts(check)
+        if check.needs_reference:
+            self._require_logits(prober)
+
+    def _require_prompts(self, check: Check) -> None:
         if check.needs_reference and not check.probes:
             raise Skip("it needs --model, not a baseline")
         if not (check.name in self.recorded.probes if check.probes else self.baseline.further_paths):
             raise Skip("the baseline lacks its prompts; record it again with --model and --depth standard")
-        if not check.needs_reference:
-            return
+
+    def _require_logits(self, prober: Prober) -> None:
         if not self.baseline.has_rivals:
             raise Skip("the baseline was recorded from an engine without logprobs")
         if not prober.info.can("prompt"):
