@@ -8,12 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gencheck
+from gencheck.auditing.audit import audit_files
+from gencheck.judging.rerun import Rerun
+from gencheck.options import Options
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.local import LocalScorer
+from gencheck.server.faults import parse_faults
 from gencheck.server.generator import Generator
 from tests.tiny import built_in, problems
 from tests.tiny_decoder import generator_of
@@ -177,3 +181,24 @@ def test_redacted_text_is_not_held_against_the_engine(healthy, tiny, tmp_path):
     run = gencheck.audit(tmp_path / "run.json", model=tiny)
     assert (run.verdict, problems(run), run.noise.agreement) == ("inconclusive", [], 1)
     assert run.coverage.not_judged == {"redacted": 1}
+
+
+@pytest.mark.parametrize(("faults", "causes", "temperature"), [([], [], 0.7), (["rope-scale=2"], ["rope-scale"], None)])
+def test_a_temperature_is_no_reason_for_the_slow_search(tiny, tiny_reference, tmp_path, faults, causes, temperature):
+    class Stages(Listener, list):
+        def stage(self, text):
+            self.append(text)
+
+    sampled = replies(tiny_reference, parse_faults(faults), count=16, temperature=0.7)
+    log = written(tmp_path / "log.jsonl", ({**reply, "temperature": temperature} for reply in sampled))
+    run = audit_files([str(log)], Request(), Options(model=tiny, precision="fp16"), stages := Stages(), Rerun())
+    assert [finding.id for finding in run.findings if finding.is_cause] == causes
+    assert any("the RoPE scale" in stage for stage in stages)
+    assert not any("each block left out" in stage for stage in stages)
+
+
+def test_replies_that_only_a_very_high_temperature_would_explain_do_not_pass(tiny, tiny_reference, tmp_path):
+    log = written(tmp_path / "log.jsonl", replies(tiny_reference, parse_faults(["rope-scale=2"]), temperature=0.7))
+    run = gencheck.audit(log, model=tiny, precision="fp16", time_budget=0)
+    (sampler,) = (check for check in run.checks if check.name == "sampler")
+    assert (run.verdict != "pass", sampler.inconclusive, "give --temperature" in sampler.note) == (True, True, True)

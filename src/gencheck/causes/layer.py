@@ -147,7 +147,7 @@ def by_trial(search: SearchRound) -> list[Cause]:
 
 
 def every_pairing(search: SearchRound) -> list[Cause]:
-    if not search.is_over_the_limit:
+    if search.shows_noise and not search.is_over_the_limit:
         return []
     summary, changes = f"In every layer, the engine {_PAIRED}.", search.inputs.reference.block_changes
     groups = [[change for change in changes if change.kind == kind] for kind in ("pairing", "inverse pairing")]

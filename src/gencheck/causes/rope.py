@@ -10,7 +10,7 @@ from gencheck.model.card import ModelCard
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
 from gencheck.stats.thresholds import LEAST_SHARE, WORTH_CONFIRMING_NATS
 
-_LONGEST_REFITTED = 1200
+_LONGEST_REFITTED, _SHARE_THAT_STANDS_OUT = 1200, 0.4
 _FALLBACK_BASE = 1e4  # What most engines use when they do not read the model's.
 
 
@@ -41,7 +41,7 @@ class _Parameter:
         if search.is_far_off if is_plain else scan.share > LEAST_SHARE / 2:
             enough = (1.4 if search.has_logprobs else 0.3) * len(search.inputs.choices(search.choosing))
             for x in self.far:  # Likeliest first, and no further once one stands out.
-                if scan.gains[scan.best] < enough:
+                if scan.gains[scan.best] < enough or scan.share < _SHARE_THAT_STANDS_OUT:
                     scan.replay([x])
         scan.refine(3, self.tolerance)
         return [self._cause(scan, scan.best)] if scan.gains[scan.best] > WORTH_CONFIRMING_NATS else []

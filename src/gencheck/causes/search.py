@@ -250,7 +250,9 @@ class _Search:
         if found.gain < NEEDED_NATS or not falls_enough(search, found, proposal.candidate):
             return False
         if not search.shows_noise:
-            return found.gain > thresholds.SAMPLED_NATS_TO_NAME * found.tokens
+            usual = math.hypot(self.limits.four_bit_limit, search.noise_of_sampling)
+            leaves_little = found.after < max(usual, thresholds.PARTIAL_CAUSE_NOISE_LEFT * found.before)
+            return leaves_little and found.gain > thresholds.SAMPLED_NATS_TO_NAME * found.tokens
         if found.after <= self.limits.warn_at:
             return True
         # What remains must be no worse than a quantised KV cache would leave.
@@ -288,7 +290,8 @@ class _Search:
         is_approximate = any(cause.is_approximate for cause in causes)
         if is_approximate and search.is_over_the_limit:
             excluded |= {exchange.id for exchange in self.exchanges}
-        not_tried = [f"{row.name} (--time-budget ran out)" for row in self.untried] + self._impossible(search)
+        untried = ", ".join(row.name for row in self.untried)
+        not_tried = [f"--time-budget ran out before {untried}"] * bool(untried) + self._impossible(search)
         if self.has_logprobs and self.rankings.latest:
             inputs = inputs.knowing(smallest_gain=self.rankings.latest.smallest_gain)
         # What costs no replay is found again, from all the replies.

@@ -15,7 +15,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, PromptDifference, Severity
 from gencheck.records.scores import Floats, Scores
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
-from gencheck.scorers.judge_input import JudgeInput, prompt_key
+from gencheck.scorers.judge_input import JudgeInput, assumed_temperature, prompt_key
 from gencheck.stats.mismatch import Mismatch, Residuals
 from gencheck.stats.noise import Choices, excess_nats, fit_noise, overall_noise
 from gencheck.stats.thresholds import (
@@ -32,6 +32,7 @@ from gencheck.stats.thresholds import (
 _OF_TEXT, _OF_LOGPROBS, _OF_A_LARGE_FAULT = (300, math.inf), (300, 600), (40, 70)
 _FEWEST_ROWS, _FEWEST_RAW_PROMPTS = 8, 4
 _SIFTED_LOGPROBS, _SIFTED_TOKENS = 24, 48
+_SPARE_HEAT = 1.15  # The search has the worst replies, and few of them.
 
 
 class OutOfTime(Exception):
@@ -194,8 +195,12 @@ class SearchRound:
         return self.inputs.break_point(self.exchanges)
 
     @property
+    def noise_of_sampling(self) -> float:
+        return 0 if self.shows_noise else _SPARE_HEAT * max(map(assumed_temperature, self.exchanges))
+
+    @property
     def is_over_the_limit(self) -> bool:
-        return self.noise > self.inputs.calibration.warn_at
+        return self.noise > math.hypot(self.inputs.calibration.warn_at, self.noise_of_sampling)
 
     @property
     def is_far_over_the_limit(self) -> bool:

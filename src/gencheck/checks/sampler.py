@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Judgement, Skip, finding, require_low_noise
+from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
@@ -16,10 +16,10 @@ from gencheck.records.request import NEUTRAL, Request
 from gencheck.records.run import SettingReading
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats import sampling
-from gencheck.stats.noise import Choices
+from gencheck.stats.noise import Choices, excess_nats, fit_noise
 from gencheck.stats.penalties import REACHES, fit_penalty
 from gencheck.stats.sampling import Sampler
-from gencheck.stats.thresholds import FEWEST_DRAWS
+from gencheck.stats.thresholds import FEWEST_DRAWS, HOTTEST_DEFAULT
 
 NAME = "sampler"
 
@@ -68,16 +68,28 @@ def judge(inputs: JudgeInput) -> Judgement:
     draws = {key: _draws(inputs, group) for key, group in groups.items()}
     enough = [key for key in groups if len(draws[key]) >= FEWEST_DRAWS][:_MOST_GROUPS]
     if not enough:
+        _require_a_usual_temperature(inputs)
         raise Skip(f"it takes {FEWEST_DRAWS} sampled tokens with the same settings")
     require_low_noise(inputs)
     nats = inputs.budget.level(NAME, tests=len(enough) * (1 + len(sampling.TRUNCATIONS))).nats
     judged = [pair for key in enough for pair in _judge_group(inputs, key[0], groups[key], draws[key], nats)]
+    if not any(found and found.severity == "error" for _, found in judged):
+        _require_a_usual_temperature(inputs)
     return Judgement(
         "{} replies, {} sampled tokens",
         [found for _, found in judged if found],
         sampling=[*(reading for reading, _ in judged), *_penalty_readings(inputs)],
         counts=(sum(len(groups[key]) for key in enough), sum(len(draws[key]) for key in enough)),
     )
+
+
+def _require_a_usual_temperature(inputs: JudgeInput) -> None:
+    """Where none is known, any text at all would fit a temperature that is high enough."""
+    unknown = [e for e in inputs.main_replies if e.request.settings.temperature is None and not e.greedy]
+    _, limit = sampling.honest_temperatures(HOTTEST_DEFAULT, inputs.calibration.noise)
+    if excess_nats(choices := inputs.choices(unknown), limit) > inputs.budget.level(NAME, tests=1).nats:
+        fitted = fit_noise(choices).scale
+        raise Inconclusive(f"the replies fit a temperature of {fitted:.2g}, and none is known; give --temperature")
 
 
 def _draws(inputs: JudgeInput, group: list[Exchange]) -> Choices:
@@ -133,7 +145,13 @@ def _finding(inputs: JudgeInput, reading: SettingReading, group: list[Exchange],
         could_lift_all = all(getattr(group[0].request.settings, other) is not None for other in sampling.TRUNCATIONS)
         is_sure = name == "temperature" or could_lift_all or _is_looser(name, value, reading.asked)
         severity, blame = ("error", "engine") if is_sure else ("warning", "unknown")
-        return finding(label, summary, group, severity=severity, blame=blame, measures=measures, **params)  # type: ignore[arg-type]
+        made = finding(label, summary, group, severity=severity, blame=blame, measures=measures, **params)  # type: ignore[arg-type]
+        if name == "temperature" and value > reading.asked and not inputs.measured:
+            made.evidence.notes.append(
+                "With no greedy replies or logprobs, a fault in the forward pass can look the same. "
+                "`gencheck run` tells them apart."
+            )
+        return made
     if card and set(card.sampling_defaults) & set(sampling.TRUNCATIONS):
         declared = ", ".join(f"{n} {v:g}" for n, v in card.sampling_defaults.items() if n in sampling.TRUNCATIONS)
         summary = (

@@ -14,7 +14,7 @@ from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.scores import Scores
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
-from gencheck.scorers.judge_input import JudgeInput, prompt_key, text_spot
+from gencheck.scorers.judge_input import JudgeInput, assumed_temperature, prompt_key, text_spot
 from gencheck.stats import sampling, thresholds
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import Choices, excess_nats, fit_noise, outlier_chance
@@ -232,8 +232,7 @@ def _onset(inputs: JudgeInput, exchange: Exchange, defect: Defect, hypothesis: H
 def _is_models_own(inputs: JudgeInput, group: list[Seen], onsets: Choices, level: Level) -> bool:
     exchange, limit = group[0][0], inputs.calibration.fail_at
     if not exchange.greedy:
-        asked = exchange.request.settings.temperature
-        temperature = thresholds.HOTTEST_DEFAULT if asked is None else asked
+        temperature = assumed_temperature(exchange)
         limit = sampling.honest_temperatures(temperature, limit)[1]
         if temperature > thresholds.HOTTEST_DEFAULT and not exchange.reply.token_ids:
             limit *= thresholds.RETOKENISED_HEAT

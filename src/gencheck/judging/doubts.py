@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from gencheck.checks import agreement, baseline, images, regressions
+from gencheck.checks import agreement, baseline, images, regressions, sampler
 from gencheck.checks.base import Judgement
 from gencheck.checks.table import not_made
 from gencheck.judging.rerun import Rerun
@@ -35,6 +35,7 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
                 baseline.NAME: "model",
                 images.CHECK.name: "images",
                 regressions.NAME: "again",
+                sampler.NAME: "again",
             }
             remedy = remedies.get(name, "weights")
             yield Doubt(name, f"The check {name} was inconclusive: {judgement.note}.", remedy)

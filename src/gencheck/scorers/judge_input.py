@@ -26,7 +26,7 @@ from gencheck.scorers.prompt_edits import with_edits
 from gencheck.stats.budget import Budget, Level
 from gencheck.stats.mismatch import NOISE_PER_MISMATCH, Mismatch, Residuals, mismatch_of
 from gencheck.stats.noise import Choices, break_point, excess_nats, outlier_chance
-from gencheck.stats.thresholds import BREAK_RATIO, DATE_TOKENS, FAR_FORK, PROMPT_VARIATION_NATS
+from gencheck.stats.thresholds import BREAK_RATIO, DATE_TOKENS, FAR_FORK, HOTTEST_DEFAULT, PROMPT_VARIATION_NATS
 
 Scored = tuple[Exchange, Scores]
 
@@ -247,6 +247,12 @@ def _without_unfinished_character(data: bytes) -> tuple[bytes, bytes]:
     decoder.decode(data)
     unfinished, _ = decoder.getstate()
     return data.removesuffix(unfinished), unfinished
+
+
+def assumed_temperature(exchange: Exchange) -> float:
+    """The highest that a healthy engine may have used."""
+    asked = exchange.request.settings.temperature
+    return 0 if exchange.greedy else HOTTEST_DEFAULT if asked is None else asked
 
 
 def distinct(exchanges: Sequence[Exchange]) -> list[Exchange]:

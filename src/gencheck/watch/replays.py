@@ -14,7 +14,7 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
 from gencheck.records.scores import Scores
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.judge_input import JudgeInput, assumed_temperature
 from gencheck.stats import alarms, thresholds
 from gencheck.stats.mismatch import mismatch_of
 from gencheck.stats.noise import Choices
@@ -115,7 +115,5 @@ class Replays:
             return 1.0
         if not exchange.greedy and rows.tail_logits is None:  # Among the top tokens alone, the odds are still exact.
             rows = rows.only(rows.chosen >= rows.top_logits[:, : Choices.of([rows]).rivals.shape[1]].min(axis=1))
-        asked = exchange.request.settings.temperature
-        temperature = 0 if exchange.greedy else thresholds.HOTTEST_DEFAULT if asked is None else asked
-        heat = _SPARE_HEAT * math.hypot(temperature, limit)
+        heat = _SPARE_HEAT * math.hypot(assumed_temperature(exchange), limit)
         return alarms.score_of(Choices.of([rows]), heat, is_greedy=exchange.greedy)

@@ -19,7 +19,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Evidence, Finding, Measure
 from gencheck.records.precision import Precision
 from gencheck.scorers.hypothesis import NO_FAULT, prompt_with_images
-from gencheck.scorers.judge_input import ImageDiagnosis, JudgeInput, distinct
+from gencheck.scorers.judge_input import ImageDiagnosis, JudgeInput, assumed_temperature, distinct
 from gencheck.stats import thresholds
 from gencheck.stats.noise import excess_nats
 
@@ -86,8 +86,7 @@ class _Search:
         """In sampled text, the temperature looks like noise."""
         if exchange.greedy or len(self.inputs.mismatch([exchange])):
             return self.inputs.calibration.warn_at
-        heat = exchange.request.settings.temperature or thresholds.HOTTEST_DEFAULT
-        return math.hypot(heat, self.inputs.calibration.warn_at)
+        return math.hypot(assumed_temperature(exchange), self.inputs.calibration.warn_at)
 
     def _is_off(self, exchange: Exchange) -> bool:
         if exchange.id in self.set_aside:
