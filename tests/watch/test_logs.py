@@ -9,7 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gencheck.auditing.audit import audit_exchanges
+from gencheck.options import Options
 from gencheck.readers.text_files import lines_in
+from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.files import load_run
 from gencheck.records.request import Request
 from gencheck.server.faults import parse_faults
@@ -182,3 +186,18 @@ def test_ollamas_requests_to_load_a_model_are_no_replies(piped):
     load = {"model": "m", "response": "", "done": True, "done_reason": "load"}
     status, said, _ = piped(lines([load] * 20 + [SOUND]))
     assert (status, "Judged 1 of 1" in said) == (0, True)
+
+
+def test_the_worst_of_many_sampled_replies_are_no_evidence_of_a_temperature(tiny, tiny_reference):
+    def temperature_found(**notes):
+        exchanges = [
+            Exchange(
+                id=str(n), request=Request.raw(r["prompt"], temperature=0.7), reply=Reply(text=r["output"]), notes=notes
+            )
+            for n, r in enumerate(hot)
+        ]
+        run = audit_exchanges(exchanges, Options(model=tiny, raw=True, precision="fp16", time_budget=0), Listener())
+        return "temperature" in [finding.id for finding in run.findings]
+
+    hot = list(generated(tiny_reference, 12, temperature=1.2))
+    assert (temperature_found(), temperature_found(is_suspect=True)) == (True, False)

@@ -62,7 +62,8 @@ def judge(inputs: JudgeInput) -> Judgement:
     groups: dict[tuple[str, str], list[Exchange]] = defaultdict(list)
     for exchange in [*inputs.of(NAME), *inputs.main_replies]:
         settings = exchange.request.settings
-        if not exchange.greedy:
+        # Replies that were picked for looking wrong would seem hotter than the engine is.
+        if not exchange.greedy and not exchange.notes.get("is_suspect"):
             client = exchange.probe if exchange.check == NAME else "your requests"
             groups[client, repr(settings.model_dump(include={"temperature", *NEUTRAL}))].append(exchange)
     draws = {key: _draws(inputs, group) for key, group in groups.items()}

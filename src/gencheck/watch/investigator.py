@@ -37,6 +37,10 @@ def without_users_text(error: Exception) -> str:
     return first_line(error) if isinstance(error, GencheckError) else type(error).__name__
 
 
+def _has_a_cause(run: Run) -> bool:
+    return any(finding.is_cause for finding in run.findings)
+
+
 class Investigator:
     def __init__(self, watch: Watch, listener: Listener, lock: threading.RLock) -> None:
         """`lock` guards the signals, which another thread feeds."""
@@ -87,12 +91,11 @@ class Investigator:
         with self._lock:
             evidence, suspects = [seen for seen, _ in suspicion.evidence], suspicion.suspects
             suspicion.tried_on, alarm = len(evidence), suspicion.as_alarm()
-        # Where only some replies are wrong, the others would hide the cause.
-        are_most = signal.name == REPLAY and 2 * len(suspects) > len(evidence)
-        run, found = self._audit((evidence if are_most else suspects or evidence)[-MOST_AUDITED:], _MOST_SECONDS)
+        run, found = self._best_audit(signal, evidence, suspects)
+        suspicion.last_added = time.monotonic()  # No reply could be added meanwhile.
         run.alarm, failing = alarm, [finding for finding in run.findings if run.fails_on(finding)]
-        is_beyond_any_precision = any(f.id == "unexplained" and f.severity == "error" for f in failing)
-        is_clear = any(f.id not in _LIKE_NOISE for f in failing) or (is_beyond_any_precision and is_final)
+        is_no_noise = any(f.id not in _LIKE_NOISE or (f.id, f.severity) == ("unexplained", "error") for f in failing)
+        is_clear = any(finding.is_cause for finding in failing) or (is_no_noise and is_final)
         if signal.name != REPLAY and not failing:
             self._listener.note("No alarm: the model itself writes such replies, or they are not the engine's fault.")
             signal.expect_more()
@@ -100,7 +103,7 @@ class Investigator:
         if signal.name == REPLAY and not is_clear:
             if not is_final:
                 return False
-            if any(finding.is_cause for finding in run.findings) and self.replays.allow_for(found):
+            if _has_a_cause(run) and self.replays.allow_for(found):
                 self._warn(run)
                 return True
             if not self.replays.allows_for_a_cache and found.calibration.fail_at > found.calibration.warn_at:
@@ -109,6 +112,15 @@ class Investigator:
                 return True
         self._raise(signal, suspicion.slice, run if failing else runs.with_unexplained(run, self._watch))
         return False
+
+    def _best_audit(self, signal: Signal, evidence: list[Seen], suspects: list[Seen]) -> tuple[Run, JudgeInput]:
+        """Sound replies may hide the cause of the others, but the suspects alone may be too few to confirm it."""
+        audits = []
+        if suspects and (signal.name != REPLAY or 2 * len(suspects) <= len(evidence)):
+            audits.append(self._audit(suspects, _MOST_SECONDS, is_suspect=True))
+        if not audits or (signal.name == REPLAY and not _has_a_cause(audits[0][0])):
+            audits.append(self._audit(evidence, _MOST_SECONDS))
+        return max(reversed(audits), key=lambda audit: (_has_a_cause(audit[0]), audit[0].verdict == "fail"))
 
     def audit_at_the_end(self, signal: Signal, traffic: Sequence[Seen], seconds: float | None) -> None:
         """Once, since a short input may end before an alarm could come."""
@@ -124,14 +136,17 @@ class Investigator:
         elif run.verdict == "inconclusive" and run.coverage.judged == run.coverage.asked:
             self.doubts.append(run.reason)
 
-    def _audit(self, traffic: Sequence[Seen], seconds: float) -> tuple[Run, JudgeInput]:
-        """Also gives the calibration, with the causes that were found."""
+    def _audit(self, traffic: Sequence[Seen], seconds: float, **notes: bool) -> tuple[Run, JudgeInput]:
+        """Of the latest replies. Also gives the calibration, with the causes that were found."""
         watch = self._watch
         options = replace(watch.options, time_budget=watch.options.time_budget or seconds)
         run = options.new_run("audit")
         run.engine = self.engine
         audit = Audit(run, options, Listener(), Rerun(), self.loader)
-        run = audit.of([seen.exchange.model_copy(deep=True) for seen in traffic], Tally)
+        exchanges = [seen.exchange.model_copy(deep=True) for seen in traffic[-MOST_AUDITED:]]
+        for exchange in exchanges:
+            exchange.notes.update(notes)
+        run = audit.of(exchanges, Tally)
         run.command = runs.COMMAND
         return run, audit.inputs
 
