@@ -48,8 +48,7 @@ def record_reference(options: Options, listener: Listener) -> Baseline:
     card = scorer.card = card.on(_RECORDED_DAY)
     probes = [replace(p, request=p.request.but(max_tokens=PATH_TOKENS)) for p in main_probes.probes(card, seed)]
     probes += further.for_own_paths(own, card)
-    listener.stage(f"Generating {len(probes)} paths")
-    exchanges, after_ends = _generated(scorer, probes)
+    exchanges, after_ends = _generated(scorer, probes, listener, "Generating the main paths")
     listener.stage("Replaying the paths under each precision and cause")
     causes = {cause.name: (cause, assumed) for cause, assumed in _likeliest_causes(card) if scorer.can(assumed)}
     declared, *others = scorer.score_under(exchanges, [NO_FAULT, *(assumed for _, assumed in causes.values())])
@@ -87,11 +86,14 @@ def record_reference(options: Options, listener: Listener) -> Baseline:
     )
 
 
-def _generated(scorer: LocalScorer, probes: Sequence[Probe]) -> tuple[list[Exchange], list[str]]:
+def _generated(
+    scorer: LocalScorer, probes: Sequence[Probe], listener: Listener, stage: str
+) -> tuple[list[Exchange], list[str]]:
     """The reference's own replies, and what it would write after the end of each."""
-    exchanges, after_ends = [], []
+    exchanges, after_ends = list[Exchange](), []
     for (length, _), group in groupby(probes, lambda probe: _batch_of(probe.request)):
         batch = list(group)
+        listener.stage(f"{stage}: {len(exchanges)} of {len(probes)} done")
         paths = scorer.greedy_paths([probe.request for probe in batch], length, _AFTER_THE_END)
         for probe, (path, beyond) in zip(batch, paths, strict=True):
             exchanges.append(Exchange(id=probe.name, request=probe.request, reply=Reply(token_ids=path)))
@@ -105,8 +107,8 @@ def _batch_of(request: Request) -> tuple[int, int]:
 
 
 def _further_paths(scorer: LocalScorer, probes: Sequence[Probe], listener: Listener) -> list[RecordedPath]:
-    listener.stage(f"Generating {len(probes)} paths for the further checks")
-    exchanges, after_ends = _generated(scorer, probes)
+    exchanges, after_ends = _generated(scorer, probes, listener, "Generating paths for the further checks")
+    listener.stage("Replaying those paths")
     rows = zip(probes, scorer.score(exchanges), after_ends, strict=True)
     return [_path(scorer.card, probe, scores, after_end, {}) for probe, scores, after_end in rows if scores]
 

@@ -44,6 +44,7 @@ class Progress(Listener):
         while not self._is_done.wait(max(0, self._last_line + _SECONDS_BETWEEN_LINES - time.monotonic())):
             if time.monotonic() >= self._last_line + _SECONDS_BETWEEN_LINES:
                 self.note(f"{self._latest}; {duration(time.monotonic() - self._started)} so far")
+                self._latest = self._stage  # An estimate would be out of date by the next line.
 
     def __exit__(self, *_: object) -> None:
         self._is_done.set()
