@@ -1,5 +1,6 @@
 """python -m benchmarks.images: SmolVLM on llama-server and transformers, sound and with faults drawn from a seed."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from random import Random
@@ -82,7 +83,8 @@ def main(words: tuple[str, ...], seed: int) -> None:
             rows.append(_row(case, Run.model_validate_json(file.read_text())))
             click.echo(" | ".join(rows[-1]))
     if not words:
-        write_section("images", table(("Set-up", "Outcome", "Findings", "In all; the engine; their ratio"), rows))
+        columns = "Set-up", "Outcome", "Findings", "In all; the engine; their ratio"
+        write_section("images", f"Seed {seed}. Cores: {len(os.sched_getaffinity(0))}.\n\n{table(columns, rows)}")
 
 
 if __name__ == "__main__":
