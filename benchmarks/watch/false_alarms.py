@@ -1,5 +1,6 @@
-"""The detectors on a million scores, drawn again from those of real sound replies."""
+"""The scores of real sound replies: how fast they are made, and the detectors on a million drawn from them."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,19 +20,34 @@ from gencheck.watch.signals import REPLAY, Signal
 from gencheck.watch.traffic import Seen
 from rig.paths import SMOLLM
 
-_REPLIES, _LOW_THRESHOLD = 1_000_000, 10_000
+_REPLIES, _LOW_THRESHOLD, _FOR_THE_LIMIT = 1_000_000, 10_000, 32
 
 
-def _real_scores() -> list[float]:
-    loader, engine = ScorerLoader(ScorerSource(SMOLLM), Listener()), EngineInfo(precision="8")
-    loader.start(engine)
-    replays = Replays(loader, None, raw=True)
-    traffic = [Seen(item) for item in read_saved(str(SOUND_REPLIES)).items if isinstance(item, Exchange)]
-    for number, seen in enumerate(traffic):
-        seen.exchange.id = str(number)
-    return [
-        score for start in range(0, len(traffic), 8) for _, score in replays.of(traffic[start : start + 8], engine)[0]
-    ]
+class _SoundReplies:
+    def __init__(self) -> None:
+        self.loader, self._engine = ScorerLoader(ScorerSource(SMOLLM), Listener()), EngineInfo(precision="8")
+        self.loader.start(self._engine)
+        self._replays = Replays(self.loader, None, raw=True)
+        self.traffic = [Seen(item) for item in read_saved(str(SOUND_REPLIES)).items if isinstance(item, Exchange)]
+        for number, seen in enumerate(self.traffic):
+            seen.exchange.id = str(number)
+
+    def scores(self, traffic: list[Seen]) -> list[float]:
+        batches = (traffic[start : start + 8] for start in range(0, len(traffic), 8))
+        return [score for batch in batches for _, score in self._replays.of(batch, self._engine)[0]]
+
+
+def replay_rate(_: Path, __: int) -> Iterator[Figure]:
+    """The first replies also set the noise limit, and are not timed."""
+    sound = _SoundReplies()
+    sound.scores(sound.traffic[:_FOR_THE_LIMIT])
+    started, timed = time.monotonic(), sound.traffic[_FOR_THE_LIMIT:]
+    sound.scores(timed)
+    seconds, card = time.monotonic() - started, sound.loader.card
+    assert card
+    texts = (card.as_raw_prompt(s.exchange.request.messages or []) + s.exchange.reply.text for s in timed)
+    tokens = sum(len(card.encode_raw(text)) for text in texts)
+    yield Figure("The replay of the sound replies, counting their prompts", f"{tokens / seconds:.0f} tokens a second")
 
 
 def _alarms(scores: np.ndarray, random: np.random.Generator) -> int:
@@ -58,7 +74,7 @@ def _crossings(scores: np.ndarray) -> int:
 
 
 def false_alarms(_: Path, seed: int) -> Iterator[Figure]:
-    random, real = np.random.default_rng(seed), np.array(_real_scores())
+    random, real = np.random.default_rng(seed), np.array((sound := _SoundReplies()).scores(sound.traffic))
     yield Figure(
         f"Scores of {len(real)} sound replies", f"mean {real.mean():.4f} (bound {HEALTHY_MEAN}), most {real.max():.2f}"
     )

@@ -1,5 +1,6 @@
 """Gives every reply the text checks and a sample the replay, and feeds their scores to the signals."""
 
+import os
 import queue
 import threading
 import time
@@ -33,12 +34,16 @@ _POLL_SECONDS, _SECONDS_TO_FINISH = 0.1, 15
 _TOKENS_FOR_A_PASS = 200
 _EVIDENCE_AT_THE_END, _EVIDENCE_AT_ANY_TIME = 0.4, 0.6  # From here on a watch cannot pass.
 _MOST_BAD_LINES = 5
+# On a CPU, torch keeps a compiled kernel for each shape that it meets: by default 1,024, which take over 400 MB.
+_KERNEL_CACHES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "64"
 
 
 class Watcher:
     """The thread that calls `consume` makes the text checks. Another replays, and looks for causes."""
 
     def __init__(self, watch: Watch, listener: Listener, on_counts: Callable[[Counts], None] = lambda _: None) -> None:
+        for name in _KERNEL_CACHES:
+            os.environ.setdefault(name, _KERNELS_KEPT)
         self._watch, self._listener, self._on_counts = watch, listener, on_counts
         self._run, self._lock = watch.options.new_run(runs.COMMAND), threading.RLock()
         self._investigator = Investigator(watch, listener, self._lock)
