@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import gencheck
+from gencheck.causes.prompt_forms import first_token_change
 from gencheck.records.errors import GencheckError
 from tests.tiny import built_in, make_model, problems, reference_of
 
@@ -104,3 +105,18 @@ def test_a_script_is_launched_a_limited_number_of_times(baseline, healthy, monke
 def test_a_run_does_not_overwrite_its_baseline(baseline, healthy):
     with pytest.raises(GencheckError, match="also an input"):
         gencheck.run(healthy, baseline=baseline, out=baseline)
+
+
+@pytest.mark.parametrize(
+    ("seen", "expected"),
+    [
+        ([1, 5, 6], None),
+        ([5, 6], ("missing", 1)),
+        ([1, 1, 5, 6], ("doubled", 1)),
+        ([2, 1, 5, 6], ("added", 2)),
+        ([2, 5, 6], ("replaced", 2)),
+        ([2, 5, 7], None),
+    ],
+)
+def test_a_change_of_the_first_token_is_told_from_others(seen, expected):
+    assert first_token_change([1, 5, 6], seen) == expected

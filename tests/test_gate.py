@@ -10,6 +10,7 @@ import pytest
 import gencheck
 from gencheck.cli import exit_status_of
 from gencheck.records.baseline import load_baseline
+from rig.known_setups import ADD_BOS
 from rig.loopback import proxy
 from rig.paths import llama_cpp_program
 from rig.servers import llama_server
@@ -59,6 +60,12 @@ def test_a_healthy_engine_passes_every_check_but_the_samplers(server, recorded):
     assert {name for name in FURTHER if statuses[name] == "pass"} >= FURTHER - {"stops"}
     assert statuses["sampler"] == "skipped"
     assert [case.not_judged for case in run.cases] == [{}, {}]
+
+
+def test_an_extra_bos_is_named_from_the_ids_that_the_engine_reports(recorded):
+    with serving(*ADD_BOS) as url:
+        run = gate(url, recorded, depth="quick")
+    assert (run.verdict, run.findings[0].id) == ("fail", "bos")
 
 
 def without(field):

@@ -56,7 +56,10 @@ def curl_lines(folder: Path, seed: int) -> Iterator[Figure]:
         ("an extra BOS", "", ADD_BOS, None),
     ):
         with llama_server(gguf_file(damage=damage), *flags, build=build, port=port) as url:
-            first = light.gate(name, url, "--depth", "quick", "--precision", "8").findings[0]
+            found = light.gate(name, url, "--depth", "quick", "--precision", "8").findings
+            if not (first := next(iter(found), None)):
+                yield Figure(f"`curl` for {name}", "**missed**")
+                continue
             lines, shown = _CURL_LINE.findall(light.report(name)), first.reproduction
             if not (shown and shown.call):
                 yield Figure(f"`curl` for {name}", f"`{first.id}`: no line is given")

@@ -1,7 +1,9 @@
-"""The causes that a baseline can name: those recorded in it, and chats that the engine counts differently."""
+"""The causes that a baseline can name: those recorded in it, and prompts that the engine reports differently."""
 
 from collections.abc import Sequence
+from statistics import mode
 
+from gencheck.causes.prompt_forms import BOS_SUMMARIES, first_token_change
 from gencheck.causes.search_round import Cause, SearchRound
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import PromptDifference
@@ -24,7 +26,29 @@ def propose(search: SearchRound) -> list[Cause]:
 
 
 def by_symptom(search: SearchRound, found: Sequence[Cause]) -> list[Cause]:
-    return _changed_chats(search) + _wrong_starts(search)
+    has_bos = any(cause.id == "bos" for cause in found)
+    return _changed_chats(search) + _wrong_starts(search) + ([] if has_bos else _changed_first_token(search))
+
+
+def _changed_first_token(search: SearchRound) -> list[Cause]:
+    """It may move the logits too little for the replay to show it."""
+    scorer = search.inputs.reference
+    if not isinstance(scorer, BaselineScorer):
+        return []
+    firsts = [e for e in search.inputs.main_replies if e.notes.get("row") == 0 and e.reply.prompt_ids]
+    pairs = [(e, scorer.paths[e.notes["path"]].prompt_ids, e.reply.prompt_ids or []) for e in firsts]
+    changes = {e.id: change for e, ids, seen in pairs if ids and (change := first_token_change(ids, seen))}
+    if len(changes) < 2:
+        return []
+    kind, token = mode(changes.values())
+    name = scorer.text([token]) if token in scorer.baseline.pieces else f"token {token}"
+    params = {
+        "kind": kind,
+        "value": token,
+        "token": name,
+        "should_add": {"added": "false", "missing": "true"}.get(kind),
+    }
+    return [Cause("bos", BOS_SUMMARIES[kind].format(name), NO_FAULT, params, excludes=frozenset(changes))]
 
 
 def _changed_chats(search: SearchRound) -> list[Cause]:
@@ -44,7 +68,8 @@ def _changed_chats(search: SearchRound) -> list[Cause]:
     exchange, path = other[0]
     seen, expected = exchange.reply.prompt_tokens, len(path.prompt_ids or [])
     summary = f"The engine renders chats differently from the model's template: {seen} prompt tokens for {expected}."
-    text = exchange.reply.prompt_ids and scorer.text(exchange.reply.prompt_ids)
+    ids = exchange.reply.prompt_ids or []
+    text = scorer.text(ids) if scorer.baseline.pieces.keys() >= set(ids) else ""
     return [
         Cause(
             "chat-template",

@@ -72,16 +72,27 @@ def _thinking_by_default(switch: str, is_on: bool) -> Cause:
     )
 
 
+BOS_SUMMARIES = {
+    "missing": "The engine leaves the BOS token {} out of the prompt.",
+    "doubled": "The engine doubles the BOS token {} at the start of the prompt.",
+    "added": "The engine puts {} before the prompt, which the model does not expect.",
+    "replaced": "The engine starts the prompt with {}, not with the model's BOS token.",
+}
+
+
+def first_token_change(expected: list[int], seen: list[int]) -> tuple[str, int] | None:
+    """The kind and the token, if the prompts differ in their first token and in nothing else."""
+    if expected[1:] == seen:
+        return "missing", expected[0]
+    if expected == seen or seen[1:] not in (expected, expected[1:]):
+        return None
+    return "doubled" if seen[:2] == seen[:1] * 2 else "replaced" if len(seen) == len(expected) else "added", seen[0]
+
+
 def bos_cause(card: ModelCard, kind: str, token: int, edit: PromptEdit) -> Cause:
     name = card.vocabulary.decode([token])
-    summaries = {
-        "missing": f"The engine leaves the BOS token {name} out of the prompt.",
-        "doubled": f"The engine doubles the BOS token {name} at the start of the prompt.",
-        "added": f"The engine puts {name} before the prompt, which the model does not expect.",
-        "replaced": f"The engine starts the prompt with {name}, not with the model's BOS token.",
-    }
     params = {"kind": kind, "value": token, "token": name, "should_add": str(card.adds_bos).lower()}
-    return Cause("bos", summaries[kind], edited_prompt(edit), params)
+    return Cause("bos", BOS_SUMMARIES[kind].format(name), edited_prompt(edit), params)
 
 
 def bos_forms(card: ModelCard) -> Iterator[Cause]:

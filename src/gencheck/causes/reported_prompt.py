@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from typing import Any
 
-from gencheck.causes.prompt_forms import ANOTHER_DATE, bos_cause
+from gencheck.causes.prompt_forms import ANOTHER_DATE, bos_cause, first_token_change
 from gencheck.causes.search_round import Cause
 from gencheck.model.card import ModelCard
 from gencheck.model.markup import without_date
@@ -54,12 +54,10 @@ def _cause(finding_id: str, summary: str, **fields: Any) -> Cause:
 
 
 def _first_token(prompts: _Prompts) -> Cause | None:
-    if not all(ours in (theirs[1:], [ours[0], *theirs]) or ours[1:] == theirs[1:] for ours, theirs in prompts.pairs):
+    change = first_token_change(*prompts.shortest)
+    if not change or not all(first_token_change(*pair) for pair in prompts.pairs):
         return None
-    expected, seen = prompts.shortest
-    kind = "missing" if len(seen) < len(expected) else "replaced" if len(seen) == len(expected) else "added"
-    token = expected[0] if kind == "missing" else seen[0]
-    return bos_cause(prompts.card, "doubled" if seen[:2] == [token] * 2 else kind, token, AsReported())
+    return bos_cause(prompts.card, *change, AsReported())
 
 
 def _other_split(prompts: _Prompts) -> Cause | None:
