@@ -127,3 +127,9 @@ def test_without_the_vocabulary(lint, tmp_path, pointer, changes, verdict):
     run, out = lint(folder)
     assert (run.verdict, "git lfs pull" in out) == (verdict, bool(pointer))
     assert "it needs the vocabulary" in out
+
+
+def test_a_tokenizer_that_transformers_cannot_load_is_not_said_to_agree(lint, tmp_path):
+    remote = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    run, out = lint(small_files(tmp_path, tokenizer_config=remote, config={"model_type": "own"}))
+    assert (run.verdict, "transformers cannot load the tokenizer" in out) == ("pass", True)

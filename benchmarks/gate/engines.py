@@ -35,8 +35,11 @@ def _on_transformers(light: Light, name: str, python: object, *options: str) -> 
 
 def cost(folder: Path, seed: int) -> Iterator[Figure]:
     light = Light(folder, seed)
-    size = sum(file.lstat().st_blocks * 512 for file in light.home.rglob("*"))
-    yield Figure("The light install, with pip and bytecode", f"{size / 1e6:.0f} MB")
+    sizes = {file: file.lstat().st_blocks * 512 / 1e6 for file in light.home.rglob("*")}
+    whole, bytecode = sum(sizes.values()), sum(size for file, size in sizes.items() if file.suffix == ".pyc")
+    yield Figure(
+        "The light install with `--no-compile`; with pip's bytecode", f"{whole - bytecode:.0f} MB; {whole:.0f} MB"
+    )
     run = _on(light, "cost", llama_server(gguf_file()))
     engine, tokens = run.seconds["engine"], sum(exchange.reply.completion_tokens or 0 for exchange in run.exchanges)
     own = light.seconds - engine

@@ -26,15 +26,14 @@ def propose(search: SearchRound) -> list[Cause]:
 
 
 def by_symptom(search: SearchRound, found: Sequence[Cause]) -> list[Cause]:
-    has_bos = any(cause.id == "bos" for cause in found)
-    return _changed_chats(search) + _wrong_starts(search) + ([] if has_bos else _changed_first_token(search))
-
-
-def _changed_first_token(search: SearchRound) -> list[Cause]:
-    """It may move the logits too little for the replay to show it."""
-    scorer = search.inputs.reference
-    if not isinstance(scorer, BaselineScorer):
+    if not isinstance(scorer := search.inputs.reference, BaselineScorer):
         return []
+    causes = _changed_chats(search, scorer) + _wrong_starts(search, scorer)
+    return causes if any(cause.id == "bos" for cause in found) else causes + _changed_first_token(search, scorer)
+
+
+def _changed_first_token(search: SearchRound, scorer: BaselineScorer) -> list[Cause]:
+    """It may move the logits too little for the replay to show it."""
     firsts = [e for e in search.inputs.main_replies if e.notes.get("row") == 0 and e.reply.prompt_ids]
     pairs = [(e, scorer.paths[e.notes["path"]].prompt_ids, e.reply.prompt_ids or []) for e in firsts]
     changes = {e.id: change for e, ids, seen in pairs if ids and (change := first_token_change(ids, seen))}
@@ -51,9 +50,8 @@ def _changed_first_token(search: SearchRound) -> list[Cause]:
     return [Cause("bos", BOS_SUMMARIES[kind].format(name), NO_FAULT, params, excludes=frozenset(changes))]
 
 
-def _changed_chats(search: SearchRound) -> list[Cause]:
-    scorer = search.inputs.reference
-    if not isinstance(scorer, BaselineScorer) or not search.inputs.engine.counts_are_exact:
+def _changed_chats(search: SearchRound, scorer: BaselineScorer) -> list[Cause]:
+    if not search.inputs.engine.counts_are_exact:
         return []
     plain = [e for e in search.inputs.main_replies if e.request.messages and e.request.is_plain and "path" in e.notes]
     chats = [(e, scorer.paths[e.notes["path"]]) for e in plain]
@@ -82,10 +80,7 @@ def _changed_chats(search: SearchRound) -> list[Cause]:
     ]
 
 
-def _wrong_starts(search: SearchRound) -> list[Cause]:
-    scorer = search.inputs.reference
-    if not isinstance(scorer, BaselineScorer):
-        return []
+def _wrong_starts(search: SearchRound, scorer: BaselineScorer) -> list[Cause]:
     firsts = [exchange for exchange in search.inputs.main_replies if exchange.notes.get("row") == 0]
 
     def starts_wrongly(exchange: Exchange) -> bool:

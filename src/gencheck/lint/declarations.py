@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gencheck.model.card import ModelCard
+from gencheck.records.errors import first_line
 from gencheck.records.finding import Evidence, Finding, PromptDifference
 from gencheck.records.message import Message
 
@@ -24,6 +25,10 @@ _SKIP_SCALING = {
 }
 
 
+class NothingToCompare(Exception):
+    """A rule cannot be applied. The message says why."""
+
+
 def doubled_bos(card: ModelCard) -> Iterator[Finding]:
     bos = card.token_named("bos_token")
     if card.template and card.adds_bos and bos and card.render(SAMPLE_CHAT).startswith(bos):
@@ -43,8 +48,8 @@ def auto_tokenizer(card: ModelCard) -> Iterator[Finding]:
         return
     try:
         automatic = card.auto_tokenizer()
-    except Exception:  # It needs remote code or another package, so there is nothing to compare.
-        return
+    except Exception as error:  # It needs remote code or another package.
+        raise NothingToCompare(f"transformers cannot load the tokenizer ({first_line(error, 100)})") from None
     for text in _AWKWARD_TEXTS:
         ours, theirs = card.vocabulary.encode(text), automatic(text, add_special_tokens=False)["input_ids"]
         if ours != theirs:

@@ -64,6 +64,8 @@ def _as_far_as_it_goes(card: ModelCard) -> tuple[ModelCard, dict[str, Judgement]
 def _judged(find: Callable[[ModelCard], Iterable[Finding]], card: ModelCard) -> Judgement:
     try:
         findings = list(find(card))
+    except declarations.NothingToCompare as error:
+        return Judgement.of_skip(Skip(str(error)))
     except TemplateRefuses as error:
         findings = [Finding(id="chat-template", blame="model", summary=str(error))]
     return Judgement(f"{len(findings)} found" if findings else "nothing found", findings)
