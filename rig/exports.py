@@ -17,7 +17,9 @@ def exported(library: str, weights: str, model: str) -> Path:
             shutil.rmtree(draft := Path(f"{folder}.draft"), ignore_errors=True)
             program, *arguments = _COMMANDS[library].split()
             filled = [word.format(source=model_folder(model), weights=weights, out=draft) for word in arguments]
-            subprocess.run([python_of(library).with_name(program), *filled], check=True, cwd=folder.parent)
+            with open(f"{folder}.log", "w") as log:
+                command = [python_of(library).with_name(program), *filled]
+                subprocess.run(command, check=True, cwd=folder.parent, stdout=log, stderr=log)
             draft.rename(folder)
     return folder
 

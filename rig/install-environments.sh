@@ -41,6 +41,7 @@ install_onnxruntime-genai() {
 
 install_openvino() {
     pip install "$torch" optimum-intel==2.4.0 openvino-genai==2026.4.1.0 nncf
+    pip uninstall -y torchvision  # Text models do not need it, and it fails to import beside a CPU build of torch.
     "$environment/bin/opt_in_out" --opt_out  # Of its telemetry.
 }
 

@@ -40,7 +40,12 @@ KNOWN: dict[str, tuple[Fault, ...]] = {
     "openai": _LLAMA_SERVER,  # Behind a gateway.
     "llama-cpp": _SAMPLER_DEFAULTS,
     "llama-cpp-python": _SAMPLER_DEFAULTS,
-    "ollama": (*_SAMPLER_DEFAULTS, Fault("early-stop"), ignored("tool_choice"), ignored("parallel_tool_calls")),
+    "ollama": (
+        *_SAMPLER_DEFAULTS,
+        *map(Fault, ("early-stop", "context-shift", "prompt-truncated")),
+        ignored("tool_choice"),
+        ignored("parallel_tool_calls"),
+    ),
     "transformers": (Fault("top-k"),),
     "transformers-serve": (Fault("top-k"), ignored("tool_choice")),
 }
