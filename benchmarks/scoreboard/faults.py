@@ -28,7 +28,7 @@ _SAMPLER_DEFAULTS = (Fault("top-k"), Fault("top-p"), Fault("min-p"))
 _LLAMA_SERVER = (
     *_SAMPLER_DEFAULTS,
     ignored("response_format"),
-    Fault("stop-string", {"probe": "a near miss"}),
+    *(Fault("stop-string", {"probe": probe}) for probe in ("a near miss", "a near miss at the limit")),
     Fault("tool-call", {"kind": "unparsed"}),
     ignored("tool_choice"),
     Fault("chat-template", {"part": "images"}),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.scoreboard.faults import Fault, ignored
 from rig import image_faults, tool_templates
-from rig.known_setups import ADD_BOS, FAULTY
+from rig.known_setups import ADD_BOS, FAULTY, SOUND_MODELFILE
 from rig.loopback import Body, gateway, proxy
 from rig.paths import CONDA_FORGE, GPT2, GRANITE, SMOLLM, SMOLLM3, SMOLVLM, python_of
 from rig.python_servers import transformers_serve
@@ -34,6 +34,8 @@ _LAYERS = {SMOLLM: 30, GPT2: 12, GRANITE: 24}
 _WITH_BOS = {"kv_overrides": {"tokenizer.ggml.add_bos_token": True}}
 # llama-server would else set aside memory for the whole of a long context.
 CONTEXT = ("-c", "8192")
+# The length check goes just past Ollama's context, which at its default of 4,096 takes most of a run.
+_SHORT = {"OLLAMA_CONTEXT_LENGTH": "1024"}
 
 
 class Faulty(NamedTuple):
@@ -157,10 +159,17 @@ _SHIPPED: dict[str, Draw] = {
         ),
     ),
     "Ollama, default penalty": lambda _: _one(FAULTY["ollama-penalty"], shipped=True),
-    "Ollama, generic template": lambda _: _one(ollama("PARAMETER repeat_penalty 1.0", "chat-template"), shipped=True),
+    "Ollama, generic template": lambda _: _one(
+        ollama("PARAMETER repeat_penalty 1.0", "chat-template", _SHORT), shipped=True
+    ),
     "Ollama, a long prompt is cut": lambda _: _one(FAULTY["ollama-256"], shipped=True),
-    "Ollama, a run of one token aborts": lambda _: _one(FAULTY["ollama-run"], shipped=True),
-    "Ollama's new engine, penalties have no effect": lambda _: _one(FAULTY["ollama-new"], shipped=True),
+    "Ollama, a run of one token aborts": lambda _: _one(
+        ollama(SOUND_MODELFILE, "early-stop", _SHORT, only=["limits"]), shipped=True
+    ),
+    "Ollama's new engine, penalties have no effect": lambda _: _one(
+        ollama(SOUND_MODELFILE, "parameter-ignored", _SHORT | {"OLLAMA_NEW_ENGINE": "1"}, only=["parameters"]),
+        shipped=True,
+    ),
     "transformers 4.43.4, prompt lookup runs past the end": lambda _: _one(FAULTY["lookup"], shipped=True),
     "Granite, llama-server Q8_0": lambda _: Faulty(
         _granite("Q8_0", model=GRANITE, only=["tools"]),
@@ -253,7 +262,7 @@ _OF_THE_PROMPT: dict[str, Draw] = {
     ),
     "GPT-2, llama-server Q8_0, extra BOS": lambda _: _one(llama("Q8_0", *ADD_BOS, expect="bos", model=GPT2)),
     "Granite, Ollama, a template that leaves the tools out": lambda _: _one(
-        ollama(_granite_without_tools, "chat-template", model=GRANITE, only=["tools"])
+        ollama(_granite_without_tools, "chat-template", _SHORT, model=GRANITE, only=["tools"])
     ),
     "SmolVLM, llama-server Q8_0, image mean": lambda r: _projector(r, "image_mean"),
     "SmolVLM, llama-server Q8_0, image deviation": lambda r: _projector(r, "image_std"),

@@ -12,10 +12,11 @@ def _loaded(folder: str, threads: int) -> tuple[ctranslate2.Generator, Tokenizer
 
 
 def generate(
-    prompt_ids: list[int], max_tokens: int, temperature: float, *, folder: str, threads: int, added: dict[str, object]
+    prompt_ids: list[int], max_tokens: int, temperature: float, *, folder: str, threads: int, added: dict[str, float]
 ) -> list[int]:
     generator, tokenizer = _loaded(folder, threads)
     settings = added | ({"sampling_topk": 0, "sampling_temperature": temperature} if temperature else {})
+    settings["min_length"] = min(max_tokens, settings.get("min_length", 0))  # It refuses a longer one.
     prompt = [tokenizer.id_to_token(token) for token in prompt_ids]
     (result,) = generator.generate_batch([prompt], max_length=max_tokens, include_prompt_in_result=False, **settings)
     return result.sequences_ids[0]
