@@ -17,7 +17,7 @@ def exported(library: str, weights: str, model: str) -> Path:
             shutil.rmtree(draft := Path(f"{folder}.draft"), ignore_errors=True)
             program, *arguments = _COMMANDS[library].split()
             filled = [word.format(source=model_folder(model), weights=weights, out=draft) for word in arguments]
-            with open(f"{folder}.log", "w") as log:
+            with Path(f"{folder}.log").open("w") as log:
                 command = [python_of(library).with_name(program), *filled]
                 subprocess.run(command, check=True, cwd=folder.parent, stdout=log, stderr=log)
             draft.rename(folder)

@@ -21,6 +21,7 @@ SYSTEM You are a helpful AI assistant named SmolLM, trained by Hugging Face
 '''
 SOUND_MODELFILE = OWN_TEMPLATE + "PARAMETER repeat_penalty 1.0\n"
 ADD_BOS = ("--override-kv", "tokenizer.ggml.add_bos_token=bool:true")
+_EPSILON = "llama.attention.layer_norm_rms_epsilon=float:0.0084"
 
 HEALTHY = {
     "f16": llama("f16"),
@@ -57,6 +58,7 @@ FAULTY = {
     "q4km-no-system": llama("Q4_K_M", "--no-jinja", expect="chat-template"),
     "q4km-penalty": penalty("Q4_K_M", 1.1),
     "q4km-base-50k": rope_base("Q4_K_M", 50_000, own_weights=True),
+    "epsilon": llama("Q8_0", "--override-kv", _EPSILON, expect="config-field", value=0.0084),
     "gemma": llama("Q8_0", "--no-jinja", "--chat-template", "gemma", expect="chat-template"),
     "hot": overridden_temperature(0.7, 1.0),
     "shift": llama("Q8_0", "-c", "256", "-np", "1", "--context-shift", expect="context-shift", only=["length"]),

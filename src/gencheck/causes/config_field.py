@@ -17,7 +17,8 @@ from gencheck.stats.mismatch import logprob_factor, mismatch_of, spread, with_fa
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "relu", "relu2")
 _NEAR, _FAR = 1.2, (0.6, 2, 0.25, 4, 8)
-_REACH = 3000  # An epsilon may be off a thousandfold, and acts in a straight line for much of that.
+# A field such as an epsilon has no effect until it is off by orders of magnitude.
+_NO_EFFECT_NATS, _MAGNITUDES, _REACH = 0.5, (30, 300, 3000), 50
 _TOLERANCE = 0.004
 _FITTED, _SAME_NOISE, _SAME_NUMBER = 3, 1.03, 0.015
 # The fields that only scale the logits, each with the power at which it does so.
@@ -80,6 +81,8 @@ def _scanned(
     declared = float(field.value or 0)
     scan = Scan(search, lambda x: search.current + _assume(field, declared * (1 + x)), exchanges, _REACH)
     scan.replay([start / declared - 1 for start in starts])
+    if max(map(abs, scan.gains.values())) < _NO_EFFECT_NATS:
+        scan.replay([ratio - 1 for ratio in _MAGNITUDES])
     scan.refine(replays, _TOLERANCE * (1 + scan.best), lowest=-1)
     return _Fit(scan.gains[scan.best], field, declared * (1 + scan.best))
 
