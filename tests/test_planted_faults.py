@@ -3,6 +3,9 @@
 import pytest
 
 import gencheck
+from tests.engines.standins.loopback import serve
+from tests.engines.standins.mii import mii_gateway
+from tests.engines.standins.models import completions
 from tests.tiny import built_in, make_model, problems, reference_of
 
 
@@ -147,3 +150,17 @@ def test_the_own_case_comes_first_and_is_counted(tiny_reference):
     first = run.exchanges[0].request
     assert (first.text, first.settings.given()) == ("Hello", {"max_tokens": 40, "temperature": 0.7, "top_k": 50})
     assert run.cases[0].seen == {"constant-token": 3}
+
+
+def test_a_prompt_that_is_sent_rendered_is_shown_as_it_was_given(tiny_reference):
+    with built_in(tiny_reference) as url, serve(mii_gateway(completions(url))) as gateway:
+        run = gencheck.run(
+            f"{gateway}/mii/deployment", tiny_reference.card.name, prompt="Hello", max_tokens=8, only="case"
+        )
+    assert (run.cases[0].prompt, run.exchanges[0].request.text != "Hello") == ("Hello", True)
+
+
+def test_the_models_own_template_cures_sampled_replies_too(tiny_reference):
+    options = {"prompts": ["Name a river.", "What is a tide?"], "repeat": 3, "temperature": 1.5, "max_tokens": 24}
+    found = run_with(tiny_reference, "chat-template", only="case", **options).finding("chat-template")
+    assert found.fix_trial.cured

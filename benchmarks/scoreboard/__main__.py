@@ -1,6 +1,8 @@
 """python -m benchmarks.scoreboard: runs what is not kept yet, then writes the tables."""
 
 from contextlib import suppress
+from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 
 import click
@@ -23,6 +25,11 @@ def _lock(case: Case, seed: int, timeout: float) -> FileLock:
     return FileLock(FOLDER / "large.lock" if is_large else run_file(case, seed).with_suffix(".lock"), timeout)
 
 
+def _make(case: Case, seed: int, outcomes: Path) -> None:
+    keep(outcomes, result := collect(case, seed))
+    click.echo(f"{case.key}: {said(case, result.run)}; {result.run.seconds:.0f} s")
+
+
 @click.command()
 @click.argument("words", nargs=-1)
 @click.option("--seed", default=PUBLISHED_SEED, show_default=True, help="Draws the prompts and the faults' values.")
@@ -33,14 +40,19 @@ def main(words: tuple[str, ...], seed: int, outcomes: Path) -> None:
     Several of these commands may run at once, and share the work.
     """
     cases = [case for case in draw_cases(seed) if not words or any(word in case.key for word in words)]
+    import_module("gencheck.reference.replay")  # No tool's time holds the import of torch and transformers.
     for timeout in (0, -1):  # First what nobody else is running, and then the rest.
         for case in (case for case in cases if case.key not in kept(outcomes, seed)):
             with suppress(Timeout), _lock(case, seed, timeout):
                 if case.key not in kept(outcomes, seed):
-                    keep(outcomes, result := collect(case, seed))
-                    click.echo(f"{case.key}: {said(case, result.run)}; {result.run.seconds:.0f} s")
+                    # A process of its own gives its memory back, and warms no cache for the next run.
+                    process = get_context("fork").Process(target=_make, args=(case, seed, outcomes))
+                    process.start()
+                    process.join()
+    results = kept(outcomes, seed)
+    if missing := [case.key for case in cases if case.key not in results]:
+        raise click.ClickException(f"These runs could not be made: {'; '.join(missing)}.")
     if not words:
-        results = kept(outcomes, seed)
         commits = " and ".join(dict.fromkeys(result.commit for result in results.values()))
         write_section("scoreboard", f"Seed {seed}, with the source of commit {commits}.\n\n{Tables(cases, results)}")
 

@@ -1,5 +1,6 @@
 """What a check is: something to ask, and a judge that works from exchanges and scores alone."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -38,7 +39,8 @@ class Judgement:
 
     @property
     def note(self) -> str:
-        return self.checked.format(*(f"{count:,}" for count in self.counts)) if self.counts else self.checked
+        note = self.checked.format(*(f"{count:,}" for count in self.counts)) if self.counts else self.checked
+        return re.sub(r"(?<![\d,])1 replies", "1 reply", note)
 
 
 @dataclass(frozen=True)

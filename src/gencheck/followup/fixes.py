@@ -85,8 +85,9 @@ def send_fixes(prober: Prober, findings: Sequence[Finding]) -> None:
 
 def _resend(prober: Prober, finding: Finding, settings: Settings) -> None:
     by_id = {exchange.id: exchange for exchange in prober.exchanges}
+    greedy = {"temperature": 0} if settings is _TEMPLATED else {}  # A sampled reply would seem to disagree still.
     probes = [
-        Probe(finding.id, request, source.notes | {"settings": settings}, derived_from=source.id)
+        Probe(finding.id, request.but(**greedy), source.notes | {"settings": settings}, derived_from=source.id)
         for source in (by_id[name] for name in finding.exchanges[:_RESENT])
         if (request := _with_fix(prober, source.request, settings))
     ]

@@ -8,7 +8,7 @@ from gencheck.checks import errors, images, length, regressions
 from gencheck.checks.chat.asking import RAW_TEXT
 from gencheck.checks.table import CHECKS
 from gencheck.records.coverage import JUDGED, Coverage, group_of, reason_of_error
-from gencheck.records.exchange import FIX, MAIN_CHECKS, OWN_CASE, TRANSIENT_STATUSES, Exchange
+from gencheck.records.exchange import AS_GIVEN, FIX, MAIN_CHECKS, OWN_CASE, TRANSIENT_STATUSES, Exchange
 from gencheck.records.run import CaseResult
 from gencheck.scorers.base import Scorer
 
@@ -94,7 +94,7 @@ def cases_of(ledger: Sequence[Entry]) -> list[CaseResult]:
             by_prompt[entry.exchange.probe].append(entry)
     return [
         CaseResult(
-            prompt=group[0].exchange.request.text,
+            prompt=group[0].exchange.notes.get(AS_GIVEN, group[0].exchange.request.text),
             exchanges=[exchange.id for exchange, _ in group],
             unanswered=sum(not exchange.answered for exchange, _ in group),
             not_judged=Counter(outcome for _, outcome in group if outcome != JUDGED),

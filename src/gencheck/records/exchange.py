@@ -11,6 +11,8 @@ from gencheck.records.request import Request
 
 OWN_CASE = "case"
 """The `check` of the user's own requests."""
+AS_GIVEN = "as_given"
+"""The note with the user's own words, where the engine got them rendered."""
 FIX = "fix"
 """The `check` of a request that is sent again with a fix."""
 IMAGES = "images"

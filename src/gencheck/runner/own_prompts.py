@@ -10,7 +10,7 @@ from gencheck.model.image_files import has_pillow, open_image
 from gencheck.model.prompts import as_chat_if_plain
 from gencheck.readers.apis.table import APIS
 from gencheck.records.errors import GencheckError
-from gencheck.records.exchange import OWN_CASE, Exchange
+from gencheck.records.exchange import AS_GIVEN, OWN_CASE, Exchange
 from gencheck.records.image import base64_in
 from gencheck.records.request import DEFAULT_MAX_TOKENS, Request
 
@@ -27,6 +27,9 @@ class OwnPrompts:
 
     def ask(self, prober: Prober) -> None:
         probes = [self._probe(prober, f"prompt {number}", given) for number, given in enumerate(self.requests, 1)]
+        for place, (probe, given) in enumerate(zip(probes, self.requests, strict=True)):
+            if prober.for_route(probe.request).text != given.text:
+                probes[place] = Probe(probe.name, probe.request, {**probe.notes, AS_GIVEN: given.text})
         for exchange in prober.send(OWN_CASE, [probe for probe in probes for _ in range(self.repeat)]):
             if _needs_another_form(exchange):
                 prober.exchanges.remove(exchange)
