@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 
 import gencheck
 from gencheck.reports import html, junit, markdown
+from gencheck.reports.changes import describe_changes
 from gencheck.reports.redaction import redacted
 from gencheck.reports.terminal import as_text
 from tests.conftest import require
@@ -76,6 +77,13 @@ def test_two_runs_are_compared(command, tmp_path):
     status, out, _ = command("report", tmp_path / "old.json", tmp_path / "new.json")
     assert status == 0
     assert out.startswith("Verdict: pass before, fail now.\nNew error constant-token")
+
+
+def test_a_check_that_only_one_of_two_runs_made_is_listed():
+    full = gencheck.check("Hi", "Hello.")
+    fewer = full.model_copy(update={"checks": [check for check in full.checks if check.name != "text"]})
+    assert "Check text: pass before, none now." in describe_changes(full, fewer)
+    assert "Check text: none before, pass now." in describe_changes(fewer, full)
 
 
 @pytest.fixture(scope="module")

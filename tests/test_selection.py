@@ -33,3 +33,4 @@ def test_a_function_with_its_own_limit_is_not_blamed_for_it(tiny_reference, tiny
     run = gencheck.run(engine, tiny, only=["agreement", "limits"])
     assert (run.verdict, problems(run)) == ("inconclusive", [])
     assert run.reason == "The check limits could not be made: the engine takes no max_tokens."
+    assert "--only" not in run.next_command

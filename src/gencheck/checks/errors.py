@@ -34,7 +34,8 @@ def judge(coverage: Coverage, examples: Sequence[Exchange]) -> Judgement:
         summary = "Many requests were answered only on a retry, after HTTP 502, 503, 504 or a reset."
         findings.append(_counted("engine-error", summary, examples, coverage.retried, coverage, "warning"))
     unanswered = coverage.count("error", "refused", "invalid-utf8", "no-reply")
-    return Judgement(f"{unanswered or 'none'} of {coverage.asked:,} requests failed", findings)
+    note = f"{unanswered:,} of {coverage.asked:,} requests failed" if unanswered else "no request failed"
+    return Judgement(note, findings)
 
 
 def is_unreliable(coverage: Coverage) -> bool:

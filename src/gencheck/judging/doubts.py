@@ -41,7 +41,7 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
             yield Doubt(name, f"The check {name} was inconclusive: {judgement.note}.", remedy)
     if skipped := not_made(only, run.checks):
         reason = f"The check {skipped.name} could not be made: {skipped.note}."
-        yield Doubt(skipped.name, reason, "model" if "--model" in skipped.note else "again")
+        yield Doubt(skipped.name, reason, "model" if "--model" in skipped.note else "other checks")
 
 
 def _too_much_noise(run: Run, judgements: Mapping[str, Judgement]) -> Iterator[Doubt]:
@@ -86,6 +86,7 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
         "model": with_model,
         "images": (with_model if is_live else live).but(only=["images"], depth="deep"),
         "more tokens": deeper if is_live else live,
+        "other checks": rerun.but(only=None),
         "prompt": rerun if is_live else rerun.but(prompt_file="PROMPT.txt"),
         # If the weights were compared, or are the checkpoint's, what is left is how the engine itself rounds.
         "weights": rerun.but(precision="BITS")

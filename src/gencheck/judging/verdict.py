@@ -12,7 +12,7 @@ from gencheck.stats.thresholds import LEAST_JUDGED, LEAST_JUDGED_IN_A_GROUP
 COVERAGE = "coverage"
 """The ledger's row in the table of checks."""
 
-Remedy = Literal["again", "audit", "model", "more tokens", "weights", "prompt", "live", "images"]
+Remedy = Literal["again", "audit", "model", "more tokens", "weights", "prompt", "live", "images", "other checks"]
 
 
 class Doubt(NamedTuple):

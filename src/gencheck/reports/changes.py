@@ -39,9 +39,9 @@ def describe_changes(old: Run, new: Run) -> list[str]:
         for run in (old, new)
     ]
     lines += [
-        f"{name}: {facts[0].get(name)} before, {value} now."
-        for name, value in facts[1].items()
-        if facts[0].get(name) != value
+        "{}: {} before, {} now.".format(name, *("none" if value is None else value for value in values))
+        for name in facts[1] | facts[0]
+        if len(set(values := [each.get(name) for each in facts])) > 1
     ]
     earlier = {(e.id, e.request.text): e.reply.text for e in old.exchanges if e.greedy}
     same = [earlier[key] == e.reply.text for e in new.exchanges if (key := (e.id, e.request.text)) in earlier]
