@@ -29,6 +29,8 @@ def assert_as_expected(run, setup):
         assert set(problems(run)) <= (set() if run.depth == "quick" else DEFAULTS_AND_QUIRKS)
         return
     assert setup.expect in problems(run)
+    if setup.expect.startswith("rope"):
+        assert "unexplained" not in problems(run)
     if run.depth == "quick" and not setup.options().get("only"):
         assert problems(run)[0] == setup.expect
     if setup.value:
