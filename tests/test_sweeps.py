@@ -21,7 +21,7 @@ from gencheck.records.exchange import Reply
 from gencheck.sweep import matrix
 from gencheck.sweep.journal import key_of
 from gencheck.sweep.specification import Specification
-from gencheck.sweep.trying import attempt
+from gencheck.sweep.trying import attempt, widest
 from tests.mock_server import mock_server
 from tests.playback import RECORDED, Playback
 from tests.tiny import built_in
@@ -207,3 +207,8 @@ def test_a_mistyped_option_stops_git_bisect(command):
 def test_junit_shows_a_server_that_does_not_start(relay, command, tmp_path):
     command("run", "--launch", f"{relay} --crash", "--baseline", RECORDED, "--junit", tmp_path / "report.xml")
     assert "unknown flag" in ElementTree.parse(tmp_path / "report.xml").find(".//error").get("message")
+
+
+def test_a_sweep_says_once_what_its_runs_could_not_see():
+    lines = ["Within 8-bit weights.", "Less than 0.15 logits.", "Within 4-bit weights.", "Less than 0.17 logits."]
+    assert widest(lines * 2) == ["Within 8-bit weights.", "Less than 0.17 logits.", "Within 4-bit weights."]

@@ -1,5 +1,6 @@
 """One run of a sweep, and the sweep's own record."""
 
+import re
 import time
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,8 @@ from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.run import CheckResult, Run, Trial
 from gencheck.runner.live import run_engine
+
+_BOUND = re.compile(r"\d+\.\d+")
 
 
 class Attempt(Record):
@@ -120,6 +123,14 @@ def blame(sweep: Run, failure: Attempt, culprit: list[str], reason: str) -> None
     sweep.culprit = culprit
 
 
+def widest(lines: list[str]) -> list[str]:
+    """Of the lines that differ only in a measured bound, the one with the largest."""
+    alike: dict[str, list[str]] = {}
+    for line in lines:
+        alike.setdefault(_BOUND.sub("", line), []).append(line)
+    return [max(group, key=lambda line: list(map(float, _BOUND.findall(line)))) for group in alike.values()]
+
+
 def close(sweep: Run, attempts: list[Attempt]) -> None:
     sweep.trials = [result.trial for result in attempts]
     sweep.coverage = Coverage.of((sweep.command, JUDGED if each.is_judged else each.trial.outcome) for each in attempts)
@@ -131,7 +142,7 @@ def close(sweep: Run, attempts: list[Attempt]) -> None:
         own.status, own.inconclusive = sweep.verdict, False
     sweep.checks = [own, *(check for check in checks if check.name != COVERAGE)]
     if sweep.verdict == "pass":
-        sweep.not_checked = list(dict.fromkeys(line for result in passed for line in result.not_checked))
+        sweep.not_checked = widest([line for result in passed for line in result.not_checked])
     elif sweep.verdict == "inconclusive":
         sweep.next_command = next(filter(None, (result.next_command for result in attempts)), None)
     sweep.seconds = {"total": round(sum(trial.seconds for trial in sweep.trials), 1)}
