@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from gencheck.model.card import ModelCard
 from gencheck.records.request import Request
-from rig.paths import SMOLLM3, SMOLVLM
+from rig.paths import SMOLVLM
 
 TOP = 5
 _LONGEST_BATCHED = 160
@@ -28,7 +28,7 @@ def reference_replies(card: ModelCard, requests: Sequence[Request]) -> tuple[lis
     """With the seconds that it took to load the model and to generate them."""
     started = time.perf_counter()
     loader = AutoModelForImageTextToText if card.name == SMOLVLM else AutoModelForCausalLM
-    model = loader.from_pretrained(card.name, dtype=torch.bfloat16 if card.name == SMOLLM3 else torch.float32)
+    model = loader.from_pretrained(card.name, dtype=torch.float32)
     questions = [(tuple(card.prompt_ids(request)), request.settings.max_tokens or 1) for request in requests]
     batches: dict[object, list[Question]] = defaultdict(list)
     for prompt, limit in dict.fromkeys(questions):
