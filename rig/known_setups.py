@@ -59,6 +59,7 @@ FAULTY = {
     "q4km-penalty": penalty("Q4_K_M", 1.1),
     "q4km-base-50k": rope_base("Q4_K_M", 50_000, own_weights=True),
     "epsilon": llama("Q8_0", "--override-kv", _EPSILON, expect="config-field", value=0.0084),
+    "q4-cache": llama("Q8_0", "-ctk", "q4_0", "-ctv", "q4_0", "-fa", "on", expect="kv-cache"),
     "gemma": llama("Q8_0", "--no-jinja", "--chat-template", "gemma", expect="chat-template"),
     "hot": overridden_temperature(0.7, 1.0),
     "shift": llama("Q8_0", "-c", "256", "-np", "1", "--context-shift", expect="context-shift", only=["length"]),

@@ -4,6 +4,7 @@ Rounding turns on the last digits of each key, so a replay repeats only a part o
 with those of the right format, and not with those of the same type in another layout.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -66,17 +67,26 @@ def _at_the_engines_tokens(exact: Scores, simulated: Scores) -> Scores:
     return replace(exact, logprobs=simulated.logits_of(exact.logprob_ids) + 0 * exact.logprobs)
 
 
-def _stands_out(search: SearchRound, trial: _Trial, exchanges: Sequence[Exchange]) -> bool:
+def _leads(search: SearchRound, trial: _Trial, exchanges: Sequence[Exchange]) -> Floats:
+    """By position: how much better it correlates than the same type in another layout."""
     part, format = trial
     is_by_element = format.name == "fp8"
     decoy = (
         format._replace(is_rotated=True) if is_by_element else format._replace(is_interleaved=not format.is_interleaved)
     )
     right, wrong = _correlations(search, [trial, (part, decoy)], exchanges)
-    lead = right - wrong
-    return bool(
-        lead.mean() > thresholds.CACHE_LEAD and len(lead) * lead.mean() ** 2 > 2 * lead.var() * thresholds.CACHE_NATS
-    )
+    return np.asarray(right - wrong if wrong.mean() > 0 else right)
+
+
+def _nats(leads: Floats) -> float:
+    return float(len(leads) * leads.mean() ** 2 / (2 * leads.var())) if leads.mean() > thresholds.CACHE_LEAD else 0.0
+
+
+def _stands_out(search: SearchRound, trial: _Trial, *, chosen_among: int = 1) -> bool:
+    """The evidence of all prompts has to pay for the choice, and half of the rest must come from the other prompts."""
+    choosing, confirming = (_leads(search, trial, half) for half in search.widened.split)
+    in_all = _nats(np.concatenate([choosing, confirming])) - math.log(chosen_among)
+    return min(in_all, 2 * _nats(confirming)) > thresholds.CACHE_NATS
 
 
 def _trials() -> list[_Trial]:
@@ -103,10 +113,10 @@ def by_replay(search: SearchRound) -> list[Cause]:
     for exchanges, kept in ((search.sample, _SIFTED), (search.choosing, 1)):
         correlations = _correlations(search, trials, exchanges).mean(axis=1)
         trials = [trials[place] for place in np.argsort(-correlations)[:kept]]
-    if correlations.max() < thresholds.CACHE_LEAD or not _stands_out(search, trials[0], search.split[1]):
+    if correlations.max() < thresholds.CACHE_LEAD or not _stands_out(search, trials[0], chosen_among=len(_trials())):
         return []
     ((part, format),) = trials
     alike = "values", format._replace(is_interleaved=False)
-    if part == "keys" and _stands_out(search, alike, search.choosing + search.split[1]):
+    if part == "keys" and _stands_out(search, alike):
         trials.append(alike)
     return _cause(search, dict(trials), "behaves as if it held")
