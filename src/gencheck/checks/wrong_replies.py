@@ -6,7 +6,6 @@ from gencheck.checks.base import finding
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.scores import Mask, Scores
-from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.judge_input import JudgeInput, prompt_key
 from gencheck.stats import thresholds
 from gencheck.stats.budget import Level, poisson_tail
@@ -38,7 +37,7 @@ def wrong_replies(inputs: JudgeInput, greedy: list[Exchange], level: Level) -> l
         summary = f"The engine gives one request the reply to another: {exchange.id} got that of {owner.id}."
         return [_finding(inputs, "wrong-reply", summary, [exchange for exchange, _ in copied], len(greedy))]
     margin = outlier_margin(inputs)
-    wrong = [e for e in greedy if outlier_rows(starts[e.id], margin).any() and not _may_hide(inputs, e, starts[e.id])]
+    wrong = [e for e in greedy if outlier_rows(starts[e.id], margin).any()]
     expected = inputs.calibration.healthy_outlier_rate * sum(int(start.usable.sum()) for start in starts.values())
     if len(wrong) > 1 and poisson_tail(len(wrong), expected) < level.p_value:
         summary = "Some replies start with a token that no rounding would choose, as a reply to another prompt would."
@@ -48,13 +47,6 @@ def wrong_replies(inputs: JudgeInput, greedy: list[Exchange], level: Level) -> l
 
 def _start(scores: Scores) -> Scores:
     return scores.only(np.arange(len(scores.tokens)) < thresholds.FIRST_TOKENS)
-
-
-def _may_hide(inputs: JudgeInput, exchange: Exchange, start: Scores) -> bool:
-    """Text shows no special token, and those that were put back are the model's choices without the causes."""
-    if exchange.reply.token_ids or not inputs.card or inputs.hypothesis == NO_FAULT:
-        return False
-    return not inputs.card.vocabulary.special.isdisjoint(start.top_ids[start.usable, 0].tolist())
 
 
 def _copied(greedy: list[Exchange], starts: dict[str, Scores]) -> list[tuple[Exchange, Exchange]]:

@@ -37,6 +37,10 @@ class AlignedReply:
     why_partial: str | None = None
     """The ledger's reason, if only its start can be replayed."""
 
+    @property
+    def may_hide(self) -> bool:
+        return self.spare_tokens != 0
+
     def restrict(self, scores: Scores, *, after_another_prompt: bool = False) -> Scores:
         doubtful = self.doubtful | self.restored_spaces if after_another_prompt else self.doubtful
         known = np.arange(len(scores.tokens)) < (len(scores.tokens) if self.known_until is None else self.known_until)
@@ -68,6 +72,12 @@ class Aligner:
             if offer := self._next_offer(reading, scores):
                 reading.known_until = offer[0]
 
+    def until_a_hidden_token(self, reading: AlignedReply, scores: Scores) -> Scores:
+        """For scores under a fault. It may make the model write a special token that was not put back."""
+        best = scores.top_ids[:, 0]
+        is_hidden = np.isin(best, list(self._unseen - self._ends)) & (scores.margins > _WORTH_A_REPLAY) & scores.usable
+        return scores.only(np.cumsum(is_hidden) == 0) if reading.may_hide and is_hidden.any() else scores
+
     def _next_offer(self, reading: AlignedReply, scores: Scores) -> tuple[int, tuple[int, ...]] | None:
         """The first row that may have been the reference's own choice after all, and the tokens if it was."""
         output, piece = reading.replay.output, self._vocabulary.piece
@@ -78,8 +88,7 @@ class Aligner:
             if best == output[row]:
                 continue
             if best in self._unseen:
-                may_hide = reading.spare_tokens is None or reading.spare_tokens > 0
-                if may_hide and (reading.spare_tokens or self._cost(scores, row) > 2 * _WORTH_A_REPLAY):
+                if reading.may_hide and (reading.spare_tokens or self._cost(scores, row) > 2 * _WORTH_A_REPLAY):
                     return row, (*output[:row], best, *output[row:])
                 continue
             if reading.is_split_known:
