@@ -14,14 +14,16 @@ import pytest
 
 import gencheck
 from gencheck.engines.launching import running
+from gencheck.judging.not_checked import too_small_to_see
 from gencheck.options import Options
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Reply
+from gencheck.records.run import Noise, Trial
 from gencheck.sweep import matrix
 from gencheck.sweep.journal import key_of
 from gencheck.sweep.specification import Specification
-from gencheck.sweep.trying import attempt, widest
+from gencheck.sweep.trying import Attempt, attempt, close
 from tests.mock_server import mock_server
 from tests.playback import RECORDED, Playback
 from tests.tiny import built_in
@@ -210,5 +212,15 @@ def test_junit_shows_a_server_that_does_not_start(relay, command, tmp_path):
 
 
 def test_a_sweep_says_once_what_its_runs_could_not_see():
-    lines = ["Within 8-bit weights.", "Less than 0.15 logits.", "Within 4-bit weights.", "Less than 0.17 logits."]
-    assert widest(lines * 2) == ["Within 8-bit weights.", "Less than 0.17 logits.", "Within 4-bit weights."]
+    def passed(bits, bound):
+        noise = Noise(measured=0, limit=1, limit_for=bits, looks_like=bits, tokens=1, agreement=1, smallest_fault=bound)
+        lines = [f"Within {bits}-bit weights.", *too_small_to_see([noise])]
+        return Attempt(trial=Trial(values={}, outcome="pass"), not_checked=lines, noise=noise)
+
+    sweep = gencheck.load_run("tests/data/formats/run-3.json").model_copy(update={"verdict": "pass"})
+    close(sweep, [passed("8", 0.15), passed("4", 0.17), passed("8", 0.16)])
+    assert sweep.not_checked == [
+        "Within 8-bit weights.",
+        "Within 4-bit weights.",
+        "A fault that adds less than 0.17 logits of noise.",
+    ]

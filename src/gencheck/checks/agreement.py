@@ -3,7 +3,7 @@
 import numpy as np
 
 from gencheck.causes.table import IDS_ON_MAIN_REPLIES
-from gencheck.checks.base import Check, Judgement, Skip, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.checks.main_probes import NAME
 from gencheck.checks.wrong_replies import wrong_replies
 from gencheck.records.exchange import IMAGES, OWN_CASE, Exchange
@@ -11,6 +11,7 @@ from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import Noise
 from gencheck.records.scores import ModelChange
+from gencheck.records.skips import Skip
 from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats.budget import Level

@@ -1,6 +1,5 @@
 """What a check is: something to ask, and a judge that works from exchanges and scores alone."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,15 +8,8 @@ from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Evidence, Finding, Measure, Severity, Spot
 from gencheck.records.run import Depth, Noise, SettingReading
+from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.judge_input import JudgeInput
-
-
-class Skip(Exception):
-    """The check cannot be made. The message says why."""
-
-
-class Inconclusive(Skip):
-    """The check cannot be made for a reason that leaves the engine in doubt, so the run cannot pass."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +31,10 @@ class Judgement:
 
     @property
     def note(self) -> str:
-        note = self.checked.format(*(f"{count:,}" for count in self.counts)) if self.counts else self.checked
-        return re.sub(r"(?<![\d,])1 replies", "1 reply", note)
+        if not self.counts:
+            return self.checked
+        checked = self.checked.replace("replies", "reply") if self.counts[0] == 1 else self.checked
+        return checked.format(*(f"{count:,}" for count in self.counts))
 
 
 @dataclass(frozen=True)

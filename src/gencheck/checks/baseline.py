@@ -6,7 +6,7 @@ import numpy as np
 
 from gencheck.checks import text
 from gencheck.checks.agreement import NOISE_TESTS
-from gencheck.checks.base import Check, Inconclusive, Judgement, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.checks.defects import find_defect
 from gencheck.checks.defects.base import Sample
 from gencheck.checks.defects.replies import defect_in
@@ -14,6 +14,7 @@ from gencheck.checks.wrong_replies import outlier_margin, outlier_rows
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.scores import Scores
+from gencheck.records.skips import Inconclusive
 from gencheck.scorers.baseline import BaselineScorer
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats import thresholds

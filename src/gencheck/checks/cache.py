@@ -1,11 +1,12 @@
 """The prompt cache: cold, repeated, extended, with a middle part removed, and after an aborted stream."""
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, answered_by, finding, require_low_noise
+from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
 from gencheck.records.finding import Measure
 from gencheck.records.request import Request
+from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats.noise import overall_noise
 

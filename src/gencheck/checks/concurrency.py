@@ -5,12 +5,13 @@ from http import HTTPStatus
 from itertools import cycle, groupby, islice
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, answered_by, finding, require_low_noise
+from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
+from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import overall_noise

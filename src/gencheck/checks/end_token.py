@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gencheck.checks.base import Check, Judgement, Skip, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.scores import Scores
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput, prompt_key
 from gencheck.stats import budget, thresholds
 from gencheck.stats.budget import Level

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from gencheck.checks.base import Check, Judgement, Skip, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.checks.prober import Prober
 from gencheck.records.coverage import MAIN_GROUPS, SAVED_REPLIES, Count, Coverage, group_of
 from gencheck.records.exchange import MAIN_CHECKS, Exchange
 from gencheck.records.finding import Finding, Severity
+from gencheck.records.skips import Skip
 from gencheck.stats.thresholds import FAILING_SHARE, FEWEST_FAILURES_IN_A_GROUP
 
 NAME = "errors"

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gencheck.checks import agreement
-from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, require_low_noise
+from gencheck.checks.base import Check, Judgement, require_low_noise
 from gencheck.checks.prober import Probe, Prober
 from gencheck.model.card import ModelCard
 from gencheck.model.image_files import UnusableImage
 from gencheck.records.exchange import IMAGES as NAME
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import Request
+from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.remote import RemoteScorer

@@ -11,13 +11,14 @@ import numpy as np
 
 from gencheck.causes.search import cause_on_long_prompts
 from gencheck.causes.table import IDS_ON_LONG_PROMPTS
-from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding, require_low_noise
+from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
 from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.request import Request
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import overall_noise

@@ -1,11 +1,12 @@
 """max_tokens at and around the natural end, a long repeat of one token that is asked for, and the usage counts."""
 
-from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
+from gencheck.checks.base import Check, Judgement, answered_by, finding
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
 from gencheck.records.scores import Scores
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput, Scored
 from gencheck.stats.thresholds import CUT_SHORT_SHARE
 

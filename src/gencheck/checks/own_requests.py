@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gencheck.checks.base import Check, Judgement, Skip, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.checks.chat.asking import ask_for_raw_text
 from gencheck.checks.chat.calls import CallJudge
 from gencheck.checks.chat.findings import grouped
@@ -15,6 +15,7 @@ from gencheck.checks.chat.structure import broken_rules, ignored_choice
 from gencheck.checks.prober import Prober
 from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Finding
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput, distinct
 
 NAME = "own requests"

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding, require_low_noise
+from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import PENALTIES, Request, Route
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats import budget, thresholds
 from gencheck.stats.budget import Level

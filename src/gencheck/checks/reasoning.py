@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gencheck.checks.base import Check, Judgement, Skip, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.checks.chat import probes
 from gencheck.checks.chat.asking import REASONING_CHECK, TOKENS_TO_THINK, Asker
 from gencheck.checks.chat.findings import raw_text
@@ -17,6 +17,7 @@ from gencheck.checks.prober import Prober
 from gencheck.records.chat_format import ReasoningFormat
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, PromptDifference
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput
 
 NAME = REASONING_CHECK

@@ -5,12 +5,13 @@ from contextlib import suppress
 from functools import partial
 
 from gencheck.checks import own_requests, text
-from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.checks.chat.asking import ask_for_raw_text
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.baseline import Regression
 from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Reproduction
+from gencheck.records.skips import Inconclusive, Skip
 from gencheck.records.texts import shared_length
 from gencheck.scorers.judge_input import JudgeInput, text_spot
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Inconclusive, Judgement, Skip, finding, require_low_noise
+from gencheck.checks.base import Check, Judgement, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import NEUTRAL, Request
 from gencheck.records.run import SettingReading
+from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats import sampling
 from gencheck.stats.noise import Choices, excess_nats, fit_noise

@@ -2,12 +2,13 @@
 
 import re
 
-from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
+from gencheck.checks.base import Check, Judgement, answered_by, finding
 from gencheck.checks.forks import row_at
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
+from gencheck.records.skips import Skip
 from gencheck.records.texts import shared_length
 from gencheck.scorers.judge_input import JudgeInput, text_spot
 

@@ -4,12 +4,13 @@ import re
 
 import numpy as np
 
-from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
+from gencheck.checks.base import Check, Judgement, answered_by, finding
 from gencheck.checks.forks import is_decided_at
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
+from gencheck.records.skips import Skip
 from gencheck.records.texts import is_subsequence, shared_length
 from gencheck.scorers.judge_input import JudgeInput, text_spot
 

@@ -3,11 +3,12 @@
 import json
 
 from gencheck.checks import prompts
-from gencheck.checks.base import Check, Judgement, Skip, answered_by, finding
+from gencheck.checks.base import Check, Judgement, answered_by, finding
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput, text_spot
 
 NAME = "structured"

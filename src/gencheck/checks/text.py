@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gencheck.checks.base import Check, Judgement, Skip, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.checks.chat.unparsed import left_unparsed
 from gencheck.checks.defects.base import Defect
 from gencheck.checks.defects.replies import JUDGED_BY_STOPPING, defect_in
 from gencheck.records.exchange import MAIN_CHECKS, Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.scores import Scores
+from gencheck.records.skips import Skip
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
 from gencheck.scorers.judge_input import JudgeInput, assumed_temperature, prompt_key, text_spot

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gencheck.checks.base import Check, Judgement, Skip, finding
+from gencheck.checks.base import Check, Judgement, finding
 from gencheck.checks.chat import probes
 from gencheck.checks.chat.asking import TOKENS_TO_THINK, TOOLS_CHECK, Asker
 from gencheck.checks.chat.calls import CallJudge, format_written
@@ -19,6 +19,7 @@ from gencheck.model.calls import json_values_in
 from gencheck.records.chat_format import ReasoningFormat
 from gencheck.records.exchange import TRANSIENT_STATUSES, Exchange
 from gencheck.records.finding import Finding
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput
 
 NAME = TOOLS_CHECK

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gencheck.checks.base import Judgement, Skip
+from gencheck.checks.base import Judgement
 from gencheck.model.card import ModelCard
 from gencheck.model.gguf_file import read_gguf
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.finding import Evidence, Finding, Measure
+from gencheck.records.skips import Skip
 
 if TYPE_CHECKING:
     from gencheck.reference.comparison import Damage

@@ -61,7 +61,11 @@ def _meets_the_stop_string(_: JudgeInput, finding: Finding, resent: list[Exchang
 
 def _own_template(prober: Prober, finding: Finding) -> Settings | None:
     is_about_plain_chats = finding.severity != "info" and "part" not in finding.params
-    return _TEMPLATED if is_about_plain_chats and prober.card and prober.info.can("prompt") else None
+    if not (is_about_plain_chats and prober.card and prober.info.can("prompt")):
+        return None
+    # A sampled reply would seem to disagree still.
+    is_greedy = all(exchange.greedy for exchange in _sources(prober, finding))
+    return _TEMPLATED if is_greedy else _TEMPLATED | {"temperature": 0}
 
 
 def _agrees_now(inputs: JudgeInput, _: Finding, resent: list[Exchange]) -> bool:
@@ -83,22 +87,29 @@ def send_fixes(prober: Prober, findings: Sequence[Finding]) -> None:
                 break
 
 
-def _resend(prober: Prober, finding: Finding, settings: Settings) -> None:
+def _sources(prober: Prober, finding: Finding) -> list[Exchange]:
     by_id = {exchange.id: exchange for exchange in prober.exchanges}
-    greedy = {"temperature": 0} if settings is _TEMPLATED else {}  # A sampled reply would seem to disagree still.
+    return [by_id[name] for name in finding.exchanges[:_RESENT]]
+
+
+def _resend(prober: Prober, finding: Finding, settings: Settings) -> None:
     probes = [
-        Probe(finding.id, request.but(**greedy), source.notes | {"settings": settings}, derived_from=source.id)
-        for source in (by_id[name] for name in finding.exchanges[:_RESENT])
+        Probe(finding.id, request, source.notes | {"settings": settings}, derived_from=source.id)
+        for source in _sources(prober, finding)
         if (request := _with_fix(prober, source.request, settings))
     ]
     prober.send(FIX, probes)
 
 
 def _with_fix(prober: Prober, request: Request, settings: Settings) -> Request | None:
-    if settings is not _TEMPLATED:
-        info = prober.info
-        only_raw = request.messages and info.can(*settings) and not info.can("messages", *settings)
-        return (_with_fix(prober, request, _TEMPLATED) or request if only_raw else request).but(**settings)
+    values = {name: value for name, value in settings.items() if name not in _TEMPLATED}
+    if values != settings:
+        return _rendered(prober, request.but(**values))
+    only_raw = prober.info.can(*values) and not prober.info.can("messages", *values)
+    return (_rendered(prober, request) or request if only_raw else request).but(**values)
+
+
+def _rendered(prober: Prober, request: Request) -> Request | None:
     if not request.messages or request.images or not prober.card:
         return None
     return request.as_raw(prober.card.as_raw_prompt(request.messages, request.template_arguments))

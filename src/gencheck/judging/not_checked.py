@@ -1,6 +1,6 @@
 """What a pass could not see. It is said under the headline."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gencheck.checks import weights
 from gencheck.checks.table import CHECKS
@@ -8,7 +8,7 @@ from gencheck.judging.doubts import lint_command
 from gencheck.model.gguf_file import is_gguf
 from gencheck.records.coverage import CHATS, RAW_PROMPTS
 from gencheck.records.precision import describe_precision
-from gencheck.records.run import Run
+from gencheck.records.run import Noise, Run
 from gencheck.scorers.calibration import OWN_WEIGHTS
 
 
@@ -22,11 +22,7 @@ def not_checked(run: Run) -> Iterator[str]:
         yield "Whether the model would write these tokens. Only the text was checked; add --model."
         return
     yield from _of_the_weights(run)
-    if (noise := run.noise) and noise.smallest_fault is not None:
-        block = (
-            f", or that scales a typical block by less than {noise.smallest_gain:.2f}" if noise.smallest_gain else ""
-        )
-        yield f"A fault that adds less than {noise.smallest_fault:.2g} logits of noise{block}."
+    yield from too_small_to_see([run.noise])
     for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):
         if run.command == "run" and run.coverage.groups.keys() & {CHATS, RAW_PROMPTS} == {CHATS, RAW_PROMPTS} - {group}:
             yield f"{what}: none was sent."
@@ -35,6 +31,15 @@ def not_checked(run: Run) -> Iterator[str]:
         listed = {check.name for check in run.checks}
         why = "see Skipped" if listed >= set(left) else "see --depth and --only"
         yield f"The checks {', '.join(left)} ({why})."
+
+
+def too_small_to_see(noises: Iterable[Noise | None]) -> Iterator[str]:
+    """For the least sensitive of these runs."""
+    bounds = [(noise.smallest_fault, noise.smallest_gain or 0) for noise in noises if noise and noise.smallest_fault]
+    if bounds:
+        fault, gain = map(max, zip(*bounds, strict=True))
+        block = f", or that scales a typical block by less than {gain:.2f}" if gain else ""
+        yield f"A fault that adds less than {fault:.2g} logits of noise{block}."
 
 
 def _of_the_weights(run: Run) -> Iterator[str]:

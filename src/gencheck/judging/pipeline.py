@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from gencheck.causes.search import Diagnosis, diagnose
 from gencheck.checks import agreement, end_token, errors, images, sampler, text
-from gencheck.checks.base import Check, Judgement, Skip
+from gencheck.checks.base import Check, Judgement
 from gencheck.checks.table import CHECKS
 from gencheck.judging import ledger
 from gencheck.judging.doubts import doubts_of, next_command
@@ -22,6 +22,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.precision import Precision
 from gencheck.records.run import CaseResult, CheckResult, Run
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput
 
 NEEDS_MODEL = "it needs --model"

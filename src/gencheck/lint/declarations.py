@@ -6,6 +6,7 @@ from gencheck.model.card import ModelCard
 from gencheck.records.errors import first_line
 from gencheck.records.finding import Evidence, Finding, PromptDifference
 from gencheck.records.message import Message
+from gencheck.records.skips import Skip
 
 SAMPLE_CHAT = [Message(role="user", content="Hello")]
 
@@ -23,10 +24,6 @@ _SKIP_SCALING = {
     "llama3": "DeepSpeed-MII",
     "linear": "DeepSpeed-MII",
 }
-
-
-class NothingToCompare(Exception):
-    """A rule cannot be applied. The message says why."""
 
 
 def doubled_bos(card: ModelCard) -> Iterator[Finding]:
@@ -49,7 +46,7 @@ def auto_tokenizer(card: ModelCard) -> Iterator[Finding]:
     try:
         automatic = card.auto_tokenizer()
     except Exception as error:  # It needs remote code or another package.
-        raise NothingToCompare(f"transformers cannot load the tokenizer ({first_line(error, 100)})") from None
+        raise Skip(f"transformers cannot load the tokenizer ({first_line(error, 100)})") from None
     for text in _AWKWARD_TEXTS:
         ours, theirs = card.vocabulary.encode(text), automatic(text, add_special_tokens=False)["input_ids"]
         if ours != theirs:

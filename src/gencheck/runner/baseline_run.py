@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import PurePath
 
 from gencheck.checks import baseline, main_probes, regressions
-from gencheck.checks.base import Check, Judgement, Skip
+from gencheck.checks.base import Check, Judgement
 from gencheck.checks.prober import Probe, Prober, Recorded
 from gencheck.checks.table import named
 from gencheck.records.baseline import RecordedPath, load_baseline
@@ -18,6 +18,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.precision import Precision
 from gencheck.records.request import Request, Settings
+from gencheck.records.skips import Skip
 from gencheck.runner import main_rounds
 from gencheck.runner.own_prompts import OwnPrompts
 from gencheck.scorers.baseline import BaselineScorer

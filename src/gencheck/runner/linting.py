@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gencheck.checks.base import Inconclusive, Judgement, Skip
+from gencheck.checks.base import Judgement
 from gencheck.checks.weights import NAME, compare_weights
 from gencheck.judging.pipeline import conclude
 from gencheck.judging.tally import Tally
@@ -17,6 +17,7 @@ from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.finding import SEVERITIES, Finding
 from gencheck.records.run import Run
+from gencheck.records.skips import Inconclusive, Skip
 
 RULES: dict[str, Callable[[ModelCard], Iterable[Finding]]] = {
     "end tokens": end_tokens.disagreements,
@@ -64,8 +65,8 @@ def _as_far_as_it_goes(card: ModelCard) -> tuple[ModelCard, dict[str, Judgement]
 def _judged(find: Callable[[ModelCard], Iterable[Finding]], card: ModelCard) -> Judgement:
     try:
         findings = list(find(card))
-    except declarations.NothingToCompare as error:
-        return Judgement.of_skip(Skip(str(error)))
+    except Skip as skip:
+        return Judgement.of_skip(skip)
     except TemplateRefuses as error:
         findings = [Finding(id="chat-template", blame="model", summary=str(error))]
     return Judgement(f"{len(findings)} found" if findings else "nothing found", findings)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from gencheck.checks import errors, images, text
-from gencheck.checks.base import Check, Skip
+from gencheck.checks.base import Check
 from gencheck.checks.prober import Prober
 from gencheck.checks.table import CHECKS, named, selected
 from gencheck.engines.opening import opened
@@ -33,6 +33,7 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import OWN_CASE
 from gencheck.records.installed import has_torch
 from gencheck.records.run import CANCELLED, ONLY_COLLECTED, Run
+from gencheck.records.skips import Skip
 from gencheck.runner import served_model
 from gencheck.runner.baseline_run import BaselineRun
 from gencheck.runner.model_run import ModelRun

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from gencheck.causes.search import Diagnosis
 from gencheck.checks import agreement, end_token, text
-from gencheck.checks.base import Check, Skip
+from gencheck.checks.base import Check
 from gencheck.checks.main_probes import NAME, SECOND_SEED, probes, text_probes
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
+from gencheck.records.skips import Skip
 from gencheck.scorers.honesty import share_chosen
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats.budget import Budget

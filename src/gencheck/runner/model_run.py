@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from gencheck.causes.search import Diagnosis
 from gencheck.checks import main_probes, text, weights
-from gencheck.checks.base import Check, Judgement, Skip
+from gencheck.checks.base import Check, Judgement
 from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.table import named
 from gencheck.engines.transport import is_on_this_machine
@@ -12,6 +12,7 @@ from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import NEEDS_MODEL, Criteria
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import OWN_CASE
+from gencheck.records.skips import Skip
 from gencheck.runner import main_rounds
 from gencheck.runner.own_prompts import OwnPrompts
 from gencheck.scorers.judge_input import JudgeInput

@@ -1,7 +1,7 @@
 """Sends the user's own requests, each as it is where the engine allows that. Any change is noted beside it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gencheck.checks import own_requests
 from gencheck.checks.base import Check
@@ -27,9 +27,6 @@ class OwnPrompts:
 
     def ask(self, prober: Prober) -> None:
         probes = [self._probe(prober, f"prompt {number}", given) for number, given in enumerate(self.requests, 1)]
-        for place, (probe, given) in enumerate(zip(probes, self.requests, strict=True)):
-            if prober.for_route(probe.request).text != given.text:
-                probes[place] = Probe(probe.name, probe.request, {**probe.notes, AS_GIVEN: given.text})
         for exchange in prober.send(OWN_CASE, [probe for probe in probes for _ in range(self.repeat)]):
             if _needs_another_form(exchange):
                 prober.exchanges.remove(exchange)
@@ -37,6 +34,11 @@ class OwnPrompts:
         own_requests.ask_for_raw_texts(prober)
 
     def _probe(self, prober: Prober, name: str, given: Request) -> Probe:
+        probe = self._as_the_engine_takes_it(prober, name, given)
+        is_rendered = prober.for_route(probe.request).text != given.text
+        return replace(probe, notes=probe.notes | {AS_GIVEN: given.text}) if is_rendered else probe
+
+    def _as_the_engine_takes_it(self, prober: Prober, name: str, given: Request) -> Probe:
         request = as_chat_if_plain(given, prober.card) if prober.chats and not self.raw else given
         is_taken = bool(not request.messages or request.images or prober.takes_as_a_chat(request))
         if request.images:

@@ -1,6 +1,5 @@
 """One run of a sweep, and the sweep's own record."""
 
-import re
 import time
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ from pydantic import Field
 from gencheck.checks import agreement
 from gencheck.checks.table import not_made
 from gencheck.engines.launching import log_path
+from gencheck.judging.not_checked import too_small_to_see
 from gencheck.judging.verdict import COVERAGE
 from gencheck.options import Options
 from gencheck.records.base import Record
@@ -17,16 +17,15 @@ from gencheck.records.coverage import JUDGED, Coverage
 from gencheck.records.errors import EngineDidNotStart, EngineError
 from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
-from gencheck.records.run import CheckResult, Run, Trial
+from gencheck.records.run import CheckResult, Noise, Run, Trial
 from gencheck.runner.live import run_engine
-
-_BOUND = re.compile(r"\d+\.\d+")
 
 
 class Attempt(Record):
     trial: Trial
     checks: list[CheckResult] = Field(default_factory=list)
     not_checked: list[str] = Field(default_factory=list)
+    noise: Noise | None = None
     next_command: str | None = None
     run: Run | None = None
     """Kept where it failed."""
@@ -87,7 +86,7 @@ def _record(result: Attempt, run: Run, follow: str | None) -> None:
     bad = _followed(run, follow) if follow else [finding for finding in run.findings if run.fails_on(finding)]
     run.findings = bad + [finding for finding in run.findings if finding not in bad]
     trial, result.checks, result.run = result.trial, run.checks, run if bad else None
-    result.not_checked, result.next_command = run.not_checked, run.next_command
+    result.not_checked, result.noise, result.next_command = run.not_checked, run.noise, run.next_command
     trial.note = "" if bad else _doubt(run, follow)
     trial.findings = list(dict.fromkeys(finding.id for finding in bad))
     trial.outcome = "fail" if bad else "inconclusive" if trial.note else "pass"
@@ -123,12 +122,10 @@ def blame(sweep: Run, failure: Attempt, culprit: list[str], reason: str) -> None
     sweep.culprit = culprit
 
 
-def widest(lines: list[str]) -> list[str]:
-    """Of the lines that differ only in a measured bound, the one with the largest."""
-    alike: dict[str, list[str]] = {}
-    for line in lines:
-        alike.setdefault(_BOUND.sub("", line), []).append(line)
-    return [max(group, key=lambda line: list(map(float, _BOUND.findall(line)))) for group in alike.values()]
+def _not_checked(passed: list[Attempt]) -> list[str]:
+    """Each line once, and one bound for all."""
+    lines = [line for each in passed for line in each.not_checked if line not in too_small_to_see([each.noise])]
+    return [*dict.fromkeys(lines), *too_small_to_see(each.noise for each in passed)]
 
 
 def close(sweep: Run, attempts: list[Attempt]) -> None:
@@ -142,7 +139,7 @@ def close(sweep: Run, attempts: list[Attempt]) -> None:
         own.status, own.inconclusive = sweep.verdict, False
     sweep.checks = [own, *(check for check in checks if check.name != COVERAGE)]
     if sweep.verdict == "pass":
-        sweep.not_checked = widest([line for result in passed for line in result.not_checked])
+        sweep.not_checked = _not_checked(passed)
     elif sweep.verdict == "inconclusive":
         sweep.next_command = next(filter(None, (result.next_command for result in attempts)), None)
     sweep.seconds = {"total": round(sum(trial.seconds for trial in sweep.trials), 1)}

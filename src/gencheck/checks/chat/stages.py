@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from gencheck.checks.base import Judgement, Skip
+from gencheck.checks.base import Judgement
 from gencheck.checks.chat.asking import RAW_TEXT
 from gencheck.checks.chat.findings import about_parsing, grouped
 from gencheck.checks.chat.forced import forced_problems, was_forced
@@ -13,6 +13,7 @@ from gencheck.checks.chat.streams import stream_problems
 from gencheck.records.coverage import JUDGED
 from gencheck.records.exchange import TRANSIENT_STATUSES, Exchange
 from gencheck.records.finding import Finding
+from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput
 
 
