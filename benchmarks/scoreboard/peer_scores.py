@@ -1,5 +1,6 @@
 """What each peer makes of the greedy replies of a run. A peer's time is the engine's, and that of its own reference."""
 
+import gc
 import time
 from collections.abc import Sequence
 from statistics import fmean
@@ -41,7 +42,9 @@ def score(engine: Engine, run: Run, options: Options) -> dict[str, PeerScore]:
         return {}
     card, tokens = read_card(str(run.model)), sum(map(tokens_of, exchanges))
     waited = sum(exchange.reply.seconds or 0 for exchange in exchanges)
-    scored = _by_replay(card, exchanges, options.max_memory), _by_text(TopFive(engine, card), exchanges)
+    scored = [_by_replay(card, exchanges, options.max_memory)]
+    gc.collect()  # The next reference needs the memory.
+    scored.append(_by_text(TopFive(engine, card), exchanges))
     return {
         peer: PeerScore(
             statistics={name: float(f"{value:.4g}") for name, value in statistics.items()},
