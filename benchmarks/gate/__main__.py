@@ -14,4 +14,4 @@ PARTS = (
     reports.curl_lines,
 )
 
-command_for("gate", PARTS, 1229)()
+command_for("gate", PARTS, 3061)()
