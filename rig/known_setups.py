@@ -31,6 +31,7 @@ HEALTHY = {
     "q8-4-slots": llama("Q8_0", "-np", "4", "-c", "16384"),
     "gpt2-q8": llama("Q8_0", model=GPT2),
     "gpt2-q4": llama("Q4_0", model=GPT2),
+    "lib-gpt2-q4_0": in_process("Q4_0", model=GPT2),
     "hf-f32": transformers("float32"),
     "hf-bf16": transformers("bfloat16"),
     "hf-gpt2": transformers("float32", GPT2),

@@ -30,6 +30,9 @@ def is_marginal(search: SearchRound, found: Comparison) -> bool:
 def falls_enough(search: SearchRound, found: Comparison, candidate: Candidate, *, is_far_off: bool = False) -> bool:
     """Whether the noise falls by more than a healthy engine's would."""
     has_many_forms = bool(candidate.share_by_rounding)
+    if has_many_forms and not found.by_logprobs and not search.is_over_the_limit:
+        # Rounding can fall mostly on one block, and tokens alone do not tell that from a fault.
+        return found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before
     if is_far_off or not found.by_logprobs:
         is_strict = is_far_off or has_many_forms
         return found.after <= found.before * (
