@@ -52,6 +52,7 @@ FAULTY = {
     "base-10k": rope_base("Q8_0", 10_000),
     "f16-base-70k": rope_base("f16", 70_000),
     "f16-base-10k": rope_base("f16", 10_000),
+    "lib-q4_0-base": in_process("Q4_0", {"rope_freq_base": 9400}, expect="rope-base"),  # The fit is a third off.
     "f16-bos": llama("f16", *ADD_BOS, expect="bos"),
     "f16-no-system": llama("f16", "--no-jinja", expect="chat-template"),
     "f16-penalty": penalty("f16", 1.1),

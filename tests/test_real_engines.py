@@ -30,7 +30,7 @@ def assert_as_expected(run, setup):
         return
     assert setup.expect in problems(run)
     if setup.expect.startswith("rope"):
-        assert "unexplained" not in problems(run)
+        assert not {"unexplained", "prompt-truncated", "attention-window"} & set(problems(run))
     if run.depth == "quick" and not setup.options().get("only"):
         assert problems(run)[0] == setup.expect
     if setup.value:

@@ -18,6 +18,7 @@ from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.request import Request
+from gencheck.records.scores import ModelChange
 from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats.budget import Level
@@ -120,6 +121,9 @@ def judge(inputs: JudgeInput) -> Judgement:
         if not found and inputs.exceeds_noise(pair, level):
             if findings:
                 break
+            if inputs.hypothesis.model_change.rotary_part != ModelChange():
+                # The error of a fitted RoPE value grows with the position, and would pass for a second fault.
+                raise Skip("the RoPE fault that was found is not fitted closely enough for long prompts")
             found = _explained(inputs, pair, agrees_up_to, level)
         if found:
             findings.append(found)
