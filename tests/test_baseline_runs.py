@@ -50,6 +50,21 @@ def test_a_fault_that_a_baseline_cannot_name_is_referred_to_the_model():
     assert gencheck.run(Playback(1.5), baseline=RECORDED).findings[0].fix.startswith("Run it with --model in place of")
 
 
+@pytest.mark.parametrize(("file", "shown"), [("my models/a;b.gguf", "'my models/a;b.gguf'"), (None, "FILE.gguf")])
+def test_a_command_in_a_fix_names_the_engines_file_and_the_model(file, shown):
+    engine = Playback(1.5)
+    engine.info.weight_file, engine.info.remedies = file, {"unexplained": "gencheck lint {weight_file} --model {model}"}
+    run = gencheck.run(engine, baseline=RECORDED)
+    assert run.findings[0].fix.endswith(f"gencheck lint {shown} --model {engine.baseline.model}")
+
+
+def test_causes_that_were_not_tried_are_not_listed_as_passed():
+    checks = {check.name: check for check in gencheck.run(Playback(), baseline=RECORDED).checks}
+    assert (checks["causes"].status, checks["other causes"].status) == ("pass", "skipped")
+    assert "layers" in checks["other causes"].note
+    assert "layers" not in checks["causes"].note
+
+
 def test_what_lies_past_a_fork_is_not_given_as_the_models_view(tmp_path):
     (base := tmp_path / "base.json").write_text(json.dumps(json.loads(RECORDED.read_text()) | {"is_chat_model": False}))
     run = gencheck.run(Playback(0.08), baseline=base)

@@ -14,6 +14,7 @@ import pytest
 
 import gencheck
 from gencheck.engines.launching import running
+from gencheck.engines.processes import end_process_tree, start_process
 from gencheck.judging.not_checked import too_small_to_see
 from gencheck.options import Options
 from gencheck.records.errors import GencheckError
@@ -42,16 +43,34 @@ def baseline():
     return RECORDED
 
 
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return True
+
+
 def assert_ended(log):
     server, child = map(int, log.read_text().split()[:2])
-    for pid in (server, child):
-        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    assert has_ended(server)
+    assert has_ended(child)
 
 
 def test_a_launched_server_is_ended_with_its_children_and_its_log_kept(relay, baseline, tmp_path):
     log = tmp_path / "server.log"
     assert gencheck.run(launch=f"{relay} --child", baseline=baseline, launch_log=log).verdict == "pass"
     assert_ended(log)
+
+
+def test_a_child_that_must_be_killed_has_ended_when_the_tree_is_said_to_have():
+    # It ignores SIGTERM, and its memory takes a while to free.
+    child = (
+        "import signal, os; signal.signal(15, signal.SIG_IGN); held = b'x' * 2**28; print(os.getpid()); signal.pause()"
+    )
+    with start_process(["sh", "-c", '"$0" -uc "$1" & wait', sys.executable, child], stdout=subprocess.PIPE) as server:
+        pid = int(server.stdout.readline())
+        end_process_tree(server)
+        assert has_ended(pid)
 
 
 def test_git_bisect_skips_a_server_that_does_not_start(relay, baseline, command):

@@ -42,7 +42,8 @@ PARAMS = {
     "eos-ignored": {"token": "<|end|>", "token_id": 7, "end_ids": [7, 0], "end_tokens": ["<|end|>", "</s>"]},
     "rope-base": {"declared": 1e5, "value": 1e4},
     "bos": {"should_add": "false"},
-    "layer": {"layer": 3},
+    "layer": {"layer": 3, "weight_file": "model.gguf", "model": "org/model"},
+    "unexplained": {"weight_file": "model.gguf", "model": "org/model"},
     "image-preprocessing": {"gguf_key": "clip.vision.image_mean"},
     "config-field": {"field": "top_k", "as_json": "8", "gguf_key": "llama.expert_used_count", "gguf_value": "int:8"},
 }

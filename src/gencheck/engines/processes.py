@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -51,6 +52,17 @@ def end_process_tree(process: subprocess.Popen[bytes], strays: Sequence[psutil.P
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        # A signal takes a moment, and the next server may need the port or the GPU's memory.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while any(map(_is_alive, tree)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """An orphan stays a zombie in a container without an init, so psutil.wait_procs would wait in vain."""
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def processes_marked(variable: str, mark: str, since: float) -> list[psutil.Process]:

@@ -1,5 +1,6 @@
 """Puts findings in order, each fault once, and gives each its fix."""
 
+import shlex
 from collections.abc import Iterable
 from string import Formatter
 
@@ -26,7 +27,7 @@ def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -
     """Copies, so that the follow-up can add to them."""
     listed = _arranged([finding.model_copy(deep=True) for finding in findings])
     for finding in listed:
-        finding.fix = finding.fix or fix_for(finding, run.engine.remedies, has_reference=run.reference is not None)
+        finding.fix = finding.fix or fix_for(finding, run)
     if run.baseline:
         _add_what_a_baseline_cannot_tell(listed, run.model, noise)
     if run.model_was_found and run.model != run.engine.checkpoint:
@@ -115,15 +116,20 @@ def _rank(finding: Finding) -> tuple[int, int, float, int, str]:
     return SEVERITIES.index(finding.severity), place, *size, finding.id
 
 
-def fix_for(finding: Finding, remedies: dict[str, str], *, has_reference: bool) -> str:
+def fix_for(finding: Finding, run: Run) -> str:
     entry = CATALOGUE[finding.id]
     if finding.blame == "model" and entry.topic == "Text":
         return _FOR_THE_MODEL
     if finding.severity == "info":
         return ""
-    opening = _WITHOUT_REFERENCE if finding.blame == "unknown" and not has_reference and entry.topic == "Text" else ""
-    for template in (remedies.get(finding.id, ""), entry.fix):
+    opening = _WITHOUT_REFERENCE if finding.blame == "unknown" and not run.reference and entry.topic == "Text" else ""
+    names = {
+        "weight_file": shlex.quote(run.engine.weight_file or "FILE.gguf"),
+        "model": shlex.quote(run.model or "MODEL"),
+    }
+    values = names | finding.params
+    for template in (run.engine.remedies.get(finding.id, ""), entry.fix):
         needed = {name for _, name, _, _ in Formatter().parse(template) if name}
-        if template and all(finding.params.get(name) is not None for name in needed):
-            return opening + template.format_map(finding.params)
+        if template and all(values.get(name) is not None for name in needed):
+            return opening + template.format_map(values)
     return entry.general_fix

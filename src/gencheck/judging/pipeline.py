@@ -107,7 +107,8 @@ def tally_of_causes(diagnosis: Diagnosis, weights: Mapping[str, Judgement]) -> T
     """The search and the comparison of the weights are made once, however many batches are judged."""
     if not diagnosis.inputs.scorer:
         return Tally(judgements={CAUSES: Judgement.of_skip(Skip(NEEDS_MODEL))})
-    judgements = {CAUSES: Judgement("prompt, positions, penalties, layers and config", diagnosis.findings), **weights}
+    tried = "those that could be tried" if diagnosis.not_tried else "prompt, positions, penalties, layers and config"
+    judgements = {CAUSES: Judgement(tried, diagnosis.findings), **weights}
     if diagnosis.not_tried:
         judgements["other causes"] = Judgement.of_skip(Skip("; ".join(diagnosis.not_tried)))
     return Tally(judgements=judgements)

@@ -41,7 +41,7 @@ _REMEDIES = {
     "if it has none of them, correct the rope.scaling keys in the GGUF file.",
     "config-field": "Start llama-server with --override-kv {gguf_key}={gguf_value} and no other value for that key; "
     "if that cures it, correct the key in the GGUF file.",
-    "layer": "Compare the tensors blk.{layer}.* with gencheck lint FILE.gguf --model MODEL. If they are sound, "
+    "layer": "Compare the tensors blk.{layer}.* with gencheck lint {weight_file} --model {model}. If they are sound, "
     "try llama-server with -ngl 0 and -fa off.",
     "kv-cache": "If the quality matters more than the memory, start llama-server without -ctk and -ctv.",
     "bos": "Correct tokenizer.ggml.add_bos_token in the GGUF file, or start llama-server with "
@@ -57,7 +57,7 @@ _REMEDIES = {
     "prompt-truncated": "Start llama-server with a larger -c and with --no-context-shift.",
     "cache": 'Send "cache_prompt": false, and start llama-server without --cache-reuse.',
     "batching": "Start llama-server with -np 1 until it is fixed.",
-    "unexplained": "Look for damaged tensors with gencheck lint FILE.gguf --model MODEL. If there are none, "
+    "unexplained": "Look for damaged tensors with gencheck lint {weight_file} --model {model}. If there are none, "
     "try llama-server with -ngl 0, -fa off and no -ctk or -ctv.",
     "constant-token": "Pass the GGUF file as --weights to look for NaN, and try llama-server with -ngl 0 and -fa off.",
     "reasoning-parser": "Start llama-server with --jinja and --reasoning-format deepseek, and without "
