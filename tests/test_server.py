@@ -1,5 +1,10 @@
 """The built-in engine, through the official client."""
 
+import signal
+import socket
+import subprocess
+import sys
+
 import httpx2
 import openai
 import pytest
@@ -65,3 +70,17 @@ def test_text_is_the_same_however_its_bytes_are_cut(text, stops, size):
         if not stream.stopped:
             sent += stream.add(content[start : start + size])
     assert sent + stream.flush() == (text.partition(stops[0])[0] if stops else text)
+
+
+def test_ctrl_c_during_a_request_prints_no_traceback(tiny):
+    command = [sys.executable, "-m", "gencheck", "serve", "--model", str(tiny), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        url = next(line for line in server.stderr if line.startswith("Serving on")).split()[-1]
+        with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as client:
+            # The body never comes, so the request is still open when the server stops waiting for it.
+            client.sendall(
+                b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n"
+            )
+            assert b"100 Continue" in client.recv(100)
+            server.send_signal(signal.SIGINT)
+            assert "Traceback" not in server.communicate(timeout=60)[1]

@@ -1,5 +1,6 @@
 """generate, serve and demo: the reference as an engine."""
 
+import logging
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -91,6 +92,8 @@ def serve(
     from gencheck.server.listening import listen
 
     server = server_for(Generator(reference, planted), served_name or reference.card.name)
+    # uvicorn prints a traceback for each request that Ctrl-C cuts short.
+    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
     with listen(host, port) as listener:
         click.echo(f"Serving on http://{host}:{listener.getsockname()[1]}", err=True)
         server.run([listener])
