@@ -37,6 +37,13 @@ def test_text_alone_is_enough(tiny_reference):
     assert problems(run_with(tiny_reference, "bos", kind="openai:", seed=3)) == ["bos"]
 
 
+@pytest.mark.parametrize(("kind", "is_inferred"), [("", False), ("openai:", True)])
+def test_a_prompt_that_the_engine_did_not_report_is_said_to_be_inferred(tiny_reference, kind, is_inferred):
+    run = run_with(tiny_reference, "chat-template", kind=kind)
+    assert any(exchange.reply.prompt_ids for exchange in run.exchanges) != is_inferred
+    assert ("is inferred" in " ".join(run.finding("chat-template").evidence.notes)) == is_inferred
+
+
 @pytest.mark.parametrize(
     ("fault", "value"),
     [

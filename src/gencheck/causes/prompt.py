@@ -16,6 +16,7 @@ _LIKELIEST = 3
 _SIFTED_TOKENS, _DROPPED_BELOW_NATS = 12, -3
 _FEWEST_CHATS = 3
 _KEPT_AT_THE_START = (0, 4)
+_INFERRED = "The engine's prompt is inferred: it is the closest of those tried, and the real wording may differ."
 
 
 def _ids(card: ModelCard, exchange: Exchange, hypothesis: Hypothesis) -> list[int]:
@@ -39,7 +40,7 @@ def _forms(search: SearchRound, card: ModelCard, limit: int | None = None) -> li
             if (prompts := tuple(tuple(after) for _, after in pairs)) not in seen:
                 seen.add(prompts)
                 expected, found = min((pair for pair in pairs if pair[0] != pair[1]), key=lambda pair: len(pair[0]))
-                kept.append(replace(cause, prompts=difference(card, expected, found)))
+                kept.append(replace(cause, prompts=difference(card, expected, found), notes=(_INFERRED,)))
         causes += kept[:limit]
     return causes
 
@@ -71,7 +72,7 @@ def _from_ids(search: SearchRound, card: ModelCard, differing: list[Exchange]) -
     reporting = [exchange for exchange in _plain(search) if exchange.reply.prompt_ids]
     for cause in _forms(search, card):
         if all(_ids(card, e, search.current + cause.change) == e.reply.prompt_ids for e in reporting):
-            return cause
+            return replace(cause, notes=())
     return as_reported(card, differing, [_ids(card, exchange, search.current) for exchange in differing])
 
 

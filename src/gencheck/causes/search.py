@@ -348,6 +348,11 @@ class _Search:
             params={**cause.params, "gain": round(found.gain, 1)},
             exchanges=[exchange.id for exchange in shown],
             evidence=Evidence(
-                spot=spot, measures=measures, prompts=cause.prompts, fit=cause.curve, by_layer=cause.by_layer
+                spot=spot,
+                measures=measures,
+                prompts=cause.prompts,
+                fit=cause.curve,
+                by_layer=cause.by_layer,
+                notes=list(cause.notes),
             ),
         )

@@ -59,6 +59,7 @@ class Cause:
     fix: str = ""
     """Where the usual one for its id would not do."""
     by_layer: dict[str, list[float]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
