@@ -96,6 +96,7 @@ def test_a_hidden_penalty_is_a_setting_and_its_fix_is_tried(tiny_reference):
         ("top-k=2", "sampler", {"value": 2}),
         ("parameter-ignored=logit_bias", "parameters", {"parameter": "logit_bias"}),
         ("parameter-ignored=repetition_penalty", "parameters", {"parameter": "repetition_penalty"}),
+        ("parameter-ignored=min_p", "parameters", {"parameter": "min_p"}),
         ("parameter-ignored=seed", "parameters", {"parameter": "seed"}),
         ("prompt-truncated=300", "length", {"value": 300}),
         pytest.param("attention-window=256", "length", {"value": 256}, marks=pytest.mark.slow),

@@ -27,6 +27,7 @@ def assert_as_expected(run, setup):
     if setup.expect is None:
         assert run.verdict == "pass"
         assert set(problems(run)) <= (set() if run.depth == "quick" else DEFAULTS_AND_QUIRKS)
+        assert not any("e+0" in finding.summary for finding in run.findings)
         return
     assert setup.expect in problems(run)
     if setup.expect.startswith("rope"):

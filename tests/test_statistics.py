@@ -13,7 +13,7 @@ from gencheck.reference.summaries import summarise
 from gencheck.stats import budget
 from gencheck.stats.noise import Choices, break_point, excess_nats, fit_noise, outlier_chance
 from gencheck.stats.penalties import REACHES, repeats
-from gencheck.stats.sampling import Sampler, departures
+from gencheck.stats.sampling import Sampler, departures, gain_without_truncation
 
 NOISE_NATS, SAMPLER_NATS = (budget.Budget().level(family, tests=4).nats for family in ("noise", "sampler"))
 seeds = st.integers(0, 2**32 - 1)
@@ -86,6 +86,14 @@ def test_the_applied_setting_is_named(name, value):
     fit, gains = departures(draws, Sampler(1.0), 0.03, SAMPLER_NATS)
     assert list(gains) == [name]
     assert getattr(fit.sampler, name) == pytest.approx(value, rel=0.15)
+
+
+@given(seeds, st.sampled_from([{"top_k": 2}, {"top_p": 0.05}, {"min_p": 0.7}]), st.sampled_from([0.03, 0.3, 0.75]))
+def test_a_truncation_is_told_from_none_however_noisy(seed, cut, noise):
+    random, asked = np.random.default_rng(seed), Sampler(1.3, **cut)
+    obeying, ignoring = (drawn(random, noise, rows=32, temperature=1.3, **applied) for applied in (cut, {}))
+    assert gain_without_truncation(obeying, asked, noise) < SAMPLER_NATS
+    assert gain_without_truncation(ignoring, asked, noise) > 0
 
 
 @given(

@@ -12,11 +12,11 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.request import PENALTIES, Request, Route
 from gencheck.records.skips import Skip
 from gencheck.scorers.judge_input import JudgeInput
-from gencheck.stats import budget, thresholds
+from gencheck.stats import thresholds
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import Choices
 from gencheck.stats.penalties import as_requested
-from gencheck.stats.sampling import Sampler, edges
+from gencheck.stats.sampling import Sampler, gain_without_truncation
 
 NAME = "parameters"
 
@@ -26,7 +26,6 @@ _TRUNCATIONS = {"top_k": 2, "top_p": 0.05, "min_p": 0.7}
 _HOT = 2.0
 _EXTRA_TOKENS = 10
 _SAME_SEED_TRIES, _DRAWS_FROM_A_BASELINE = 4, 10
-_FEWEST_TELLING_DRAWS = 6
 
 ParameterTest = Callable[[JudgeInput, list[Exchange], Level], bool | None]
 """True if the parameter was ignored, False if it was obeyed, None if the replies cannot tell."""
@@ -124,20 +123,17 @@ def _penalty_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level
     with_it, without = (
         Choices.of([s.only(rows)]).log_likelihoods(inputs.calibration.tolerance) for s in (obeying, ignoring)
     )
-    gain = float(np.clip(without - with_it, -5, 5).sum())
-    return True if gain > level.nats else False if gain < -thresholds.OBEYED_PENALTY_NATS else None
+    return _by_gain(float(np.clip(without - with_it, -5, 5).sum()), level)
 
 
 def _truncation_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
     draws, asked = inputs.choices(exchanges), Sampler.asked(exchanges[0].request.settings)
-    if not len(draws):
-        return None
-    loosest = np.minimum(edges(draws, asked), edges(draws, asked.but(temperature_first=False)))
-    edge = loosest - 2 * inputs.calibration.tolerance
-    if (draws.rivals.min(axis=1) < edge).sum() < min(_FEWEST_TELLING_DRAWS, len(draws)):
-        return None
-    outside = int((-draws.margins < edge).sum())
-    return budget.poisson_tail(outside, thresholds.TRUNCATION_LEAK * len(draws)) < level.p_value
+    return _by_gain(gain_without_truncation(draws, asked, inputs.calibration.tolerance), level) if len(draws) else None
+
+
+def _by_gain(gain: float, level: Level) -> bool | None:
+    """`gain` is the evidence, in nats, that the parameter was ignored."""
+    return True if gain > level.nats else False if gain < -thresholds.OBEYED_NATS else None
 
 
 def _seed_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:

@@ -130,6 +130,7 @@ def _judge_group(
 def _finding(inputs: JudgeInput, reading: SettingReading, group: list[Exchange], gain: float, needed: float) -> Finding:
     name, card = reading.name, inputs.reference.card
     label, value = name.replace("_", "-"), reading.applied
+    rounded = float(f"{value:.2g}")
     measures = [
         Measure(name=f"{label} applied", value=value),
         Measure(name="log-likelihood gain", value=gain, limit=needed),
@@ -142,7 +143,7 @@ def _finding(inputs: JudgeInput, reading: SettingReading, group: list[Exchange],
         "parameter": name,
     }
     if reading.asked is not None:
-        summary = f"The engine samples with {label} {value:.2g} when it is asked for {reading.asked:g}."
+        summary = f"The engine samples with {label} {rounded:g} when it is asked for {reading.asked:g}."
         # A cut that the request had no way to lift can look like another one.
         could_lift_all = all(getattr(group[0].request.settings, other) is not None for other in sampling.TRUNCATIONS)
         is_sure = name == "temperature" or could_lift_all or _is_looser(name, value, reading.asked)
@@ -160,7 +161,7 @@ def _finding(inputs: JudgeInput, reading: SettingReading, group: list[Exchange],
             f"The engine cuts unlikely tokens unasked, and the model's generation_config.json declares {declared}."
         )
         return finding(label, summary, group, severity="info", blame="model", measures=measures, **params)
-    summary = f"The engine applies {label} of about {value:.2g} to requests that do not set it."
+    summary = f"The engine applies {label} of about {rounded:g} to requests that do not set it."
     made = finding(label, summary, group, severity="warning", blame="settings", measures=measures, **params)
     reported = {n: v for n, v in inputs.engine.defaults.items() if n in sampling.TRUNCATIONS and v != NEUTRAL[n]}
     if reported:

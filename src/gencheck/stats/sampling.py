@@ -21,6 +21,7 @@ TRUNCATIONS: dict[str, tuple[float, ...]] = {
 COLDEST, HOTTEST = 0.02, 5.0
 
 _OUTLIER_PROBABILITY = 1e-9
+_USUAL_TOP_K = 40
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Sampler:
         return replace(self, **changes)
 
 
-def edges(draws: Choices, sampler: Sampler) -> Floats:
+def _edges(draws: Choices, sampler: Sampler) -> Floats:
     """For each position, the relative logit below which tokens are cut."""
     heat = sampler.temperature if sampler.temperature_first else 1.0
     rivals, rows = draws.rivals, np.arange(len(draws))
@@ -62,11 +63,19 @@ def log_likelihood(draws: Choices, sampler: Sampler, noise: float) -> float:
     chosen = np.exp(np.maximum(-draws.margins / sampler.temperature, -60))
     probability = chosen / weights.sum(axis=1)
     if sampler.top_k > 0 or sampler.top_p < 1 or sampler.min_p:
-        edge, softness = edges(draws, sampler).astype(np.float32), 2 * max(noise, 0.02)
+        edge, softness = _edges(draws, sampler).astype(np.float32), 2 * max(noise, 0.02)
         kept = (weights * (1 + np.tanh((draws.rivals - edge[:, None]) / softness))).sum(axis=1)
         truncated = chosen * (1 + np.tanh((-draws.margins - edge) / softness)) / kept
         probability = (1 - TRUNCATION_LEAK) * truncated + TRUNCATION_LEAK * probability
     return float(np.log(probability + _OUTLIER_PROBABILITY).sum(dtype=np.float64))
+
+
+def gain_without_truncation(draws: Choices, asked: Sampler, noise: float) -> float:
+    """The evidence that the truncation was ignored, in nats. An engine may then apply a default top-k."""
+    ignoring = (Sampler(asked.temperature, top_k) for top_k in (0, _USUAL_TOP_K))
+    obeying = (asked.but(temperature_first=first) for first in (True, False))
+    without, with_it = (max(log_likelihood(draws, each, noise) for each in side) for side in (ignoring, obeying))
+    return without - with_it
 
 
 def honest_temperatures(asked: float, noise: float) -> tuple[float, float]:

@@ -172,8 +172,8 @@ RETOKENISED_HEAT = 1.5
 """Unlikely draws tokenise again into still less likely tokens, by up to this factor of the temperature."""
 TRUNCATION_LEAK = 0.02
 """The share of draws that may cross a top-k, top-p or min-p edge, since noise moves the edge itself."""
-OBEYED_PENALTY_NATS = 2
-"""In favour of a penalty, to say that it was applied."""
+OBEYED_NATS = 2
+"""In favour of a penalty or a truncation, to say that it was applied."""
 
 # The tokens that lead into broken text, in multiples of the noise limit: greedy, then sampled.
 
