@@ -7,7 +7,7 @@ import numpy as np
 from gencheck.checks.base import Check, Judgement, answered_by, finding
 from gencheck.checks.forks import is_decided_at
 from gencheck.checks.prober import Probe, Prober, Recipe
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
 from gencheck.records.skips import Skip
@@ -28,7 +28,7 @@ _LINES = {
 _CUT_CHARACTERS = 2
 # Logprobs are compared only where the token was in doubt, since a certain one has about 0 either way.
 _DOUBTFUL_LOGPROB, _FEWEST_DOUBTFUL, _CERTAIN_LOGPROB = -0.2, 6, 1e-3
-_FRAGILE = re.compile(r"[^\x21-\x7e]")
+_FRAGILE, _SPACE = re.compile(r"[^\x21-\x7e]"), re.compile(r"\s", re.ASCII)
 
 
 def probes(_: Recipe) -> list[Probe]:
@@ -70,23 +70,34 @@ def judge(inputs: JudgeInput) -> Judgement:
     return Judgement(checked, findings)
 
 
+def _trimmed(reply: Reply) -> str:
+    """A limit may fall inside a character, and space at either end is a convention."""
+    return reply.text.rstrip("\ufffd").strip()
+
+
+def _has_lost_characters(reply: Reply, base: Reply) -> bool:
+    """As many tokens, and the same text but for characters that decoding can lose. No near tie does that."""
+    text, whole = _trimmed(reply), _trimmed(base)
+    if not reply.finish_reason == base.finish_reason == "length" or _FRAGILE.sub("", text) != _FRAGILE.sub("", whole):
+        return False
+    # A word is one token with its space and another without, so only the ids show that a space was lost in decoding.
+    solid, whole_solid = _SPACE.sub("", text), _SPACE.sub("", whole)
+    if whole_solid.startswith(solid) and len(whole_solid) - len(solid) <= _CUT_CHARACTERS:
+        return bool(reply.token_ids) and reply.token_ids == base.token_ids
+    return "\ufffd" in text or is_subsequence(text, whole)
+
+
 def _mismatch(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding | None:
-    # A limit may fall inside a character, and space at either end is a convention.
-    text, whole = (e.reply.text.rstrip("\ufffd").strip() for e in (exchange, base))
+    text, whole = _trimmed(exchange.reply), _trimmed(base.reply)
     fork = shared_length(text, whole)
     is_tail_of_limit = (
         fork == min(len(text), len(whole)) and abs(len(text) - len(whole)) <= _CUT_CHARACTERS and fork > 0
     )
     if text == whole or is_tail_of_limit or "\ufffd" in whole[: fork + 1]:
         return None
-    lost_or_damaged = _FRAGILE.sub("", text) == _FRAGILE.sub("", whole) and (
-        "\ufffd" in text or is_subsequence(text, whole)
-    )
-    same_count = exchange.reply.finish_reason == base.reply.finish_reason == "length"
     lead = len(base.reply.text) - len(base.reply.text.lstrip())
-    if not (lost_or_damaged and same_count and len(whole) - fork > _CUT_CHARACTERS) and not is_decided_at(
-        inputs, base, lead + fork
-    ):
+    is_decoded_wrongly = len(whole) - fork > _CUT_CHARACTERS and _has_lost_characters(exchange.reply, base.reply)
+    if not is_decoded_wrongly and not is_decided_at(inputs, base, lead + fork):
         return None
     settings = exchange.request.settings
     form = " and ".join(name for name in ("stream", "logprobs") if getattr(settings, name))
