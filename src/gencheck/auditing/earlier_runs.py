@@ -1,17 +1,26 @@
 """Judges a run file again. What cannot be judged again stands as that run found it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 
+from gencheck.auditing.second_replay import replay_again
 from gencheck.checks import own_requests
-from gencheck.checks.base import Judgement
+from gencheck.checks.base import Check, Judgement
 from gencheck.checks.table import selected
 from gencheck.followup.fixes import with_penalty_settled
 from gencheck.followup.steps import follow_up
 from gencheck.judging.loading import ScorerLoader
-from gencheck.judging.pipeline import calibrate, conclude, judge, list_findings, tally_of_causes, with_images_calibrated
+from gencheck.judging.pipeline import (
+    Criteria,
+    calibrate,
+    conclude,
+    judge,
+    list_findings,
+    tally_of_causes,
+    with_images_calibrated,
+)
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.options import Options
@@ -37,6 +46,12 @@ def audit_run(earlier: Run, options: Options, listener: Listener, rerun: Rerun |
 
     loader = ScorerLoader(options.for_scorer(), listener)
     loader.start(run.engine, datetime.fromisoformat(earlier.started).astimezone())
+    tally = _judge_again(run, earlier, checks, loader, criteria)
+    return conclude(run, replay_again(run, tally, loader, criteria), criteria)
+
+
+def _judge_again(run: Run, earlier: Run, checks: Sequence[Check], loader: ScorerLoader, criteria: Criteria) -> Tally:
+    listener = loader.listener
     diagnosis = with_penalty_settled(
         calibrate(loader.inputs(run.exchanges, run.engine), criteria, listener), run.exchanges
     )
@@ -54,7 +69,7 @@ def audit_run(earlier: Run, options: Options, listener: Listener, rerun: Rerun |
     run.reference = inputs.scorer.description if inputs.scorer else None
     list_findings(run, tally)
     follow_up(run.findings, inputs, criteria.deadline(), listener)
-    return conclude(run, tally, criteria)
+    return tally
 
 
 def _awaits_its_model(earlier: Run) -> bool:

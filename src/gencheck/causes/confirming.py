@@ -29,8 +29,12 @@ def is_marginal(search: SearchRound, found: Comparison) -> bool:
 
 def falls_enough(search: SearchRound, found: Comparison, candidate: Candidate, *, is_far_off: bool = False) -> bool:
     """Whether the noise falls by more than a healthy engine's would."""
+    # K-quants round activations in blocks of 256, which is not simulated. With its own weights, that is what is left.
+    may_be_rounding = search.inputs.calibration.basis == "weights" and not search.inputs.calibration.is_too_noisy
+    if may_be_rounding and is_marginal(search, found):
+        return False
     has_many_forms = bool(candidate.share_by_rounding)
-    if has_many_forms and not found.by_logprobs and not search.is_over_the_limit:
+    if has_many_forms and not found.by_logprobs and (may_be_rounding or not search.is_over_the_limit):
         # Rounding can fall mostly on one block, and tokens alone do not tell that from a fault.
         return found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before
     if is_far_off or not found.by_logprobs:

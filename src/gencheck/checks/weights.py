@@ -17,7 +17,7 @@ from gencheck.records.finding import Evidence, Finding, Measure
 from gencheck.records.skips import Skip
 
 if TYPE_CHECKING:
-    from gencheck.reference.comparison import Damage
+    from gencheck.reference.damage import Damage
 
 NAME, NOT_COMPARED = "weights", "other tensors"
 

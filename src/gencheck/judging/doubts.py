@@ -47,10 +47,10 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
 def _too_much_noise(run: Run, judgements: Mapping[str, Judgement]) -> Iterator[Doubt]:
     """It may be a quantised KV cache, or damage. Neither is a pass, even where a test cannot rule chance out."""
     for name, noise in ((name, judgement.noise) for name, judgement in judgements.items() if judgement.noise):
-        if (left := noise.measured if noise.under_causes is None else noise.under_causes) <= noise.limit:
+        if noise.left <= noise.limit:
             continue
         is_of_images = name == images.CHECK.name
-        reason = f"The noise{' with images' * is_of_images} is {left:.3f}, over its limit of {noise.limit:.3f}."
+        reason = f"The noise{' with images' * is_of_images} is {noise.left:.3f}, over its limit of {noise.limit:.3f}."
         if not run.finding("unexplained"):
             yield Doubt(name, f"{reason} On {noise.tokens:,} tokens that may be chance.", "more tokens")
         elif is_of_images:

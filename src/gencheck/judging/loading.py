@@ -1,5 +1,6 @@
 """Loads a model's small files at once, and its scorer in the background while the engine works."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -59,6 +60,7 @@ class ScorerLoader:
         self.weights_judgements: dict[str, Judgement] = {}
         self._loading: Future[ReplayScorer] | None = None
         self._last: Future[Any] | None = None
+        self._collected: datetime | None = None
         self._handed_over, self._is_engine_here = 0, False
         if source.local.weights:
             require_weights(source.local.weights)
@@ -76,11 +78,17 @@ class ScorerLoader:
 
     def start(self, engine: EngineInfo, collected: datetime | None = None, *, is_engine_here: bool = False) -> None:
         """`collected` is when the replies were made, if not today: a chat template may hold the date."""
-        self._is_engine_here = is_engine_here
+        self._collected, self._is_engine_here = collected, is_engine_here
         if self.source.model and not self.source.url and not has_torch():
             raise lacks("torch")
         if (card := self.card) and not self._loading:
             self._loading = self._after_the_others(lambda: self._load(card, engine, collected))
+
+    def restart_quantised_like(self, engine: EngineInfo) -> None:
+        """It lets go of its scorer first, since two references may not fit in memory."""
+        self.source = replace(self.source, local=replace(self.source.local, quantised_like=engine.weight_file))
+        self._loading = self._last = None
+        self.start(engine, self._collected, is_engine_here=self._is_engine_here)
 
     def catch_up(self, exchanges: list[Exchange]) -> None:
         """Called after each reply. A reference that cannot load ends the run now rather than later."""
@@ -121,13 +129,13 @@ class ScorerLoader:
             self.weights_judgements = weights.compare_weights(card, wanted.weights, self.listener)
             if not weights.can_be_the_reference(self.weights_judgements):
                 wanted = replace(wanted, weights=None)
-        key = (_stamp(card.name), _stamp(wanted.weights), wanted)
+        key = (_stamp(card.name), _stamp(wanted.weights), _stamp(wanted.quantised_like), wanted)
         if key not in _kept:
             neighbour = Neighbour(self._is_engine_here, engine.weight_bytes, engine.slow_to_launch)
             _kept.clear()
+            gc.collect()  # A model's hooks refer back to it, and the next one needs its memory.
             _kept[key] = load_reference(card, wanted, self.listener, neighbour)
-        own_weights = wanted.weights is not None
-        return LocalScorer(_kept[key], self.listener, own_weights=own_weights, engine=engine)
+        return LocalScorer(_kept[key], self.listener, own_weights=wanted.is_from_the_engine, engine=engine)
 
     def _after_the_others(self, job: Callable[[], Any]) -> Future[Any]:
         earlier = self._last

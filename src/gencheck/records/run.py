@@ -62,6 +62,13 @@ class Noise(Record):
     """The least noise that a fault would have to add, to pass the limit."""
     smallest_gain: float | None = None
     """The least factor on one block's output that would have shown, for the median block."""
+    second_replay: "Noise | None" = None
+    """Against the reference quantised exactly as the engine's file is, if that named no cause."""
+
+    @property
+    def left(self) -> float:
+        """What no cause explains."""
+        return self.measured if self.under_causes is None else self.under_causes
 
 
 class SettingReading(Record):

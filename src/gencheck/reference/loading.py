@@ -28,6 +28,7 @@ from gencheck.reference.gguf_weights import GgufWeights
 from gencheck.reference.lora import WithAdapter
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.placement import WORKING_BYTES, Placement, choose_placement, free_memory
+from gencheck.reference.quantised_like import QuantisedLike
 from gencheck.reference.streaming import WeightLoader, most_streamed_at_once
 from gencheck.reference.timing import announce
 from gencheck.reference.weights import Weights
@@ -118,13 +119,15 @@ def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighb
     weights = (
         open_weights(options.weights, architecture) if options.weights else source_weights(card, architecture, listener)
     )
+    if options.quantised_like:
+        weights = QuantisedLike(weights, open_weights(options.quantised_like, architecture), architecture)
     loader = WeightLoader(architecture, weights, placement)
     if isinstance(weights, Checkpoint):
         is_left_to_transformers = not (options.weights or weights.quantisation) and bool(
             loader.missing or not placement.streamed
         )
     else:
-        is_left_to_transformers = bool(card.gguf and not options.weights and not is_read_here(card.gguf))
+        is_left_to_transformers = bool(card.gguf and not options.is_from_the_engine and not is_read_here(card.gguf))
     if is_left_to_transformers:
         room = min(options.max_memory or float("inf"), free["cpu"])
         return Loaded(Architecture(_load_with_transformers(card, architecture, weights, placement, room)), placement)

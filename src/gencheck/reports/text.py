@@ -154,6 +154,8 @@ def noise_line(run: Run) -> str:
     source = f" The mismatch of its logprobs is {noise.mismatch:.3f}." if noise.mismatch else ""
     if noise.why_no_logprobs:
         source = f" Logprobs were not used, since {noise.why_no_logprobs}."
+    if second := noise.second_replay:
+        source += f" With the reference quantised like the engine's file: {second.left:.3f} (limit {second.limit:.3f})."
     return (
         f"{noise.measured:.3f} logits{remaining} (limit {noise.limit:.3f}, for {describe_precision(noise.limit_for)}), "
         f"which looks like {looks}. {noise.agreement:.1%} of {noise.tokens:,} tokens are the reference's first choice."

@@ -66,7 +66,7 @@ def _is_plainly_quieter(there: Noise | None, here: Noise | None) -> bool:
         return False
     if here.measured <= here.limit:  # The fault is in a few tokens, which only as tight a limit would show.
         return there.limit <= _ROOM_BETWEEN_LIMITS * here.limit
-    return (there.under_causes or there.measured) <= max(here.limit, here.measured / 2)
+    return there.left <= max(here.limit, here.measured / 2)
 
 
 def _prompt_differences(here: Run, there: Run) -> list[Difference]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from gencheck.auditing.second_replay import replay_again
 from gencheck.checks import errors, images, text
 from gencheck.checks.base import Check
 from gencheck.checks.prober import Prober
@@ -72,7 +73,12 @@ def run_engine(
             if options.collect_only:
                 _collect(run, prober, kind, checks, criteria)
             else:
-                _ask_and_judge(run, prober, kind, checks, criteria, shrink=options.shrink)
+                tally = _ask_and_judge(run, prober, kind, checks, criteria, shrink=options.shrink)
+                if isinstance(kind, ModelRun):
+                    prober.calibrated = None  # It holds the first reference.
+                    with _after_everything_is_judged(run):
+                        tally = replay_again(run, tally, kind.loader, criteria, prober, options.shrink)
+                conclude(run, tally, criteria)
         run.engine = prober.info
         run.seconds = {"total": round(time.monotonic() - started, 1), "engine": round(prober.seconds_waited, 1)}
     return run
@@ -103,7 +109,7 @@ def _model_of_the_engine(engine: EngineInfo, rerun: Rerun, listener: Listener) -
 
 def _ask_and_judge(
     run: Run, prober: Prober, kind: _Kind, checks: Sequence[Check], criteria: Criteria, *, shrink: bool
-) -> None:
+) -> Tally:
     listener, not_asked = prober.listener, dict[str, Skip]()
     with prober.until_lost():
         kind.ask(prober)
@@ -136,14 +142,20 @@ def _ask_and_judge(
     if isinstance(kind, BaselineRun):
         kind.fail_on_regressions(tally.findings)
     list_findings(run, tally)
-    try:
+    with _after_everything_is_judged(run):
         follow_up(run.findings, inputs, criteria.deadline(), listener)
         with prober.until_lost():
             reproduction.confirm(run.findings, inputs, prober, shrink=shrink)
         run.interrupted = prober.lost
-    except KeyboardInterrupt:  # Everything has been judged.
+    return tally
+
+
+@contextmanager
+def _after_everything_is_judged(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
         run.interrupted = f"{CANCELLED}."
-    conclude(run, tally, criteria)
 
 
 def _with_images(inputs: JudgeInput, prober: Prober, criteria: Criteria) -> JudgeInput:

@@ -98,6 +98,8 @@ MOST_NOISE_LEFT, MOST_NOISE_LEFT_IF_FAR_OFF = 0.94, 0.85
 """To be confirmed. Against a large fault, many candidates gain a little by resembling it."""
 CLEAR_CAUSE_NOISE_LEFT = 0.5
 """No quantisation error favours a candidate this much."""
+SECOND_REPLAY_NOISE_LEFT = 0.7
+"""To fail an engine that passed against the source model, a cause has to explain half of the variance."""
 SETTLING_NOISE_LEFT = 0.1
 """No slow candidate could do better, even if what is left is over the limit."""
 CLEAR_CAUSE_NATS = 100
