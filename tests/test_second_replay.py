@@ -107,7 +107,7 @@ def test_without_it_a_pass_says_what_may_be_hidden(run_on, options):
 
 
 def test_a_file_that_is_not_the_engines_accuses_nobody(run_on, tiny, tmp_path):
-    other = four_bit_file(tiny, tmp_path / "other.gguf", {name: 3 for name in load_file(f"{tiny}/model.safetensors")})
+    other = four_bit_file(tiny, tmp_path / "other.gguf", dict.fromkeys(load_file(f"{tiny}/model.safetensors"), 3))
     run = run_on(says={"weight_file": other})
     assert (run.verdict, problems(run)) == ("pass", [])
     assert run.not_checked[0].startswith("What else adds noise")
