@@ -15,7 +15,7 @@ from benchmarks.scoreboard.results import FOLDER, keep, kept, run_file
 from benchmarks.scoreboard.tables import Tables, said
 from rig.paths import GRANITE, SMOLLM3
 
-PUBLISHED_SEED = 9679
+PUBLISHED_SEED = 3991
 _OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 
 
