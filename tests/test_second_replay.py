@@ -81,12 +81,12 @@ def test_a_fault_within_the_noise_is_named_and_an_audit_names_it_again(run_on, t
     assert problems(gencheck.audit(tmp_path / "run.json", model=tiny)) == ["rope-base"]
 
 
-def test_a_healthy_engine_passes_with_a_lower_floor(run_on):
+def test_a_healthy_engine_passes_and_claims_only_what_noise_alone_would_fail(run_on):
     run = run_on()
     first, second = run.noise, run.noise.second_replay
     assert (run.verdict, problems(run), first.limit_for) == ("pass", [], "4")
     assert second.measured < second.limit < first.measured
-    assert f"A fault that adds less than {second.smallest_fault:.2g} logits" in " ".join(run.not_checked)
+    assert f"A fault that adds less than {first.smallest_fault:.2g} logits" in " ".join(run.not_checked)
     assert f"{second.measured:.3f} (limit {second.limit:.3f})" in noise_line(run)
 
 
@@ -110,7 +110,7 @@ def test_a_file_that_is_not_the_engines_accuses_nobody(run_on, tiny, tmp_path):
     other = four_bit_file(tiny, tmp_path / "other.gguf", dict.fromkeys(load_file(f"{tiny}/model.safetensors"), 3))
     run = run_on(says={"weight_file": other})
     assert (run.verdict, problems(run)) == ("pass", [])
-    assert run.not_checked[0].startswith("What else adds noise")
+    assert run.not_checked[0].endswith(f"gencheck lint {other} --model {tiny}")
 
 
 def test_the_first_reference_is_freed_before_the_second_loads(run_on, monkeypatch):

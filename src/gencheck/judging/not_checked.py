@@ -1,6 +1,5 @@
 """What a pass could not see. It is said under the headline."""
 
-import shlex
 from collections.abc import Iterable, Iterator
 
 from gencheck.checks import weights
@@ -23,7 +22,7 @@ def not_checked(run: Run) -> Iterator[str]:
         yield "Whether the model would write these tokens. Only the text was checked; add --model."
         return
     yield from _of_the_weights(run)
-    yield from too_small_to_see([_if_within_its_limit(run.noise and run.noise.second_replay) or run.noise])
+    yield from too_small_to_see([run.noise])
     for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):
         if run.command == "run" and run.coverage.groups.keys() & {CHATS, RAW_PROMPTS} == {CHATS, RAW_PROMPTS} - {group}:
             yield f"{what}: none was sent."
@@ -43,10 +42,6 @@ def too_small_to_see(noises: Iterable[Noise | None]) -> Iterator[str]:
         yield f"A fault that adds less than {fault:.2g} logits of noise{block}."
 
 
-def _if_within_its_limit(noise: Noise | None) -> Noise | None:
-    return noise if noise and noise.left <= noise.limit else None
-
-
 def _of_the_weights(run: Run) -> Iterator[str]:
     model, noise = run.model or "", run.noise
     if is_gguf(model):
@@ -55,12 +50,12 @@ def _of_the_weights(run: Run) -> Iterator[str]:
         yield "Small faults in the forward pass, since there were too few greedy tokens to measure the noise."
     elif noise.limit_for == OWN_WEIGHTS:
         return
-    elif _if_within_its_limit(noise.second_replay):
+    elif (second := noise.second_replay) and second.left <= second.limit:
         yield "Damage to the weights that is no larger than their quantisation error."
-    elif noise.second_replay:
+    elif second:
         yield (
-            "What else adds noise, beside the quantised weights. A quantised KV cache may; "
-            f"--weights {shlex.quote(run.engine.weight_file or 'FILE')} looks further."
+            "What adds noise beside the quantised weights. K-quant kernels and a quantised KV cache do; "
+            f"to rule out damage, run {lint_command(run.engine.weight_file or 'FILE', model)}"
         )
     elif not (run.precision or run.engine.precision):
         yield (
