@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -12,7 +11,7 @@ from safetensors.torch import load_file
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.files import read_json
 from gencheck.reference.architecture import Architecture
-from gencheck.reference.weights import EVERY_ROW, Weights
+from gencheck.reference.weights import EVERY_ROW, AlteredWeights, Weights
 
 _PREFIX = "base_model.model."
 _FIRST_FACTOR, _SECOND_FACTOR = ".lora_A.weight", ".lora_B.weight"
@@ -20,7 +19,7 @@ _FIRST_FACTOR, _SECOND_FACTOR = ".lora_A.weight", ".lora_B.weight"
 _OTHER_VARIANTS = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "target_parameters")
 
 
-class WithAdapter(Weights):
+class WithAdapter(AlteredWeights):
     def __init__(self, base: Weights, folder: Path, architecture: Architecture) -> None:
         self.base, self.path, self._config = base, folder, read_json(folder / "adapter_config.json")
         try:
@@ -44,16 +43,6 @@ class WithAdapter(Weights):
                 "merge it with peft's merge_and_unload, and give the result as --model."
             )
 
-    @property
-    def contents(self) -> Collection[str]:
-        return self.base.contents
-
-    def stored_names(self, name: str) -> list[str]:
-        return self.base.stored_names(name)
-
-    def stored(self, stored_name: str) -> torch.Tensor:
-        return self.base.stored(stored_name)
-
     def tensor(self, name: str, rows: slice = EVERY_ROW) -> torch.Tensor:
         values = self._saved[name][rows].float() if name in self._saved else self.base.tensor(name, rows)
         module = name.removesuffix(".weight")
@@ -69,6 +58,3 @@ class WithAdapter(Weights):
         return (alpha or self._config.get("lora_alpha", 8)) / (
             math.sqrt(rank) if self._config.get("use_rslora") else rank
         )
-
-    def bits(self, name: str) -> float:
-        return self.base.bits(name)

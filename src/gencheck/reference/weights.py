@@ -34,3 +34,22 @@ class Weights(ABC):
     @abstractmethod
     def bits(self, name: str) -> float:
         """Of the integers that would round it as coarsely."""
+
+
+class AlteredWeights(Weights):
+    """The tensors of `base`, of which `tensor` gives some with other values."""
+
+    base: Weights
+
+    @property
+    def contents(self) -> Collection[str]:
+        return self.base.contents
+
+    def stored_names(self, name: str) -> list[str]:
+        return self.base.stored_names(name)
+
+    def stored(self, stored_name: str) -> torch.Tensor:
+        return self.base.stored(stored_name)
+
+    def bits(self, name: str) -> float:
+        return self.base.bits(name)
