@@ -13,6 +13,7 @@ from gencheck.checks.table import selected
 from gencheck.judging import loading
 from gencheck.reports.text import noise_line
 from gencheck.runner import live
+from gencheck.runner.against import sides_of
 from rig.paths import GPT2
 from rig.setups import in_process, llama
 from tests.conftest import require
@@ -104,6 +105,11 @@ def test_without_it_a_pass_says_what_may_be_hidden(run_on, options):
     run = run_on(SMALL_FAULT, **options)
     assert (run.verdict, run.noise.second_replay) == ("pass", None)
     assert "Faults within the noise of 4-bit weights" in run.not_checked[0]
+
+
+@pytest.mark.parametrize(("says", "side"), [({}, "only the first"), ({"weight_file": "gone.gguf"}, "not known")])
+def test_another_engine_is_cleared_of_such_a_fault_only_by_its_own_second_replay(run_on, says, side):
+    assert sides_of(run_on(SMALL_FAULT), run_on(says=says)) == {side: ["rope-base"]}
 
 
 def test_a_file_that_is_not_the_engines_accuses_nobody(run_on, tiny, tmp_path):
