@@ -12,6 +12,7 @@ from gencheck.reports import text as words
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 180, 48, 32, 20, 36
 _BINS = 16
+_LETTER_WIDTH = 8
 
 Point = tuple[float, float]
 
@@ -25,6 +26,19 @@ class Plot:
     x_ticks: list[tuple[float, str]] = field(default_factory=list)
     y_ticks: list[tuple[float, str]] = field(default_factory=list)
     marks: list[tuple[float, str]] = field(default_factory=list)
+
+    @property
+    def mark_labels(self) -> list[tuple[float, str]]:
+        """Each label is centred on its mark, unless it has to make room for a neighbour or the plot's edge."""
+        labels, room = [], float(WIDTH)
+        marks = sorted(self.marks)
+        for count, (x, label) in reversed(list(enumerate(marks))):
+            half = _LETTER_WIDTH * len(label) / 2
+            needed_on_the_left = _LETTER_WIDTH * sum(len(other) for _, other in marks[:count])
+            centre = min(max(x, needed_on_the_left + half), room - half)
+            labels.append((centre, label))
+            room = centre - half
+        return labels[::-1]
 
 
 @dataclass(frozen=True)
