@@ -93,7 +93,7 @@ def _most_repetitive(prober: Prober, route: Route, name: str, tokens: int) -> Re
     """The probe whose reply the penalty would change most."""
     exchanges = _sendable(prober, route)
     if not exchanges:
-        raise Skip("no ordinary request was answered")
+        raise Skip("no chat and no prompt given as text was answered")
     scored = prober.calibrated.scored(exchanges) if prober.calibrated else []
     if not scored:
         return max(exchanges, key=lambda exchange: len(exchange.reply.text)).request
