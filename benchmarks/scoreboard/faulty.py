@@ -171,7 +171,7 @@ _SHIPPED: dict[str, Draw] = {
         shipped=True,
     ),
     "transformers 4.43.4, prompt lookup runs past the end": lambda _: _one(FAULTY["lookup"], shipped=True),
-    # It began as a healthy set-up. Most of its replies repeat " Touch", and in float32 none does.
+    # Its replies repeat a token or a few, which ones depending on the CPU. In float32 it writes what the model does.
     "GPT-2, CTranslate2 int8": lambda _: _one(function("ctranslate2", "int8", GPT2, "constant-token"), shipped=True),
     "Granite, llama-server Q8_0": lambda _: Faulty(
         _granite("Q8_0", model=GRANITE, only=["tools"]),
