@@ -7,12 +7,12 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.page import table, write_section
-from benchmarks.speed import against_release, processes, real_models
+from benchmarks.speed import processes, real_models
 from benchmarks.speed.measuring import Figure
 
 # Whole processes come first, while this one is still small.
 WHOLE = ("start_up", "large_log", "live_run", "four_bit_run", "audit_against_generation", "scaling", "large_models")
-BY_NAME_ONLY = {"granite": real_models, "smollm3": real_models, "against_release": against_release}
+BY_NAME_ONLY = ("granite", "smollm3")
 IN_PROCESS = ("replay", "diagnosis")
 
 
@@ -21,7 +21,7 @@ def figures(name: str) -> Iterator[Figure]:
         yield from getattr(import_module("benchmarks.speed.replay_speed"), name)()
         return
     with tempfile.TemporaryDirectory() as folder:
-        yield from getattr(BY_NAME_ONLY.get(name, processes), name)(Path(folder))
+        yield from getattr(real_models if name in BY_NAME_ONLY else processes, name)(Path(folder))
 
 
 measured = []
