@@ -129,6 +129,14 @@ def test_a_faulty_proxy_is_named(server, change, expected, is_hidden):
     assert next(c.status for c in run.checks if c.name == "images") == "fail"
 
 
+def test_a_cause_is_named_though_another_fault_spoils_the_images_that_should_confirm_it(server):
+    small = open_image(*probes(Random(0))["tiny"].images).size
+    change = image_faults.editing(lambda image: ImageOps.grayscale(image) if image.size == small else image)
+    with proxy(server, change) as url:
+        run = check(url)
+    assert said(run) == [("error", "image-preprocessing", "channel order"), EXIF]
+
+
 @pytest.mark.long
 def test_an_image_from_before_the_run_is_told_by_equal_replies(server):
     (stuck,) = probes(Random(99))["wide"].images

@@ -36,6 +36,14 @@ class _Named(NamedTuple):
     finding: Finding
 
 
+class _Dropped(NamedTuple):
+    """The best candidate of the slow search, which was not confirmed."""
+
+    exchange: Exchange
+    cause: Cause
+    named_before: int
+
+
 def diagnose_images(
     text: JudgeInput, promised: Precision | None, deadline: float, listener: Listener
 ) -> ImageDiagnosis:
@@ -67,6 +75,7 @@ class _Search:
         self.framing_finding: Finding | None = None
         self._framing = NO_FAULT
         self._has_the_full_limit = self._has_searched_in_vain = False
+        self._dropped: _Dropped | None = None
 
     def round(self) -> SearchRound:
         hypothesis = sum((named.cause.change for named in self.named), self.inputs.hypothesis + self._framing)
@@ -79,8 +88,18 @@ class _Search:
                 pass
             if any(named.cause.id == ignored.ID for named in self.named):  # Some got images that are not known here.
                 self.set_aside |= {other.id for other in self.exchanges if self._is_off(other)}
+        self._confirm_again()
         if left := [exchange for exchange in self.exchanges if self._is_off(exchange)]:
             self.inputs = limit.allowing_for_a_coarse_tower(self.inputs, left)
+
+    def _confirm_again(self) -> None:
+        """The images that failed to confirm a cause may have been spoiled by another one, which was named since."""
+        if not self._dropped:
+            return
+        exchange, cause, named_before = self._dropped
+        is_worth_it = named_before < len(self.named) <= thresholds.MOST_CAUSES and self._is_off(exchange)
+        if is_worth_it and (tried := self._best_form(self.round(), exchange, [cause])):
+            self._confirm(exchange, tried)
 
     def _limit_for(self, exchange: Exchange) -> float:
         """In sampled text, the temperature looks like noise."""
@@ -110,10 +129,10 @@ class _Search:
         ):
             return True
         if not self._has_searched_in_vain:
-            if (best := self._best(exchange, (FRAMING,) * (self._framing == NO_FAULT) + SLOW, best)) and self._confirm(
-                exchange, best
-            ):
-                return True
+            if best := self._best(exchange, (FRAMING,) * (self._framing == NO_FAULT) + SLOW, best):
+                if self._confirm(exchange, best):
+                    return True
+                self._dropped = _Dropped(exchange, best.cause, len(self.named))
             self._has_searched_in_vain = True
         search = self.round()
         miscounted = [other for other in self.exchanges if counts.is_miscounted(search, other)]
