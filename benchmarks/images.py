@@ -71,7 +71,7 @@ def _row(case: Case, run: Run) -> tuple[str, ...]:
 
 @click.command()
 @click.argument("words", nargs=-1)
-@click.option("--seed", default=1229, show_default=True, help="Draws the values and the images.")
+@click.option("--seed", default=5429, show_default=True, help="Draws the values and the images.")
 def main(words: tuple[str, ...], seed: int) -> None:
     """Writes the table, or with WORDS runs the cases whose name holds them all. Results are kept."""
     (folder := HOME / "images" / str(seed)).mkdir(parents=True, exist_ok=True)
