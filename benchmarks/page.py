@@ -1,5 +1,6 @@
 """Writes a benchmark's tables into docs/benchmarks.md, between their markers."""
 
+import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,10 +14,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
-def write_section(name: str, text: str) -> None:
+def source_commit() -> str:
+    """The latest that changed gencheck's source."""
+    command = ["git", "log", "-1", "--format=%h", "--", "src"]
+    return subprocess.run(command, cwd=PAGE.parents[1], capture_output=True, text=True).stdout.strip()
+
+
+def write_section(name: str, text: str, commits: Iterable[str] = ()) -> None:
+    source = " and ".join(f"`{commit}`" for commit in dict.fromkeys(commits or [source_commit()]))
     start, end = f"<!-- {name}: written by make bench -->", f"<!-- end of {name} -->"
     before, rest = PAGE.read_text().split(start)
-    PAGE.write_text(f"{before}{start}\n{text}\n{end}{rest.split(end)[1]}")
+    PAGE.write_text(f"{before}{start}\nThe source is that of {source}.\n\n{text}\n{end}{rest.split(end)[1]}")
 
 
 def folded(title: str, text: str) -> str:

@@ -53,8 +53,8 @@ def main(words: tuple[str, ...], seed: int, outcomes: Path) -> None:
     if missing := [case.key for case in cases if case.key not in results]:
         raise click.ClickException(f"These runs could not be made: {'; '.join(missing)}.")
     if not words:
-        commits = " and ".join(dict.fromkeys(result.commit for result in results.values()))
-        write_section("scoreboard", f"Seed {seed}, with the source of commit {commits}.\n\n{Tables(cases, results)}")
+        commits = [result.commit for result in results.values()]
+        write_section("scoreboard", f"Seed {seed}.\n\n{Tables(cases, results)}", commits)
 
 
 main()

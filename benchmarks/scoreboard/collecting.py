@@ -3,10 +3,11 @@
 import gc
 
 import gencheck
+from benchmarks.page import source_commit
 from benchmarks.scoreboard.cases import Case
 from benchmarks.scoreboard.outcomes import of_a_fault
 from benchmarks.scoreboard.peer_scores import score
-from benchmarks.scoreboard.results import Result, Summary, run_file, source_commit
+from benchmarks.scoreboard.results import Result, Summary, run_file
 from gencheck.engines.base import Engine
 from gencheck.engines.registry import open_engine
 from gencheck.options import Options

@@ -1,7 +1,6 @@
 """What is kept of each case: a line of the outcomes file for the tables, and its run files in the rig's folder."""
 
 import re
-import subprocess
 from pathlib import Path
 from typing import Self
 
@@ -64,11 +63,6 @@ class Result(Record):
     hinted: Summary | None = None
     peers: dict[str, PeerScore]
     """Those that could score the replies."""
-
-
-def source_commit() -> str:
-    command = ["git", "log", "-1", "--format=%h", "--", "src"]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True).stdout.strip()
 
 
 def kept(file: Path, seed: int) -> dict[str, Result]:
