@@ -20,7 +20,7 @@ from gencheck.records.events import Listener
 from gencheck.records.message import Message
 from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.options import ReferenceOptions
-from gencheck.reference.replay import Reference
+from gencheck.scorers.local import load_reference
 from rig.ggufs import gguf_file
 from rig.paths import SMOLLM, model_folder
 
@@ -83,7 +83,7 @@ def make_random_model(shape: str, place: str) -> None:
 
 def replay(model: str, replies: str, tokens: str, max_memory: str, out: str) -> None:
     """Random tokens, so that no prefix is shared."""
-    reference = Reference(read_card(model), ReferenceOptions(max_memory=int(max_memory) or None), Listener())
+    reference = load_reference(read_card(model), ReferenceOptions(max_memory=int(max_memory) or None), Listener())
     if reference.placement.streamed != bool(int(max_memory)):
         raise SystemExit("This machine has too little free memory for the model to be held whole.")
     random = Random(0)

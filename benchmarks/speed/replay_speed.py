@@ -15,7 +15,7 @@ from gencheck.records.events import Listener
 from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.matmul import linear
 from gencheck.reference.options import ReferenceOptions
-from gencheck.reference.replay import Reference
+from gencheck.scorers.local import load_reference
 from rig.paths import SAVED_RUNS, SMOLLM
 
 
@@ -25,7 +25,7 @@ def replay() -> Iterator[Figure]:
     generating = fastest(partial(generate_batch, model, chats(16), 64), 1)
     total, generated = sum(len(p) + len(o) for p, o in pairs), sum(len(output) for _, output in pairs)
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + o) for p, o in pairs], batch_first=True)
-    reference = Reference(read_card(SMOLLM), ReferenceOptions(device="cpu"), Listener())
+    reference = load_reference(read_card(SMOLLM), ReferenceOptions(device="cpu"), Listener())
     jobs = [(Replay(tuple(prompt), tuple(output)), ModelChange()) for prompt, output in pairs]
     weights = [layer.weight for layer in model.model.modules() if isinstance(layer, torch.nn.Linear)]
     inputs = {width: torch.randn(total, width) for width in {weight.shape[1] for weight in weights}}
