@@ -11,4 +11,4 @@ from rig.paths import SMOLLM
 @pytest.mark.slow
 def test_the_replay_job_scores_every_token(tmp_path):
     job("replay", SMOLLM, 1, 4, 0, out := tmp_path / "scores.json")
-    assert len(json.loads(out.read_text())["logits"]) == 4
+    assert len(json.loads(out.read_text())["logits"]) == 4 + 1  # The last row is for what would come next.
