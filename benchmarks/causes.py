@@ -12,11 +12,11 @@ from typing import Any
 import click
 
 import gencheck
-from benchmarks.page import findings_in_words, folded, table, write_section
+from benchmarks.page import findings_in_words, folded, results_folder, table, write_section
 from gencheck.records.run import Run
 from rig.ggufs import gguf_file
 from rig.loopback import gateway
-from rig.paths import GRANITE, HOME, SMOLLM
+from rig.paths import GRANITE, SMOLLM
 from rig.servers import llama_server
 
 _LAYERS = {SMOLLM: 30, GRANITE: 24}
@@ -152,7 +152,7 @@ def _section(seed: int, results: list[tuple[Case, Run]]) -> str:
 @click.option("--seed", default=1230, show_default=True, help="Draws the layers, the values and the prompts.")
 def main(words: tuple[str, ...], seed: int) -> None:
     """Writes the table, or with WORDS runs the cases whose group and name hold them all. Results are kept."""
-    (folder := HOME / "causes" / str(seed)).mkdir(parents=True, exist_ok=True)
+    folder = results_folder("causes", seed)
     results = []
     for case in draw(seed):
         if all(word in f"{case.group} {case.name}" for word in words):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import click
 
 import gencheck
-from benchmarks.page import findings_in_words, table, write_section
+from benchmarks.page import findings_in_words, results_folder, table, write_section
 from gencheck.records.run import Run
 from rig import image_faults
 from rig.ggufs import gguf_file, projector_file
 from rig.loopback import proxy
-from rig.paths import HOME, SMOLVLM
+from rig.paths import SMOLVLM
 from rig.servers import llama_server
 
 
@@ -74,7 +74,7 @@ def _row(case: Case, run: Run) -> tuple[str, ...]:
 @click.option("--seed", default=5429, show_default=True, help="Draws the values and the images.")
 def main(words: tuple[str, ...], seed: int) -> None:
     """Writes the table, or with WORDS runs the cases whose name holds them all. Results are kept."""
-    (folder := HOME / "images" / str(seed)).mkdir(parents=True, exist_ok=True)
+    folder = results_folder("images", seed)
     rows = []
     for case in draw(seed):
         if all(word in case.name for word in words):

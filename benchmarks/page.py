@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gencheck.records.finding import Finding
+from rig.paths import HOME
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -18,6 +19,12 @@ def source_commit() -> str:
     """The latest that changed gencheck's source."""
     command = ["git", "log", "-1", "--format=%h", "--", "src"]
     return subprocess.run(command, cwd=PAGE.parents[1], capture_output=True, text=True).stdout.strip()
+
+
+def results_folder(section: str, seed: int) -> Path:
+    """One for each commit of the source, since a table names the commit that it measured."""
+    (folder := HOME / section / source_commit() / str(seed)).mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def write_section(name: str, text: str, commits: Iterable[str] = ()) -> None:

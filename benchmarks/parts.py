@@ -7,9 +7,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks.page import table, write_section
+from benchmarks.page import results_folder, table, write_section
 from benchmarks.speed.measuring import Figure
-from rig.paths import HOME
 
 Part = Callable[[Path, int], Iterator[Figure]]
 """It gets an empty folder and the seed."""
@@ -19,9 +18,9 @@ def command_for(section: str, parts: Sequence[Part], usual_seed: int) -> click.C
     @click.command(help="With no name it runs all the parts, and writes their table.")
     @click.argument("names", nargs=-1, type=click.Choice([part.__name__ for part in parts]))
     @click.option("--seed", default=usual_seed, show_default=True)
-    @click.option("--resume", is_flag=True, help="Keep the figures of the parts that have run with this seed.")
+    @click.option("--resume", is_flag=True, help="Keep the parts that have run with this seed and source.")
     def main(names: tuple[str, ...], seed: int, resume: bool) -> None:
-        (results := HOME / section / str(seed)).mkdir(parents=True, exist_ok=True)
+        results = results_folder(section, seed)
         files = {part: results / f"{part.__name__}.json" for part in parts if part.__name__ in names or not names}
         for part, file in files.items():
             if not (resume and file.exists()):
