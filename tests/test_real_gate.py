@@ -31,12 +31,15 @@ def launch(build):
     return f"{llama_cpp_program('llama-server', build)} -m {gguf_file()} -t {THREADS} --port {{port}}"
 
 
-@pytest.mark.parametrize("build", [8646, 9222])
+@pytest.mark.parametrize(("build", "ignored"), [(8646, ["ignore_eos"]), (9222, [])])
 @pytest.mark.parametrize("quantisation", ["Q8_0", "Q4_K_M"])
-def test_a_baseline_passes_healthy_builds(real_baseline, quantisation, build):
+def test_a_baseline_fails_a_build_only_for_its_own_bug(real_baseline, quantisation, build, ignored):
     require(llama_cpp_program("llama-server", build))
     with llama_server(gguf_file(quantisation), build=build) as url:
-        assert [gencheck.run(url, baseline=real_baseline).verdict for _ in range(5)] == ["pass"] * 5
+        for _ in ("with an empty prompt cache", "with a full one"):
+            run = gencheck.run(url, baseline=real_baseline)
+            errors = [finding.params.get("parameter") for finding in run.findings if finding.severity == "error"]
+            assert (run.verdict, errors) == ("fail" if ignored else "pass", ignored)
 
 
 @pytest.mark.parametrize(
