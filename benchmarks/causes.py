@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby, starmap
 from random import Random
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import click
 
 import gencheck
-from benchmarks.page import findings_in_words, folded, results_folder, table, write_section
+from benchmarks.kept import kept_run, results_folder
+from benchmarks.page import findings_in_words, folded, table, write_section
 from gencheck.records.run import Run
 from rig.ggufs import gguf_file
 from rig.loopback import gateway
@@ -156,9 +158,7 @@ def main(words: tuple[str, ...], seed: int) -> None:
     results = []
     for case in draw(seed):
         if all(word in f"{case.group} {case.name}" for word in words):
-            if not (file := folder / f"{case.name}.json").exists():
-                file.write_text(_run(case).model_dump_json())
-            results.append((case, run := Run.model_validate_json(file.read_text())))
+            results.append((case, run := kept_run(folder / f"{case.name}.json", partial(_run, case))))
             click.echo(" | ".join(map(str, (*_row(case, run), run.seconds["total"]))))
     if not words:
         write_section("causes", _section(seed, results))

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
 import click
 
 import gencheck
-from benchmarks.page import findings_in_words, results_folder, table, write_section
+from benchmarks.kept import kept_run, results_folder
+from benchmarks.page import findings_in_words, table, write_section
 from gencheck.records.run import Run
 from rig import image_faults
 from rig.ggufs import gguf_file, projector_file
@@ -78,9 +80,7 @@ def main(words: tuple[str, ...], seed: int) -> None:
     rows = []
     for case in draw(seed):
         if all(word in case.name for word in words):
-            if not (file := folder / f"{case.name}.json").exists():
-                file.write_text(_run(case).model_dump_json())
-            rows.append(_row(case, Run.model_validate_json(file.read_text())))
+            rows.append(_row(case, kept_run(folder / f"{case.name}.json", partial(_run, case))))
             click.echo(" | ".join(rows[-1]))
     if not words:
         columns = "Set-up", "Outcome", "Findings", "In all; the engine; their ratio"

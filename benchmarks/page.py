@@ -1,11 +1,10 @@
 """Writes a benchmark's tables into docs/benchmarks.md, between their markers."""
 
-import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from benchmarks.kept import source_commit
 from gencheck.records.finding import Finding
-from rig.paths import HOME
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -13,18 +12,6 @@ PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
-
-
-def source_commit() -> str:
-    """The latest that changed gencheck's source."""
-    command = ["git", "log", "-1", "--format=%h", "--", "src"]
-    return subprocess.run(command, cwd=PAGE.parents[1], capture_output=True, text=True).stdout.strip()
-
-
-def results_folder(section: str, seed: int) -> Path:
-    """One for each commit of the source, since a table names the commit that it measured."""
-    (folder := HOME / section / source_commit() / str(seed)).mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def write_section(name: str, text: str, commits: Iterable[str] = ()) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from benchmarks.page import results_folder, table, write_section
+from benchmarks.kept import results_folder
+from benchmarks.page import table, write_section
 from benchmarks.speed.measuring import Figure
 
 Part = Callable[[Path, int], Iterator[Figure]]

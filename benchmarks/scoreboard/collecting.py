@@ -3,7 +3,7 @@
 import gc
 
 import gencheck
-from benchmarks.page import source_commit
+from benchmarks.kept import source_commit
 from benchmarks.scoreboard.cases import Case
 from benchmarks.scoreboard.outcomes import of_a_fault
 from benchmarks.scoreboard.peer_scores import score

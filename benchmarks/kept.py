@@ -1,0 +1,32 @@
+"""Keeps a benchmark's results under the source that they measured, so that it can resume."""
+
+import hashlib
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from gencheck.records.run import Run
+from rig.paths import HOME
+
+_CHECKOUT = Path(__file__).parent.parent
+
+
+def source_commit(checkout: Path = _CHECKOUT) -> str:
+    """The latest that changed gencheck's source, with a hash of any edits since."""
+
+    def git(*words: str) -> bytes:
+        return subprocess.run(["git", *words, "--", "src"], cwd=checkout, capture_output=True).stdout
+
+    commit, edits = git("log", "-1", "--format=%h").decode().strip(), git("diff", "HEAD")
+    return f"{commit}+{hashlib.sha256(edits).hexdigest()[:7]}" if edits else commit
+
+
+def results_folder(section: str, seed: int) -> Path:
+    (folder := HOME / section / source_commit() / str(seed)).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def kept_run(file: Path, make: Callable[[], Run]) -> Run:
+    if not file.exists():
+        file.write_text(make().model_dump_json())
+    return Run.model_validate_json(file.read_text())
