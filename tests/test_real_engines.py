@@ -62,7 +62,7 @@ def test_the_snippet_in_a_bug_report_shows_the_fault(tmp_path):
     require(setup.needs)
     with setup.start() as url:
         run = gencheck.run(url, SMOLLM, depth="quick", markdown=tmp_path / "report.md")
-        snippet = re.search(r"```sh\n(.*?)\n```", (tmp_path / "report.md").read_text(), re.S)[1]
+        snippet = re.search(r"```sh\n(curl .*?)\n```", (tmp_path / "report.md").read_text(), re.S)[1]
         reply = json.loads(subprocess.run(["sh", "-c", snippet], capture_output=True, check=True).stdout)
     assert_as_expected(run, setup)
     shown = run.findings[0].reproduction
