@@ -115,6 +115,8 @@ def test_a_damaged_block_is_named(model, tmp_path, edit, expected):
     assert (run.verdict, problems(run)) == ("fail", ["layer"])
     assert {name: run.findings[0].params[name] for name in expected} == expected
     assert "Evidence by layer" in html.render(run)
+    shown = [measure.value for measure in run.findings[0].evidence.measures[:2]]
+    assert shown == pytest.approx([run.noise.measured, run.noise.under_causes])
 
 
 def test_wrong_pairing_everywhere_is_not_laid_on_one_layer(model, tmp_path):

@@ -327,13 +327,16 @@ class _Search:
         if round(after - before, 3) > 0 and all(exchange.greedy for exchange in involved):
             summary += f" Given the same fault, the reference picks {after:.1%} of the engine's tokens; "
             summary += f"without it, {before:.1%}."
+        noise, left = found.before, found.after
+        if found.by_logprobs:  # The comparison's figure can be that of the few replies without any.
+            noise, left = (self.inputs.noise_of(involved, hypothesis) for hypothesis in (without, with_it))
         if cause.change.cache_noise:
-            measures = [Measure(name="noise", value=found.before, limit=self.limits.warn_at)]
+            measures = [Measure(name="noise", value=noise, limit=self.limits.warn_at)]
         elif not cause.excludes:
             limit = self.limits.warn_at if search.shows_noise else None
             measures = [
-                Measure(name="noise", value=found.before),
-                Measure(name="noise under this cause", value=found.after, limit=limit),
+                Measure(name="noise", value=noise),
+                Measure(name="noise under this cause", value=left, limit=limit),
                 Measure(name="log-likelihood gain", value=found.gain),
             ]
         order = np.argsort(-found.by_reply, kind="stable")
