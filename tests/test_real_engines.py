@@ -54,6 +54,7 @@ def test_a_healthy_llama_server_passes():
             url, SMOLLM, prompts=["Name three rivers.", "What is a tide?"], only="case", temperature=0, max_tokens=32
         )
     assert (run.verdict, problems(run), run.noise.limit_for) == ("pass", [], "8")
+    assert run.exchanges[0].rendering.prompt.startswith("<|im_start|>system\n")  # That token is also its BOS.
 
 
 @pytest.mark.long

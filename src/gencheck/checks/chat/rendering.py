@@ -33,12 +33,24 @@ _HARMLESS = "The engine renders this chat with other spacing, quotes or order of
 
 
 def engines_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
-    reply, card = exchange.reply, inputs.card
-    text = reply.rendered_prompt or (card.vocabulary.decode(reply.prompt_ids) if card and reply.prompt_ids else None)
-    return text and text.removeprefix(_format(inputs).bos_token)
+    return _without_bos(inputs, _engines_whole_prompt(inputs, exchange))
 
 
 def models_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
+    return _without_bos(inputs, _models_whole_prompt(inputs, exchange))
+
+
+def _without_bos(inputs: JudgeInput, prompt: str | None) -> str | None:
+    """For comparing: some engines add it only as they tokenise."""
+    return prompt and prompt.removeprefix(_format(inputs).bos_token)
+
+
+def _engines_whole_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
+    reply, card = exchange.reply, inputs.card
+    return reply.rendered_prompt or (card.vocabulary.decode(reply.prompt_ids) if card and reply.prompt_ids else None)
+
+
+def _models_whole_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
     """Spelled as the engine's is: decoding may move a space."""
     request, card = exchange.request, inputs.card
     text: str | None = exchange.notes.get("prompt")
@@ -48,7 +60,7 @@ def models_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
         )
     if text and card and exchange.reply.prompt_ids and not exchange.reply.rendered_prompt:
         text = card.vocabulary.decode(card.vocabulary.encode(text))
-    return text and text.removeprefix(_format(inputs).bos_token)
+    return text
 
 
 def _format(inputs: JudgeInput) -> ChatFormat:
@@ -56,8 +68,8 @@ def _format(inputs: JudgeInput) -> ChatFormat:
 
 
 def rendering_of(inputs: JudgeInput, exchange: Exchange) -> Rendering | None:
-    seen = engines_prompt(inputs, exchange)
-    if not exchange.request.messages or not (prompt := seen or models_prompt(inputs, exchange)):
+    seen = _engines_whole_prompt(inputs, exchange)
+    if not exchange.request.messages or not (prompt := seen or _models_whole_prompt(inputs, exchange)):
         return None
     dropped = lacking(parts_of(exchange.request, _format(inputs).reasoning), None, prompt)
     return Rendering(prompt=prompt, is_engines=bool(seen), dropped=dropped)
