@@ -5,8 +5,9 @@ INSTALLED := .venv/installed
 TORCH := torch==2.13.0
 
 MARKS ?= not long and not slow
+OF_THE_REFERENCE := $(addprefix tests/test_,$(addsuffix .py,reference architectures blocks checkpoints))
 
-.PHONY: demo test lint engines test-engines bench bench-speed docs
+.PHONY: demo test lint engines test-engines test-floor bench bench-speed docs
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,15 +26,21 @@ lint: $(INSTALLED)
 
 test: lint
 	OMP_NUM_THREADS=1 GENCHECK_RIG_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal \
-		-m "$(MARKS)"
+		-m "$(MARKS)" $(PYTEST_FLAGS)
 
 engines:
 	rig/build-llama-cpp.sh
 	rig/install-programs.sh llama.cpp-9222 llama.cpp-8646 ollama-0.24.0
 	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii litellm
 
-test-engines: $(INSTALLED) engines
+test-engines: $(INSTALLED) engines test-floor
 	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long
+
+# The reference on the oldest torch and transformers that are allowed.
+test-floor:
+	rig/install-environments.sh floor
+	OMP_NUM_THREADS=1 $${GENCHECK_RIG:-$$HOME/.cache/gencheck-dev}/floor/bin/python -m pytest -q --numprocesses auto \
+		--maxprocesses 4 --dist worksteal -m "not long" $(OF_THE_REFERENCE)
 
 bench: bench-speed
 	rig/build-llama-cpp.sh

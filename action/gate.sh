@@ -12,7 +12,8 @@ if [ ! -x "$environment/bin/gencheck" ]; then
 fi
 
 mkdir -p "$reports"
-rm -f "$reports/gencheck.md"
+# A mistyped input touches no file, and an earlier job's pass must not be uploaded.
+rm -f "$reports"/gencheck.{json,xml,html,md} "$reports/server.log"
 eval "arguments=(${INPUT_ARGUMENTS:-})"  # The workflow's own words, quoted as in a shell.
 status=0
 "$environment/bin/gencheck" run --launch "$INPUT_LAUNCH" --launch-log "$reports/server.log" \

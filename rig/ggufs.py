@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from filelock import FileLock
 
-from rig.paths import GPT2, HOME, SMOLLM, converter, llama_cpp_program, model_folder
+from rig.paths import GPT2, HOME, SMOLLM, converter, llama_cpp_program, model_folder, require
 
 _USUAL_LAYERS = {"nan": [1], "zeroed": [7], "swapped": [4, 9]}
 _LAST_MATRICES = {"attention": ["attn_output.weight"], "mlp": ["ffn_down.weight", "ffn_down_exps.weight"]}
@@ -69,6 +69,7 @@ def _build(draft: Path, quantisation: str, damage: str, model: str) -> None:
 
 
 def _run(*command: str | Path) -> None:
+    require(Path(command[0]))
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-3000:]}")

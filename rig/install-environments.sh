@@ -6,6 +6,7 @@ set -euo pipefail
 home=${GENCHECK_RIG:-$HOME/.cache/gencheck-dev}
 python=${PYTHON:-python3}
 torch=torch==2.13.0
+root=$(cd "$(dirname "$0")/.." && pwd)
 
 pip() { "$environment/bin/python" -m pip --quiet "$@"; }
 
@@ -60,6 +61,17 @@ create_transformers-4() {
 
 install_transformers-4() {
     pip install transformers==4.43.4
+}
+
+# The oldest torch and transformers that pyproject.toml allows.
+floor_of() { sed -n "s/^ *\"$1>=\(.*\)\",/\1/p" "$root/pyproject.toml"; }
+
+create_floor() {
+    micromamba create -q -y -p "$environment" -c conda-forge python=3.11 pip "pytorch-cpu=$(floor_of torch)"
+}
+
+install_floor() {
+    pip install "transformers==$(floor_of transformers)" -e "$root[dev]"
 }
 
 for name in "$@"; do

@@ -21,6 +21,15 @@ CONVERT_TINY = Path(__file__).with_name("convert_tiny.py")
 HOME = Path(os.environ.get("GENCHECK_RIG", Path.home() / ".cache" / "gencheck-dev"))
 
 
+class NotInstalled(Exception):
+    """A test that meets it is skipped, unless the engines are required."""
+
+
+def require(program: Path) -> None:
+    if not program.exists():
+        raise NotInstalled(f"{program.parent.parent.name} is not installed; run `make engines`")
+
+
 def llama_cpp_program(name: str, build: int | str | None = None) -> Path:
     """By default the build that GENCHECK_LLAMA_CPP names, else the one for this CPU if it was built."""
     usual = os.environ.get("GENCHECK_LLAMA_CPP") or ("native" if (HOME / "llama.cpp-native").exists() else CONDA_FORGE)

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx2
 
 from gencheck.engines.launching import free_port
-from rig.paths import llama_cpp_program, ollama_program
+from rig.paths import llama_cpp_program, ollama_program, require
 
 THREADS = os.environ.get("GENCHECK_RIG_THREADS", "2")
 
@@ -22,6 +22,7 @@ def serving(
     command: Sequence[object], port: int, ready: str = "/health", env: Mapping[str, str] | None = None
 ) -> Iterator[str]:
     """Yields the server's URL once `ready` answers 200."""
+    require(Path(str(command[0])))
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(

@@ -1,4 +1,3 @@
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -16,11 +15,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
-def require(program):
-    """Skips, saying so, when a real engine is not installed. Under .ci/run that is a failure."""
-    if not program.exists():
-        missing = pytest.fail if os.environ.get("GENCHECK_REQUIRE_ENGINES") else pytest.skip
-        missing(f"{program.parent.parent.name} is not installed; run `make engines`")
+pytest_plugins = ["tests.missing_engines"]
 
 
 @pytest.fixture(autouse=True)

@@ -22,9 +22,8 @@ from gencheck.records.scores import UNROUNDED, ModelChange, Replay
 from gencheck.reference import gguf_weights, loading
 from gencheck.reference.placement import Placement
 from gencheck.runner.linting import lint_model
-from rig.paths import llama_cpp_program
+from rig.paths import llama_cpp_program, require
 from rig.servers import llama_server
-from tests.conftest import require
 from tests.families import FAMILIES, folder_of, gguf_of, make_family
 from tests.tiny import problems, reference_of
 

@@ -1,11 +1,13 @@
 """A live run's verdict covers only what was judged."""
 
+import os
 import shlex
 
 import pytest
 
 import gencheck
 from gencheck.engines.base import Engine, EngineOptions
+from gencheck.engines.launching import free_port
 from gencheck.engines.registry import open_engine
 from gencheck.records.exchange import Reply
 from tests.mock_server import MODES
@@ -171,10 +173,12 @@ def test_the_next_command_settles_a_run_without_a_model(command, healthy, tiny, 
     assert command(*words[:-1], tiny)[0] == PASS
 
 
-@pytest.mark.parametrize("failure", [["--baseline", "missing.json"], ["--prompts", "missing.txt"], ["--header", "x"]])
+@pytest.mark.parametrize(
+    "failure", [["run", "http://127.0.0.1:{port}"], ["run", "--launch", "false {{port}}"], ["audit", os.devnull]]
+)
 def test_an_earlier_pass_does_not_stay_in_the_files(command, mock, files, failure):
     assert command("run", mock().url, "--baseline", RECORDED, *files.flags)[0] == PASS
-    assert command("run", mock().url, *failure, *files.flags)[0] == COULD_NOT_RUN
+    assert command(*(word.format(port=free_port()) for word in failure), *files.flags)[0] == COULD_NOT_RUN
     assert (files.run.verdict, "PASS" in files.text, 'errors="0"' in files.text) == ("inconclusive", False, False)
 
 

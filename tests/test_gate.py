@@ -12,10 +12,9 @@ from gencheck.cli import exit_status_of
 from gencheck.records.baseline import load_baseline
 from rig.known_setups import ADD_BOS
 from rig.loopback import proxy
-from rig.paths import llama_cpp_program
+from rig.paths import llama_cpp_program, require
 from rig.servers import llama_server
 from tests import families
-from tests.conftest import require
 from tests.playback import RECORDED, Playback
 from tests.tiny import problems
 

@@ -12,10 +12,9 @@ from gencheck.records.finding import Finding
 from gencheck.records.secrets import without_keys
 from gencheck.runner.against import sides_of
 from rig.ggufs import gguf_file
-from rig.paths import SMOLLM, python_of
+from rig.paths import SMOLLM, python_of, require
 from rig.python_servers import litellm_proxy
 from rig.servers import llama_server
-from tests.conftest import require
 from tests.engines.real_servers import CHAT
 from tests.engines.standins.loopback import Answer, Log, serve
 from tests.engines.standins.openai_shape import openai_answer

@@ -22,10 +22,9 @@ from gencheck.scorers.local import LocalScorer
 from rig import image_faults
 from rig.ggufs import set_vision_keys
 from rig.loopback import proxy
-from rig.paths import CONDA_FORGE, llama_cpp_program
+from rig.paths import CONDA_FORGE, llama_cpp_program, require
 from rig.servers import llama_server
 from tests import tiny_vision
-from tests.conftest import require
 from tests.tiny import problems, reference_of
 
 QWEN, GEMMA = "qwen2_5_vl", "gemma3"

@@ -10,9 +10,8 @@ import pytest
 
 from gencheck.cli import exit_status_of
 from gencheck.records.installed import LEFT_OUT
-from rig.paths import llama_cpp_program
+from rig.paths import llama_cpp_program, require
 from tests import families
-from tests.conftest import require
 
 ROOT = Path(__file__).parent.parent
 

@@ -25,10 +25,10 @@ def test_a_healthy_engine_passes_every_check(tiny_reference):
         "limits",
         "parameters",
         "streams",
-        "cache",
         "concurrency",
         "length",
     }
+    assert "cache" not in made  # This engine has none.
     assert sum(exchange.reply.completion_tokens or 0 for exchange in run.exchanges) < 5000
 
 

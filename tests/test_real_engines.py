@@ -10,9 +10,8 @@ import pytest
 import gencheck
 from rig.ggufs import gguf_file
 from rig.known_setups import FAULTY, HEALTHY, SETUPS
-from rig.paths import SAVED_RUNS, SMOLLM
+from rig.paths import SAVED_RUNS, SMOLLM, require
 from rig.servers import llama_server
-from tests.conftest import require
 from tests.playback import RECORDED
 from tests.tiny import problems
 

@@ -9,9 +9,8 @@ import gencheck
 from gencheck.cli import exit_status_of
 from rig.ggufs import gguf_file
 from rig.known_setups import FAULTY
-from rig.paths import SMOLLM, llama_cpp_program
+from rig.paths import SMOLLM, llama_cpp_program, require
 from rig.servers import THREADS, llama_server
-from tests.conftest import require
 from tests.tiny import problems
 
 pytestmark = pytest.mark.long

@@ -5,9 +5,8 @@ import pytest
 import gencheck
 from gencheck.reports.terminal import as_text
 from rig.ggufs import gguf_file
-from rig.paths import GRANITE, SMOLLM, SMOLLM3, SMOLVLM, llama_cpp_program
+from rig.paths import GRANITE, SMOLLM, SMOLLM3, SMOLVLM, llama_cpp_program, require
 from rig.servers import llama_server
-from tests.conftest import require
 from tests.tiny import problems
 
 pytestmark = pytest.mark.long

@@ -179,9 +179,40 @@ def test_what_the_engine_holds_in_a_container_is_not_free(tmp_path):
 def test_an_engine_on_this_machine_keeps_its_memory(monkeypatch, neighbour, cpu, gpu):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=32e9))
     monkeypatch.setattr("gencheck.reference.placement.room_in_container", lambda: float("inf"))
-    for name, value in {"is_available": True, "device_count": 1, "mem_get_info": (20e9, 80e9)}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+    with_gpus(monkeypatch, 1)
     assert free_memory(neighbour, 4 * 10**9) == {"cuda:0": gpu, "cpu": cpu}
+
+
+def with_gpus(monkeypatch, count, has_nvml=True):
+    """A stand-in. Gives the list of the cards on which a context was opened."""
+    opened = []
+    calls = {
+        "is_available": lambda: True,
+        "device_count": lambda: count,
+        "get_device_properties": lambda _: SimpleNamespace(total_memory=80e9),
+        "device_memory_used": lambda _: 60e9 if has_nvml else __import__("no_nvml"),
+        "mem_get_info": lambda index: opened.append(index) or (20e9, 80e9),
+    }
+    for name, call in calls.items():
+        assert hasattr(torch.cuda, name)
+        monkeypatch.setattr(torch.cuda, name, call)
+    return opened
+
+
+@pytest.mark.parametrize(
+    ("device", "has_nvml", "cards", "expected"),
+    [
+        (None, True, 4, []),
+        ("cuda:2", True, 4, []),
+        ("cpu", True, 0, []),
+        (None, False, 0, []),
+        ("cuda:2", False, 1, [2]),
+    ],
+)
+def test_choosing_a_device_opens_no_context_on_another(monkeypatch, device, has_nvml, cards, expected):
+    opened = with_gpus(monkeypatch, 4, has_nvml)
+    free = free_memory(Neighbour(), 0, device)
+    assert (sum(name.startswith("cuda") for name in free), opened) == (cards, expected)
 
 
 def test_progress_is_reported_layer_by_layer(tiny_reference):

@@ -14,7 +14,7 @@ from gencheck.reports import html, junit, markdown
 from gencheck.reports.changes import describe_changes
 from gencheck.reports.redaction import redacted
 from gencheck.reports.terminal import as_text
-from tests.conftest import require
+from rig.paths import require
 from tests.tiny import built_in
 
 HOSTILE = "<script>alert(1)</script><img src=//x.invalid/a> [/INST] [b]x[/b] \x1b[2J\x00\ud800\u202e ``` ]]> @someone "

@@ -14,9 +14,8 @@ from gencheck.judging import loading
 from gencheck.reports.text import noise_line
 from gencheck.runner import live
 from gencheck.runner.against import sides_of
-from rig.paths import GPT2
+from rig.paths import GPT2, require
 from rig.setups import in_process, llama
-from tests.conftest import require
 from tests.tiny import SHAPE, built_in, make_model, problems, reference_of
 
 DOWN = "model.layers.1.mlp.down_proj.weight"

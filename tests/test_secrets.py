@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from base64 import b64encode
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import gencheck
 from gencheck.records import secrets
 from gencheck.records.secrets import learn_keys, without_keys
+from rig.loopback import handled_by
 from tests.mock_server import MARKER
 from tests.playback import RECORDED, Playback
 from tests.tiny import built_in, problems
@@ -179,3 +181,48 @@ def test_redact_in_an_audit(command, files, tmp_path):
 def test_redact_keeps_the_built_in_probes(files):
     run = gencheck.run(Playback(1.5), baseline=RECORDED, redact=True, **files.paths)
     assert (files.run.findings, files.run.exchanges) == (run.findings, run.exchanges)
+
+
+@pytest.mark.parametrize(
+    ("url", "base_url", "is_sent"),
+    [
+        ("https://api.openai.com/v1", None, True),
+        ("https://eu.api.openai.com/v1", None, True),
+        ("http://api.openai.com/v1", None, False),
+        ("https://api.openai.com.example.org/v1", None, False),
+        ("https://api.openai.com@example.org/v1", None, False),
+        ("https://example.org/https://api.openai.com", None, False),
+        ("http://127.0.0.1:8000", None, False),
+        ("https://Example.org:443/v1", "https://example.org/other", True),
+        ("http://example.org/v1", "https://example.org/v1", False),
+        ("http://127.0.0.1:8001", "http://127.0.0.1:8000/v1", False),
+    ],
+)
+def test_openais_key_is_only_for_its_host(monkeypatch, url, base_url, is_sent):
+    monkeypatch.setattr("os.environ", {"OPENAI_API_KEY": KEY} | ({"OPENAI_BASE_URL": base_url} if base_url else {}))
+    assert (secrets.ApiKey().value_for(url) == KEY) == is_sent
+
+
+@pytest.mark.parametrize("is_its_host", [False, True])
+def test_a_401_says_what_to_set(command, monkeypatch, is_its_host):
+    got = set()
+
+    class Locked(BaseHTTPRequestHandler):
+        def do_GET(self):
+            got.add(self.headers["Authorization"])
+            self.send_error(401)
+
+        do_POST = do_GET
+
+    with handled_by(Locked) as url:
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        monkeypatch.setenv("OPENAI_BASE_URL", url if is_its_host else "")
+        status, _, error = command("run", url)
+    assert (status, got, "GENCHECK_API_KEY" in error) == (2, {f"Bearer {KEY}" if is_its_host else None}, True)
+    assert ("OPENAI_BASE_URL" in error) != is_its_host
+
+
+def test_a_key_in_the_body_of_your_own_request_reaches_no_file(mock, files):
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "extra_headers": {"x-api-key": KEY}}
+    gencheck.run(mock().url, prompt=body, only="case", **files.paths)
+    assert (KEY in files.text, "x-api-key" in files.text) == (False, True)

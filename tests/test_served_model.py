@@ -11,9 +11,8 @@ from gencheck.records.engine_info import EngineInfo, names_in_metadata
 from gencheck.records.events import Listener
 from gencheck.runner import served_model
 from rig.ggufs import gguf_file
-from rig.paths import SMOLLM, llama_cpp_program
+from rig.paths import SMOLLM, llama_cpp_program, require
 from rig.servers import llama_server
-from tests.conftest import require
 from tests.engines.standins.opened import opened
 from tests.engines.standins.sglang import sglang
 from tests.test_gateways import gateway

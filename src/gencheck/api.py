@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gencheck.auditing.audit import audit_exchanges, audit_files
+from gencheck.engines.opening import require_target
 from gencheck.model.image_files import read_image
 from gencheck.options import Options
 from gencheck.readers.apis.openai_chat import message_of
@@ -57,30 +58,27 @@ def run(
     ]
     files = [each for each in listed if isinstance(each, PathLike)]
     images = _paths(image)
-    outputs.refuse_to_replace([*files, *images, *map(options.get, ("baseline", "weights", "model", "launch_log"))])
+    own = [found for each in listed for found in (read_prompts(fspath(each)) if isinstance(each, PathLike) else [each])]
+    if images and not own:
+        own = [Request.chat(_QUESTION, **{"temperature": 0, "max_tokens": _ANSWER_TOKENS} | settings)]
+    requests = _with_images([_request(each, settings) for each in own], images)
+    if not requests and (settings or options.get("repeat", 1) != 1):
+        raise GencheckError("Sampling settings and --repeat apply to your own prompts; add --prompt or --prompts.")
+    if not all(request.has_prompt for request in requests):
+        raise GencheckError("A prompt is empty; give it some text.")
+    chosen = Options(**{"shrink": "markdown" in outputs.paths, **options}, requests=requests)
+    outputs.require_harmless(inputs := chosen.require_inputs(*files, *images))
+    require_target(target, chosen.for_launch)
+    if chosen.against is not None:
+        require_target(chosen.against, None)
+    typed = {"prompt": [each for each in listed if not isinstance(each, PathLike)], "prompts": files, "image": images}
+    rerun = chosen.as_command("run", target, **typed, **settings, **outputs.paths)
 
     def judge() -> Run:
-        own = [
-            found for each in listed for found in (read_prompts(fspath(each)) if isinstance(each, PathLike) else [each])
-        ]
-        if images and not own:
-            own = [Request.chat(_QUESTION, **{"temperature": 0, "max_tokens": _ANSWER_TOKENS} | settings)]
-        requests = _with_images([_request(each, settings) for each in own], images)
-        requests = list(map(with_images_fetched, requests)) if options.get("fetch_images") else requests
-        if not requests and (settings or options.get("repeat", 1) != 1):
-            raise GencheckError("Sampling settings and --repeat apply to your own prompts; add --prompt or --prompts.")
-        if not all(request.has_prompt for request in requests):
-            raise GencheckError("A prompt is empty; give it some text.")
-        chosen = Options(**{"shrink": "markdown" in outputs.paths, **options}, requests=requests)
-        typed = {
-            "prompt": [each for each in listed if not isinstance(each, PathLike)],
-            "prompts": files,
-            "image": images,
-        }
-        rerun = chosen.as_command("run", target, **typed, **settings, **outputs.paths)
-        return (run_engine if chosen.against is None else run_both)(target, chosen, listener or Listener(), rerun)
+        whole = replace(chosen, requests=list(map(with_images_fetched, requests))) if chosen.fetch_images else chosen
+        return (run_engine if chosen.against is None else run_both)(target, whole, listener or Listener(), rerun)
 
-    return outputs.of(judge)
+    return outputs.of(judge, inputs)
 
 
 def audit(
@@ -93,18 +91,14 @@ def audit(
     """Judges saved output. `prompt` (text, or a Path to read) and sampling settings supply what the files lack."""
     settings, outputs, options = _sorted_out(keywords)
     paths, prompt_file = [fspath(file) for file in files], fspath(prompt) if isinstance(prompt, PathLike) else None
-    outputs.refuse_to_replace([*paths, prompt_file, *_paths(image), *map(options.get, ("weights", "model"))])
-
-    def judge() -> Run:
-        chosen, given = Options(**options), _request(read_text(prompt_file) if prompt_file else prompt or "", settings)
-        typed = {"prompt_file": prompt_file} if prompt_file else {"prompt": prompt and [prompt]}
-        if image and not given.has_prompt:
-            raise GencheckError("--image goes with the prompt that the files lack; add --prompt.")
-        (given,) = _with_images([given], _paths(image))
-        rerun = chosen.as_command("audit", *paths, image=_paths(image), **typed, **settings, **outputs.paths)
-        return audit_files(paths, given, chosen, listener or Listener(), rerun)
-
-    return outputs.of(judge)
+    chosen, given = Options(**options), _request(read_text(prompt_file) if prompt_file else prompt or "", settings)
+    typed = {"prompt_file": prompt_file} if prompt_file else {"prompt": prompt and [prompt]}
+    if image and not given.has_prompt:
+        raise GencheckError("--image goes with the prompt that the files lack; add --prompt.")
+    (given,) = _with_images([given], _paths(image))
+    rerun = chosen.as_command("audit", *paths, image=_paths(image), **typed, **settings, **outputs.paths)
+    inputs = chosen.require_inputs(*paths, prompt_file, *_paths(image))
+    return outputs.of(lambda: audit_files(paths, given, chosen, listener or Listener(), rerun), inputs)
 
 
 def check(
@@ -122,7 +116,7 @@ def check(
     reply = _reply(output)
     reply.finish_reason = finish_reason
     exchange, chosen = Exchange(id="1", request=_request(prompt, settings), reply=reply), Options(**options)
-    return outputs.of(lambda: audit_exchanges([exchange], chosen, Listener()))
+    return outputs.of(lambda: audit_exchanges([exchange], chosen, Listener()), chosen.require_inputs())
 
 
 def assert_passes(result: Run) -> Run:

@@ -1,21 +1,28 @@
 """Everything that a user can say about a run. Each place that needs some of it gets a small value."""
 
 import platform
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from importlib.metadata import version
-from pathlib import Path
+from os import PathLike
 from typing import Any, get_args
 
 from gencheck.checks.prober import ProbePlan
+from gencheck.checks.table import named
 from gencheck.engines.base import DEFAULT_TIMEOUT, EngineOptions
 from gencheck.engines.headers import parse_headers
 from gencheck.engines.opening import Launch
 from gencheck.judging.loading import ScorerSource
 from gencheck.judging.pipeline import Criteria
 from gencheck.judging.rerun import Rerun
+from gencheck.model.card import require_model
+from gencheck.model.hub import require_weights
+from gencheck.records.baseline import load_baseline
 from gencheck.records.errors import GencheckError
+from gencheck.records.files import is_a_stream, require_readable
 from gencheck.records.precision import PRECISIONS, Precision
+from gencheck.records.replacing import require_apart, require_replaceable
 from gencheck.records.request import Request
 from gencheck.records.run import Depth, Run
 from gencheck.records.secrets import ApiKey, learn_keys
@@ -91,13 +98,31 @@ class Options:
                     else "use --model instead"
                 )
                 raise GencheckError(f"--baseline cannot be combined with {option}; {step}.")
-        inputs = [Path(name).resolve() for name in (self.baseline, self.model, self.weights) if name]
-        if self.launch_log and Path(self.launch_log).resolve() in inputs:
-            raise GencheckError(f"{self.launch_log} is also an input, and would be lost; log to another file.")
+        named(self.only)
+        if self.device and not re.fullmatch(r"cpu|mps|cuda(:\d+)?", self.device):
+            raise GencheckError(f"There is no device {self.device}; use --device with cpu, cuda, cuda:N or mps.")
+        if self.reference and not (self.model or self.weights):
+            raise GencheckError("--reference needs the model's tokenizer too; add --model.")
         if (self.ray or self.ray_workers) and not (self.ray and (self.model or self.weights)):
             raise GencheckError("Ray spreads only the replay; give both --ray and --model.")
         if self.weights and self.reference:
             raise GencheckError("--weights needs a reference on this machine; leave --reference out.")
+
+    def require_inputs(self, *others: str | PathLike[str] | None) -> list[str | PathLike[str] | None]:
+        """Refuses a mistyped name. Gives every file that the command needs, since no report may replace one."""
+        require_readable(*others)
+        if self.baseline:  # The model is then only a name.
+            if not is_a_stream(self.baseline):
+                load_baseline(self.baseline)
+        else:
+            require_model(self.model)
+        if self.weights:
+            require_weights(self.weights)
+        inputs = [self.baseline, self.model, self.weights, *others]
+        if self.launch_log:
+            require_apart(self.launch_log, inputs)
+            require_replaceable(self.launch_log, None)
+        return [*inputs, self.launch_log]
 
     @property
     def key(self) -> ApiKey:

@@ -8,10 +8,9 @@ import pytest
 import gencheck
 from gencheck.reports import markdown
 from gencheck.reports.terminal import as_text
-from rig.paths import llama_cpp_program
+from rig.paths import llama_cpp_program, require
 from tests.chat.bodies import BODIES, PATHS, RESULT
 from tests.chat.templates import llama_server_with, template, with_template
-from tests.conftest import require
 from tests.families import folder_of
 
 pytestmark = pytest.mark.slow

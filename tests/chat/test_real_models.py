@@ -6,11 +6,10 @@ import gencheck
 from gencheck.reports.terminal import as_text
 from rig import tool_templates
 from rig.ggufs import gguf_file
-from rig.paths import GRANITE, SMOLLM3, llama_cpp_program, ollama_program, python_of
+from rig.paths import GRANITE, SMOLLM3, llama_cpp_program, ollama_program, python_of, require
 from rig.python_servers import transformers_serve
 from rig.servers import llama_server, ollama_server
 from tests.chat.curl_lines import answers_to_curl_lines
-from tests.conftest import require
 
 pytestmark = pytest.mark.long
 FILES = {GRANITE: "Q8_0", SMOLLM3: "Q4_K_M"}

@@ -6,10 +6,9 @@ import pytest
 
 import gencheck
 from gencheck.checks.chat.asking import QUICK_TOKENS
-from rig.paths import llama_cpp_program
+from rig.paths import llama_cpp_program, require
 from tests.chat.curl_lines import answers_to_curl_lines
 from tests.chat.templates import CALLS, KEEPS_OLD, OPENS, SWITCH, llama_server_with, template, thinking, with_template
-from tests.conftest import require
 from tests.families import folder_of
 
 pytestmark = pytest.mark.slow

@@ -7,8 +7,7 @@ from gencheck.engines.registry import open_engine
 from gencheck.records.errors import EngineDidNotStart
 from gencheck.records.request import Request
 from rig.ggufs import gguf_file
-from rig.paths import GPT2, python_of
-from tests.conftest import require
+from rig.paths import GPT2, python_of, require
 from tests.engines.contract import COUNTING, check_contract
 
 pytestmark = pytest.mark.long

@@ -9,8 +9,7 @@ import rig
 from gencheck.engines.base import EngineOptions
 from gencheck.engines.registry import open_engine
 from gencheck.records.request import Request
-from rig.paths import SMOLLM, python_of
-from tests.conftest import require
+from rig.paths import SMOLLM, python_of, require
 from tests.engines.contract import COUNTING, QUESTION, check_contract
 
 pytestmark = pytest.mark.long

@@ -6,8 +6,7 @@ from gencheck.engines.base import EngineOptions
 from gencheck.engines.registry import open_engine
 from gencheck.records.message import Message
 from gencheck.records.request import Request, Settings
-from rig.paths import SMOLLM, python_of
-from tests.conftest import require
+from rig.paths import SMOLLM, python_of, require
 from tests.engines.contract import COUNTING, check_contract
 
 TURN_END, EIGHT = 2, " eight"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.conftest import require
+from rig.paths import require
 from tests.engines.real_servers import REAL_SERVERS
 
 IN_CI = ("llama-server", "ollama")

@@ -3,14 +3,20 @@
 import io
 import json
 import os
+import stat
 import sys
+import threading
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from gencheck.auditing.audit import audit_exchanges
 from gencheck.options import Options
+from gencheck.readers.base import Fields
 from gencheck.readers.text_files import lines_in
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
@@ -18,6 +24,7 @@ from gencheck.records.files import load_run
 from gencheck.records.request import Request
 from gencheck.server.faults import parse_faults
 from gencheck.watch.follow import GrowingFile
+from gencheck.watch.logs import Log
 from rig.watching import wait_for, watching
 from tests.tiny_decoder import generator_of
 
@@ -101,17 +108,17 @@ def test_a_failing_command_does_not_end_the_watch(piped):
     assert (status, "ended with status 7" in said, "Judged 100 of 100" in said) == (1, True, True)
 
 
-def generated(reference, count, *faults, temperature=0.7, start=0):
+def generated(reference, count, *faults, temperature=0.7, start=0, tokens=40):
     generator, random = generator_of(reference, parse_faults(faults)), np.random.default_rng(start)
     for number in range(start, start + count):
         prompt = reference.card.vocabulary.decode(random.integers(1000, 4000, 12).tolist())
-        request = Request.raw(prompt, temperature=temperature, max_tokens=40, seed=number)
+        request = Request.raw(prompt, temperature=temperature, max_tokens=tokens, seed=number)
         text = "".join(step.text for step in generator.steps(generator.prompt_ids(request), request.settings))
         yield {
             "prompt": prompt,
             "output": text,
             "temperature": temperature,
-            "max_tokens": 40,
+            "max_tokens": tokens,
             "finish_reason": "length",
         }
 
@@ -201,3 +208,60 @@ def test_the_worst_of_many_sampled_replies_are_no_evidence_of_a_temperature(tiny
 
     hot = list(generated(tiny_reference, 12, temperature=1.2))
     assert (temperature_found(), temperature_found(is_suspect=True)) == (True, False)
+
+
+def test_an_open_pipe_holds_nothing_back(tmp_path):
+    with watching(tmp_path, "-") as watch:
+        watch.process.stdin.write(lines([SOUND, *map(garbage, range(10))]).encode())
+        watch.process.stdin.flush()
+        (found,) = wait_for(lambda: watch.alarms, 30)
+        assert watch.stop() == 1
+    assert {stat.S_IMODE(Path(tmp_path, found[name]).stat().st_mode) for name in ("run_file", "report")} == {0o600}
+
+
+@pytest.mark.parametrize("odd", ['{"prompt": "x", "response": "Fine.", "output": "Other."}', "[[]]", "7", '{"a": '])
+@pytest.mark.parametrize("place", [0, 50])
+def test_an_odd_record_is_one_bad_line(piped, odd, place):
+    status, _, alarms = piped(lines([SOUND] * place) + odd + "\n" + lines(map(garbage, range(70))))
+    assert (status, len(alarms), load_run("run.json").coverage.judged) == (1, 1, place + 70)
+
+
+@pytest.mark.parametrize(("rows", "header"), [(30, "prompt,response\n"), (30, ""), (3, "")])
+def test_half_a_cell_swallows_no_row(tmp_path, rows, header):
+    (path := tmp_path / "log.csv").write_text('prompt,response\nHi,Hello.\nq,"The river\nflows')
+    traffic = (log := Log(str(path), Fields(), None)).traffic()
+    assert next(traffic).exchange.reply.text == "Hello."
+    path.rename(tmp_path / "old")
+    path.write_text(header + "q,Again.\n" * rows)
+    if rows < 8:  # Too few to be sure, so they come out when the watch is stopped.
+        threading.Timer(1.5, log.stop).start()
+    bad, *others = islice(traffic, rows + 2)
+    assert (bad.reason, [each.exchange.reply.text for each in others[1:]]) == ("unreadable", ["Again."] * rows)
+
+
+def test_two_half_cells_are_two_bad_lines(piped):
+    piped("prompt,response\n" + ('q,"half\n' + "Hi,Hello.\n" * 40) * 2)
+    assert load_run("run.json").coverage.outcomes == {"judged": 80, "unreadable": 2}
+
+
+def test_a_hanging_command_holds_up_no_alarm_and_is_ended(piped, monkeypatch):
+    monkeypatch.setattr("gencheck.watch.alarms._COMMAND_SECONDS", 3)
+    failures = [{"prompt": "Hi", "error": {"code": 500, "message": "CUDA error"}}] * 70
+    command = "cat >> alarms; sleep 600 & echo $! >> started; wait"
+    status, said, alarms = piped(lines([*map(garbage, range(70)), *failures]), "--on-alarm", command)
+    first, second = Path("started").read_text().split()
+    assert (status, len(alarms), said.count("did not finish")) == (1, 2, 2)
+    assert said.index("did not finish") > said.rindex("The alarm is in")
+    for each in (first, second):
+        with suppress(psutil.NoSuchProcess):
+            assert psutil.Process(int(each)).status() == psutil.STATUS_ZOMBIE
+
+
+def test_an_alarm_is_kept_although_the_folder_of_out_is_gone(tmp_path):
+    (gone := tmp_path / "gone").mkdir()
+    with watching(tmp_path, "-", "--out", gone / "run.json") as watch:
+        watch.metric("gencheck_judging")
+        gone.rmdir()
+        watch.process.communicate(lines(map(garbage, range(70))).encode(), 60)
+    assert load_run(tmp_path / watch.alarms[0]["run_file"]).verdict == "fail"
+    assert (watch.output.count("FAIL"), "--alarm-dir" in watch.output) == (2, False)

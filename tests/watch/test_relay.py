@@ -13,11 +13,11 @@ import pytest
 from gencheck.engines.launching import free_port
 from gencheck.records.files import load_run
 from rig.loopback import handled_by
-from rig.paths import llama_cpp_program
+from rig.paths import llama_cpp_program, require
 from rig.servers import llama_server
 from rig.watching import wait_for, watching
 from tests import families
-from tests.conftest import require
+from tests.report_files import ReportFiles
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +94,31 @@ def test_traffic_passes_unchanged_and_at_once_even_when_judging_dies(tmp_path, c
     coverage = load_run(tmp_path / "run.json").coverage
     assert (coverage.asked, coverage.judged + coverage.count("behind")) == (7, 5)
     assert "zanzibar" not in watch.output + (tmp_path / "run.json").read_text()
+
+
+class Broken(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(500)
+        self.end_headers()
+        self.wfile.write(json.dumps({"error": f"no backend for {self.headers['Authorization']}"}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_an_alarm_outlives_the_judging_process_and_holds_no_key(tmp_path, client):
+    files, headers = ReportFiles(tmp_path), {"Authorization": "Bearer zanzibar-123456"}
+    with handled_by(Broken) as upstream, watching(tmp_path, "--upstream", upstream, *files.flags) as watch:
+        for _ in range(12):
+            client.post(f"{watch.url}/v1/completions", json={"prompt": "Hi", "api_key": "zanzibar-2"}, headers=headers)
+        wait_for(lambda: watch.alarms)
+        children = psutil.Process(watch.process.pid).children()
+        next(child for child in children if "spawn_main" in " ".join(child.cmdline())).kill()
+        wait_for(lambda: not watch.metric("gencheck_judging"))
+        assert watch.stop() == 1
+    assert (files.run.verdict, files.run.findings[0].id, files.run.coverage.asked) == ("fail", "engine-error", 12)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and "zanzibar" in path.read_text()]
 
 
 def test_an_engine_that_is_down_gives_502_and_no_pass(tmp_path, client):

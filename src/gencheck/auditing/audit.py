@@ -13,6 +13,7 @@ from gencheck.auditing.earlier_runs import audit_run, tally_of_earlier_run
 from gencheck.auditing.saved import SavedReplies
 from gencheck.causes.search import Diagnosis
 from gencheck.followup.steps import follow_up
+from gencheck.judging.announced import Announced
 from gencheck.judging.findings import fault_key
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import (
@@ -24,22 +25,21 @@ from gencheck.judging.pipeline import (
 )
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
+from gencheck.judging.verdict import COVERAGE, Doubt
 from gencheck.options import Options
 from gencheck.readers.base import Fields
 from gencheck.readers.sources import read_saved
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import Request
-from gencheck.records.run import Run
+from gencheck.records.run import CANCELLED, Run
 
-KEPT_REPLIES, KEPT_FOR_A_FINDING = 1000, 200
+KEPT_REPLIES, KEPT_FOR_A_FINDING, KEPT_BYTES = 1000, 200, 16 * 2**20
 
 
 def audit_files(paths: Sequence[str], given: Request, options: Options, listener: Listener, rerun: Rerun) -> Run:
     files = [(path, read_saved(path, Fields(options.reply_field, options.prompt_field))) for path in paths]
-    if len(files) == 1 and (earlier := files[0][1].run) and earlier.command == "run":
-        return audit_run(earlier, options, listener, rerun)
-    run, replies = options.new_run("audit"), SavedReplies(files, given)
+    run, replies, announced = options.new_run("audit"), SavedReplies(files, given), Announced(listener)
     run.engine = next((saved.engine for _, saved in files if saved.engine), run.engine)
     run.engine.target = ", ".join(paths)
 
@@ -48,7 +48,16 @@ def audit_files(paths: Sequence[str], given: Request, options: Options, listener
         earlier_runs = (saved.run for _, saved in files if saved.run)
         return sum((tally_of_earlier_run(earlier) for earlier in earlier_runs), Tally(replies.unreadable))
 
-    return Audit(run, options, listener, rerun).of(replies, what_else_the_files_hold)
+    audit = Audit(run, options, announced, rerun)
+    try:
+        if len(files) == 1 and (earlier := files[0][1].run) and earlier.command == "run":
+            run.exchanges = earlier.exchanges
+            return audit_run(earlier, options, announced, rerun)
+        return audit.of(replies, what_else_the_files_hold)
+    except KeyboardInterrupt:
+        run.interrupted = f"{CANCELLED}."
+        list_findings(run, tally := audit.tally + announced.tally)
+        return conclude(run, tally, audit.criteria, [Doubt(COVERAGE, run.interrupted)])
 
 
 def audit_exchanges(exchanges: Iterable[Exchange], options: Options, listener: Listener) -> Run:
@@ -64,6 +73,7 @@ class Audit:
         self.criteria: Criteria = options.for_judging(rerun)
         self.tally = Tally()
         self._examples: Counter[object] = Counter()
+        self._kept_bytes = 0
 
     def of(self, exchanges: Iterable[Exchange], once_read: Callable[[], Tally]) -> Run:
         started, run = time.monotonic(), self.run
@@ -115,13 +125,18 @@ class Audit:
     def _add(self, batch: list[Exchange], tally: Tally) -> None:
         """Beyond the first replies, the run keeps only examples of what was found."""
         self.tally += tally
-        wanted = {exchange.id for exchange in self.tally.troubled}
+        needed, wanted = {exchange.id for exchange in self.tally.troubled}, set[str]()
         for finding in tally.findings:
             kind = fault_key(finding), finding.severity, finding.blame
+            needed |= set() if self._examples[kind] else {finding.example or ""}
             if (room := KEPT_FOR_A_FINDING - self._examples[kind]) > 0:
                 wanted |= {finding.example or "", *finding.exchanges[:room]}
             self._examples[kind] += len(finding.exchanges)
-        room = KEPT_REPLIES - len(self.run.exchanges)
-        self.run.exchanges += [
-            exchange for place, exchange in enumerate(batch) if place < room or exchange.id in wanted
-        ]
+        for exchange in batch:
+            if exchange.id in wanted:
+                has_room = self._kept_bytes < 2 * KEPT_BYTES
+            else:
+                has_room = self._kept_bytes < KEPT_BYTES and len(self.run.exchanges) < KEPT_REPLIES
+            if has_room or exchange.id in needed:
+                self.run.exchanges.append(exchange)
+                self._kept_bytes += exchange.size

@@ -4,28 +4,33 @@ import hashlib
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from tempfile import SpooledTemporaryFile
+from typing import NamedTuple
 
+from gencheck.records.batching import in_batches
 from gencheck.records.exchange import Exchange
 
 _READ_AT_ONCE, REPLAYED_AT_ONCE = 1000, 256
-_MOST_BYTES_IN_MEMORY = 64 * 2**20
+_BYTES_AT_ONCE, _BYTES_REPLAYED_AT_ONCE = 8 * 2**20, 64 * 2**20
+
+
+class _Place(NamedTuple):
+    rank: tuple[bool, bool, bytes]
+    offset: int
+    size: int
 
 
 def in_their_order(exchanges: Iterable[Exchange]) -> Iterator[list[Exchange]]:
-    rest = iter(exchanges)
-    while batch := list(islice(rest, _READ_AT_ONCE)):
-        yield batch
+    return in_batches(exchanges, _READ_AT_ONCE, _BYTES_AT_ONCE)
 
 
 @contextmanager
 def shuffled(exchanges: Iterable[Exchange]) -> Iterator[tuple[int, Iterator[list[Exchange]]]]:
     """The number of batches, and the batches. The first is a sample of the whole input, whatever its order."""
-    with SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY) as spool:
+    with SpooledTemporaryFile(_BYTES_AT_ONCE) as spool:
         places = []
         for exchange in exchanges:
-            places.append((_rank(exchange), spool.tell()))
+            places.append(_Place(_rank(exchange), spool.tell(), exchange.size))
             pickle.dump(exchange, spool)
         places.sort()
 
@@ -33,11 +38,8 @@ def shuffled(exchanges: Iterable[Exchange]) -> Iterator[tuple[int, Iterator[list
             spool.seek(offset)
             return pickle.load(spool)
 
-        starts = range(0, len(places), REPLAYED_AT_ONCE)
-        yield (
-            len(starts),
-            ([read(offset) for _, offset in places[start : start + REPLAYED_AT_ONCE]] for start in starts),
-        )
+        planned = list(in_batches(places, REPLAYED_AT_ONCE, _BYTES_REPLAYED_AT_ONCE))
+        yield len(planned), ([read(place.offset) for place in batch] for batch in planned)
 
 
 def _rank(exchange: Exchange) -> tuple[bool, bool, bytes]:

@@ -7,11 +7,12 @@ import numpy as np
 from gencheck.model.prompts import as_chat_if_plain
 from gencheck.records.exchange import Exchange
 from gencheck.scorers.base import Scorer
-from gencheck.stats.noise import Choices, fit_noise
+from gencheck.stats.noise import Choices, excess_nats, fit_noise
 
 _SAMPLE = 8
 # Below this, sampling cannot be told from rounding, and need not be.
 _GREEDY_NOISE = 0.25
+_SAMPLED_NATS = 3.0
 
 
 def infer_settings(exchanges: Sequence[Exchange], scorer: Scorer, *, raw: bool) -> None:
@@ -23,10 +24,17 @@ def infer_settings(exchanges: Sequence[Exchange], scorer: Scorer, *, raw: bool) 
     if card.template and not raw:
         _infer_form([e for e in exchanges if e.request.prompt and not e.check], scorer)
     unknown = [e for e in exchanges if e.request.settings.temperature is None and not e.greedy and not e.check]
-    choices = _choices(scorer, [_as_greedy(exchange) for exchange in unknown[:_SAMPLE]])
-    if len(choices) and fit_noise(choices).scale < _GREEDY_NOISE:
+    if _are_all_greedy(scorer, unknown[:_SAMPLE]) and _are_all_greedy(scorer, unknown):
         for exchange in unknown:
             exchange.notes["seems_greedy"] = True
+
+
+def _are_all_greedy(scorer: Scorer, exchanges: Sequence[Exchange]) -> bool:
+    """In a mixture none counts as greedy, since a sampled reply may look it by chance."""
+    replies = [scorer.noise_rows(scores) for scores in scorer.score(list(map(_as_greedy, exchanges))) if scores]
+    if not len(pooled := Choices.of(replies)) or fit_noise(pooled).scale >= _GREEDY_NOISE:
+        return False
+    return all(excess_nats(Choices.of([reply]), _GREEDY_NOISE) < _SAMPLED_NATS for reply in replies)
 
 
 def _as_greedy(exchange: Exchange) -> Exchange:

@@ -36,6 +36,7 @@ _AFTER_THE_END = 6
 _CHARACTERS_IN_A_BATCH = 1500
 # Fixed, so that a baseline is the same bytes on any day.
 _RECORDED_DAY, _ANOTHER_DAY = datetime(2025, 6, 15), datetime(2031, 11, 28)
+_SPARE_TOKENS = 64
 
 
 def record_reference(options: Options, listener: Listener) -> Baseline:
@@ -47,7 +48,17 @@ def record_reference(options: Options, listener: Listener) -> Baseline:
         raise GencheckError("There is nothing to record from; give --model, or --from with a trusted engine.")
     card = scorer.card = card.on(_RECORDED_DAY)
     probes = [replace(p, request=p.request.but(max_tokens=PATH_TOKENS)) for p in main_probes.probes(card, seed)]
-    probes += further.for_own_paths(own, card)
+    for probe in further.for_own_paths(own, card):
+        # The causes lengthen a prompt a little, and the path goes on after its end.
+        room = scorer.context_length - len(card.prompt_ids(probe.request)) - _SPARE_TOKENS
+        if room < 1:
+            raise GencheckError(
+                f"{probe.name.capitalize()} leaves no room for a reply in the {scorer.context_length:,} tokens "
+                "that the reference takes; shorten it, or leave it out."
+            )
+        probes.append(
+            replace(probe, request=probe.request.but(max_tokens=min(room, probe.request.settings.max_tokens or room)))
+        )
     exchanges, after_ends = _generated(scorer, probes, listener, "Generating the main paths")
     listener.stage("Replaying the paths under each precision and cause")
     causes = {cause.name: (cause, assumed) for cause, assumed in _likeliest_causes(card) if scorer.can(assumed)}

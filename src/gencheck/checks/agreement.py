@@ -14,6 +14,7 @@ from gencheck.records.scores import ModelChange
 from gencheck.records.skips import Skip
 from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.logprobs import has_rivals
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import excess_nats, outlier_chance
 from gencheck.stats.thresholds import FEWEST_TOKENS, LEAST_OUTLIER_MARGIN, OUTLIER_NOISES, PROMPT_VARIATION_NATS
@@ -68,12 +69,15 @@ def _unexplained(inputs: JudgeInput, measured: list[Exchange], pooled: Level) ->
     calibration, own = inputs.calibration, [exchange for exchange in measured if exchange.check in (OWN_CASE, IMAGES)]
     alone = inputs.budget.level("own prompts", tests=2 * len(own))
     # The small error of a fitted RoPE value grows with the position too.
-    can_break = calibration.uses_logprobs and inputs.hypothesis.model_change.rotary_part == ModelChange()
+    can_break = calibration.uses_logprobs and not inputs.hypothesis.model_change.has_fitted_rope
     can_break &= not inputs.is_about_images  # The kind of image decides how long a prompt is.
     for group, level in [(measured, pooled), *(([exchange], alone) for exchange in own)]:
         has_a_break = group is measured and can_break and inputs.break_point(group)
         if has_a_break or _exceeds(inputs, group, calibration.warn_at, level):
-            return [_finding(inputs, group, is_error=_exceeds(inputs, group, calibration.fail_at, level))]
+            # Where no temperature is known, tokens that stray may have been drawn at a low one.
+            sure = [e for e in group if e.request.settings.greedy or (calibration.uses_logprobs and has_rivals(e))]
+            is_error = bool(sure) and _exceeds(inputs, sure, calibration.fail_at, level)
+            return [_finding(inputs, group, is_error=is_error)]
     return []
 
 
@@ -90,6 +94,7 @@ def _finding(inputs: JudgeInput, group: list[Exchange], *, is_error: bool) -> Fi
     what = "logprobs" if noise == inputs.mismatch(group).noise else "tokens"
     where = f" from position {start} on" if start else " on prompts with images" * inputs.is_about_images
     other = "a coarsely quantised vision tower" if inputs.is_about_images else "a quantised KV cache"
+    other = other if all(e.request.settings.greedy or has_rivals(e) for e in group) else "a low temperature"
     surprise = choices.by_reply(np.minimum(choices.margins / limit, 10) - 1)
     outliers = Measure(name="outliers", value=int((choices.margins > _outlier_margin(limit)).sum()))
     return finding(

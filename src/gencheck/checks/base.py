@@ -1,7 +1,7 @@
 """What a check is: something to ask, and a judge that works from exchanges and scores alone."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gencheck.checks.prober import Probe, Prober, Recipe
@@ -29,9 +29,15 @@ class Judgement:
     def of_skip(cls, skip: Skip) -> "Judgement":
         return cls(str(skip), outcome="inconclusive" if isinstance(skip, Inconclusive) else "skipped")
 
+    def unless_shown(self, is_shown: object, why_not: str) -> "Judgement":
+        """A check passes only if its requests exercised what it names. A fault that it found stands either way."""
+        if is_shown or any(found.severity == "error" for found in self.findings):
+            return self
+        return replace(self, checked=f"not shown, since {why_not}", outcome="skipped")
+
     @property
     def note(self) -> str:
-        if not self.counts:
+        if not self.counts or self.outcome != "made":
             return self.checked
         checked = self.checked.replace("replies", "reply") if self.counts[0] == 1 else self.checked
         return checked.format(*(f"{count:,}" for count in self.counts))

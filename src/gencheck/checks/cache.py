@@ -1,9 +1,13 @@
 """The prompt cache: cold, repeated, extended, with a middle part removed, and after an aborted stream."""
 
+import math
+from functools import partial
+
 from gencheck.checks import prompts
 from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
+from gencheck.records.exchange import Reply
 from gencheck.records.finding import Measure
 from gencheck.records.request import Request
 from gencheck.records.skips import Inconclusive, Skip
@@ -12,23 +16,30 @@ from gencheck.stats.noise import overall_noise
 
 NAME = "cache"
 
-_TOKENS = 28
+_TOKENS, _ROOM_TO_EXTEND = 28, 48
+# Engines cache whole blocks, of up to 128 tokens unless they say otherwise.
+_PROMPT_TOKENS, _FEWEST_SENTENCES, _TOKENS_A_SENTENCE = 3 * 128 + 16, 3, 16
 _COLD, _ABORTED, _AFTER_AN_ABORT = "cold", "aborted", "after an aborted stream"
+_SHARE_OF_A_HIT, _TIME_OF_A_HIT = 0.5, 0.25
 
 
-def probes(recipe: Recipe) -> list[Probe]:
-    made = []
+def probes(recipe: Recipe, wanted: int = _PROMPT_TOKENS, context: int | None = None) -> list[Probe]:
+    made, limits = [], filter(None, (context, recipe.card.context_length if recipe.card else None))
+    tokens = min((wanted, *(limit - _TOKENS - _ROOM_TO_EXTEND for limit in limits)))
     for _ in range(3 if recipe.deep else 1):
         recall = Recall(recipe.random, items=9, unique=not recipe.is_for_a_baseline)
-        sentences = recall.sentences(5)
+        fitting = recall.sentences_within(recipe.card, tokens) if recipe.card else tokens // _TOKENS_A_SENTENCE - 4
+        count = max(_FEWEST_SENTENCES, fitting)
+        sentences, middle = recall.sentences(count + 2), count // 2
         others = "\n".join([recall.lines[0], *prompts.numbered_list(recipe.random, 9)[1:]])
+        without_a_middle = " ".join([*sentences[:middle], *sentences[middle + 3 :]])
         texts = {
-            _COLD: recall.prompt(3),
-            "repeated": recall.prompt(3),
-            "extended": recall.prompt(5),
-            "with a middle part removed": recall.opening + " ".join(sentences[3:]) + recall.question,
-            "with a middle part changed": recall.prompt(3).replace("\n".join(recall.lines), others),
-            "with another ending": recall.body(4) + " The next morning,",
+            _COLD: recall.prompt(count),
+            "repeated": recall.prompt(count),
+            "extended": recall.prompt(count + 2),
+            "with a middle part removed": recall.opening + without_a_middle + recall.question,
+            "with a middle part changed": recall.prompt(count).replace("\n".join(recall.lines), others),
+            "with another ending": recall.body(count + 1) + " The next morning,",
         }
         requests = {name: Request.raw(text, temperature=0, max_tokens=_TOKENS) for name, text in texts.items()}
         requests[_ABORTED] = requests["with another ending"].but(stream=True, abort_after=3)
@@ -38,12 +49,32 @@ def probes(recipe: Recipe) -> list[Probe]:
 
 
 def ask(prober: Prober) -> None:
-    if prober.info.slow_to_launch:
+    info = prober.info
+    if info.slow_to_launch:
         raise Skip("a script keeps no cache between launches")
-    planned = prober.planned(NAME, probes)
+    wanted = max(_PROMPT_TOKENS, 2 * (info.cache_block or 0) + _ROOM_TO_EXTEND)
+    planned = prober.planned(NAME, partial(probes, wanted=wanted, context=info.context_limit))
+    if prober.recorded and prober.token_count(planned[0].request.text) > (info.context_limit or math.inf):
+        raise Skip("the baseline's prompts for it do not fit the engine's context")
     route = prober.with_neutral_settings(planned[0].request).route
-    kept = [p for p in planned if prober.info.can("stream", route=route) or p.name not in (_ABORTED, _AFTER_AN_ABORT)]
-    prober.send(NAME, [Probe(probe.name, prober.with_neutral_settings(probe.request, route)) for probe in kept])
+    for probe in planned:
+        if info.can("stream", route=route) or probe.name not in (_ABORTED, _AFTER_AN_ABORT):
+            before = prober.engine.cache_counts()
+            reply = prober.send_one(NAME, probe.name, prober.with_neutral_settings(probe.request, route)).reply
+            if (
+                before
+                and reply.cached_tokens is None
+                and reply.prompt_tokens
+                and (after := prober.engine.cache_counts())
+            ):
+                of_other_clients = max(0, after[1] - before[1] - reply.prompt_tokens)  # All of them may have hit.
+                reply.cached_tokens = int(max(0, after[0] - before[0] - of_other_clients))
+
+
+def _was_a_hit(reply: Reply, cold: Reply) -> bool:
+    if reply.cached_tokens is not None:
+        return reply.cached_tokens >= _SHARE_OF_A_HIT * (cold.prompt_tokens or math.inf)
+    return (reply.prompt_seconds or math.inf) < _TIME_OF_A_HIT * (cold.prompt_seconds or 0)
 
 
 def judge(inputs: JudgeInput) -> Judgement:
@@ -57,9 +88,12 @@ def judge(inputs: JudgeInput) -> Judgement:
     if inputs.exceeds_noise(cold, level):
         raise Inconclusive("the engine is wrong on its prompt even with a cold cache")
     bad = [exchange for exchange in warm if inputs.exceeds_noise([exchange], level)]
-    checked = f"{len(warm)} requests that share a prefix with an earlier one"
+    hits = sum(_was_a_hit(exchange.reply, cold[0].reply) for exchange, _ in inputs.scored(warm))
+    checked = f"{len(warm)} requests that share a prefix with an earlier one, of which {hits} hit the cache"
     if not bad and not inputs.exceeds_noise(warm, level):
-        return Judgement(checked)
+        is_reported = any(e.reply.cached_tokens is not None or e.reply.prompt_seconds for e in warm)
+        why = "none of its requests hit the cache" if is_reported else "the engine does not report cache hits"
+        return Judgement(checked).unless_shown(hits, why)
     involved = bad or warm
     when = ", ".join(dict.fromkeys(exchange.probe for exchange in bad)) or "reused"
     scale = overall_noise(inputs.choices(involved))

@@ -21,6 +21,7 @@ NAME = "concurrency"
 _TOKENS = 28
 _FEWEST_TOKENS_TO_MATCH = 4
 _ALONE, _TOGETHER = "alone", "together"
+_IN_ONE_CALL = "in_one_call"
 
 
 def probes(recipe: Recipe) -> list[Probe]:
@@ -61,7 +62,8 @@ def ask(prober: Prober) -> None:
         if batch is None:
             prober.send(NAME, list(members))
         else:
-            prober.send_together(NAME, list(islice(cycle(members), prober.plan.concurrency)))
+            for exchange in prober.send_together(NAME, list(islice(cycle(members), prober.plan.concurrency))):
+                exchange.notes[_IN_ONE_CALL] = prober.engine.takes_batches
 
 
 def judge(inputs: JudgeInput) -> Judgement:
@@ -77,7 +79,22 @@ def judge(inputs: JudgeInput) -> Judgement:
         if inputs.exceeds_noise(alone, level):
             raise Inconclusive("the engine is wrong on its prompts even when they are sent alone")
         findings = _wrong_under_load(inputs, together, level)
-    return Judgement(f"{len(together)} requests in flight with others", findings)
+    overlapping = sum(_overlaps(exchange, together) for exchange, _ in inputs.scored(together))
+    is_timed = sum(bool(exchange.reply.streamed_between) for exchange in together) > 1
+    why = "the engine answered them one after another" if is_timed else "only streams show whether replies overlap"
+    checked = f"{len(together)} requests in flight with others, of which {overlapping} were seen to overlap"
+    return Judgement(checked, findings).unless_shown(overlapping, why)
+
+
+def _overlaps(exchange: Exchange, together: list[Exchange]) -> bool:
+    """For half of the shorter stream, since the client may read the end of one a little late."""
+    if not (own := exchange.reply.streamed_between):
+        return bool(exchange.notes.get(_IN_ONE_CALL))
+    others = (other.reply.streamed_between for other in together if other is not exchange)
+    return any(
+        2 * (min(own[1], end) - max(own[0], start)) > min(own[1] - own[0], end - start) > 0
+        for start, end in filter(None, others)
+    )
 
 
 def _cut_off(inputs: JudgeInput, alone: list[Exchange], together: list[Exchange]) -> list[Finding]:

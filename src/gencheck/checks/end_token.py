@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gencheck.checks.base import Check, Judgement, finding
-from gencheck.records.exchange import OWN_CASE, Exchange
+from gencheck.records.exchange import ABORTED, OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.scores import Scores
 from gencheck.records.skips import Skip
@@ -174,7 +174,8 @@ def _wrong_end(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> StopPr
     is_readable = scores.usable[max(0, row - 3) : row].all()
     has_own_limit = inputs.engine.offers and not inputs.engine.can("max_tokens")
     may_be_stopped = settings.stop or settings.stop_token_ids or reply.calls  # A grammar may end the reply at a call.
-    if may_be_stopped or has_own_limit or not is_readable or inputs.calibration.is_too_noisy:
+    was_left = not exchange.check and reply.finish_reason == ABORTED
+    if may_be_stopped or was_left or has_own_limit or not is_readable or inputs.calibration.is_too_noisy:
         return None
     was_cut = _was_cut_by_limit(inputs, exchange, scores)
     # Servers strip the space before an end token, so a text may end a little before the model does.

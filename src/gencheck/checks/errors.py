@@ -63,8 +63,7 @@ def _counted(
 ) -> Finding:
     value, is_answered = round(seen / coverage.asked, 4), examples[0].answered or examples[0].reply.refused
     made = finding(finding_id, summary, examples, severity=severity, out_of=coverage.asked, value=value)
-    # Without a status, a saved error may as well be the client's own timeout or exception.
-    is_unclear = is_answered or not (examples[0].check or examples[0].reply.error_status)
+    is_unclear = is_answered or not (examples[0].check or examples[0].reply.is_failure_of_the_engine)
     made.evidence.seen, made.blame = seen, "unknown" if is_unclear else "engine"
     return made
 

@@ -1,10 +1,13 @@
 """Is a temperature of 0 greedy? Sampling looks just like noise, except that it does not repeat."""
 
+from dataclasses import replace
 from typing import Any
 
 from gencheck.checks.base import Check, Judgement, answered_by, finding
+from gencheck.checks.default_penalty import default_penalties
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.finding import Measure
+from gencheck.records.skips import Skip
 from gencheck.records.texts import shared_length
 from gencheck.scorers.honesty import share_chosen
 from gencheck.scorers.judge_input import JudgeInput
@@ -33,6 +36,14 @@ def ask(prober: Prober) -> None:
 
 
 def judge(inputs: JudgeInput) -> Judgement:
+    try:
+        judgement = _hidden_sampling(inputs)
+    except Skip as skip:
+        judgement = Judgement.of_skip(skip)
+    return replace(judgement, findings=[*judgement.findings, *default_penalties(inputs)])
+
+
+def _hidden_sampling(inputs: JudgeInput) -> Judgement:
     if not inputs.of(NAME) and inputs.greedy and (why := _why_it_is_greedy(inputs)):
         return Judgement(why)
     firsts = {exchange.id: exchange for exchange in inputs.exchanges}

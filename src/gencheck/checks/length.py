@@ -1,7 +1,6 @@
 """Longer and longer prompts, which generate across the lengths at which an engine changes its behaviour."""
 
 import math
-from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import replace
 from itertools import groupby
@@ -18,8 +17,8 @@ from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.request import Request
-from gencheck.records.scores import ModelChange
-from gencheck.records.skips import Skip
+from gencheck.records.scores import Scores
+from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.judge_input import JudgeInput
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import overall_noise
@@ -75,10 +74,7 @@ def ask(prober: Prober) -> None:
 
 
 def _prompt(card: ModelCard, recall: Recall, length: int, ending: str) -> str:
-    def size(sentences: int) -> int:
-        return len(card.encode_raw(recall.body(sentences) + ending))
-
-    return recall.body(max(0, bisect_right(range(length // 6), length, key=size) - 1)) + ending
+    return recall.body(recall.sentences_within(card, length, ending)) + ending
 
 
 def _pair(card: ModelCard, recall: Recall, mark: int) -> list[Probe]:
@@ -121,28 +117,39 @@ def judge(inputs: JudgeInput) -> Judgement:
         if not found and inputs.exceeds_noise(pair, level):
             if findings:
                 break
-            if inputs.hypothesis.model_change.rotary_part != ModelChange():
+            if inputs.hypothesis.model_change.has_fitted_rope:
                 # The error of a fitted RoPE value grows with the position, and would pass for a second fault.
-                raise Skip("the RoPE fault that was found is not fitted closely enough for long prompts")
+                raise Inconclusive("the RoPE fault that was found is not fitted closely enough for long prompts")
             found = _explained(inputs, pair, agrees_up_to, level)
         if found:
             findings.append(found)
         elif not findings:
             agrees_up_to = mark
     refused = [e.notes["mark"] for e in inputs.exchanges if e.check == NAME and e.reply.refused and "mark" in e.notes]
-    checked = f"up to {max(by_length, default=0):,} tokens" + (f"; {min(refused):,} was refused" if refused else "")
-    return Judgement(checked, findings)
+    reached = max((_reached(inputs, pair) for pair in by_length.values()), default=0)
+    checked = f"up to {reached:,} tokens" + (f"; {min(refused):,} was refused" if refused else "")
+    return Judgement(checked, findings).unless_shown(reached, "no long prompt was both taken whole and replayed")
+
+
+def _reached(inputs: JudgeInput, pair: list[Exchange]) -> int:
+    """The furthest position whose token was replayed, unless the engine's count shows that it took less."""
+    scored = inputs.scored(pair)
+    if not scored or _is_counted_short(inputs, *scored[0]):
+        return 0
+    return max(len(scores.prompt) + min(scores.count, scores.known_rows or scores.count) for _, scores in scored)
+
+
+def _is_counted_short(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> bool:
+    counted = inputs.engine.counts_are_exact and exchange.reply.prompt_tokens
+    return bool(counted and counted < _LEAST_COUNTED_SHARE * len(scores.prompt) - 2 * _COUNT_SLACK)
 
 
 def _counted_short(inputs: JudgeInput, pair: list[Exchange], level: Level) -> Finding | None:
     """Only the first prompt of each length: a later one may be counted without its cached part."""
     for exchange, scores in inputs.scored(pair[:1]):
         counted, sent = exchange.reply.prompt_tokens, len(scores.prompt)
-        is_short = (
-            counted and counted < _LEAST_COUNTED_SHARE * sent - 2 * _COUNT_SLACK and inputs.engine.counts_are_exact
-        )
         at_limit = counted and abs(counted - (inputs.engine.context_limit or 0)) <= _COUNT_SLACK / 2
-        if is_short and (at_limit or inputs.exceeds_noise(pair, level)):
+        if _is_counted_short(inputs, exchange, scores) and (at_limit or inputs.exceeds_noise(pair, level)):
             summary = f"The engine silently cuts a prompt of {sent:,} tokens down to {counted:,}."
             return _finding(inputs, "prompt-truncated", summary, pair, counted or 0, sent=sent)
     return None

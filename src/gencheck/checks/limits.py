@@ -49,8 +49,11 @@ def ask(prober: Prober) -> None:
 def judge(inputs: JudgeInput) -> Judgement:
     scored = inputs.scored(answered_by(inputs, NAME))
     findings = [found for pair in scored if (found := _problem(inputs, *pair))]
-    findings += _usage(inputs, scored + inputs.scored(inputs.of("agreement")))
-    return Judgement(f"{len(scored)} limits, and the usage counts", findings)
+    counted = _counted(inputs, scored + inputs.scored(inputs.of("agreement")))
+    reached = sum(e.reply.finish_reason == "length" or scores.count >= (e.token_limit or 0) for e, scores in scored)
+    checked = f"{len(scored)} limits, of which {reached} were reached" + ", and the usage counts" * bool(counted)
+    judgement = Judgement(checked, findings + _usage(counted))
+    return judgement.unless_shown(reached, "no reply that could be replayed came to its limit")
 
 
 def _problem(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> Finding | None:
@@ -78,11 +81,15 @@ def _problem(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> Finding 
     return None
 
 
-def _usage(inputs: JudgeInput, scored: list[Scored]) -> list[Finding]:
-    """Whether the end token counts is a convention, and a text may be tokenised in more than one way."""
+def _counted(inputs: JudgeInput, scored: list[Scored]) -> list[Scored]:
     counted = [(e, s) for e, s in scored if e.reply.completion_tokens is not None and s.usable[:-1].all()]
+    return counted if inputs.engine.counts_are_exact else []
+
+
+def _usage(counted: list[Scored]) -> list[Finding]:
+    """Whether the end token counts is a convention, and a text may be tokenised in more than one way."""
     wrong = [(e, s) for e, s in counted if abs((e.reply.completion_tokens or 0) - s.count) > 2 + s.count // 10]
-    if not inputs.engine.counts_are_exact or len(wrong) < max(3, len(counted) / 2):
+    if len(wrong) < max(3, len(counted) / 2):
         return []
     exchange, scores = wrong[0]
     summary = f"The engine counts {exchange.reply.completion_tokens} completion tokens for a reply of {scores.count}."

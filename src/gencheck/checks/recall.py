@@ -1,8 +1,10 @@
 """Prompts that can only be continued by looking back at their start, so that a lost context shows at once."""
 
+from bisect import bisect_right
 from random import Random
 
 from gencheck.checks import prompts
+from gencheck.model.card import ModelCard
 
 
 class Recall:
@@ -26,3 +28,11 @@ class Recall:
 
     def prompt(self, sentences: int) -> str:
         return self.body(sentences) + self.question
+
+    def sentences_within(self, card: ModelCard, tokens: int, ending: str | None = None) -> int:
+        """The most with which the prompt, or the body with this ending, stays within so many tokens."""
+
+        def size(sentences: int) -> int:
+            return len(card.encode_raw(self.body(sentences) + (self.question if ending is None else ending)))
+
+        return max(0, bisect_right(range(tokens // 6), tokens, key=size) - 1)

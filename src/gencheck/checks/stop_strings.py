@@ -18,12 +18,13 @@ _TOKENS = 20
 _ABSENT = "§¤"
 _LONGEST_TOKEN = 16
 _LEAD_IN = 4  # Characters before a word, so that a stop string can start inside the token before it.
+_SEVERAL_WORDS, _LONGEST_REPLY = "several words", 400
 _PROMPTS = (
     "January, February, March, April,",
     "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, Monday, Tuesday,",
 )
 # These do not start and end with a token, so an engine that matches token ids cannot see them.
-_UNALIGNED = ("across tokens", "inside a token", "two at once")
+_UNALIGNED = ("across tokens", "inside a token", "two at once", _SEVERAL_WORDS)
 
 
 def probes(_: Recipe) -> list[Probe]:
@@ -52,20 +53,38 @@ def ask(prober: Prober) -> None:
 
 
 def _ask_near_the_natural_end(prober: Prober) -> None:
-    ended = [
-        e
-        for e in prober.sent("agreement")
-        if e.reply.finish_reason == "stop" and len(e.reply.text.strip()) > 2 * _LEAD_IN
-    ]
-    if ended:
-        request = prober.with_neutral_settings(min(ended, key=lambda exchange: len(exchange.reply.text)).request)
+    """As a chat and as a raw prompt, since a server has separate code for the streams of each."""
+    ended = [e for e in prober.sent("agreement") if e.reply.finish_reason == "stop" and _last_words(e.reply.text)]
+    if not ended:
+        return
+    shortest = min(ended, key=lambda exchange: len(exchange.reply.text))
+    for request in map(prober.with_neutral_settings, filter(None, (shortest.request, _as_raw(prober, shortest)))):
         base = prober.send_one(NAME, "no stop", request)
-        stop = base.reply.text.rstrip()[-4:] + _ABSENT
+        stops = {"a near miss at the end": base.reply.text.rstrip()[-4:] + _ABSENT}
+        if prober.info.stops_on_text and (words := _last_words(base.reply.text)):
+            stops[_SEVERAL_WORDS] = words
         streams = (None, True) if prober.info.can("stream", route=request.route) else (None,)
         probes = [
-            Probe("a near miss at the end", request.but(stop=[stop], stream=s), {"base": base.id}) for s in streams
+            Probe(name, request.but(stop=[stop], stream=stream), {"base": base.id})
+            for name, stop in stops.items()
+            for stream in streams
         ]
         prober.send(NAME, probes)
+
+
+def _as_raw(prober: Prober, exchange: Exchange) -> Request | None:
+    request, ids = exchange.request, exchange.reply.prompt_ids
+    if not (request.messages and prober.info.can("prompt", "stream", "stop")):
+        return None
+    if prober.card:
+        return request.as_raw(prober.card.as_raw_prompt(request.messages, request.template_arguments))
+    return Request(prompt_ids=ids, settings=request.settings) if ids and prober.info.can("prompt_ids") else None
+
+
+def _last_words(text: str) -> str | None:
+    """Two, with text before them. They span tokens, so a stream has to hold the first back."""
+    found = re.search(r"(?<=\S )\w+,? \w+(?=\W*\Z)", text[-_LONGEST_REPLY:], re.ASCII)
+    return found[0] if found and text.find(found[0]) > 0 else None
 
 
 def _stop_strings(text: str) -> dict[str, list[str]]:
@@ -81,6 +100,7 @@ def _stop_strings(text: str) -> dict[str, list[str]]:
         "across tokens": [text[start - _LEAD_IN : start + 2]],
         "inside a token": [word[0][1:-1]],
         "two at once": [word[0][2:], text[start - 3 : end]],
+        _SEVERAL_WORDS: [text[start : end + 4]],
         "a near miss": [text[start - 3 : end] + _ABSENT],
         "a near miss at the limit": [text[-5:] + _ABSENT],
     }
@@ -92,7 +112,32 @@ def judge(inputs: JudgeInput) -> Judgement:
     if not probes:
         raise Skip("the reply had no word to cut a stop string from")
     findings = [found for e in probes if (found := _problem(inputs, e, exchanges[e.notes["base"]]))]
-    return Judgement(f"{len(probes)} stop strings", findings)
+    findings += [found for e in probes if (found := _leaked_by_the_stream(e, probes))]
+    reached = sum(_came_to_its_stop_string(e, exchanges[e.notes["base"]]) for e in probes)
+    judgement = Judgement(f"{len(probes)} stop strings, of which {reached} were reached", findings)
+    return judgement.unless_shown(reached, "no reply came to its stop string")
+
+
+def _came_to_its_stop_string(exchange: Exchange, base: Exchange) -> bool:
+    text, whole = exchange.reply.text.strip(), base.reply.text.lstrip()
+    places = [place for stop in exchange.request.settings.stop or () if (place := whole.find(stop)) >= 0]
+    return bool(places) and whole.startswith(text) and len(text) >= len(whole[: min(places)].rstrip())
+
+
+def _leaked_by_the_stream(streamed: Exchange, probes: list[Exchange]) -> Finding | None:
+    """To keep a stop string is a convention, but a stream and a whole reply have to follow the same one."""
+    unstreamed = streamed.request.but(stream=None)
+    whole = next((e for e in probes if e is not streamed and e.request == unstreamed), None)
+    if not whole or not streamed.request.settings.stream or whole.reply.finish_reason == "length":
+        return None
+    text, kept = streamed.reply.text.strip(), whole.reply.text.strip()
+    sent = text[len(kept) :].strip() if text.startswith(kept) else ""
+    stop = next((stop for stop in unstreamed.settings.stop or () if sent and stop.strip().startswith(sent)), None)
+    if not stop or _ABSENT in stop:
+        return None
+    summary = f"A stream sends {sent!r} of the stop string {stop!r}, which the whole reply leaves out."
+    spot = text_spot(streamed, streamed.reply.text.rfind(sent), len(streamed.reply.text), "the end")
+    return finding("stream-mismatch", summary, [streamed, whole], spot=spot, value=len(kept), form="stream")
 
 
 def _problem(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding | None:
@@ -138,4 +183,4 @@ def _may_end_here(inputs: JudgeInput, base: Exchange, character: int) -> bool:
     )
 
 
-CHECK = Check(NAME, ("stop-string",), judge, ask, needs_reference=False, probes=probes)
+CHECK = Check(NAME, ("stop-string", "stream-mismatch"), judge, ask, needs_reference=False, probes=probes)

@@ -59,7 +59,8 @@ def judge(inputs: JudgeInput) -> Judgement:
     exchanges = {exchange.id: exchange for exchange in answered_by(inputs, NAME)}
     pairs = [(e, exchanges[e.notes["base"]]) for e in exchanges.values() if e.notes.get("base") in exchanges]
     findings = [found for pair in pairs if (found := _mismatch(inputs, *pair))]
-    checked = f"{len(pairs)} other forms of the same requests"
+    compared = sum(_came_in_its_form(exchange) for exchange, _ in pairs)
+    checked = f"{compared} other forms of the same requests"
     for exchange in exchanges.values():
         if exchange.probe == "logprobs" and (distance := _logprob_distance(inputs, exchange)) is not None:
             checked += ", and the logprobs"
@@ -67,7 +68,13 @@ def judge(inputs: JudgeInput) -> Judgement:
                 measure = Measure(name="median distance, nats", value=distance, limit=limit)
                 summary = "The logprobs that the engine reports are not the model's."
                 findings.append(finding("logprobs", summary, [exchange], measures=[measure], value=round(distance, 3)))
-    return Judgement(checked, findings)
+    return Judgement(checked, findings).unless_shown(compared, "the engine sent neither a stream nor logprobs")
+
+
+def _came_in_its_form(exchange: Exchange) -> bool:
+    """A server may ignore `stream` or `logprobs`."""
+    reply = exchange.reply
+    return bool((reply.streamed_between or not reply.call) if exchange.request.settings.stream else reply.logprobs)
 
 
 def _trimmed(reply: Reply) -> str:

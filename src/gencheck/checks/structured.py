@@ -46,14 +46,23 @@ def judge(inputs: JudgeInput) -> Judgement:
     exchanges = [e for e in answered_by(inputs, NAME) if e.reply.reasoning is None and "<think>" not in e.reply.text]
     if not exchanges:
         raise Skip("the model was still reasoning at the limit")
-    return Judgement(f"{len(exchanges)} replies under a schema", [f for e in exchanges if (f := _problem(e))])
+    judgement = Judgement(f"{len(exchanges)} replies under a schema", [f for e in exchanges if (f := _problem(e))])
+    is_steered = any(_bare(e) and whole.startswith(_bare(e)) for e in exchanges for whole in _allowed(e))
+    return judgement.unless_shown(is_steered, "no reply got as far as the schema's object")
+
+
+def _bare(exchange: Exchange) -> str:
+    return "".join(exchange.reply.text.split()).removeprefix("```json").removeprefix("```").removesuffix("```")
+
+
+def _allowed(exchange: Exchange) -> list[str]:
+    key, values = exchange.notes["key"], exchange.notes["values"]
+    fields = [(f'"{key}":{json.dumps(value)}', f'"sure":{sure}') for value in values for sure in ("true", "false")]
+    return ["{" + ",".join(order) + "}" for pair in fields for order in (pair, pair[::-1])]
 
 
 def _problem(exchange: Exchange) -> Finding | None:
-    text, key, values = exchange.reply.text, exchange.notes["key"], exchange.notes["values"]
-    bare = "".join(text.split()).removeprefix("```json").removeprefix("```").removesuffix("```")
-    fields = [(f'"{key}":{json.dumps(value)}', f'"sure":{sure}') for value in values for sure in ("true", "false")]
-    allowed = ["{" + ",".join(order) + "}" for pair in fields for order in (pair, pair[::-1])]
+    text, bare, allowed = exchange.reply.text, _bare(exchange), _allowed(exchange)
     spot = text_spot(exchange, 0, len(text), allowed[0])
     if bare in allowed:
         return None

@@ -137,7 +137,9 @@ def _is_cut_short(exchange: Exchange) -> bool:
 
 
 def _replies(inputs: JudgeInput) -> list[Exchange]:
-    return inputs.of(*MAIN_CHECKS)
+    """With the text that came before a failure."""
+    failed = (e for e in inputs.exchanges if not e.answered and e.check in MAIN_CHECKS and e.reply.message.in_words)
+    return [*inputs.of(*MAIN_CHECKS), *(e for e in failed if inputs.covers(e) and not e.is_redacted)]
 
 
 def _is_past_the_end(inputs: JudgeInput, scores: Scores, defect: Defect) -> bool:

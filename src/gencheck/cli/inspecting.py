@@ -19,20 +19,19 @@ _WIDTH = 80
 @click.option("--strict", is_flag=True, help="Exit with 1 if the second run is worse than the first.")
 def report(first: str, second: str | None, strict: bool, **options: Any) -> int:
     """Render a saved run, or say what changed between two."""
-    from gencheck.cli.screen import console_for_the_report, outputs_of
+    from gencheck.cli.screen import console_for_the_report, outputs_of, shown
     from gencheck.records.files import load_run
     from gencheck.reports.changes import describe_changes, is_worse
-    from gencheck.reports.terminal import print_run
 
     if strict and not second:
         raise click.UsageError("--strict compares two runs; name the newer one too.")
     outputs, console = outputs_of(options), console_for_the_report()
-    outputs.refuse_to_replace([first, second])
-    run = outputs.of(lambda: load_run(second or first))
-    if not second:
-        print_run(run, console)
+    earlier, later = load_run(first), load_run(second) if second else None
+    if not later:
+        shown(lambda: outputs.of(lambda: earlier, [first]))
         return 0
-    for line in describe_changes(earlier := load_run(first), run):
+    run = outputs.of(lambda: later, [first, second])
+    for line in describe_changes(earlier, run):
         click.echo(textwrap.fill(line, _WIDTH, subsequent_indent="  "), err=console.stderr)
     return int(strict and is_worse(earlier, run))
 

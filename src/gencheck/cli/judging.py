@@ -2,7 +2,6 @@
 
 import gc
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
 
     TARGET is a URL, or KIND:ARGUMENT such as transformers:MODEL, llama-cpp:FILE, python:module:function or
     cmd:COMMAND. Without --model, the model that the engine names is used if it is on this machine. An API key is read
-    from GENCHECK_API_KEY or OPENAI_API_KEY. The sampling options apply to your own prompts.
+    from GENCHECK_API_KEY. The sampling options apply to your own prompts.
     """
     from gencheck import api
     from gencheck.cli.screen import reported
@@ -47,7 +46,7 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
         raise GencheckError("--collect-only would lose what it collects; add --out FILE.")
     cases: list[str | Path] = [*prompt, *([Path(prompts)] if prompts else [])]
     result = reported(lambda listener: api.run(target, prompts=cases, listener=listener, **options))
-    if git_bisect and result.verdict == "inconclusive":
+    if git_bisect and (result.verdict == "inconclusive" or result.was_cancelled):
         return GIT_BISECT_STOP if result.was_cancelled else GIT_BISECT_SKIP
     return result.exit_status
 
@@ -92,12 +91,14 @@ def audit(files: tuple[str, ...], prompt: str | None, prompt_file: str | None, *
 def lint(name: str, **options: Any) -> int:
     """Check a model's own files for errors in end tokens, template, tokenizer and tensors."""
     from gencheck.cli.screen import judged, outputs_of
+    from gencheck.model.card import require_model
     from gencheck.options import Options
     from gencheck.runner.linting import lint_model
 
-    outputs = outputs_of(options)
-    outputs.refuse_to_replace([name, options["model"]])
-    return judged(lambda listener: outputs.of(lambda: lint_model(name, Options(**options), listener)))
+    outputs, chosen = outputs_of(options), Options(**options)
+    require_model(name)
+    inputs = [name, *chosen.require_inputs()]
+    return judged(lambda listener: outputs.of(lambda: lint_model(name, chosen, listener), inputs))
 
 
 @click.command()
@@ -118,19 +119,20 @@ def record(target: str | None, out: str, prompts: str | None, **options: Any) ->
     from gencheck.cli.screen import Progress, given
     from gencheck.options import Options
     from gencheck.readers.prompts import read_prompts
-    from gencheck.records.baseline import load_baseline, save_baseline
-    from gencheck.records.errors import GencheckError
-    from gencheck.reports.formats import Outputs
+    from gencheck.records.baseline import regressions_in, save_baseline
+    from gencheck.records.files import require_writable
+    from gencheck.records.replacing import require_apart
 
     chosen = Options(**given(options), requests=read_prompts(prompts) if prompts else ())
-    Outputs({"out": out}).refuse_to_replace([chosen.model, prompts, chosen.launch_log])
+    require_writable(out)
+    require_apart(out, chosen.require_inputs(prompts))
+    regressions_in(out)  # A file that cannot be kept is refused before the work.
     with Progress() as progress:
         if target or chosen.launch:
             baseline = record_engine(target, chosen, progress)
         else:
             baseline = record_reference(chosen, progress)
-    with suppress(GencheckError):  # Recording again must not lose them.
-        baseline.regressions = load_baseline(out).regressions if Path(out).is_file() else []
+    baseline.regressions = regressions_in(out)
     save_baseline(baseline, out)
     checks = ", ".join(dict.fromkeys(probe.check for probe in baseline.probes if probe not in baseline.own_probes))
     more = f", and the probes of {checks}" if checks else ""

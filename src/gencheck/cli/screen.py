@@ -10,12 +10,14 @@ from rich.console import Console
 from rich.text import Text
 
 from gencheck.records.background import in_background
+from gencheck.records.errors import NotWritten
 from gencheck.records.events import Listener, duration
 from gencheck.records.files import STANDARD_OUTPUT
 from gencheck.records.finding import Finding
 from gencheck.records.run import Run
 from gencheck.records.secrets import without_keys
 from gencheck.reports.formats import FORMATS, Outputs
+from gencheck.reports.redaction import redacted
 from gencheck.reports.terminal import new_console, print_run
 from gencheck.reports.text import one_line
 
@@ -80,10 +82,25 @@ class Progress(Listener):
 
 
 def reported(judge: Callable[[Listener], Run]) -> Run:
-    with Progress() as progress:
-        run = judge(progress)
-    print_run(run, console_for_the_report())
-    return run
+    def with_progress() -> Run:
+        with Progress() as progress:
+            return judge(progress)
+
+    return shown(with_progress)
+
+
+def shown(judge: Callable[[], Run], *, redact: bool = False) -> Run:
+    """The verdict reaches the screen even if a file could not be written."""
+
+    def show(run: Run) -> Run:
+        print_run(redacted(run) if redact else run, console_for_the_report())
+        return run
+
+    try:
+        return show(judge())
+    except NotWritten as error:
+        show(error.run)
+        raise
 
 
 def console_for_the_report() -> Console:

@@ -1,5 +1,7 @@
 """matrix and bisect."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
@@ -19,8 +21,8 @@ def matrix(file: str, **options: Any) -> int:
     from gencheck.sweep.specification import read_specification
 
     outputs, specification, chosen = outputs_of(options), read_specification(file), Options(**given(options))
-    outputs.refuse_to_replace([file, *(name for e in specification.entries for name in (e.model, e.baseline, e.file))])
-    return judged(lambda listener: outputs.of(lambda: run_matrix(specification, file, chosen, listener)))
+    inputs = [file, *(name for entry in specification.entries for name in (entry.model, entry.baseline, entry.file))]
+    return judged(lambda listener: outputs.of(lambda: run_matrix(specification, file, chosen, listener), inputs))
 
 
 @click.command()
@@ -38,12 +40,14 @@ def bisect(target: str | None, versions: str, setup: str | None, finding: str | 
     """Find the first bad version of an engine."""
     from gencheck.cli.screen import given, judged, outputs_of
     from gencheck.options import Options
-    from gencheck.sweep.bisection import run_bisection
+    from gencheck.sweep.bisection import run_bisection, validate
 
     outputs, listed = outputs_of(options), [version.strip() for version in versions.split(",") if version.strip()]
     chosen = Options(**given(options))
-    outputs.refuse_to_replace([chosen.baseline, chosen.weights, chosen.model, chosen.launch_log])
-    return judged(lambda listener: outputs.of(lambda: run_bisection(listed, target, setup, finding, chosen, listener)))
+    validate(listed, [chosen.launch, target, chosen.python, setup], finding, chosen)
+    inputs = [chosen.weights, *replace(chosen, weights=None).require_inputs()]  # --setup may make the weights.
+    bisection = partial(run_bisection, listed, target, setup, finding, chosen)
+    return judged(lambda listener: outputs.of(partial(bisection, listener), inputs))
 
 
 COMMANDS = (matrix, bisect)

@@ -1,5 +1,6 @@
 """watch."""
 
+from functools import partial
 from typing import Any
 
 import click
@@ -40,29 +41,28 @@ def watch(source: str | None, upstream: str | None, **options: Any) -> int:
     SOURCE is a growing log, or - for standard input, which is read to its end. With --upstream there is none: point the
     clients at the relay. The sampling options supply what a request lacks. Ctrl-C ends it with the verdict.
     """
-    from gencheck.cli.screen import Progress, console_for_the_report, given, outputs_of
+    from gencheck.cli.screen import Progress, given, outputs_of, shown
     from gencheck.options import Options
     from gencheck.records.request import Settings
-    from gencheck.reports.redaction import redacted
-    from gencheck.reports.terminal import print_run
+    from gencheck.watch.alarms import Announcer
     from gencheck.watch.settings import Watch
-    from gencheck.watch.watching import watch_as_relay, watch_log
+    from gencheck.watch.watching import require_source, watch_as_relay, watch_log
 
     if (source is None) == (upstream is None):
         raise click.UsageError("Give either a log (- for standard input) or --upstream URL.")
     if source and "://" in source:
         raise click.UsageError("SOURCE is a file; to relay traffic to an engine, give its URL as --upstream.")
     outputs = outputs_of(options)
-    outputs.refuse_to_replace([source, options["model"], options["weights"]])
     settings = Settings(**{name: options.pop(name) for name in list(options) if name in Settings.model_fields})
     own = {name: options.pop(name) for name in ("host", "port", "metrics_port", "on_alarm", "replica_field")}
     own["alarm_folder"] = options.pop("alarm_dir")
     chosen = Watch(
         source or upstream or "", Options(**given(options)), bool(upstream), settings, outputs=outputs, **own
     )
-    run = outputs.of(lambda: (watch_as_relay if upstream else watch_log)(chosen, Progress()))
-    print_run(redacted(run) if outputs.redact else run, console_for_the_report())
-    return run.exit_status
+    inputs, progress = require_source(chosen), Progress()
+    with Announcer(chosen, progress) as announcer:
+        judge = partial(watch_as_relay if upstream else watch_log, chosen, progress, announcer.announce)
+        return shown(lambda: outputs.of(judge, inputs), redact=outputs.redact).exit_status
 
 
 COMMANDS = (watch,)

@@ -49,12 +49,18 @@ class Engine(ABC):
     """An engine's own error comes back as a Reply with `error`. Losing the engine raises EngineLost."""
 
     info: EngineInfo
+    takes_batches = False
+    """Requests that are in flight together reach it in one call."""
 
     @abstractmethod
     def generate(self, request: Request) -> Reply: ...
 
     def as_it_is(self, request: Request) -> tuple[Request, list[str]] | None:
         """A user's own API request as it will be sent, with any changes. None if the engine has no such API."""
+        return None
+
+    def cache_counts(self) -> tuple[float, float] | None:
+        """The prompt tokens found in its cache and those looked up, for all clients. None if it does not say."""
         return None
 
     def generate_each(self, requests: Sequence[Request]) -> Iterator[Reply]:

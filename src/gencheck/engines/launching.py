@@ -8,7 +8,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -24,7 +24,7 @@ from gencheck.engines.processes import (
     words_of,
 )
 from gencheck.records.errors import EngineDidNotStart, GencheckError
-from gencheck.records.files import require_writable
+from gencheck.records.files import open_privately
 from gencheck.records.secrets import learn_keys, without_keys
 
 _LEAST_WAIT_FACTOR = 3  # Loading takes longer than any one reply.
@@ -76,7 +76,6 @@ def running(command: str, log: IO[bytes], *, ends_strays: bool = False) -> Itera
 
 def log_path(given: str | None) -> Path:
     if given:
-        require_writable(given)
         return Path(given)
     with tempfile.NamedTemporaryFile(prefix="gencheck-", suffix=".log", delete=False) as file:
         return Path(file.name)
@@ -85,8 +84,6 @@ def log_path(given: str | None) -> Path:
 @contextmanager
 def launched(command: str, target: object, path: Path, timeout: float) -> Iterator[str]:
     """Yields the target, which is the server's URL unless one was given."""
-    if "{port}" not in command and not target:
-        raise GencheckError("--launch does not say where the server listens; put {port} in it, or give its URL too.")
     port = str(free_port())
     address = str(target or "http://127.0.0.1:{port}").replace("{port}", port)
     url = address[address.find("http") :] if "http" in address else f"http://{address}"
@@ -108,9 +105,9 @@ def launched(command: str, target: object, path: Path, timeout: float) -> Iterat
 
 
 def _keep(log: IO[bytes], path: Path) -> None:
-    """Servers print their own arguments, keys among them."""
+    """Servers print their own arguments, keys among them. A log that cannot be kept must not cost the verdict."""
     log.seek(0)
-    with path.open("w", encoding="utf-8") as kept:
+    with suppress(OSError), open(path, "a", encoding="utf-8", opener=open_privately) as kept:
         kept.writelines(without_keys(line.decode("utf-8", "replace"), words_too=True) for line in log)
 
 

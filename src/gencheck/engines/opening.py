@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from gencheck.engines.base import Engine, EngineOptions
 from gencheck.engines.launching import launched, log_path
-from gencheck.engines.registry import open_engine, takes_constructor_options
+from gencheck.engines.registry import open_engine, split_target, takes_constructor_options
 from gencheck.records.engine_info import kv_cache_of
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
+from gencheck.records.files import require_writable
 from gencheck.records.secrets import learn_keys
 
 
@@ -20,11 +21,21 @@ class Launch(NamedTuple):
     log: str | None = None
 
 
-@contextmanager
-def opened(target: object, options: EngineOptions, launch: Launch | None, listener: Listener) -> Iterator[Engine]:
+def require_target(target: object, launch: Launch | None) -> None:
+    learn_keys(target)
     if target is None and not launch:
         raise GencheckError("There is nothing to check; give a URL, KIND:ARGUMENT, or --launch with a command.")
-    learn_keys(target)
+    if launch and "{port}" not in launch.command and not target:
+        raise GencheckError("--launch does not say where the server listens; put {port} in it, or give its URL too.")
+    if launch and launch.log:
+        require_writable(launch.log)
+    if isinstance(target, str):
+        split_target(target)
+
+
+@contextmanager
+def opened(target: object, options: EngineOptions, launch: Launch | None, listener: Listener) -> Iterator[Engine]:
+    require_target(target, launch)
     with ExitStack() as stack:
         if launch:
             log = log_path(launch.log)

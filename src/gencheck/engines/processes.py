@@ -25,7 +25,7 @@ def words_of(command: str) -> list[str]:
         raise GencheckError(f"Cannot split the command ({first_line(error).lower()}); check its quotes.") from None
 
 
-def start_process(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+def start_process(command: list[str] | str, **options: Any) -> subprocess.Popen[bytes]:
     """In a process group of its own, so that its descendants can be found even after it has gone."""
     options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.Popen(command, start_new_session=True, **options)

@@ -25,24 +25,31 @@ def open_engine(target: object, options: EngineOptions) -> Engine:
         return target
     if not isinstance(target, str):
         return _adopt(target)
-    if re.fullmatch(r"[\w.-]+:\d+(/\S*)?", target):
-        target = f"http://{target}"
+    kind, argument = split_target(target)
+    if not kind:
+        return _recognise(Transport(argument, options.timeout, options.key), options)
+    if kind in LIBRARIES:
+        return WorkerEngine(kind, LIBRARIES[kind].backend, argument, options)
+    adapter = SCRIPTS.get(kind) or SERVERS.get(kind) or _load_plugin(entry_points(group=ENTRY_POINT_GROUP)[kind])
+    if _is_server(adapter):
+        return adapter(Transport(argument, options.timeout, options.key), options)  # type: ignore[arg-type]
+    return adapter(argument, options)  # type: ignore[arg-type]
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """Its kind, which is empty for a bare URL, and its argument."""
+    if re.fullmatch(r"[\w.-]+:(\d+|\{port\})(/\S*)?", target):
+        return "", f"http://{target}"
     if re.match("https?://", target, re.I):
-        return _recognise(Transport(target, options.timeout, options.key), options)
+        return "", target
     kind, _, argument = target.partition(":")
-    plugins = {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
-    kinds = [*LIBRARIES, *SCRIPTS, *SERVERS, *plugins]
+    kinds = [*LIBRARIES, *SCRIPTS, *SERVERS, *entry_points(group=ENTRY_POINT_GROUP).names]
     if kind not in kinds or not argument:
         raise GencheckError(
             f"{target} is not a target; give a URL such as http://127.0.0.1:8080, "
             f"python:MODULE:FUNCTION or cmd:COMMAND for any engine, or KIND:ARGUMENT with one of {', '.join(kinds)}."
         )
-    if kind in LIBRARIES:
-        return WorkerEngine(kind, LIBRARIES[kind].backend, argument, options)
-    adapter = SCRIPTS.get(kind) or SERVERS.get(kind) or _load_plugin(plugins[kind])
-    if _is_server(adapter):
-        return adapter(Transport(argument, options.timeout, options.key), options)  # type: ignore[arg-type]
-    return adapter(argument, options)  # type: ignore[arg-type]
+    return kind, argument
 
 
 def model_of(target: object) -> str | None:

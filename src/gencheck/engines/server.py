@@ -48,10 +48,13 @@ class ServerEngine(Engine):
         started, failures = time.monotonic(), list[Exception]()
         try:
             if request.settings.stream:
-                events = self.transport.post_for_events(path, body, request.abort_after, failures)
+                timed = self.transport.post_for_events(path, body, request.abort_after, failures)
             else:
-                events = [self.transport.post(path, body, failures)]
-            reply = self._decoded(request, events)
+                timed = [(0.0, self.transport.post(path, body, failures))]
+            reply = self._decoded(request, [event for _, event in timed])
+            # The first event may come before the request's turn, and the last after its end.
+            if len(between := [round(when, 4) for when, _ in timed[1:-1]]) > 1:
+                reply.streamed_between = between[0], between[-1]
             reply.retried = bool(failures)
         except ErrorReply as error:
             reply = Reply(error=str(error), refused=error.refused)

@@ -61,7 +61,7 @@ class Transport:
     def __init__(self, url: str, timeout: float, key: ApiKey | None = None) -> None:
         learn_keys(url)
         self.timeout, self.key = timeout, key or ApiKey()
-        self._key = self.key.value
+        self._key = self.key.value_for(url)
         if self._key and not (self._key.isascii() and self._key.isprintable()):
             raise GencheckError(f"The API key holds characters that HTTP cannot carry; check {self.key.variables[0]}.")
         try:
@@ -115,6 +115,10 @@ class Transport:
     def has_key(self) -> bool:
         return self._key is not None
 
+    def lacks_a_key(self, status: int) -> str:
+        problem = "refused the API key" if self._key or self.key.headers else "wants an API key"
+        return f"{self.url} {problem} (HTTP {status}); {self.key.advice_for(self.url)}."
+
     def close(self) -> None:
         self._client.close()
 
@@ -146,10 +150,12 @@ class Transport:
 
     def post_for_events(
         self, path: str, body: Any, abort_after: int | None = None, failures: list[Exception] | None = None
-    ) -> list[Any]:
-        def read(chunks: Iterator[bytes]) -> list[Any]:
+    ) -> list[tuple[float, Any]]:
+        """Each with the time at which it came."""
+
+        def read(chunks: Iterator[bytes]) -> list[tuple[float, Any]]:
             events = takewhile(lambda data: data.strip() != "[DONE]", event_data(chunks))
-            return list(map(self._parse, islice(events, abort_after)))
+            return [(time.monotonic(), self._parse(event)) for event in islice(events, abort_after)]
 
         return self._call("POST", self.route(path), body, read, [] if failures is None else failures)
 
@@ -219,10 +225,7 @@ class Transport:
             text = _text(self._bounded(response, timeout))
         # A gateway may forbid routes that it does not know, so only the routes that we need count.
         if status in (401, 403) and method == "POST":
-            problem = "refused the API key" if self._key or self.key.headers else "wants an API key"
-            raise EngineError(
-                f"{self.url} {problem} (HTTP {status}); put the right one in {self.key.variables[0]} or a --header."
-            )
+            raise EngineError(self.lacks_a_key(status))
         if method == "POST" and status < 400:
             raise EngineLost(f"{self.url} sent a redirect (HTTP {status}); give the engine's own URL.")
         wait = response.headers.get("Retry-After", "")

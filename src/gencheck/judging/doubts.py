@@ -37,7 +37,7 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
                 regressions.NAME: "again",
                 sampler.NAME: "again",
             }
-            remedy = remedies.get(name, "weights")
+            remedy = remedies.get(name, "again" if run.command == "lint" else "weights")
             yield Doubt(name, f"The check {name} was inconclusive: {judgement.note}.", remedy)
     if skipped := not_made(only, run.checks):
         reason = f"The check {skipped.name} could not be made: {skipped.note}."
@@ -53,6 +53,8 @@ def _too_much_noise(run: Run, judgements: Mapping[str, Judgement]) -> Iterator[D
         reason = f"The noise{' with images' * is_of_images} is {noise.left:.3f}, over its limit of {noise.limit:.3f}."
         if not run.finding("unexplained"):
             yield Doubt(name, f"{reason} On {noise.tokens:,} tokens that may be chance.", "more tokens")
+        elif any(exchange.notes.get("seems_greedy") for exchange in run.exchanges):
+            yield Doubt(name, f"{reason} The replies may be sampled; if not, give --temperature 0.", "greedy")
         elif is_of_images:
             yield Doubt(name, f"{reason} The vision tower may be damaged, or coarsely quantised.", "images")
         else:
@@ -82,6 +84,7 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
     commands: dict[Remedy, Rerun] = {
         "again": rerun,
         "audit": Rerun(("audit", rerun.options.get("out") or "RUN.json")),
+        "greedy": rerun.but(temperature=0),
         "live": rerun if is_live else live,
         "model": with_model,
         "images": (with_model if is_live else live).but(only=["images"], depth="deep"),

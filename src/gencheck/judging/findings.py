@@ -12,6 +12,7 @@ from gencheck.records.run import Noise, Run
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply")
 TOLD_APART_BY = {
     "parameter-ignored": "parameter",
+    "repetition-penalty": "parameter",
     "rope-scale": "scaling",
     "config-field": "field",
     "chat-template": "part",
@@ -128,7 +129,9 @@ def fix_for(finding: Finding, run: Run) -> str:
         "model": shlex.quote(run.model or "MODEL"),
     }
     values = names | finding.params
-    for template in (run.engine.remedies.get(finding.id, ""), entry.fix):
+    penalty = finding.params.get("parameter") if finding.id == "repetition-penalty" else None
+    remedy = penalty if penalty in ("frequency_penalty", "presence_penalty") else finding.id
+    for template in (run.engine.remedies.get(remedy, ""), entry.fix):
         needed = {name for _, name, _, _ in Formatter().parse(template) if name}
         if template and all(values.get(name) is not None for name in needed):
             return opening + template.format_map(values)

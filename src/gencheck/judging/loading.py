@@ -14,11 +14,9 @@ from gencheck.checks import weights
 from gencheck.checks.base import Judgement
 from gencheck.engines.base import DEFAULT_TIMEOUT
 from gencheck.model.card import ModelCard, read_card
-from gencheck.model.hub import require_weights
 from gencheck.model.quantisation import quantisation_in
 from gencheck.records.background import in_background
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.installed import has_torch, lacks
@@ -62,10 +60,6 @@ class ScorerLoader:
         self._last: Future[Any] | None = None
         self._collected: datetime | None = None
         self._handed_over, self._is_engine_here = 0, False
-        if source.local.weights:
-            require_weights(source.local.weights)
-        if source.url and not source.model:
-            raise GencheckError("--reference needs the model's tokenizer too; add --model.")
 
     @cached_property
     def card(self) -> ModelCard | None:

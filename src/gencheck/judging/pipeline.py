@@ -76,9 +76,9 @@ def judge(inputs: JudgeInput, checks: Sequence[Check], listener: Listener, not_a
     """Replies to prompts with images are judged whichever checks were asked for."""
     checks = [*checks, *[images.CHECK] * bool(checks and inputs.images and images.CHECK not in checks)]
     tally = Tally(judgements=_judged(inputs, checks, listener, not_asked))
-    if inputs.images:
-        of_any_reply = [check for check in checks if check in (end_token.CHECK, text.CHECK, sampler.CHECK)]
-        tally += Tally(judgements=_judged(inputs.on_images, of_any_reply, listener, {}))
+    if inputs.scorer and any(exchange.request.images for exchange in inputs.exchanges):
+        of_any_reply = (end_token.CHECK, text.CHECK, sampler.CHECK) if inputs.images else (text.CHECK,)
+        tally += Tally(judgements=_judged(inputs.on_images, [c for c in checks if c in of_any_reply], listener, {}))
     judgements = tally.judgements
     made = {name for name, judgement in judgements.items() if judgement.outcome == "made"}
     outcomes = {name: outcome for judgement in judgements.values() for name, outcome in judgement.outcomes.items()}
@@ -134,7 +134,7 @@ def list_findings(run: Run, tally: Tally) -> None:
 def conclude(run: Run, tally: Tally, criteria: Criteria, doubts: Sequence[Doubt] = ()) -> Run:
     """Writes the verdict, and everything that has to agree with it. Nothing changes them afterwards."""
     judgements = _judgements(tally)
-    run.format, run.command_line = run.format_needed, str(criteria.rerun) if criteria.rerun.words else None
+    run.command_line = str(criteria.rerun) if criteria.rerun.words else None
     run.coverage, run.replies = tally.coverage, tally.coverage.judged
     by_id = {exchange.id: exchange for exchange in run.exchanges}
     run.cases = [_with_findings(case, by_id, run.findings) for case in tally.cases]

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 from gencheck.checks.base import Judgement
 from gencheck.judging.findings import fault_key
 from gencheck.judging.ledger import Entry, cases_of, coverage_of, entries
+from gencheck.records.batching import in_batches
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.coverage import EXCUSED, JUDGED, Coverage
 from gencheck.records.exchange import Exchange
@@ -13,6 +15,7 @@ from gencheck.records.finding import Finding
 from gencheck.records.run import CaseResult
 
 MOST_EXAMPLES, MOST_LISTED_IDS = 200, 100_000
+_MOST_BYTES_OF_EXAMPLES = 2 * 2**20
 
 
 @dataclass(frozen=True)
@@ -60,21 +63,21 @@ def _examples(troubled: Sequence[Exchange]) -> list[Exchange]:
     """Of each kind, so that many refusals cannot crowd an error out."""
     kinds = [(exchange.answered, exchange.reply.refused) for exchange in troubled]
     of_kind = ([e for e, other in zip(troubled, kinds, strict=True) if other == kind] for kind in sorted(set(kinds)))
-    return [exchange for group in of_kind for exchange in group[:MOST_EXAMPLES]]
+    return [e for group in of_kind for e in next(in_batches(group, MOST_EXAMPLES, _MOST_BYTES_OF_EXAMPLES))]
 
 
 def _merged(first: Judgement, second: Judgement) -> Judgement:
-    if "made" not in (first.outcome, second.outcome) or first.outcome != second.outcome:
-        return max(first, second, key=lambda judgement: ("skipped", "made", "inconclusive").index(judgement.outcome))
-    counts = tuple(map(sum, zip(first.counts, second.counts, strict=True)))
+    """Whatever their outcomes, every finding stays."""
+    gravest = max(first, second, key=lambda judgement: ("skipped", "made", "inconclusive").index(judgement.outcome))
+    counts = tuple(map(sum, zip_longest(first.counts, second.counts, fillvalue=0)))
     groups: dict[object, list[Finding]] = {}
     for finding in (*first.findings, *second.findings):
         groups.setdefault((fault_key(finding), finding.severity, finding.blame), []).append(finding)
     noises = [judgement.noise for judgement in (first, second) if judgement.noise]
     return replace(
-        first,
-        findings=[_pooled(group, counts[0]) if counts else group[0] for group in groups.values()],
-        noise=max(noises, key=lambda noise: noise.tokens, default=None),
+        gravest,
+        findings=[_pooled(group, counts[0]) if any(counts) else group[0] for group in groups.values()],
+        noise=max(noises, key=lambda noise: (noise.left > noise.limit, noise.tokens), default=None),
         sampling=first.sampling or second.sampling,
         counts=counts,
     )

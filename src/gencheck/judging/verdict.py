@@ -12,7 +12,9 @@ from gencheck.stats.thresholds import LEAST_JUDGED, LEAST_JUDGED_IN_A_GROUP
 COVERAGE = "coverage"
 """The ledger's row in the table of checks."""
 
-Remedy = Literal["again", "audit", "model", "more tokens", "weights", "prompt", "live", "images", "other checks"]
+Remedy = Literal[
+    "again", "audit", "model", "more tokens", "weights", "prompt", "live", "images", "other checks", "greedy"
+]
 
 
 class Doubt(NamedTuple):
@@ -38,6 +40,8 @@ _STEPS: dict[str, tuple[str, Remedy]] = {
     "no-pillow": ("Run pip install 'gencheck[images]'.", "again"),
     "image-url": ("Add --fetch-images if you trust those URLs.", "again"),
     "behind": ("Give the watch more cores, or see why its judging stopped.", "again"),
+    "pending": ("Give audit the replies once they are written.", "again"),
+    "other-route": ("Send that traffic to OpenAI's routes.", "again"),
     "replay-failed": ("Check the reference.", "again"),
     "collected": ("", "audit"),
 }

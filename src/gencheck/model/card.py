@@ -17,15 +17,15 @@ from gencheck.model import gguf_declarations
 from gencheck.model.chat_format import learn_chat_format
 from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
 from gencheck.model.gguf_tokenizer import tokenizer_of
-from gencheck.model.hub import ADAPTER_CONFIG, quieten_libraries, small_files_folder
+from gencheck.model.hub import ADAPTER_CONFIG, cached_folder, quieten_libraries, small_files_folder
 from gencheck.model.image_files import UnusableImage
 from gencheck.model.processor import Processor
 from gencheck.model.template import ChatTemplate, TemplateRefuses
 from gencheck.model.turns import TurnWriter
 from gencheck.model.vocabulary import Vocabulary
 from gencheck.records.chat_format import ChatFormat
-from gencheck.records.errors import GencheckError, first_line
-from gencheck.records.files import read_json, read_text
+from gencheck.records.errors import GencheckError, NoSuchModel, first_line
+from gencheck.records.files import read_json, read_text, require_readable
 from gencheck.records.image import ImageChange, ProcessorInput
 from gencheck.records.message import Message
 from gencheck.records.request import NEUTRAL, Request
@@ -287,6 +287,18 @@ class ModelCard:
         if request.messages:
             return self.vocabulary.encode(self.render(request.messages, request.template_arguments))
         return self.encode_raw(request.prompt or "")
+
+
+def require_model(name: str | None) -> None:
+    """Refuses a mistyped name. Whatever else is wrong with the model shows when it is read."""
+    if name and is_gguf(name):
+        require_readable(Path(name).expanduser())
+    elif name and not cached_folder(name):
+        try:
+            small_files_folder(name)
+        except GencheckError as error:
+            if isinstance(error, NoSuchModel):
+                raise
 
 
 def read_card(name: str, *, trust_remote_code: bool = False) -> ModelCard:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from gencheck.records.errors import GencheckError, first_line
+from gencheck.records.errors import GencheckError, NoSuchModel, first_line
 from gencheck.records.events import Listener, duration
 from gencheck.records.files import read_json
 
@@ -38,7 +38,7 @@ def small_files_folder(name: str, *, with_code: bool = False) -> Path:
     folder = path if is_path(name) else _download(name, (*_SMALL_FILES, *_OWN_CODE * with_code))
     if not (folder / "config.json").is_file() and not (folder / ADAPTER_CONFIG).is_file():
         problem = "has no config.json" if folder.is_dir() else "is not a model folder"
-        raise GencheckError(f"{name} {problem}; give a Hugging Face name, a transformers folder or a GGUF file.")
+        raise NoSuchModel(f"{name} {problem}; give a Hugging Face name, a transformers folder or a GGUF file.")
     return folder
 
 
@@ -145,7 +145,7 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
     except errors.GatedRepoError:
         raise GencheckError(f"{name} is gated; accept its terms on huggingface.co and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise GencheckError(
+        raise NoSuchModel(
             f"There is no model {name}; check the spelling, set HF_TOKEN if it is private, or give a folder."
         ) from None
     except Exception as error:

@@ -18,6 +18,8 @@ TOO_LONG = f"it is over the limit of {MAX_RECORD_CHARS // 2**20} MB for one reco
 TOO_DEEP = "it is nested too deeply"
 NOT_UTF8 = "it is not UTF-8"
 CUT_OFF = "it is cut off before its reply"
+CAUGHT_UP = ""
+"""Stands among the lines of a growing table wherever its writer has paused."""
 READ_FROM = "read_from"
 """The note that holds an exchange's `Fields`, until the audit has taken them for its report."""
 
@@ -32,6 +34,15 @@ class Unreadable(ValueError):
 class BadLine:
     number: int
     problem: str
+
+
+@dataclass(frozen=True)
+class UnclearLine(BadLine):
+    """Several of its fields could be the reply."""
+
+    @classmethod
+    def of(cls, number: int, names: Iterable[str]) -> "UnclearLine":
+        return cls(number, f"the reply could be {' or '.join(names)}; name its field with --reply-field.")
 
 
 class Value(NamedTuple):

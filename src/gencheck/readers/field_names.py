@@ -28,6 +28,7 @@ _PARTS = {
     "id": "id request_id task_id question_id sample_id doc_id uid idx",
     "prompt": "chosen_prompt prompt prompt_text text_input input_text input inputs question query prompts",
     "instruction": "instruction",
+    "suffix": "suffix input_suffix",
     "system": "system system_prompt instructions",
     "messages": "messages conversation conversations chat",
     "prompt_ids": "prompt_token_ids prompt_ids input_ids input_token_ids",

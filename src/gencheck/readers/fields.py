@@ -1,12 +1,11 @@
 """From one saved record, whatever format it came in, to its exchanges."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
 
-from gencheck.readers.base import READ_FROM, TOO_DEEP, BadLine, Fields, Item, Unreadable
+from gencheck.readers.base import READ_FROM, TOO_DEEP, BadLine, Fields, Item, UnclearLine, Unreadable
 from gencheck.readers.echo import without_echo
 from gencheck.readers.exports.table import export_of
 from gencheck.readers.field_names import SETTINGS, bare, part_named
@@ -40,12 +39,12 @@ def read_record(record: Any, line: int, chosen: Fields = BY_THEIR_NAMES) -> list
         return list(_read(record, line, {}, chosen))
     except RecursionError:
         return [BadLine(line, TOO_DEEP)]
+    except Ambiguous as names:
+        return [UnclearLine.of(line, names.args)]
 
 
 def holds_reply(record: Any) -> bool:
-    with contextlib.suppress(Ambiguous):
-        return any(isinstance(item, Exchange) for item in read_record(record, 0))
-    return True
+    return any(isinstance(item, Exchange | UnclearLine) for item in read_record(record, 0))
 
 
 def _read(record: Any, line: int, outer: Parts, chosen: Fields) -> Iterator[Item]:
@@ -150,6 +149,7 @@ def _exchanges(sample: Parts) -> list[Exchange]:
     if sample.get("is_chat"):
         return _turns(request, sample)
     reply = reply_of(sample)
+    reply.max_tokens_used = 0 if sample.get("max_tokens") == 0 and not reply.text else None
     named = Fields(sample.get(REPLY_FIELD), sample.get(PROMPT_FIELD) if request.has_prompt else None)
     notes: dict[str, Any] = {READ_FROM: named}
     if "echoed" in sample and request.prompt:

@@ -57,7 +57,8 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
         for place, choice in enumerate(event.get("choices") or []):
             message = choice.get("message") or choice.get("delta") or {}
             index = choice.get("index") or place
-            texts[index] = texts.get(index, "") + (choice.get("text") or content_text(message.get("content")))
+            spoken = (message.get("audio") or {}).get("transcript") or ""
+            texts[index] = texts.get(index, "") + (choice.get("text") or content_text(message.get("content")) or spoken)
             if index == 0:
                 reasoning += message.get("reasoning_content") or message.get("reasoning") or ""
                 refusal += message.get("refusal") or ""
@@ -76,6 +77,7 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
         prompt_ids=prompt_ids,
         prompt_tokens=usage.get("prompt_tokens") or None,
         completion_tokens=usage.get("completion_tokens") if usage.get("prompt_tokens") != 0 else None,
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
         logprobs=logprobs or None,
         reasoning=reasoning or ("" if withheld else None),
         other_texts=list(texts.values()) or None,

@@ -9,7 +9,7 @@ from gencheck.readers.apis.responses import RESPONSES
 from gencheck.readers.openai_reply import finish_reason, read_openai_reply
 from gencheck.readers.parts import Parts, is_list_of
 from gencheck.records.errors import first_line
-from gencheck.records.exchange import Reply
+from gencheck.records.exchange import ABORTED, PENDING, Reply
 
 _STATUS_IN_WORDS = re.compile(
     r"\b(?:code|status|HTTP(?:/\S+)?|error)\W{1,4}([45]\d\d)\b|\A([45]\d\d)\b|"
@@ -54,8 +54,11 @@ def reply_of(parts: Parts) -> Reply:
     if not (reply.text or reply.calls or reply.reasoning):
         if has_failed(parts):
             return failed_reply(parts.get("error"), parts.get("status_code", parts.get("status")))
+        if (status := parts.get("status")) in PENDING:
+            return Reply(error=f"it is {status.replace('_', ' ')}", finish_reason=status, refused=True)
         if (reply.finish_reason in _ENDED_BY_THE_CLIENT or is_only_a_load(reply)) and not reply.error:
             return Reply(error=f"it ended with {reply.finish_reason}", finish_reason=reply.finish_reason, refused=True)
+    reply.finish_reason = ABORTED if reply.finish_reason in _ENDED_BY_THE_CLIENT else reply.finish_reason
     return reply
 
 

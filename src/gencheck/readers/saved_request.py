@@ -52,8 +52,10 @@ def _bare_images(fields: Mapping[str, Any]) -> list[str] | None:
     return images if is_list_of(str, images := fields.get("images")) else None
 
 
-def _omitted(parts: Parts, request: Request) -> Literal["image", "tools"] | None:
+def _omitted(parts: Parts, request: Request) -> Literal["image", "tools", "suffix"] | None:
     """What the model saw and gencheck cannot give the reference."""
+    if parts.get("suffix") and isinstance(parts["suffix"], str):
+        return "suffix"
     if not request.messages:
         return "tools" if parts.get("tools") else "image" if parts.get("images") else None
     turns = parts.get("messages") or parts.get("prompt")

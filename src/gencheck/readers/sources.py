@@ -9,13 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from gencheck.readers import parquet
-from gencheck.readers.base import MAX_RECORD_CHARS, BadLine, Fields, Item, Reader, Unreadable, undecoded_bytes
+from gencheck.readers.base import (
+    MAX_RECORD_CHARS,
+    BadLine,
+    Fields,
+    Item,
+    Reader,
+    UnclearLine,
+    Unreadable,
+    undecoded_bytes,
+)
 from gencheck.readers.fields import BY_THEIR_NAMES
 from gencheck.readers.habana import HABANA_PRINTOUT, HABANA_RESULTS
 from gencheck.readers.json_document import JSON_DOCUMENT, parse_json
 from gencheck.readers.json_lines import EVENT_STREAM, JSON_LINES
 from gencheck.readers.logs import unfenced
-from gencheck.readers.parts import Ambiguous
 from gencheck.readers.plain import PLAIN
 from gencheck.readers.printed_dict import PASTED_JSON, PRINTED_DICT
 from gencheck.readers.table import TABLE
@@ -144,15 +152,16 @@ def _recognise(lines: Iterator[str], suffix: str, of_logs: Sequence[Reader]) -> 
 
 def _items(reader: Reader, lines: Iterable[str], name: str, chosen: Fields) -> Iterator[Item]:
     try:
-        yield from items_of(reader.read(lines), chosen)
+        for item in items_of(reader.read(lines), chosen):
+            if isinstance(item, UnclearLine):
+                raise unclear_reply(name, item)
+            yield item
     except Unreadable as problem:
         raise _refusal(name, str(problem), reader) from None
-    except Ambiguous as names:
-        raise unclear_reply(name, names) from None
 
 
-def unclear_reply(name: str, names: Ambiguous) -> ReplyUnclear:
-    return ReplyUnclear(f"In {name}, the reply could be {' or '.join(names.args)}; name its field with --reply-field.")
+def unclear_reply(name: str, line: UnclearLine) -> ReplyUnclear:
+    return ReplyUnclear(f"In {name}, {line.problem}")
 
 
 def _up_to_first_exchange(items: Iterator[Item], name: str, reader: Reader) -> list[Item]:

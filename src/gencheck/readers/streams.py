@@ -5,10 +5,10 @@ from typing import Any
 from gencheck.readers.apis.anthropic import ANTHROPIC
 from gencheck.readers.apis.ollama import read_ollama_reply
 from gencheck.readers.apis.responses import RESPONSES
-from gencheck.readers.base import READ_FROM, BadLine, Fields, Item
+from gencheck.readers.base import READ_FROM, BadLine, Fields, Item, Value
 from gencheck.readers.fields import read_record
 from gencheck.readers.openai_reply import read_openai_reply
-from gencheck.readers.parts import is_list_of, parts_of
+from gencheck.readers.parts import Ambiguous, is_list_of, parts_of
 from gencheck.readers.saved_reply import failed_reply
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
@@ -29,18 +29,38 @@ def is_event(value: Event) -> bool:
     return value.get("done") is False or (value.get("stop") is False and "content" in value)
 
 
+def is_event_value(value: Value) -> bool:
+    return value.is_event or (isinstance(value.content, dict) and is_event(value.content))
+
+
 def is_last(event: Event) -> bool:
     is_done = event.get("done") is True or event.get("stop") is True or event.get("generated_text")
-    return bool(is_done or event.get("type") in _LAST or event.get("error"))
+    return bool(is_done or event.get("type") in _LAST or _error_in(event))
+
+
+def _error_in(event: Event) -> Any:
+    inner = event.get("response") if event.get("type") == "response.failed" else None
+    is_itself_one = "error" in (event.get("type"), event.get("object")) or inner
+    return event.get("error") or (isinstance(inner, dict) and inner.get("error")) or (is_itself_one and event)
+
+
+def _failed(events: list[Event], line: int) -> list[Item]:
+    """It counts once, as a failure, and keeps the text that came before."""
+    failure = failed_reply(_error_in(events[-1]))
+    if not failure.error_status and not failure.refused:  # The engine said so itself, in a reply that had begun.
+        failure.error = f"HTTP 200: {failure.error}"
+    begun = [item for item in joined(events[:-1], line) if isinstance(item, Exchange)] if events[:-1] else []
+    for exchange in begun:
+        exchange.reply.error, exchange.reply.refused = failure.error, failure.refused
+    return [*begun] or [Exchange(id="", request=Request(), reply=failure)]
 
 
 def joined(events: list[Event], line: int) -> list[Item]:
     try:
-        if events[-1].get("error"):
-            failure = Exchange(id="", request=Request(), reply=failed_reply(events[-1]["error"]))
-            return [*(joined(events[:-1], line) if events[:-1] else ()), failure]
+        if _error_in(events[-1]):
+            return _failed(events, line)
         items = _read(events, line)
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (Ambiguous, AttributeError, LookupError, TypeError, ValueError):
         return [BadLine(line, "the events up to here do not make a reply")]
     for item in items:
         if isinstance(item, Exchange):

@@ -10,6 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from gencheck.readers.base import (
+    CAUGHT_UP,
     MAX_RECORD_CHARS,
     NOT_UTF8,
     TOO_LONG,
@@ -26,7 +27,7 @@ HEADER_WITHIN_LINES = 20
 
 _DELIMITERS = ",;\t|"
 _LONGEST_HEADER = 10_000
-_SAMPLED_ROWS = 20
+_SAMPLED_ROWS, _ROWS_IN_NO_CELL = 20, 8
 _COLUMN_NAME = re.compile(r"(?:[^\W\d][\w.-]*)?")
 _DECIMAL_COMMA = re.compile(r"-?(?:\d+,\d\d?|0,\d+)")
 _WHOLE_NUMBER = re.compile(r"-?\d{1,18}(?:\.00?)?")
@@ -75,7 +76,11 @@ def _rows(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(lines, ""):
+        while (line := again.popleft() if again else next(lines, None)) is not None:
+            if line == CAUGHT_UP:
+                if _has_swallowed_rows(taken, header):
+                    raise csv.Error
+                continue
             taken.append(line)
             if len(line) >= MAX_RECORD_CHARS:
                 raise Unreadable(TOO_LONG)
@@ -83,11 +88,11 @@ def _rows(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str
 
     number = header.line + 1
     while True:
-        retrying = bool(again)
+        read_before = len(again)
         try:
             for row in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
                 yield number, row
-                number, retrying = number + len(taken), bool(again)
+                number, read_before = number + len(taken), len(again)
                 taken.clear()
             return
         except csv.Error:
@@ -95,10 +100,17 @@ def _rows(lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str
             cells = taken[0].rstrip("\r\n").split("\t")
             is_whole = header.delimiter == "\t" and len(cells) == len(header.names)
             yield number, cells if is_whole else Unreadable("its quotes do not pair up")
-            if not retrying:
-                again.extend(taken[1:])
-            number += len(taken) if retrying else 1
+            spent = min(len(taken), max(1, read_before))  # No line is read a third time.
+            again.extend(taken[spent:])
+            number += spent
             taken.clear()
+
+
+def _has_swallowed_rows(taken: list[str], header: _Header) -> bool:
+    """A cell that is still open when its writer pauses, and goes on in whole rows, was cut off."""
+    latest = [line for line in taken[1:][-2 * _ROWS_IN_NO_CELL :] if line.strip()][-_ROWS_IN_NO_CELL:]
+    widths = [len(next(csv.reader([line], delimiter=header.delimiter))) for line in latest]
+    return len(header.names) > 1 and widths == [len(header.names)] * _ROWS_IN_NO_CELL
 
 
 def _recognises(head: str) -> bool:
@@ -126,7 +138,7 @@ def _value(part: str | None, cell: str) -> Any:
     """Every cell is a string, but only the text of a prompt or a reply is meant as one."""
     if part in ("text", "echoed", None):
         return cell
-    if part in ("prompt", "instruction", "system", "reasoning", "message"):
+    if part in ("prompt", "instruction", "system", "reasoning", "message", "suffix"):
         return cell or None
     bare = cell.strip()
     if part in ("id", "custom_id"):
@@ -149,7 +161,7 @@ def _value(part: str | None, cell: str) -> Any:
 def _read(lines: Iterable[str]) -> Iterator[Value | BadLine]:
     rest = iter(lines)
     top: list[str] = []
-    for line in islice(rest, HEADER_WITHIN_LINES):
+    for line in islice(filter(None, rest), HEADER_WITHIN_LINES):
         top.append(line)
         if is_a_header(line):  # A growing file may not have more yet.
             break

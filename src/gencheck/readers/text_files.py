@@ -24,11 +24,16 @@ def name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
+def _standard_input() -> io.BufferedReader:
+    """With one buffer only. A second would wait until the first is full."""
+    return io.BufferedReader(getattr(sys.stdin.buffer, "raw", sys.stdin.buffer))  # type: ignore[arg-type]
+
+
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Bytes]:
     """`-` is standard input. gzip is unpacked."""
     try:
-        with io.BufferedReader(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:  # type: ignore[type-var, arg-type]
+        with _standard_input() if path == "-" else Path(path).open("rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(3).startswith(_GZIP) else file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise GencheckError(f"{name_of(path)} is a damaged gzip file ({first_line(error)}); copy it again.") from None

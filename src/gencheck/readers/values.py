@@ -41,9 +41,7 @@ def items_of(found: Iterable[Found], chosen: Fields) -> Iterator[Item]:
 
 
 def _is_event(value: Found | None) -> bool:
-    return isinstance(value, Value) and (
-        value.is_event or (isinstance(value.content, dict) and streams.is_event(value.content))
-    )
+    return isinstance(value, Value) and streams.is_event_value(value)
 
 
 def _without_cut_events(found: Iterable[Found]) -> Iterator[Found]:
@@ -93,7 +91,7 @@ def _read(found: Iterable[Found], chosen: Fields) -> Iterator[Item | Request | _
             turns = [*turns[-_MOST_TURNS:], fields]
         else:
             items = read_record(value.content, line, chosen)
-            if items and isinstance(items[0], BadLine) and "model" in fields and (request := request_in(fields)):
+            if items and type(items[0]) is BadLine and "model" in fields and (request := request_in(fields)):
                 yield _Asked(request, items)
             else:
                 yield from _cut_off(items, line) if value.is_cut_off else items

@@ -8,14 +8,15 @@ from pydantic import Field, model_validator
 from gencheck.records.base import Record
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.chat_format import ChatProbes
+from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import OWN_CASE
 from gencheck.records.files import parse_record, read_json, save_record
 from gencheck.records.message import Message
 from gencheck.records.precision import PRECISIONS
+from gencheck.records.replacing import head_of
 from gencheck.records.request import Request
 
 BASELINE_FORMAT = 2
-"""The newest. A baseline gets it only if it has the user's own requests or regressions, which format 1 would lose."""
 LOGIT_UNIT = 0.01
 NO_RIVAL = "\0"
 """Fills the rows of an engine that gave fewer logprobs, or none."""
@@ -94,7 +95,7 @@ class Regression(Record):
 
 
 class Baseline(Record):
-    format: int = 1
+    format: int = BASELINE_FORMAT
     model: str
     source: str
     parameters: int | None = None
@@ -155,6 +156,19 @@ def load_baseline(path: str | Path) -> Baseline:
     return parse_record(Baseline, read_json(path), source=path, what="baseline", marker="paths", newest=BASELINE_FORMAT)
 
 
+def regressions_in(path: str) -> list[Regression]:
+    """Those of the baseline that a new recording is about to replace."""
+    if not head_of(path):
+        return []
+    try:
+        return load_baseline(path).regressions
+    except GencheckError as error:
+        problem = str(error).rpartition("; ")[0]
+        raise GencheckError(
+            f"{problem}, so what it holds would be lost, regressions included; mend it, or delete it to start afresh."
+        ) from None
+
+
 def save_baseline(baseline: Baseline, path: str | Path) -> None:
-    baseline.format = BASELINE_FORMAT if baseline.own_probes or baseline.regressions else 1
-    save_record(baseline, path)
+    baseline.format = BASELINE_FORMAT
+    save_record(baseline, path, is_private=bool(baseline.own_probes))

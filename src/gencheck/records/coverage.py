@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import Field
 
 from gencheck.records.base import Record
-from gencheck.records.exchange import OWN_CASE, Exchange, Reply
+from gencheck.records.exchange import OWN_CASE, PENDING, Exchange, Reply
 
 JUDGED = "judged"
 CHATS, RAW_PROMPTS, RESUMED, OWN_PROMPTS = "chats", "raw prompts", "resumed prompts", "own prompts"
@@ -45,7 +45,10 @@ REASONS = {
     "inconclusive": "started but could not be judged",
     "behind": "came while judging was behind or had stopped",
     "replay-failed": "could not be replayed, since the reference failed",
-    "abandoned": "were left by their client before their end",
+    "abandoned": "were cut short by their client or by the watch, and checked up to there",
+    "other-route": "came on a route that gencheck does not know, so that at most their text was checked",
+    "pending": "were still to be written",
+    "suffix": "filled in before a suffix, which cannot be replayed",
     "not-sampled": "had only the text checks, since a sample is replayed",
     "other-model": "had only the text checks, being another model's",
     "unsupported": "used a setting or prompt length that the engine does not support",
@@ -136,5 +139,7 @@ def group_of(exchange: Exchange) -> str:
 def reason_of_error(reply: Reply) -> str:
     if reply.failed_on_invalid_utf8:
         return "invalid-utf8"
+    if reply.finish_reason in PENDING:
+        return "pending"
     status = reply.error_status
     return ("refused" if reply.refused else "error") + (f"-{status}" if status and status >= 400 else "")

@@ -40,6 +40,8 @@ class EngineInfo(Record):
     weight_bytes: int | None = None
     parameters: int | None = None
     context_limit: int | None = None
+    cache_block: int | None = None
+    """In tokens. A shorter prefix is never cached."""
     defaults: dict[str, float] = Field(default_factory=dict)
     """Sampling defaults that the engine itself reports."""
     offers: dict[Route, list[str]] = Field(default_factory=dict)

@@ -18,6 +18,20 @@ class GencheckError(Exception):
         super().__init__(without_keys(message, words_too=True))
 
 
+class NotWritten(GencheckError):
+    """The run is whole, but one of its files could not be written."""
+
+    run: "Run"
+
+    def __init__(self, message: str, run: "Run") -> None:
+        super().__init__(message)
+        self.run = run
+
+
+class NoSuchModel(GencheckError):
+    """As against one that cannot be fetched just now."""
+
+
 class EngineError(GencheckError):
     """This engine cannot be judged, though another version of it, or other flags, might be."""
 

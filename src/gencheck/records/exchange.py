@@ -20,7 +20,10 @@ IMAGES = "images"
 MAIN_CHECKS = (OWN_CASE, "agreement", "")
 """The `check` of the user's own requests, the built-in greedy probes, and output read from a file."""
 REDACTED = "[redacted]"
+ABORTED, PENDING = "abort", ("queued", "in_progress")
+"""Finish reasons of a reply that its client left, and of one that is still to come."""
 TRANSIENT_STATUSES = (429, 502, 503, 504)
+_BYTES_A_LOGPROB, _BYTES_AN_ID = 200, 36
 
 
 class TokenLogprob(Record):
@@ -46,6 +49,12 @@ class Reply(Record):
     """The prompt as the engine says that it tokenised it."""
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens the engine says that it took from its cache."""
+    prompt_seconds: float | None = None
+    """How long it says that it took to read the prompt."""
+    streamed_between: tuple[float, float] | None = None
+    """When its second event came and its last but one, in seconds on one clock. The engine was writing it then."""
     max_tokens_used: int | None = None
     """The limit that applied, where a script ran several requests under one."""
     logprobs: list[TokenLogprob] | None = None
@@ -54,8 +63,8 @@ class Reply(Record):
     other_texts: list[str] | None = None
     """The further choices of a request with `n`."""
     tool_calls: bool = False
+    """It made a call, even if that is of a kind that `calls` cannot hold."""
     calls: list[ToolCall] | None = None
-    """A file of format 1 has only `tool_calls`."""
     refusal: str | None = None
     """The model's own, where the API has a field for it."""
     raw_text: str | None = None
@@ -82,6 +91,11 @@ class Reply(Record):
     def error_status(self) -> int | None:
         """The HTTP status with which `error` starts, if it does."""
         return int(match[1]) if (match := re.match(r"HTTP (\d{3})", self.error or "")) else None
+
+    @property
+    def is_failure_of_the_engine(self) -> bool:
+        """A saved error with no status may as well be the client's own timeout or exception."""
+        return bool(self.error and not self.refused and (self.error_status or self.call))
 
     @property
     def failed_on_invalid_utf8(self) -> bool:
@@ -169,6 +183,14 @@ class Exchange(Record):
     @property
     def has_reported_prompt(self) -> bool:
         return bool(self.reply.prompt_ids or self.reply.rendered_prompt)
+
+    @property
+    def size(self) -> int:
+        """Roughly, in bytes."""
+        request, reply = self.request, self.reply
+        logprobs = sum(1 + len(entry.best) for entry in reply.logprobs or ()) * _BYTES_A_LOGPROB
+        ids = sum(len(each or ()) for each in (request.prompt_ids, reply.prompt_ids, reply.token_ids)) * _BYTES_AN_ID
+        return sum(map(len, (request.text, reply.message.in_words, *request.images))) + logprobs + ids
 
     @property
     def token_limit(self) -> int | None:

@@ -1,11 +1,14 @@
 """Reading and writing the files that gencheck owns, and the text files that users bring."""
 
+import errno
 import json
 import math
 import os
 import re
+import stat
 import sys
-from collections import Counter
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +16,11 @@ import webencodings
 from pydantic import ValidationError
 
 from gencheck.records.base import Record
-from gencheck.records.coverage import JUDGED, SAVED_REPLIES, Coverage, group_of, reason_of_error
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.image_table import with_image_table, without_image_table
 from gencheck.records.run import FORMAT, Run
 from gencheck.records.secrets import without_keys_within
+from gencheck.records.upgrade import upgraded
 
 MAX_FILE_BYTES = 512 * 2**20
 STANDARD_OUTPUT = "-"
@@ -42,29 +45,56 @@ def read_text(path: str | Path, limit: int = MAX_FILE_BYTES) -> str:
         raise GencheckError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8.") from None
 
 
+def require_readable(*paths: str | os.PathLike[str] | None) -> None:
+    """Without opening them, since one may be a pipe."""
+    for path in (path for path in paths if path and path != STANDARD_OUTPUT):
+        if os.path.isdir(path) or not os.access(path, os.R_OK):  # noqa: PTH112 - never raises
+            code = errno.EISDIR if os.path.isdir(path) else errno.EACCES if os.access(path, os.F_OK) else errno.ENOENT  # noqa: PTH112
+            raise GencheckError(f"Cannot read {path} ({os.strerror(code)}); check the path.")
+
+
 def require_writable(path: str | Path) -> None:
     """Fails before a long run, not after it."""
     if (place := Path(path)) == Path(STANDARD_OUTPUT):
         return
-    if place.is_dir() or not place.parent.is_dir() or not os.access(place if place.exists() else place.parent, os.W_OK):
+    needed = [place] if is_a_stream(path) else [place.resolve().parent, *[place] * place.exists()]
+    if place.is_dir() or not place.parent.is_dir() or not all(os.access(each, os.W_OK) for each in needed):
         raise GencheckError(f"Cannot write {path}; name a file in a folder that exists and is writable.")
 
 
-def write_atomically(path: str | Path, text: str) -> None:
+def is_a_stream(path: str | Path) -> bool:
+    """It cannot be replaced. /dev/stdout is a regular file when the shell redirects it to one."""
     place = Path(path)
-    content = text.encode("utf-8", "backslashreplace")
+    is_named_so = re.fullmatch(r"-|/dev/(std(out|err)|fd/\d+)|/proc/\w+/fd/\d+", str(path))
+    return bool(is_named_so or (place.exists() and not place.is_file()))
+
+
+def open_privately(path: str, flags: int) -> int:
+    """An opener by which a new file is its owner's alone."""
+    return os.open(path, flags, 0o600)
+
+
+def write_atomically(path: str | Path, text: str, *, is_private: bool = False) -> None:
+    """A file that exists keeps its mode and its owner."""
+    place, content = Path(path), text.encode("utf-8", "backslashreplace")
     if path == STANDARD_OUTPUT:
         sys.stdout.buffer.write(content)
         sys.stdout.flush()
         return
     try:
-        if place.exists() and not place.is_file():  # A pipe or /dev/stdout must not be replaced.
-            place.write_bytes(content)
+        if is_a_stream(path):
+            with place.open("ab") as stream:
+                stream.write(content)
             return
         place = place.resolve()
-        draft = place.with_name(f".{place.name}.{os.getpid()}.tmp")
+        draft, old = place.with_name(f".gencheck-{uuid.uuid4().hex}.tmp"), place.stat() if place.exists() else None
         try:
-            draft.write_bytes(content)
+            with open(draft, "xb", opener=open_privately if is_private or old else None) as file:
+                file.write(content)
+            if old:
+                with suppress(OSError, AttributeError):
+                    os.chown(draft, old.st_uid, old.st_gid)
+                draft.chmod(stat.S_IMODE(old.st_mode))
             draft.replace(place)
         finally:
             draft.unlink(missing_ok=True)
@@ -72,13 +102,13 @@ def write_atomically(path: str | Path, text: str) -> None:
         raise GencheckError(f"Cannot write {path} ({error.strerror}); choose another place.") from None
 
 
-def save_record(record: Record, path: str | Path, *, exclude_none: bool = False) -> None:
+def save_record(record: Record, path: str | Path, *, is_private: bool = False) -> None:
     # The json module escapes lone surrogates, on which pydantic's own writer raises.
-    fields = _finite(without_keys_within(record.model_dump(exclude_none=exclude_none)))
-    if isinstance(record, Run) and record.format_needed == FORMAT:
+    fields = _finite(without_keys_within(record.model_dump()))
+    if isinstance(record, Run) and any(exchange.request.images for exchange in record.exchanges):
         fields = with_image_table(fields)
     lines = [f"{json.dumps(name)}: {_one_item_a_line(value)}" for name, value in fields.items()]
-    write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n", is_private=is_private)
 
 
 def _one_item_a_line(value: Any) -> str:
@@ -126,20 +156,7 @@ def read_json(path: str | Path) -> Any:
 
 def parse_run(fields: Any, source: object) -> Run:
     fields = without_image_table(fields)
-    run = parse_record(Run, fields, source=source, what="run file", marker="verdict", newest=FORMAT)
-    for part in filter(None, (run, run.against)):
-        if "coverage" not in part.model_fields_set:
-            part.coverage = _coverage_of_an_earlier_release(part)
-    return run
-
-
-def _coverage_of_an_earlier_release(run: Run) -> Coverage:
-    """Its file shows which requests were answered and which lines were unreadable, but not which were replayed."""
-    counts = Counter((group_of(e), JUDGED if e.answered else reason_of_error(e.reply)) for e in run.exchanges)
-    counts[SAVED_REPLIES, JUDGED] += max(0, run.replies - len(run.exchanges))
-    more = re.fullmatch(r"and ([\d,]+) more", run.unreadable[-1]) if run.unreadable else None
-    counts[SAVED_REPLIES, "unreadable"] += len(run.unreadable) + (int(more[1].replace(",", "")) - 1 if more else 0)
-    return Coverage.of_counts(counts)
+    return upgraded(parse_record(Run, fields, source=source, what="run file", marker="verdict", newest=FORMAT))
 
 
 def load_run(path: str | Path) -> Run:

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from gencheck.records.errors import GencheckError
 
-LEFT_OUT = ("torch", "accelerate", "pyarrow")
+LEFT_OUT = ("torch", "accelerate", "nvidia-ml-py", "pyarrow")
 
 
 def has_torch() -> bool:

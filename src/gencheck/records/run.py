@@ -13,7 +13,6 @@ from gencheck.records.finding import Finding
 from gencheck.records.precision import Precision
 
 FORMAT = 3
-"""The newest. A run gets the lowest that no earlier reader would misread: 2 has tools and reasoning, 3 has images."""
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Side = Literal["both", "only the first", "only the second", "not known"]
@@ -134,7 +133,7 @@ class Alarm(Record):
 
 
 class Run(Record):
-    format: int = 1
+    format: int = FORMAT
     command: str = "run"
     command_line: str | None = None
     """As it would be typed again."""
@@ -197,13 +196,9 @@ class Run(Record):
         return (self.interrupted or "").startswith(CANCELLED)
 
     @property
-    def format_needed(self) -> int:
-        has_more_than_text = any(
-            not e.request.is_plain or e.request.original or e.request.wants_details or e.reply.calls or e.reply.refusal
-            for e in self.exchanges
-        )
-        own = FORMAT if any(e.request.images for e in self.exchanges) else 2 if has_more_than_text else 1
-        return max(own, self.against.format_needed if self.against else 1)
+    def holds_own_text(self) -> bool:
+        """The user's, as against the built-in probes and the replies to them."""
+        return self.command in ("audit", "watch") or any(exchange.is_own for exchange in self.exchanges)
 
     def ended_by(self, error: Exception) -> "Run":
         """What a file says when the command exits with 2. A fault that was found before still stands."""

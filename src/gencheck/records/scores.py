@@ -91,6 +91,11 @@ class ModelChange:
         return ModelChange(self.rope_base, self.rope_scale, self.yarn_factor, self.rope_scaling)
 
     @property
+    def has_fitted_rope(self) -> bool:
+        """Its error grows with the position. A kind of scaling that is turned on or off has none."""
+        return replace(self.rotary_part, rope_scaling=None) != ModelChange()
+
+    @property
     def shared_part(self) -> "ModelChange":
         """What has to be the same for all the replays in one pass."""
         return ModelChange(rounding=self.rounding, swapped=self.swapped, fields=self.fields)

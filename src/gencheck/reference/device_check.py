@@ -36,7 +36,7 @@ class Difference(NamedTuple):
 
 
 def first_device(wanted: str | None) -> str:
-    return choose_placement(0, 0, free_memory(Neighbour(), 0), wanted, None, None).device
+    return choose_placement(0, 0, free_memory(Neighbour(), 0, wanted), wanted, None, None).device
 
 
 def save_random_model(folder: Path) -> None:

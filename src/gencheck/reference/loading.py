@@ -113,7 +113,7 @@ def open_weights(name: str, architecture: Architecture) -> Weights:
 def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> Loaded:
     architecture = empty_model(card)
     parameters, largest = architecture.parameters, most_streamed_at_once(architecture)
-    free = free_memory(neighbour, parameters)
+    free = free_memory(neighbour, parameters, options.device)
     placement = choose_placement(parameters, largest, free, options.device, options.dtype, options.max_memory)
     announce(architecture, placement, listener)
     weights = (

@@ -1,5 +1,7 @@
 """Where the reference runs, in which type, and whether its weights stay on disk."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,24 +31,36 @@ class Placement:
         return f"{str(self.dtype).removeprefix('torch.')} on {self.device}{streamed}"
 
 
-def free_memory(neighbour: Neighbour, parameters: int) -> dict[str, float]:
+def free_memory(neighbour: Neighbour, parameters: int, device: str | None = None) -> dict[str, float]:
     """For each device that can be used, the accelerators first, less what an engine on this machine will need.
 
     Weights that it has mapped count as free memory, and weights that it has yet to load are in no count at all.
     """
     unknown_size = _SIXTEEN_BITS * parameters * neighbour.loads_for_each_request
     reserved = _ENGINE_BYTES_PER_WEIGHT_BYTE * (neighbour.weight_bytes or unknown_size) * neighbour.is_here
-    free: dict[str, float] = {}
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        try:
-            unused, total = torch.cuda.mem_get_info(index)
-        except RuntimeError:  # The engine left no room even for a context.
-            continue
-        free[f"cuda:{index}"] = unused - max(reserved, _ENGINE_SHARE_OF_A_GPU * total * neighbour.is_here)
+    free = {
+        name: unused - max(reserved, _ENGINE_SHARE_OF_A_GPU * total * neighbour.is_here)
+        for name, unused, total in _gpus(device)
+    }
     host = min(psutil.virtual_memory().available, room_in_container()) - reserved
     if torch.backends.mps.is_available():
         free["mps"] = min(host, torch.mps.recommended_max_memory())
     return free | {"cpu": host}
+
+
+def _gpus(device: str | None) -> Iterator[tuple[str, float, float]]:
+    """Each with its unused and its total bytes, from NVML. To ask CUDA opens a context, which the engine may need."""
+    if device in ("cpu", "mps") or not torch.cuda.is_available():
+        return
+    for index in range(torch.cuda.device_count()):
+        try:
+            total = torch.cuda.get_device_properties(index).total_memory
+            yield f"cuda:{index}", total - torch.cuda.device_memory_used(index), total
+        except Exception:  # NVML does not cover every card, such as a MIG slice. The user may still choose one.
+            if device == f"cuda:{index}" or (device, index) == ("cuda", 0):
+                with suppress(RuntimeError):
+                    unused, total = torch.cuda.mem_get_info(index)
+                    yield f"cuda:{index}", unused, total
 
 
 def room_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:

@@ -27,7 +27,7 @@ _SHORTEST_QUOTE = 12
 def redacted(run: Run) -> Run:
     private = _private_ids(run)
     names = {old: old if _is_numbered(old) else f"reply-{place}" for place, old in enumerate(private, 1)}
-    has_own_text = bool(private) or run.command in ("audit", "watch")
+    has_own_text = run.holds_own_text
     safe = _only(run, _SAFE_IN_A_RUN)
     # An error may quote the request that caused it.
     safe.interrupted = run.interrupted and (run.interrupted if run.was_cancelled else f"The error is {REDACTED}.")
@@ -61,8 +61,6 @@ def _private_ids(run: Run) -> dict[str, None]:
     def is_private(exchange: Exchange) -> bool:
         if exchange.is_own or exchange.derived_from in own_ids:
             return True
-        if exchange.check == FIX and not exchange.derived_from:  # Earlier releases did not note what a fix repeats.
-            return bool(own)
         answer = exchange.reply.message.in_words + (exchange.reply.error or "")
         return any(quote in answer for quote in quotes)
 

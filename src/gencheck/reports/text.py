@@ -74,13 +74,13 @@ def trial_name(run: Run, trial: Trial) -> str:
 
 
 def trial_notes(run: Run) -> list[str]:
-    """Why a trial has no result. Files of earlier releases have the label in the note."""
+    """Why a trial has no result."""
     unjudged = [trial for trial in run.trials if trial.outcome in ("did-not-start", "inconclusive")]
-    return [f"{trial_name(run, trial)}: {trial.note.removeprefix(f'{trial.label}: ')}" for trial in unjudged]
+    return [f"{trial_name(run, trial)}: {trial.note}" for trial in unjudged]
 
 
 def case_line(case: CaseResult) -> str:
-    total, not_judged = len(case.exchanges), case.not_judged or {"error": case.unanswered}
+    total, not_judged = len(case.exchanges), case.not_judged
     judged = total - sum(not_judged.values())
     parts = [f"{name} seen in {count} of {total}" for name, count in case.seen.items()]
     if judged and not parts:
@@ -122,12 +122,18 @@ def headline(run: Run) -> str:
             f"The model's files hold errors: {', '.join(failing)}." if failing else "The model's files hold no error."
         )
     if failing:
-        what = "The engine does not generate what the model should" if run.reference else "The output is broken"
+        was_replayed = run.reference or any(finding.is_cause for finding in run.findings)
+        what = "The engine does not generate what the model should" if was_replayed else "The output is broken"
         return f"{what}: {', '.join(failing)}."
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
-    if run.reference:
+    if any(check.name == "agreement" and check.status == "pass" for check in run.checks):
         return f"The engine generates what the model should{but}."
+    if run.command == "watch" and (run.reference or run.findings):
+        rare = any(finding.severity == "info" for finding in run.findings)
+        return f"No alarm was raised{but}." + " A few replies had broken text." * rare
+    if run.reference:
+        return f"No fault was found{but}. Agreement with the model was not measured."
     return f"No broken text was found{but}. Without a model, that is all that a pass means."
 
 

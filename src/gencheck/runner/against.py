@@ -32,7 +32,6 @@ def run_both(target: object, options: Options, listener: Listener, rerun: Rerun 
         error.run = run
         raise
     run.differences = [*_prompt_differences(run, run.against), *_setting_differences(run, run.against)]
-    run.format = run.format_needed
     run.sides = sides_of(run, run.against)
     return run
 

@@ -83,4 +83,4 @@ def _of_a_gguf(card: ModelCard, source: ModelCard | None, listener: Listener) ->
             yield "tensors against their source" if name == NAME else name, judgement
     else:
         note = f"the source's weights are not on this machine; hf download {source.name} fetches them"
-        yield "tensors", Judgement.of_skip(Skip(note))
+        yield "tensors", Judgement.of_skip(Inconclusive(note))

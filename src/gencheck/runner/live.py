@@ -14,6 +14,7 @@ from gencheck.engines.opening import opened
 from gencheck.engines.registry import model_of
 from gencheck.followup import fixes, reproduction
 from gencheck.followup.steps import follow_up
+from gencheck.judging.announced import Announced
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import (
     Criteria,
@@ -49,7 +50,7 @@ def run_engine(
 ) -> Run:
     """`after` is the first engine, if this one is the second of --against. The user's key is that one's."""
     started, rerun = time.monotonic(), rerun or options.as_command("run", target)
-    checks = selected(options.depth, options.only)
+    checks, listener = selected(options.depth, options.only), Announced(listener)
     options = options if options.baseline else replace(options, model=options.model or model_of(target))
     kind, wanted = _kind_of_run(options, rerun, after or target, listener), options.for_engine
     if after:
@@ -68,7 +69,7 @@ def run_engine(
             )
         run.model, run.engine, criteria = kind.model_name, engine.info, options.for_judging(rerun)
         prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges, recorded=kind.recorded)
-        with _keeping_what_was_collected(run, prober, criteria):
+        with _keeping_what_was_collected(run, prober, criteria, listener):
             kind.start(engine.info)
             if options.collect_only:
                 _collect(run, prober, kind, checks, criteria)
@@ -176,7 +177,9 @@ def _collect(run: Run, prober: Prober, kind: _Kind, checks: Sequence[Check], cri
         prober.calibrated = kind.inputs(prober)
         _let_checks_ask(prober, kind, checks, criteria, {})
     run.interrupted = prober.lost
-    _conclude_unjudged(run, prober, criteria, Doubt(COVERAGE, run.interrupted or f"{ONLY_COLLECTED}.", "audit"))
+    _conclude_unjudged(
+        run, prober, criteria, Doubt(COVERAGE, run.interrupted or f"{ONLY_COLLECTED}.", "audit"), Tally()
+    )
 
 
 def _let_checks_ask(
@@ -197,20 +200,22 @@ def _let_checks_ask(
     errors.ask_again_after_an_error(prober)
 
 
-def _conclude_unjudged(run: Run, prober: Prober, criteria: Criteria, doubt: Doubt) -> None:
+def _conclude_unjudged(run: Run, prober: Prober, criteria: Criteria, doubt: Doubt, found: Tally) -> None:
     tally = Tally.of_unjudged(run.exchanges, "collected") + Tally.of_lost(prober.without_reply)
-    conclude(run, Tally(tally.coverage, cases=tally.cases), criteria, [doubt])
+    list_findings(run, found)
+    conclude(run, Tally(tally.coverage, found.judgements, cases=tally.cases), criteria, [doubt])
 
 
 @contextmanager
-def _keeping_what_was_collected(run: Run, prober: Prober, criteria: Criteria) -> Iterator[None]:
+def _keeping_what_was_collected(run: Run, prober: Prober, criteria: Criteria, announced: Announced) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
         run.interrupted = f"{CANCELLED}."
         can_audit = run.exchanges and not run.baseline and criteria.rerun.options.get("out")
-        _conclude_unjudged(run, prober, criteria, Doubt(COVERAGE, run.interrupted, "audit" if can_audit else "again"))
+        doubt = Doubt(COVERAGE, run.interrupted, "audit" if can_audit else "again")
+        _conclude_unjudged(run, prober, criteria, doubt, announced.tally)
     except GencheckError as error:
-        _conclude_unjudged(run, prober, criteria, Doubt(COVERAGE, str(error)))
+        _conclude_unjudged(run, prober, criteria, Doubt(COVERAGE, str(error)), announced.tally)
         error.run = run if run.exchanges else None
         raise

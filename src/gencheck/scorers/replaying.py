@@ -178,8 +178,12 @@ class ReplayScorer(Scorer):
             arrays["usable"][slot.tokens :] = False
         return replace(whole, **arrays)  # type: ignore[arg-type]
 
+    @property
+    def context_length(self) -> int:
+        return min(self.card.context_length or self.longest_replay, self.longest_replay)
+
     def _within_context(self, replay: Replay) -> Replay:
-        limit = min(self.card.context_length or self.longest_replay, self.longest_replay)
+        limit = self.context_length
         prompt = replay.prompt[-limit:]
         return replace(replay, prompt=prompt, output=replay.output[: limit - len(prompt)])
 

@@ -32,7 +32,6 @@ def run_bisection(
     listener: Listener,
 ) -> Run:
     """`versions` go from old to new."""
-    _validate(versions, [options.launch, target, options.python, setup], follow, options)
     if follow and not options.baseline:
         options = replace(options, only=[*options.only, follow])
     run, bisection = options.new_run("bisect"), _Bisection(versions, target, setup, follow, options, listener)
@@ -50,7 +49,7 @@ def run_bisection(
     return run
 
 
-def _validate(versions: Sequence[str], commands: list[str | None], follow: str | None, options: Options) -> None:
+def validate(versions: Sequence[str], commands: list[str | None], follow: str | None, options: Options) -> None:
     if len(versions) < 2 or len(set(versions)) < len(versions):
         raise GencheckError("--versions needs two or more different versions, oldest first, such as 1.0,1.1,1.2.")
     if not any("{version}" in command for command in commands if command):

@@ -6,10 +6,11 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 from gencheck.records.background import in_background
 from gencheck.records.errors import GencheckError, first_line
@@ -28,11 +29,19 @@ _SECONDS_BEFORE_A_RESTART, _SECONDS_FOR_THE_SUMMARY = 10, 120
 _SECONDS_BETWEEN_COUNTS = 0.25
 
 
+class _Raised(NamedTuple):
+    run: Run
+    counts: Counts
+
+
 class JudgeProcess:
     """If it dies, another is started. What comes meanwhile waits, up to a limit, and is counted beyond that."""
 
-    def __init__(self, watch: Watch, listener: Listener) -> None:
-        self._watch, self._listener = watch, listener
+    def __init__(self, watch: Watch, listener: Listener, announce: Callable[[Run], None]) -> None:
+        self._watch, self._listener, self._announce = watch, listener, announce
+        self._alarms: list[Run] = []
+        """They are kept and announced here, so that they outlive the process that raised them."""
+        self._has_died = False
         self._waiting: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
         self._lock, self._is_ending = threading.Lock(), threading.Event()
         self._waiting_bytes = 0
@@ -62,11 +71,11 @@ class JudgeProcess:
         run = None
         with suppress(TimeoutError, KeyboardInterrupt):
             run = self._result.result(_SECONDS_FOR_THE_SUMMARY)
-        if run and not self._earlier.replies:
+        if run and not (self._earlier.replies or self._has_died):
             return run
         with self._lock:
             self._count_as_behind(0 if run else max(0, self._waiting.qsize() - 1))
-        return runs.with_counts(run, self._watch, self.counts())
+        return runs.with_counts(run, self._watch, self.counts(), self._alarms, has_died=self._has_died)
 
     def _keep_running(self) -> Run | None:
         while True:
@@ -91,6 +100,10 @@ class JudgeProcess:
             while not isinstance(message := ours.recv(), Run | GencheckError):
                 if isinstance(message, Counts):
                     self._latest = message
+                elif isinstance(message, _Raised):
+                    self._latest = message.counts
+                    self._alarms += [message.run] * (len(self._alarms) < runs.MOST_ALARMS_KEPT)
+                    self._announce(message.run)
                 else:
                     self._listener.note(message)
             result = message if isinstance(message, Run) else str(message)
@@ -100,6 +113,7 @@ class JudgeProcess:
         sent = sending.result()
         if not isinstance(result, Run):
             with self._lock:
+                self._has_died = True
                 self._earlier += replace(self._latest, evidence={}, raised=[])
                 self._count_as_behind(max(0, sent - self._latest.replies))
                 self._earlier.outcomes["behind"] += self._earlier.replies - self._earlier.outcomes.total()
@@ -148,8 +162,8 @@ def _judge(watch: Watch, connection: Connection) -> None:
                 yield from copies.traffic_in(copy, watch.source, watch.replica_field)
 
     try:
-        watcher = Watcher(watch, relay, relay.counts)
-        run = watcher.consume(traffic(), is_stopped_at_its_end=True)
+        watcher: Watcher = Watcher(watch, relay, lambda run: relay.send(_Raised(run, watcher.counts())), relay.counts)
+        run = watcher.consume(traffic())
         relay.send(watcher.counts())
         relay.send(run)
     except Exception as error:

@@ -1,112 +1,256 @@
-"""Passes traffic on unchanged, and hands a copy of each generation to whoever judges it."""
+"""Passes traffic on as a direct connection would, and hands a copy of each generation to whoever judges it."""
 
 import asyncio
-import re
+import json
 import socket
-from collections.abc import AsyncIterator, Callable
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
-import aiohttp
-from aiohttp import web
-from multidict import CIMultiDict, CIMultiDictProxy
-from yarl import URL
+import h11
 
 from gencheck.records.errors import first_line
+from gencheck.watch.addresses import Upstream
 
 MAX_COPIED_BYTES = 32 * 2**20
-_GENERATES = re.compile(r"/(completions?|responses|messages|api/chat|api/generate)/?$")
-_OF_ONE_CONNECTION = ("connection", "keep-alive", "transfer-encoding", "te", "trailer", "upgrade", "host", "expect")
-_SECONDS_TO_CONNECT, _SECONDS_TO_FINISH = 30, 5
+"""Of a request, and of its reply."""
+
+_MAX_HEAD_BYTES, _CHUNK_BYTES = 2**20, 2**16
+_SECONDS_TO_CONNECT, _SECONDS_TO_DRAIN, _SECONDS_A_CLIENT_MAY_IDLE = 30, 300, 3600
 # Engines close an idle connection after 5 s, and a request that is sent just then would be lost.
-_SECONDS_IDLE = 2
+_SECONDS_AN_ENGINE_MAY_IDLE = 2
+_BROKEN = (OSError, h11.ProtocolError)
 
 
 @dataclass
 class Copy:
-    """It holds none of the request's headers, so no API key."""
-
     path: str
     request: bytearray = field(default_factory=bytearray)
     response: bytearray = field(default_factory=bytearray)
     status: int = 0
     headers: dict[str, str] = field(default_factory=dict)
     """The response's."""
-    failure: str | None = None
-    """Why the engine's answer is missing or cut off."""
     is_whole: bool = False
+    has_failed: bool = False
+    """The engine ended the connection while its client still waited."""
+    was_left: bool = False
+    """By its client."""
+    query: str = ""
+    request_headers: list[tuple[str, str]] = field(default_factory=list, repr=False)
+    """They and the query only tell which keys to hide."""
 
     @property
     def size(self) -> int:
         return len(self.request) + len(self.response)
 
 
-def _passed_on(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in _OF_ONE_CONNECTION)
+class _Peer:
+    def __init__(self, role: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.http, self.reader, self.writer = h11.Connection(role, _MAX_HEAD_BYTES), reader, writer
+        self._last_used = 0.0
+
+    async def receive(self) -> Any:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.reader.read(_CHUNK_BYTES))
+        return event
+
+    async def send(self, event: Any) -> None:
+        self.writer.write(self.http.send(event) or b"")
+        await self.writer.drain()
+
+    def goes_on(self) -> bool:
+        """Readies it for another request, if it can take one."""
+        if is_done := self.http.our_state is self.http.their_state is h11.DONE:
+            self.http.start_next_cycle()
+            self._last_used = time.monotonic()
+        return is_done
+
+    @property
+    def is_fresh(self) -> bool:
+        is_open = not (self.reader.at_eof() or self.writer.is_closing())
+        is_idle = self.http.our_state is h11.IDLE
+        return is_open and is_idle and time.monotonic() < self._last_used + _SECONDS_AN_ENGINE_MAY_IDLE
+
+    def half_close(self) -> None:
+        with suppress(OSError):
+            self.writer.write_eof() if self.writer.can_write_eof() else self.writer.transport.abort()
+
+    def close(self) -> None:
+        """HTTP/1.0 takes a close for the end of a reply, so half of one ends in a reset."""
+        if self.http.our_state is h11.SEND_BODY and self.http.their_http_version == b"1.0":
+            with suppress(OSError):
+                linger = struct.pack("ii", 1, 0)
+                self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        self.writer.close()
 
 
 class Relay:
-    def __init__(self, upstream: str, hand_over: Callable[[Copy], None]) -> None:
+    def __init__(self, upstream: Upstream, hand_over: Callable[[Copy], None], note: Callable[[str], None]) -> None:
         """`hand_over` must not wait."""
-        self._upstream, self._hand_over = upstream.rstrip("/").removesuffix("/v1"), hand_over
+        self._upstream, self._hand_over, self._note = upstream, hand_over, note
+        self._is_busy: dict[asyncio.Task[Any], bool] = {}
+        self._is_ending = False
 
-    async def serve(self, listener: socket.socket, until: asyncio.Event) -> None:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_SECONDS_IDLE),
-            timeout=aiohttp.ClientTimeout(sock_connect=_SECONDS_TO_CONNECT),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
-            auto_decompress=False,
-        ) as self._session:
-            # A client that hangs up cancels its handler, which ends the generation.
-            server = web.Server(self._handle, handler_cancellation=True, access_log=None, auto_decompress=False)
-            runner = web.ServerRunner(server, shutdown_timeout=_SECONDS_TO_FINISH)
-            await runner.setup()
-            await web.SockSite(runner, listener, backlog=2048).start()
-            await until.wait()
-            await runner.cleanup()
+    async def serve(self, listener: socket.socket, stops: asyncio.Queue[None]) -> None:
+        """The first stop lets running requests finish, and the second cuts them off."""
+        server = await asyncio.start_server(self._connect, sock=listener, backlog=2048)
+        await stops.get()
+        self._is_ending = True
+        server.close()
+        for task in (task for task, is_busy in self._is_busy.items() if not is_busy):
+            task.cancel()
+        if running := sum(self._is_busy.values()):
+            self._note(f"Waiting up to {_SECONDS_TO_DRAIN} s for running requests ({running:,}); Ctrl-C cuts them off.")
+        finished = asyncio.gather(*self._is_busy, return_exceptions=True)
+        stopped_again = asyncio.create_task(stops.get())
+        endings: list[asyncio.Future[Any]] = [finished, stopped_again]
+        await asyncio.wait(endings, timeout=_SECONDS_TO_DRAIN, return_when=asyncio.FIRST_COMPLETED)
+        for task in (stopped_again, *self._is_busy):
+            task.cancel()
+        await finished
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        copy = Copy(request.path)
+    def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError):  # Or the parts of a stream would wait for each other.
+            writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._is_busy[task := asyncio.create_task(self._serve_client(_Peer(h11.SERVER, reader, writer)))] = False
+        task.add_done_callback(self._is_busy.pop)
+
+    async def _serve_client(self, client: _Peer) -> None:
+        """No error is shown, since it may quote a header."""
+        engine, task = None, asyncio.current_task()
+        assert task
         try:
-            return await self._pass_on(request, copy)
+            while not self._is_ending:
+                async with asyncio.timeout(_SECONDS_A_CLIENT_MAY_IDLE):
+                    if not isinstance(request := await client.receive(), h11.Request):
+                        return
+                self._is_busy[task], copy = True, _copy_of(request)
+                try:
+                    engine = await self._reach(engine, client, copy)
+                    if engine:
+                        await _Passage(client, engine, self._upstream, copy).of(request)
+                finally:
+                    if request.method == b"POST" or copy.status == 101:
+                        self._hand_over(copy)
+                if not (engine and client.goes_on()):
+                    return
+                self._is_busy[task] = False
+        except h11.RemoteProtocolError as error:
+            with suppress(*_BROKEN):
+                await _answer(client, error.error_status_hint, "gencheck watch got a request that is not valid HTTP.")
+        except _BROKEN:
+            pass
         finally:
-            if request.method == "POST" and _GENERATES.search(request.path):
-                self._hand_over(copy)
+            for peer in filter(None, (client, engine)):
+                peer.close()
 
-    async def _pass_on(self, request: web.BaseRequest, copy: Copy) -> web.StreamResponse:
-        async def body() -> AsyncIterator[bytes]:
-            if request.headers.get("Expect", "").lower() == "100-continue":
-                await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            async for chunk in request.content.iter_any():
-                copy.request += chunk * (copy.size <= MAX_COPIED_BYTES)
-                yield chunk
-
-        response = None
+    async def _reach(self, engine: _Peer | None, client: _Peer, copy: Copy) -> _Peer | None:
+        if engine and engine.is_fresh:
+            return engine
+        if engine:
+            engine.close()
         try:
-            async with self._session.request(
-                request.method,
-                URL(self._upstream + request.rel_url.raw_path_qs, encoded=True),
-                headers=_passed_on(request.headers),
-                data=body() if request.body_exists else None,
-                allow_redirects=False,
-            ) as answer:
-                copy.status, copy.headers = answer.status, dict(answer.headers)
-                response = web.StreamResponse(
-                    status=answer.status, reason=answer.reason, headers=_passed_on(answer.headers)
-                )
-                await response.prepare(request)
-                async for chunk in answer.content.iter_any():
-                    copy.response += chunk * (copy.size <= MAX_COPIED_BYTES)
-                    await response.write(chunk)
-                copy.is_whole = True
-                return response
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            if response and (not request.transport or request.transport.is_closing()):  # It is the client that left.
-                return response
-            copy.failure = first_line(error) or type(error).__name__
-        if not response:
-            message = f"gencheck watch cannot reach the engine ({copy.failure})."
-            return web.json_response({"error": {"message": message, "type": "bad_gateway", "code": 502}}, status=502)
-        if request.transport:  # The client must not take half a reply for a whole one.
-            request.transport.close()
-        return response
+            return _Peer(h11.CLIENT, *await asyncio.wait_for(self._upstream.connect(), _SECONDS_TO_CONNECT))
+        except OSError as error:
+            message = f"gencheck watch cannot reach the engine ({first_line(error)})."
+        copy.status, copy.response, copy.is_whole = 502, bytearray(message.encode()), True
+        if not client.http.they_are_waiting_for_100_continue:  # A body that is left unread would reset the connection.
+            while isinstance(await client.receive(), h11.Data):
+                pass
+        await _answer(client, 502, message)
+        return None
+
+
+@dataclass
+class _Passage:
+    """One request and its reply, which may overlap."""
+
+    client: _Peer
+    engine: _Peer
+    upstream: Upstream
+    copy: Copy
+
+    async def of(self, request: h11.Request) -> None:
+        sending = asyncio.create_task(self._pass_request(request))
+        try:
+            await self._pass_reply(request)
+        finally:
+            sending.cancel()
+            await asyncio.wait([sending])
+        if self.client.http.our_state is h11.SWITCHED_PROTOCOL:
+            await asyncio.gather(_tunnel(self.client, self.engine), _tunnel(self.engine, self.client))
+        self.engine.goes_on()
+
+    async def _pass_request(self, request: h11.Request) -> None:
+        event: Any = self.upstream.request_for(request)
+        try:
+            while True:
+                with suppress(OSError):  # The engine may have answered already.
+                    await self.engine.send(event)
+                if isinstance(event, h11.EndOfMessage):
+                    break
+                if isinstance(event := await self.client.receive(), h11.Data):
+                    self.copy.request += event.data[: MAX_COPIED_BYTES - len(self.copy.request)]
+            if next_request := await self.client.reader.read(_CHUNK_BYTES):
+                self.client.http.receive_data(next_request)
+                return
+            self.engine.half_close()  # Only the engine can say whether such a client has left.
+        except _BROKEN:
+            self.engine.writer.transport.abort()
+        self.copy.was_left = True
+
+    async def _pass_reply(self, request: h11.Request) -> None:
+        copy = self.copy
+        while not copy.is_whole:
+            try:
+                event = await self.engine.receive()
+            except _BROKEN:
+                copy.has_failed = not copy.was_left
+                return
+            if isinstance(event, h11.Response | h11.InformationalResponse):
+                event = self.upstream.reply_for(event, request)
+                if event.status_code >= 200 or event.status_code == 101:
+                    copy.status, copy.headers = event.status_code, dict(_as_text(event.headers))
+                elif request.http_version == b"1.0":
+                    continue
+            elif isinstance(event, h11.Data):
+                copy.response += event.data[: MAX_COPIED_BYTES - len(copy.response)]
+            elif request.http_version == b"1.0":  # It has no trailers.
+                event = h11.EndOfMessage()
+            copy.is_whole = isinstance(event, h11.EndOfMessage) or self.engine.http.their_state is h11.SWITCHED_PROTOCOL
+            try:
+                await self.client.send(event)
+            except OSError:
+                copy.was_left = True
+                return
+
+
+async def _tunnel(source: _Peer, sink: _Peer) -> None:
+    try:
+        sink.writer.write(source.http.trailing_data[0])
+        while data := await source.reader.read(_CHUNK_BYTES):
+            sink.writer.write(data)
+            await sink.writer.drain()
+        sink.half_close()
+    except OSError:
+        for peer in (source, sink):
+            peer.close()
+
+
+async def _answer(client: _Peer, status: int, message: str) -> None:
+    body = json.dumps({"error": {"message": message, "code": status}}).encode()
+    headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body))), ("Connection", "close")]
+    for event in (h11.Response(status_code=status, headers=headers), h11.Data(body), h11.EndOfMessage()):
+        await client.send(event)
+
+
+def _as_text(headers: Any) -> list[tuple[str, str]]:
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+
+
+def _copy_of(request: h11.Request) -> Copy:
+    path, _, query = request.target.decode("latin-1").partition("?")
+    return Copy(path, query=query, request_headers=_as_text(request.headers))

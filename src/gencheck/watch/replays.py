@@ -56,7 +56,8 @@ class Sample:
 class Replays:
     def __init__(self, loader: ScorerLoader, promised: Precision | None, *, raw: bool) -> None:
         self._loader, self._promised, self._raw = loader, promised, raw
-        self._for_the_limit: list[Exchange] = []
+        self._for_the_limit: list[Exchange] | None = []
+        """None once they were enough."""
         self.inputs: JudgeInput | None = None
         """With the noise limits, simulated on the first replies. Nothing in them is learnt from the engine."""
         self.allows_for_a_cache = False
@@ -91,16 +92,17 @@ class Replays:
         return before != [side.hypothesis for side in self.inputs.sides]
 
     def _calibrated(self, plain: JudgeInput) -> JudgeInput:
-        known = self._for_the_limit
-        if not self.inputs or (len(known) < _REPLIES_FOR_THE_LIMIT and self.tokens < _TOKENS_FOR_THE_LIMIT):
-            known += plain.exchanges
+        if self._for_the_limit is not None:
+            self._for_the_limit = known = [*self._for_the_limit, *plain.exchanges]
             inputs = plain.with_exchanges(known)
             side = inputs if inputs.main_replies else inputs.on_images
             limits = side.calibrated(self._promised).calibration
             # What the engine shows may be the fault, so stopping is judged by the limit alone.
             self.inputs = replace(plain, exchanges=(), _calibration=replace(limits, noise=limits.warn_at))
-        else:
-            known.clear()
+            tokens = sum(scores.count for _, scores in side.scored(side.main_replies))
+            if len(known) >= _REPLIES_FOR_THE_LIMIT or tokens >= _TOKENS_FOR_THE_LIMIT:
+                self._for_the_limit = None
+        assert self.inputs
         return self.inputs.with_exchanges(plain.exchanges)
 
     def _score(self, inputs: JudgeInput, exchange: Exchange, scores: Scores) -> float:

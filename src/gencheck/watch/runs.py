@@ -4,18 +4,31 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gencheck.auditing.batch_judge import checks_for
 from gencheck.checks.base import Judgement, finding
-from gencheck.judging.pipeline import conclude, list_findings
+from gencheck.followup.steps import follow_up
+from gencheck.judging.pipeline import conclude, judge, list_findings
 from gencheck.judging.tally import Tally
 from gencheck.judging.verdict import COVERAGE, Doubt
 from gencheck.records.coverage import SAVED_REPLIES, Coverage
+from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.run import Run
 from gencheck.reports.redaction import redacted
+from gencheck.scorers.judge_input import JudgeInput
 from gencheck.watch.metrics import Counts
 from gencheck.watch.settings import Watch
 
 COMMAND = "watch"
+MOST_ALARMS_KEPT = 8
+
+
+def of_the_text_alone(inputs: JudgeInput, watch: Watch) -> Run:
+    run, criteria = watch.options.new_run(COMMAND), watch.options.for_judging()
+    run.engine, run.exchanges = inputs.engine, list(inputs.exchanges)
+    list_findings(run, tally := judge(inputs, checks_for(run.exchanges), Listener()))
+    follow_up(run.findings, inputs, criteria.deadline(), Listener())
+    return conclude(run, tally, criteria)
 
 
 def with_unexplained(run: Run, watch: Watch) -> Run:
@@ -53,15 +66,17 @@ def summary_of(
     return conclude(run, tally, watch.options.for_judging(), [Doubt(COVERAGE, reason) for reason in doubts])
 
 
-def with_counts(latest: Run | None, watch: Watch, counts: Counts) -> Run:
+def with_counts(latest: Run | None, watch: Watch, counts: Counts, alarms: Sequence[Run], *, has_died: bool) -> Run:
     """The summary of a relay some of whose traffic the last judging process did not get."""
     counts.outcomes["behind"] += counts.replies - counts.outcomes.total()
-    run, alarms = latest or watch.options.new_run(COMMAND), [latest.model_copy()] if latest and latest.alarm else []
+    run = latest or watch.options.new_run(COMMAND)
     doubts = [latest.reason] if latest and latest.reason and latest.coverage.judged else []
-    if counts.alarms and not alarms:
-        doubts.insert(0, f"An alarm was raised before judging stopped; it is in {watch.alarm_folder}.")
-    elif not latest:
+    if not latest:
         doubts.append("Judging had stopped when the watch ended.")
+    elif has_died:
+        doubts.append("Judging stopped during the watch, and what it had against the engine by then is lost.")
+    if alarms and not latest:
+        run.engine, run.reference = alarms[-1].engine, alarms[-1].reference
     return summary_of(run, watch, counts, alarms, [f for f in run.findings if f.severity == "warning"], doubts)
 
 

@@ -3,9 +3,9 @@
 import math
 import time
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
 
 from gencheck.records.run import Alarm
 from gencheck.stats import alarms
@@ -17,16 +17,56 @@ SUSPECT = 0.3
 """A score from which a reply is called suspect."""
 
 _MOST_SLICES, _REMEMBERED_REPLIES = 512, 10_000
-_MOST_EVIDENCE = 48
+_MOST_EVIDENCE, _MOST_WAITING = 48, 8
 _SLICE_NATS, _OF_THE_INSIDE = 5.0, 0.3
 _REPLIES_TO_RECOVER, _REPLIES_TO_EXPIRE = 100, 10_000
-_HIGHEST_BOUND = 0.6
+_EVIDENCE_OF_A_NEAR_MISS = 0.6
+
+Since = tuple[int, datetime]
 
 
 @dataclass
 class _Followed:
     detector: alarms.Detector = field(default_factory=alarms.Detector)
-    since: tuple[int, datetime] | None = None
+    since: Since | None = None
+
+    @property
+    def evidence(self) -> float:
+        return min(1.0, math.log(max(1.0, self.detector.wealth)) / math.log(THRESHOLD))
+
+
+class _Detectors:
+    """One for each slice."""
+
+    def __init__(self) -> None:
+        self._followed: OrderedDict[Slice, _Followed] = OrderedDict()
+        self.near_miss: int | None = None
+        """The first reply at which one came close to its threshold, without that being looked into."""
+
+    @property
+    def evidence(self) -> float:
+        return max((each.evidence for each in self._followed.values()), default=0.0)
+
+    def add(self, seen: Seen, score: float) -> tuple[Slice, Since] | None:
+        """Gives the first slice that is over the threshold."""
+        over = None
+        for name in seen.slices:
+            self._followed[name] = followed = self._followed.pop(name, None) or _Followed()
+            if not followed.detector.lead:
+                followed.since = seen.number, seen.time
+            followed.detector.add(score, alarms.HEALTHY_MEAN)
+            if score >= SUSPECT and followed.evidence > _EVIDENCE_OF_A_NEAR_MISS:
+                self.near_miss = self.near_miss or seen.number
+            if followed.detector.wealth >= THRESHOLD and followed.since:
+                over = over or (name, followed.since)
+        while len(self._followed) > _MOST_SLICES:
+            self._followed.popitem(last=False)
+        return over
+
+    def start_afresh(self, looked_into_from: int) -> None:
+        """All of them, since the same replies have fed them all."""
+        self._followed.clear()
+        self.near_miss = self.near_miss if (self.near_miss or 0) < looked_into_from else None
 
 
 @dataclass
@@ -36,7 +76,11 @@ class Suspicion:
     signal: str
     slice: Slice
     evidence: list[Scored]
-    since: tuple[int, datetime]
+    since: Since
+    others: list[Scored] = field(default_factory=list)
+    """The other replies that had fed the detectors. If the evidence is excused, they still count."""
+    is_closed: bool = False
+    """It takes no more evidence."""
     last_added: float = field(default_factory=time.monotonic)
     tried_on: int = 0
     """On how many replies the cause was looked for in vain."""
@@ -46,7 +90,10 @@ class Suspicion:
 
     @property
     def suspects(self) -> list[Seen]:
-        return [seen for seen, score in self.evidence if score >= SUSPECT]
+        return [seen for seen, score in self.evidence if score >= SUSPECT and not seen.is_excused]
+
+    def takes(self, seen: Seen) -> bool:
+        return not self.is_closed and self.slice in seen.slices and len(self.evidence) < _MOST_EVIDENCE
 
     def as_alarm(self) -> Alarm:
         return Alarm(
@@ -66,42 +113,68 @@ class _Raised:
     replies_elsewhere: int = 0
 
 
-class Peak(NamedTuple):
-    """The most evidence since the last suspicion was settled, and the reply at which it stood."""
-
-    evidence: float = 0.0
-    number: int = 0
-
-
 class Signal:
+    """While a suspicion is looked into, the replies that it does not take are followed as ever."""
+
     def __init__(self, name: str) -> None:
-        self.name, self.bound = name, alarms.HEALTHY_MEAN
-        self.window, self.peak = Window(), Peak()
-        self.suspicion: Suspicion | None = None
+        self.name, self.window = name, Window()
+        self.suspicions: deque[Suspicion] = deque()
+        self.dropped = 0
+        """Suspicions that came faster than they could be looked into."""
         self.raised: dict[Slice, _Raised] = {}
         """The slices whose alarm is on. Their replies would only raise it again in the other slices."""
-        self._followed: OrderedDict[Slice, _Followed] = OrderedDict()
+        self._detectors, self._of_the_unexcused = _Detectors(), _Detectors()
         self._counted: OrderedDict[int, None] = OrderedDict()
+        self._followed = Window()
+        """The replies that the detectors have had since they started."""
+
+    @property
+    def suspicion(self) -> Suspicion | None:
+        return self.suspicions[0] if self.suspicions else None
 
     @property
     def evidence(self) -> float:
         """From 0 to 1, where the threshold is."""
-        wealth = max((each.detector.wealth for each in self._followed.values()), default=0)
-        return 1.0 if self.suspicion else min(1.0, math.log(max(1.0, wealth)) / math.log(THRESHOLD))
+        return 1.0 if self.suspicions else max(self._detectors.evidence, self._of_the_unexcused.evidence)
+
+    @property
+    def near_miss(self) -> int | None:
+        return self._of_the_unexcused.near_miss or self._detectors.near_miss
 
     def add(self, seen: Seen, score: float) -> list[Slice]:
         """Gives the slices that have recovered."""
         is_covered, recovered = bool(self.raised.keys() & seen.slices), self._recovering(seen, score)
         if is_covered or (score >= SUSPECT and self._is_a_repeat(seen)):
             return recovered
-        self.window.add(Scored(seen, score))
-        if not (suspicion := self.suspicion):
-            self._follow(seen, score)
-            self.peak = max(self.peak, Peak(self.evidence, seen.number)) if score >= SUSPECT else self.peak
-        elif suspicion.slice in seen.slices and len(suspicion.evidence) < _MOST_EVIDENCE:
-            suspicion.evidence.append(Scored(seen, score))
+        self.window.add(scored := Scored(seen, score))
+        if suspicion := next((each for each in self.suspicions if each.takes(seen)), None):
+            suspicion.evidence.append(scored)
             suspicion.last_added = time.monotonic()
+            return recovered
+        self._followed.add(scored)
+        if over := self._detectors.add(seen, score):
+            self.suspicions.append(self._suspicion(*over))
+        if len(self.suspicions) > _MOST_WAITING:
+            del self.suspicions[1]  # The first may be under way, and the latest says most about now.
+            self.dropped += 1
         return recovered
+
+    def take_followed(self) -> list[Scored]:
+        """For the caller to look into, in place of the detectors."""
+        followed, self._followed = list(self._followed), Window()
+        self._detectors.start_afresh(followed[0].seen.number if followed else 0)
+        return followed
+
+    def count_the_unexcused(self, looked_into: Iterable[Scored]) -> Suspicion | None:
+        """They add up from one suspicion to the next, so that the model's own loops cannot hide a fault among them."""
+        left = sorted(
+            (Scored(seen, score * (not seen.is_excused)) for seen, score in looked_into), key=lambda s: s.seen.number
+        )
+        over = [found for scored in left if (found := self._of_the_unexcused.add(*scored))]
+        if not over:
+            return None
+        name, since = over[0]
+        return Suspicion(self.name, name, [scored for scored in left if name in scored.seen.slices], since)
 
     def _is_a_repeat(self, seen: Seen) -> bool:
         """The same reply to the same prompt is no new evidence. Each failure is."""
@@ -114,20 +187,10 @@ class Signal:
             self._counted.popitem(last=False)
         return is_known
 
-    def _follow(self, seen: Seen, score: float) -> None:
-        for name in seen.slices:
-            self._followed[name] = followed = self._followed.pop(name, None) or _Followed()
-            if not followed.detector.lead:
-                followed.since = seen.number, seen.time
-            followed.detector.add(score, self.bound)
-            if followed.detector.wealth >= THRESHOLD and followed.since and not self.suspicion:
-                self.suspicion = self._suspicion(name, followed.since)
-        while len(self._followed) > _MOST_SLICES:
-            self._followed.popitem(last=False)
-
-    def _suspicion(self, first: Slice, since: tuple[int, datetime]) -> Suspicion:
+    def _suspicion(self, first: Slice, since: Since) -> Suspicion:
         """Of the slice that stands out most. Which detector came first may be chance."""
-        recent = [scored for scored in self.window if scored.seen.number >= since[0]]
+        followed = self.take_followed()
+        recent = [scored for scored in followed if scored.seen.number >= since[0]]
 
         def stands_out(name: Slice) -> float:
             inside, outside = ([s for seen, s in recent if (name in seen.slices) == side] for side in (True, False))
@@ -141,18 +204,21 @@ class Signal:
         if suspect and recent[0].seen.number == since[0]:
             since = suspect.number, suspect.time
             evidence = [scored for scored in evidence if scored.seen.number >= suspect.number]
-        return Suspicion(self.name, name, evidence, since)
+        taken = {seen.number for seen, _ in evidence}
+        return Suspicion(self.name, name, evidence, since, [s for s in followed if s.seen.number not in taken])
 
-    def settle(self, *, is_raised: bool) -> None:
-        """Ends the suspicion. Every detector starts afresh, since the same replies have fed them all."""
-        if is_raised and self.suspicion:
-            self.raised[self.suspicion.slice] = _Raised()
-        self.suspicion, self.peak = None, Peak()
-        self._followed.clear()
-
-    def expect_more(self) -> None:
-        """After a suspicion that the model itself explains, so that it does not return at once."""
-        self.bound = min(_HIGHEST_BOUND, 2 * self.bound)
+    def settle(self, *, is_raised: bool, where: Slice | None = None) -> None:
+        """Ends the first suspicion. An alarm, on its slice or on `where`, also ends the others that it covers."""
+        settled = self.suspicions.popleft() if self.suspicions else None
+        if is_raised and (name := where or (settled and settled.slice)):
+            self.raised[name] = _Raised()
+            self.take_followed()
+            self._of_the_unexcused = _Detectors()
+            self.suspicions = deque(
+                each
+                for each in self.suspicions
+                if 2 * sum(name in s.slices for s in each.suspects) < len(each.suspects)
+            )
 
     def _recovering(self, seen: Seen, score: float) -> list[Slice]:
         recovered = []
@@ -160,7 +226,8 @@ class Signal:
             raised.replies_elsewhere = 0 if name in seen.slices else raised.replies_elsewhere + 1
             raised.latest.extend([score] * (name in seen.slices))
             is_sound = (
-                len(raised.latest) == _REPLIES_TO_RECOVER and sum(raised.latest) <= self.bound * _REPLIES_TO_RECOVER
+                len(raised.latest) == _REPLIES_TO_RECOVER
+                and sum(raised.latest) <= alarms.HEALTHY_MEAN * _REPLIES_TO_RECOVER
             )
             if is_sound or raised.replies_elsewhere > _REPLIES_TO_EXPIRE:
                 recovered.append(name)

@@ -22,6 +22,7 @@ REPLICA, FINGERPRINT, MODEL, PROMPT_LENGTH, STREAMED = DIMENSIONS = (
     "prompt_length",
     "streamed",
 )
+ABANDONED, OTHER_ROUTE = "abandoned", "other-route"
 _TIME = "time"
 
 # The first that a record or its headers have is taken.
@@ -36,7 +37,7 @@ _NAMES = (
 )
 _DEEPEST, _LONGEST_VALUE = 3, 80
 _PROMPT_LENGTHS = (256, 1024, 4096, 16_384, 65_536)
-_CHARACTERS_A_TOKEN, _BYTES_A_LOGPROB = 4, 200
+_CHARACTERS_A_TOKEN = 4
 _YEAR_2001, _YEAR_5138 = 1e9, 1e11  # In seconds.
 
 
@@ -57,6 +58,10 @@ class Seen:
     labels: dict[str, str] = field(default_factory=dict)
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
     number: int = 0
+    counts_as: str | None = None
+    """The ledger's reason, where its text is checked but it does not count as judged."""
+    is_excused: bool = False
+    """Its text looks broken, and a replay has shown that the model writes it."""
 
     @classmethod
     def of(cls, exchange: Exchange, found: Mapping[str, Any]) -> "Seen":
@@ -78,12 +83,7 @@ class Seen:
 
     @cached_property
     def size(self) -> int:
-        """Roughly, in bytes."""
-        request, reply = self.exchange.request, self.exchange.reply
-        logprobs = sum(1 + len(entry.best) for entry in reply.logprobs or ()) * _BYTES_A_LOGPROB
-        return (
-            len(request.text) + len(reply.text) + len(reply.reasoning or "") + sum(map(len, request.images)) + logprobs
-        )
+        return self.exchange.size
 
 
 @lru_cache(maxsize=1024)

@@ -18,40 +18,47 @@ from gencheck.readers.saved_reply import is_only_a_load
 from gencheck.records.background import in_background
 from gencheck.records.coverage import JUDGED
 from gencheck.records.events import Listener
-from gencheck.records.exchange import TRANSIENT_STATUSES, Exchange
+from gencheck.records.exchange import TRANSIENT_STATUSES
 from gencheck.records.run import Run
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.stats.alarms import HEALTHY_MEAN
 from gencheck.watch import runs
 from gencheck.watch.investigator import MOST_AUDITED, Investigator, without_users_text
 from gencheck.watch.metrics import Counts
 from gencheck.watch.replays import Sample
 from gencheck.watch.settings import Watch
 from gencheck.watch.signals import ERRORS, REPLAY, SIGNALS, TEXT, Signal
-from gencheck.watch.traffic import MODEL, NotSeen, Scored, Seen, slice_in_words
+from gencheck.watch.traffic import MODEL, OTHER_ROUTE, NotSeen, Scored, Seen, slice_in_words
 
 _CHECKED_AT_ONCE, _REPLAYED_AT_ONCE = 64, 8
-_POLL_SECONDS, _SECONDS_TO_FINISH = 0.1, 15
+_POLL_SECONDS, _SECONDS_TO_CATCH_UP, _SECONDS_TO_FINISH = 0.1, 5, 15
 _TOKENS_FOR_A_PASS = 200
-_EVIDENCE_AT_THE_END, _EVIDENCE_AT_ANY_TIME = 0.4, 0.6  # From here on a watch cannot pass.
+_EVIDENCE_AT_THE_END = 0.4  # From here on a watch cannot pass.
 _MOST_BAD_LINES = 5
 # On a CPU, torch keeps a compiled kernel for each shape that it meets: by default 1,024, which take over 400 MB.
 _KERNEL_CACHES, _KERNELS_KEPT = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "64"
 
 
 class Watcher:
-    """The thread that calls `consume` makes the text checks. Another replays, and looks for causes."""
+    """One thread reads, and one makes the text checks. A third replays, and looks for causes."""
 
-    def __init__(self, watch: Watch, listener: Listener, on_counts: Callable[[Counts], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        watch: Watch,
+        listener: Listener,
+        announce: Callable[[Run], None],
+        on_counts: Callable[[Counts], None] = lambda _: None,
+    ) -> None:
         for name in _KERNEL_CACHES:
             os.environ.setdefault(name, _KERNELS_KEPT)
         self._watch, self._listener, self._on_counts = watch, listener, on_counts
         self._run, self._lock = watch.options.new_run(runs.COMMAND), threading.RLock()
-        self._investigator = Investigator(watch, listener, self._lock)
+        self._investigator = Investigator(watch, listener, self._lock, announce)
         self._loader, self._replays = self._investigator.loader, self._investigator.replays
         self._investigator.ask_the_engine()
         self._loader.start(self._investigator.engine, is_engine_here=watch.is_relay)
         self._signals, self._sample, self._counts = {name: Signal(name) for name in SIGNALS}, Sample(), Counts()
         self._has_ended, self._is_stopped = threading.Event(), threading.Event()
+        self._is_audited_whole = False
 
     def counts(self) -> Counts:
         with self._lock:
@@ -61,35 +68,50 @@ class Watcher:
             counts.replayed_tokens, counts.alarms = self._replays.tokens, self._investigator.alarms_by_signal
             return deepcopy(counts)
 
-    def consume(self, traffic: Iterator[Seen | NotSeen], *, is_stopped_at_its_end: bool = False) -> Run:
-        """Until the traffic ends or Ctrl-C is pressed. A watch that is stopped does not take long to finish."""
-        started, waiting = time.monotonic(), queue.Queue[Seen | NotSeen](4 * _CHECKED_AT_ONCE)
-        reading, working = in_background(lambda: any(map(waiting.put, traffic))), in_background(self._work)
+    def consume(self, traffic: Iterator[Seen | NotSeen], stop: Callable[[], None] | None = None) -> Run:
+        """Until the traffic ends, or Ctrl-C calls `stop` to end it. A watch that is stopped is quick to finish."""
+        started, working = time.monotonic(), in_background(self._work)
+        checking, is_stopped = in_background(lambda: self._check_all(traffic, working)), not stop
         try:
-            while not (reading.done() and waiting.empty()) and not working.done():
-                self._check(_taken(waiting))
-                self._on_counts(self.counts())
-            (working if working.done() else reading).result()
-        except KeyboardInterrupt:
-            is_stopped_at_its_end = True
-            if not waiting.empty():
-                self._investigator.doubts.append("It was stopped before it had read all of the log.")
-        self._finish(working, _SECONDS_TO_FINISH if is_stopped_at_its_end else None)
+            try:
+                checking.result()
+            except KeyboardInterrupt:
+                is_stopped = True
+                if stop:
+                    stop()
+                checking.result(_SECONDS_TO_CATCH_UP)
+        except (KeyboardInterrupt, TimeoutError):
+            self._investigator.doubts.append("It was stopped before it had read all of the log.")
+        except Exception as error:  # What was seen until then still has its verdict.
+            if working.done() or not any(signal.window for signal in self._signals.values()):
+                raise
+            self._investigator.doubt(f"The watch ended early: {without_users_text(error)}.")
+        self._finish(working, _SECONDS_TO_FINISH if is_stopped else None)
         self._run.seconds = {"total": round(time.monotonic() - started, 1)}
         return self._summary()
 
+    def _check_all(self, traffic: Iterator[Seen | NotSeen], working: Future[None]) -> None:
+        waiting = queue.Queue[Seen | NotSeen](4 * _CHECKED_AT_ONCE)
+        reading = in_background(lambda: any(map(waiting.put, traffic)))
+        while not (reading.done() and waiting.empty()) and not working.done() and not self._has_ended.is_set():
+            self._check(_taken(waiting))
+            self._on_counts(self.counts())
+        (working if working.done() else reading).result()
+
     def _finish(self, working: Future[None], seconds: float | None) -> None:
         self._has_ended.set()
-        is_short, is_audited = self._counts.replies <= MOST_AUDITED, False
+        is_short, text = self._counts.replies <= MOST_AUDITED, self._signals[TEXT]
         with suppress(KeyboardInterrupt, TimeoutError):
             working.result(seconds)
             signal = self._signals[REPLAY if self._loader.card else TEXT]
             traffic = self._for_the_last_audit(signal, is_short=is_short)
             if traffic and not self._investigator.alarms and (len(signal.window) < MOST_AUDITED or not seconds):
                 self._investigator.audit_at_the_end(signal, traffic, seconds)
-            is_audited = True
+            self._is_audited_whole = is_short
+            if self._loader.card and not (is_short or self._investigator.alarms) and any(self._doubts_of(text)):
+                in_background(lambda: self._investigator.excuse_the_rest(text)).result(seconds)
         self._is_stopped.set()
-        if is_short and not is_audited:
+        if is_short and not self._is_audited_whole:
             self._investigator.doubts.append("It was stopped before its few replies had been judged.")
 
     def _for_the_last_audit(self, signal: Signal, *, is_short: bool) -> list[Seen]:
@@ -102,9 +124,11 @@ class Watcher:
         return latest[-MOST_AUDITED:] if signal.name == REPLAY else []
 
     def _check(self, items: Sequence[Seen | NotSeen]) -> None:
-        traffic = [self._numbered(i) for i in items if isinstance(i, Seen) and not is_only_a_load(i.exchange.reply)]
-        exchanges, card = [seen.exchange for seen in traffic], self._loader.card
-        inputs = JudgeInput(tuple(exchanges), self._investigator.engine, end_tokens=card.end_tokens if card else {})
+        with self._lock:
+            replies = (item for item in items if isinstance(item, Seen) and not is_only_a_load(item.exchange.reply))
+            traffic = list(map(self._numbered, replies))
+        exchanges = [seen.exchange for seen in traffic]
+        inputs = self._investigator.text_inputs(exchanges)
         findings = judge(inputs, checks_for(exchanges), Listener()).findings if exchanges else []
         flagged = {name: found.id for found in findings if found.severity == "error" for name in found.exchanges}
         with self._lock:
@@ -116,16 +140,20 @@ class Watcher:
                     self._listener.note(item.problem)
             self._counts.flagged.update(flagged.values())
             for seen, (exchange, outcome) in zip(traffic, ledger.entries(exchanges, None), strict=True):
-                if not exchange.reply.refused and exchange.reply.error_status not in TRANSIENT_STATUSES:
-                    self._add(ERRORS, Scored(seen, _has_failed(exchange)))
-                if exchange.answered:
+                reply = exchange.reply
+                if not reply.refused and reply.error_status not in TRANSIENT_STATUSES:
+                    self._add(ERRORS, Scored(seen, reply.is_failure_of_the_engine and not reply.failed_on_invalid_utf8))
+                if exchange.answered or reply.message.in_words:
                     self._add(TEXT, Scored(seen, exchange.id in flagged))
-                if not card or not exchange.answered:
-                    self._counts.outcomes[outcome] += 1
+                if not self._loader.card or not exchange.answered or seen.counts_as == OTHER_ROUTE:
+                    self._count(seen, outcome)
                 elif self._is_another_models(seen):
                     self._counts.outcomes["other-model"] += 1
                 elif not self._sample.offer(seen):
                     self._counts.outcomes["not-sampled"] += 1
+
+    def _count(self, seen: Seen, outcome: str) -> None:
+        self._counts.outcomes[seen.counts_as if seen.counts_as and outcome == JUDGED else outcome] += 1
 
     def _is_another_models(self, seen: Seen) -> bool:
         names = {
@@ -170,6 +198,8 @@ class Watcher:
     def _look_into_suspicions(self, *, is_last: bool) -> None:
         for signal in self._signals.values():
             self._investigator.look_into(signal, is_last=is_last)
+            while is_last and signal.suspicion and not self._is_stopped.is_set():
+                self._investigator.look_into(signal, is_last=True)
 
     def _replay(self, traffic: list[Seen]) -> None:
         if not self._investigator.knows_the_engine:
@@ -184,7 +214,8 @@ class Watcher:
                 self._listener.note(f"A replay failed ({without_users_text(error)}); the watch goes on.")
         with self._lock:
             self._counts.is_judging = "replay-failed" not in outcomes
-            self._counts.outcomes.update(outcomes)
+            for seen, outcome in zip(traffic, outcomes, strict=True):
+                self._count(seen, outcome)
             for scored in scores:
                 self._add(REPLAY, scored)
 
@@ -192,18 +223,28 @@ class Watcher:
         if not counts.replies:
             yield "No reply was seen; check the source, and that docs/watch.md lists its format."
         yield from self._investigator.doubts
-        if any(signal.suspicion for signal in self._signals.values()) or counts.evidence[REPLAY] > _EVIDENCE_AT_THE_END:
-            yield "The latest replies look wrong, and the watch ended before that was settled."
-        if (peak := self._signals[REPLAY].peak).evidence > _EVIDENCE_AT_ANY_TIME:
-            yield f"Several replies up to reply {peak.number:,} looked wrong, though too few for an alarm; audit them."
+        for signal in self._signals.values():
+            yield from self._doubts_of(signal) if signal.name == REPLAY or not self._is_audited_whole else ()
         if self._loader.card and counts.outcomes[JUDGED] and counts.replayed_tokens < _TOKENS_FOR_A_PASS:
             yield f"Only {counts.replayed_tokens} tokens were replayed, and a pass needs {_TOKENS_FOR_A_PASS}."
+
+    def _doubts_of(self, signal: Signal) -> Iterator[str]:
+        if signal.evidence > _EVIDENCE_AT_THE_END:
+            yield "The latest replies look wrong, and the watch ended before that was settled."
+        if number := signal.near_miss:
+            yield f"Several replies around reply {number:,} looked wrong, though too few for an alarm; audit them."
+        if signal.dropped:
+            yield "Replies looked wrong faster than that could be looked into; audit them."
+        broken = self._counts.flagged.total() - self._investigator.excused
+        if signal.name == TEXT and broken > HEALTHY_MEAN * self._counts.replies:
+            yield f"{broken:,} replies have broken text, which is more than a healthy engine's share; audit them."
 
     def _summary(self) -> Run:
         counts, run, found, inputs = self.counts(), self._run, self._investigator, self._replays.inputs
         counts.outcomes += Counter({"behind": counts.replies - counts.outcomes.total()})
         run.engine, run.reference = found.engine, inputs.reference.description if inputs else None
-        warnings, doubts = list(found.warnings.values()), list(self._doubts(counts))
+        with self._lock:
+            warnings, doubts = list(found.warnings.values()), list(self._doubts(counts))
         run = runs.summary_of(run, self._watch, counts, found.alarms, warnings, doubts)
         if run.passed and inputs:
             limit = inputs.calibration
@@ -222,8 +263,3 @@ def _taken(waiting: "queue.Queue[Seen | NotSeen]") -> list[Seen | NotSeen]:
         while len(items) < _CHECKED_AT_ONCE:
             items.append(waiting.get(block=not items, timeout=_POLL_SECONDS))
     return items
-
-
-def _has_failed(exchange: Exchange) -> bool:
-    """Without a status, it may be the client's own timeout."""
-    return bool(exchange.reply.error_status) and not exchange.reply.failed_on_invalid_utf8

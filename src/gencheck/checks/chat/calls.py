@@ -146,7 +146,8 @@ class CallJudge:
             ):
                 yield self._models_doing(exchange, what)
             elif not is_unknown or raw is not None:
-                severity = "error" if exchange.is_own and not self.inputs.scorer else "warning"
+                scorer = self.inputs.scorer
+                severity = "error" if exchange.is_own and (not scorer or scorer.why_not_scored(exchange)) else "warning"
                 what = "sends a call whose " + (
                     "name the model did not write" if is_unknown else "arguments are no JSON object"
                 )

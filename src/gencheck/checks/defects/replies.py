@@ -7,7 +7,7 @@ from typing import Any
 from gencheck.checks.defects import find_defect
 from gencheck.checks.defects.base import Defect, Sample
 from gencheck.checks.defects.markers import DAMAGED_LOGITS, token_in_a_name, token_in_a_value
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import ABORTED, Exchange
 from gencheck.records.message import ToolCall
 
 JUDGED_BY_STOPPING = ("eos-ignored", "eos-padding", "early-stop")
@@ -15,6 +15,7 @@ JUDGED_BY_STOPPING = ("eos-ignored", "eos-padding", "early-stop")
 # Markers and turns have other rules inside reasoning and arguments.
 _IN_ANY_PART = ("constant-token", "loop", "salad", "broken-text")
 _SHORTEST_ARGUMENT = 16
+_BYTES_A_CHARACTER = 4
 
 
 def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | None:
@@ -38,7 +39,20 @@ def defect_in(exchange: Exchange, end_tokens: tuple[str, ...] = ()) -> Defect | 
     defect = find_defect(Sample(reply.text, prompt, reply.finish_reason, end_tokens))
     if defect and defect.id in (*JUDGED_BY_STOPPING, "run-on"):
         return None if request.settings.ignore_eos or request.settings.min_tokens else defect
-    return None if defect and defect.id == "empty" and exchange.is_resumed else defect
+    return None if defect and defect.id == "empty" and _may_be_empty(exchange) else defect
+
+
+def _may_be_empty(exchange: Exchange) -> bool:
+    """Nothing may belong there, or it was cut off before it had room for more than a space or a part of a character."""
+    request, reply = exchange.request, exchange.reply
+    body = request.original.body if request.original else {}
+    if exchange.is_resumed or request.omitted == "suffix" or body.get("suffix") or body.get("input_suffix"):
+        return True
+    if reply.error or reply.max_tokens_used == 0 or (exchange.is_own and reply.finish_reason == ABORTED):
+        return True
+    counts = (exchange.token_limit, reply.completion_tokens, len(reply.text) or None)
+    tokens = next((count for count in counts if count is not None), None)
+    return reply.finish_reason == "length" and tokens is not None and tokens < len(reply.text) + _BYTES_A_CHARACTER
 
 
 def _in_a_part(sample: Sample, where: str) -> Defect | None:

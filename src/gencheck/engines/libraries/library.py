@@ -34,6 +34,8 @@ _POLL_SECONDS = 0.2
 
 
 class LibraryEngine(Engine):
+    takes_batches = True
+
     def __init__(self, kind: str, target: str, described: dict[str, Any]) -> None:
         """A backend may give `dtype`, `quantization` or average `bits` for `precision`, and `may_echo`."""
         bits = described.get("bits")

@@ -54,6 +54,8 @@ def exchanges_in(saved: Saved) -> list[Exchange]:
 
 
 class ScriptEngine(Engine):
+    takes_batches = True
+
     default_max_tokens = DEFAULT_MAX_TOKENS
     takes_prompt_as_argument = True
 

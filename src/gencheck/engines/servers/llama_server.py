@@ -20,7 +20,7 @@ from gencheck.records.errors import EngineLost
 from gencheck.records.exchange import Reply
 from gencheck.records.message import Message
 from gencheck.records.precision import precision_of_bits
-from gencheck.records.request import ForcedText, Request
+from gencheck.records.request import PENALTIES, ForcedText, Request
 from gencheck.records.texts import shared_length
 
 _OWN_FIELDS = same_names("top_k", "min_p", "ignore_eos") | {"repetition_penalty": "repeat_penalty"}
@@ -29,7 +29,7 @@ _NATIVE_FIELDS = (
     | _OWN_FIELDS
     | {"max_tokens": "n_predict"}
 )
-_SAMPLER = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_SAMPLER = ("temperature", "top_k", "top_p", "min_p")
 
 _REMEDIES = {
     "eos-ignored": "Set tokenizer.ggml.eot_token_id to {token_id} in the GGUF file, or start llama-server with "
@@ -50,6 +50,8 @@ _REMEDIES = {
     "is wrong, pass the model's with --chat-template-file.",
     "tokenizer": "Convert the model again with a current convert_hf_to_gguf.py, which sets tokenizer.ggml.pre.",
     "repetition-penalty": 'Send "repeat_penalty": 1.0, or start llama-server with --repeat-penalty 1.0.',
+    "frequency_penalty": 'Send "frequency_penalty": 0, or start llama-server without --frequency-penalty.',
+    "presence_penalty": 'Send "presence_penalty": 0, or start llama-server without --presence-penalty.',
     "top-k": 'Send "top_k": 0, or start llama-server with --top-k 0.',
     "top-p": 'Send "top_p": 1.0, or start llama-server with --top-p 1.0.',
     "min-p": 'Send "min_p": 0, or start llama-server with --min-p 0.',
@@ -90,6 +92,7 @@ class LlamaServer(OpenAIServer):
         params = generation.get("params") or {}
         meta = (cards[0].get("meta") or {}) if len(cards) == 1 else {}
         size, parameters = meta.get("size"), meta.get("n_params")
+        sampler = (*_SAMPLER, *(PENALTIES if params.get("repeat_last_n") != 0 else ()))
         adapters = self.transport.look("/lora-adapters")
         has_tool_parser = (props.get("chat_template_caps") or {}).get("supports_tool_calls") is not False
         lacks = ["images"] * ((props.get("modalities") or {}).get("vision") is False)
@@ -105,7 +108,7 @@ class LlamaServer(OpenAIServer):
             weight_bytes=size,
             parameters=parameters,
             context_limit=generation.get("n_ctx") or None,
-            defaults={n: round(params[_NATIVE_FIELDS[n]], 4) for n in _SAMPLER if _NATIVE_FIELDS[n] in params},
+            defaults={n: round(params[_NATIVE_FIELDS[n]], 4) for n in sampler if _NATIVE_FIELDS[n] in params},
             offers={
                 "native": ["prompt", "prompt_ids", "logprobs", "logit_bias", *_NATIVE_FIELDS],
                 "openai": [*features, "top_level_schema", *self.fields, *TOOL_FEATURES, "forced", "prefill"],
@@ -152,6 +155,13 @@ class LlamaServer(OpenAIServer):
         return list((answer or {}).get("tokens") or [])
 
     def decode(self, request: Request, events: list[Any]) -> Reply:
+        reply = self._reply(request, events)
+        computed = (events[-1].get("timings") or {}).get("prompt_n") if events else None
+        if reply.prompt_tokens and isinstance(computed, int):
+            reply.cached_tokens = max(0, reply.prompt_tokens - computed)
+        return reply
+
+    def _reply(self, request: Request, events: list[Any]) -> Reply:
         if self.info.route_for(request) == "openai":
             reply = super().decode(request, events)
             if request.wants_details and not request.forced and events:

@@ -132,6 +132,7 @@ class Sglang(OpenAIServer):
             token_ids=[token for part in parts for token in part.get("output_ids") or []] or None,
             finish_reason=finish_reason((meta.get("finish_reason") or {}).get("type")),
             prompt_tokens=meta.get("prompt_tokens"),
+            cached_tokens=meta.get("cached_tokens"),
             completion_tokens=meta.get("completion_tokens"),
             logprobs=[token_logprob(e[2], e[0], best) for e, best in zip_longest(entries, bests[: len(entries)])]
             or None,

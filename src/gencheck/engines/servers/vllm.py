@@ -69,17 +69,27 @@ class Vllm(OpenAIServer):
         card = next((card for card in model_cards(self.transport) if card["id"] == name), {})
         forced = [] if "structured_outputs" in self._lacks else ["forced"]
         features = [*OPENAI_FEATURES, "prompt_ids", *self.fields, *TOOL_FEATURES, *forced]
+        cache = dict(re.findall(r'[{,](cache_dtype|block_size)="(\w+)"', str(self.transport.look("/metrics"))))
         return EngineInfo(
             kind="vllm-server",
             name="vLLM",
             version=version,
             served_name=name,
             checkpoint=card.get("root"),
-            kv_cache=kv_cache_of(dict(re.findall(r'[{,](cache_dtype)="(\w+)"', str(self.transport.look("/metrics"))))),
+            kv_cache=kv_cache_of(cache),
+            cache_block=int(block) if (block := cache.get("block_size", "")).isdecimal() else None,
             context_limit=card.get("max_model_len"),
             offers={"openai": [name for name in features if name not in self._lacks]},
             remedies=_REMEDIES,
         )
+
+    def cache_counts(self) -> tuple[float, float] | None:
+        metrics = str(self.transport.look("/metrics", fresh=True))
+        hits, queries = (
+            re.findall(rf"^vllm:(?:gpu_)?prefix_cache_{name}(?:_total)?(?:{{.*}})? ([\d.e+]+)", metrics, re.M)
+            for name in ("hits", "queries")
+        )
+        return (sum(map(float, hits)), sum(map(float, queries))) if hits and queries else None
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
         path, body = super().encode(no_top_k_as(request, -1))

@@ -22,6 +22,7 @@ def reply_of(result: Any) -> dict[str, Any]:
         "finish_reason": first.finish_reason,
         "prompt_ids": prompt,
         "prompt_tokens": len(prompt),
+        "cached_tokens": getattr(result, "num_cached_tokens", getattr(result, "cached_tokens", None)),
         "completion_tokens": len(ids),
         "logprobs": [_logprob(step, token) for token, step in zip(ids, first.logprobs or [])] or None,
         "other_texts": [other.text for other in others] or None,

@@ -40,6 +40,7 @@ def read_ollama_reply(events: Sequence[Body]) -> Reply:
         tool_calls=bool(calls),
         finish_reason="tool_calls" if calls and reason == "stop" else reason,
         prompt_tokens=last.get("prompt_eval_count"),
+        prompt_seconds=(last.get("prompt_eval_duration") or 0) / 1e9 or None,
         completion_tokens=last.get("eval_count"),
         logprobs=list(map(entry_logprob, entries)) or None,
     )
