@@ -23,7 +23,7 @@ from gencheck.scorers.local import LocalScorer, load_reference
 from gencheck.server.generator import Generator
 from rig.ggufs import gguf_file
 from rig.paths import GPT2, SMOLLM
-from tests.tiny import make_model, problems, reference_of
+from tests.tiny import SHAPE, make_model, problems, reference_of, save_model
 from tests.tiny_decoder import TinyDecoder
 
 SHARED = (5, 1200, 1300, 1400)
@@ -234,13 +234,38 @@ def test_a_long_wait_is_announced_with_its_memory(tmp_path):
 
 
 def test_tf32_is_off_during_a_pass_and_put_back(tiny_reference):
+    def is_on():
+        matmul = torch.backends.cuda.matmul
+        return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
     seen = []
-    hook = tiny_reference.model.register_forward_pre_hook(
-        lambda *_: seen.append(torch.backends.cuda.matmul.fp32_precision)
-    )
-    with hook, tf32(on=True):
+    with tiny_reference.model.register_forward_pre_hook(lambda *_: seen.append(is_on())), tf32(on=True):
         tiny_reference.score([(REPLAYS[0], ModelChange())])
-        assert (seen, torch.backends.cuda.matmul.fp32_precision) == (["ieee"], "tf32")
+        assert (seen, is_on()) == ([False], True)
+
+
+def test_a_library_below_its_floor_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr("gencheck.records.installed.version", {"torch": "2.13.0+cpu", "transformers": "5.19.0"}.get)
+    with pytest.raises(GencheckError, match=r"transformers>=.* 5\.19\.0.* environment of its own"):
+        reference_of(tiny)
+
+
+def test_layers_that_share_keys_and_values_are_replayed_as_they_generate(tmp_path):
+    """Early releases of transformers 5 computed them afresh whenever the cache was off."""
+    from transformers import AutoConfig
+
+    shape = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    inputs = {"vocab_size_per_layer_input": 4096, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma4_text", **SHAPE | shape | inputs)).eval()
+    (scores,) = reference_of(save_model(model, tmp_path)).score([(REPLAYS[0], ModelChange())])
+    with torch.no_grad():
+        logits = model(torch.tensor([[*REPLAYS[0].prompt, *REPLAYS[0].output]]), use_cache=True).logits[0]
+    assert scores.top_logits[:, 0] == pytest.approx(logits[-len(scores.tokens) :].max(1).values.numpy(), abs=1e-3)
 
 
 def test_a_healthy_engine_passes_with_a_bfloat16_reference(tiny, healthy):

@@ -76,6 +76,12 @@ def test_llama_server_shows_its_hits(caches, expected):
         assert outcome_of("cache", front, families.folder_of("llama")) == expected
 
 
+@pytest.mark.parametrize("window", [380, 400, 420, 440])
+def test_a_fault_that_comes_with_length_is_not_laid_on_the_cache(tiny, tiny_reference, window):
+    with built_in(tiny_reference, f"prompt-truncated={window}") as url:
+        assert not gencheck.run(url, tiny, only="cache").finding("cache")
+
+
 def test_an_engine_that_takes_turns_does_not_pass_for_concurrency(healthy, tiny):
     engine, turn = Altered(healthy), threading.Lock()
     at_once = engine.generate
@@ -104,9 +110,10 @@ def test_longropes_harmless_note_does_not_turn_the_length_check_off(tmp_path):
         return make_model(folder, rope=rope | {"original_max_position_embeddings": 256})
 
     long = [1, 1.5, 2, 3, 4, 4, 4, 4]
-    with built_in(reference_of(model("engine", long)), "attention-window=512") as url:
+    with built_in(reference_of(model("engine", long)), "attention-window=400") as url:
         run = gencheck.run(url, model("declared", [1.0] * 8), precision="32", only="length")
-    assert (run.finding("rope-scale").severity, problems(run)) == ("info", ["attention-window"])
+    failed = [check.name for check in run.checks if check.status == "fail"]
+    assert (run.finding("rope-scale").severity, failed) == ("info", ["length"])
 
 
 def test_a_server_that_ignores_stream_and_logprobs_does_not_pass_for_streams(healthy, tiny):

@@ -1,6 +1,9 @@
 """vLLM, TensorRT-LLM and MII, against fakes."""
 
 import json
+import sys
+from importlib.util import find_spec, module_from_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -128,3 +131,14 @@ def test_mii_runs_a_models_own_code_only_when_asked(tmp_path, monkeypatch):
     assert not ran.exists()
     with pytest.raises(RuntimeError, match="own code"):
         load(str(tmp_path), {"trust_remote_code": True})
+
+
+def test_miis_pipeline_listens_on_loopback(monkeypatch):
+    bound, zmq = [], SimpleNamespace(Socket=type("Socket", (), {"bind": lambda _, url: bound.append(url)}))
+    monkeypatch.setitem(sys.modules, "zmq", zmq)
+    monkeypatch.setitem(sys.modules, "mii", SimpleNamespace(pipeline=lambda _: zmq.Socket().bind("tcp://*:25555")))
+    spec = find_spec("gencheck.engines.worker.mii_backend")
+    spec.loader.exec_module(backend := module_from_spec(spec))
+    backend.Backend = lambda _: None
+    backend.load("model", {})
+    assert bound == ["tcp://127.0.0.1:25555"]

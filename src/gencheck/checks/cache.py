@@ -16,7 +16,7 @@ from gencheck.stats.noise import overall_noise
 
 NAME = "cache"
 
-_TOKENS, _ROOM_TO_EXTEND = 28, 48
+_TOKENS, _ROOM_TO_EXTEND = 28, 96
 # Engines cache whole blocks, of up to 128 tokens unless they say otherwise.
 _PROMPT_TOKENS, _FEWEST_SENTENCES, _TOKENS_A_SENTENCE = 3 * 128 + 16, 3, 16
 _COLD, _ABORTED, _AFTER_AN_ABORT = "cold", "aborted", "after an aborted stream"
@@ -41,6 +41,8 @@ def probes(recipe: Recipe, wanted: int = _PROMPT_TOKENS, context: int | None = N
             "with a middle part changed": recall.prompt(count).replace("\n".join(recall.lines), others),
             "with another ending": recall.body(count + 1) + " The next morning,",
         }
+        # The longest prompt is a cold one, or a fault that comes with length would pass for the cache's.
+        made.append(Probe(_COLD, Request.raw(f"My {recall.prompt(count + 3)}", temperature=0, max_tokens=_TOKENS)))
         requests = {name: Request.raw(text, temperature=0, max_tokens=_TOKENS) for name, text in texts.items()}
         requests[_ABORTED] = requests["with another ending"].but(stream=True, abort_after=3)
         requests[_AFTER_AN_ABORT] = requests["extended"]
@@ -52,7 +54,7 @@ def ask(prober: Prober) -> None:
     info = prober.info
     if info.slow_to_launch:
         raise Skip("a script keeps no cache between launches")
-    wanted = max(_PROMPT_TOKENS, 2 * (info.cache_block or 0) + _ROOM_TO_EXTEND)
+    wanted = max(_PROMPT_TOKENS, 2 * (info.cache_block or 0) + _TOKENS)
     planned = prober.planned(NAME, partial(probes, wanted=wanted, context=info.context_limit))
     if prober.recorded and prober.token_count(planned[0].request.text) > (info.context_limit or math.inf):
         raise Skip("the baseline's prompts for it do not fit the engine's context")
@@ -82,13 +84,13 @@ def judge(inputs: JudgeInput) -> Judgement:
     require_low_noise(inputs)
     cold = [exchange for exchange in exchanges if exchange.probe == _COLD]
     warm = [exchange for exchange in exchanges if exchange.probe != _COLD]
-    level = inputs.budget.level(NAME, tests=len(warm) + 2)
+    level = inputs.budget.level(NAME, tests=len(exchanges) + 2)
     if not cold or not warm:
         raise Skip("the engine did not answer both with a cold cache and with a warm one")
-    if inputs.exceeds_noise(cold, level):
+    if any(inputs.exceeds_noise(group, level) for group in (cold, *([exchange] for exchange in cold))):
         raise Inconclusive("the engine is wrong on its prompt even with a cold cache")
     bad = [exchange for exchange in warm if inputs.exceeds_noise([exchange], level)]
-    hits = sum(_was_a_hit(exchange.reply, cold[0].reply) for exchange, _ in inputs.scored(warm))
+    hits = sum(_was_a_hit(exchange.reply, cold[-1].reply) for exchange, _ in inputs.scored(warm))
     checked = f"{len(warm)} requests that share a prefix with an earlier one, of which {hits} hit the cache"
     if not bad and not inputs.exceeds_noise(warm, level):
         is_reported = any(e.reply.cached_tokens is not None or e.reply.prompt_seconds for e in warm)

@@ -22,6 +22,7 @@ from gencheck.model.gguf_file import is_gguf, read_gguf
 from gencheck.model.hub import adapter_weights, require_weights, weights_folder
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
+from gencheck.records.installed import require_a_sound_reference
 from gencheck.reference.architecture import Architecture
 from gencheck.reference.checkpoint import Checkpoint
 from gencheck.reference.gguf_weights import GgufWeights
@@ -111,6 +112,7 @@ def open_weights(name: str, architecture: Architecture) -> Weights:
 
 
 def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> Loaded:
+    require_a_sound_reference()
     architecture = empty_model(card)
     parameters, largest = architecture.parameters, most_streamed_at_once(architecture)
     free = free_memory(neighbour, parameters, options.device)

@@ -119,7 +119,9 @@ def headline(run: Run) -> str:
     failing = list(dict.fromkeys(finding.id for finding in run.findings if run.fails_on(finding)))
     if run.command == "lint":
         return (
-            f"The model's files hold errors: {', '.join(failing)}." if failing else "The model's files hold no error."
+            f"The model's files hold errors: {', '.join(failing)}."
+            if failing
+            else "No error was found in the model's files."
         )
     if failing:
         was_replayed = run.reference or any(finding.is_cause for finding in run.findings)

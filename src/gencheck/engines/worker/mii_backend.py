@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -28,7 +29,7 @@ _REMEDIES = {
 
 
 def load(argument: str, options: dict[str, Any]) -> Backend:
-    with _remote_code(options.pop("trust_remote_code", False)):
+    with _remote_code(options.pop("trust_remote_code", False)), _on_loopback():
         return Backend(mii.pipeline(argument, **options))
 
 
@@ -48,6 +49,14 @@ def _remote_code(trusted: bool) -> Iterator[None]:
         for loader in (transformers.AutoConfig, transformers.AutoTokenizer):
             stack.enter_context(mock.patch.object(loader, "from_pretrained", overruled(loader.from_pretrained)))
         yield
+
+
+def _on_loopback() -> Any:
+    """Its pipeline publishes every prompt on all interfaces, though only ranks on this machine subscribe."""
+    if not (zmq := sys.modules.get("zmq")):
+        return contextlib.nullcontext()
+    bind = zmq.Socket.bind
+    return mock.patch.object(zmq.Socket, "bind", lambda self, url: bind(self, url.replace("//*:", "//127.0.0.1:")))
 
 
 class Backend:
