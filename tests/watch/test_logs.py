@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 import threading
+import time
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -265,3 +266,14 @@ def test_an_alarm_is_kept_although_the_folder_of_out_is_gone(tmp_path):
         watch.process.communicate(lines(map(garbage, range(70))).encode(), 60)
     assert load_run(tmp_path / watch.alarms[0]["run_file"]).verdict == "fail"
     assert (watch.output.count("FAIL"), "--alarm-dir" in watch.output) == (2, False)
+
+
+def test_a_busy_pipe_that_is_stopped_can_pass(tmp_path):
+    with watching(tmp_path, "-") as watch, suppress(BrokenPipeError):
+        watch.metric("gencheck_judging")
+        for number in range(3000):
+            os.write(watch.process.stdin.fileno(), lines([SOUND]).encode())
+            time.sleep(0.005)
+            if number == 100:
+                watch.process.terminate()
+    assert "PASS" in watch.output

@@ -36,6 +36,15 @@ def events(*texts, last=None):
     return "".join(f"data: {json.dumps(event)}\n\n" for event in [*deltas, *[last] * bool(last)])
 
 
+def finish(reason, index=0, **delta):
+    return {"choices": [{"index": index, "delta": delta, "finish_reason": reason}]}
+
+
+def begun_call(text):
+    added = {"type": "response.output_item.added", "item": {"type": "function_call", "name": "say", "call_id": "1"}}
+    return events(last=added) + events(last={"type": "response.function_call_arguments.delta", "delta": text})
+
+
 def whole(text, reason="stop", **message):
     return json.dumps({"choices": [{"finish_reason": reason, "message": {"content": text, **message}}]})
 
@@ -56,8 +65,27 @@ ENDINGS = {
     "reset before any text": (lambda _: {"response": "", "status": 0, "has_failed": True}, "error", False),
     "half a reply": (lambda text: {"response": whole(text)[:30], "has_failed": True}, "error", False),
     "an error event": (lambda text: {"response": events(text, last={"error": "CUDA"})}, "error", True),
+    "an error field": (
+        lambda text: {"response": events(text) + 'error: {"message": "CUDA"}\n\ndata: [DONE]\n'},
+        "error",
+        True,
+    ),
+    "an error that sounds like the client's": (
+        lambda t: {"response": events(t, last={"error": "too large"})},
+        "error",
+        True,
+    ),
+    "the finish reason error": (lambda text: {"response": events(text, last=finish("error"))}, "error", True),
+    "aborted by the engine": (lambda text: {"response": events(text, last=finish("abort"))}, "error", True),
+    "Ollama's error": (
+        lambda t: {"response": f'{{"response": "{t}", "done": false}}\n{{"error": "CUDA"}}\n'},
+        "error",
+        True,
+    ),
+    "a call that is left": (lambda text: {"response": begun_call(text), "was_left": True}, "abandoned", True),
+    "a key in its text": (lambda t: {"response": whole(f"{KEY} {t}"), "body": {"issueKey": KEY}}, "judged", True),
     "another route": (lambda text: {"response": json.dumps({"text": text}), "path": "/generate"}, "other-route", True),
-    "an unknown route": (lambda _: {"response": "RIFF", "path": "/v1/audio/speech"}, "other-route", False),
+    "an unknown route": (lambda _: {"response": "RIFF", "path": "/v2/new"}, "other-route", False),
     "no JSON": (lambda _: {"response": "<html>"}, "unreadable", False),
     "two fields": (lambda _: {"response": '{"response": "a", "output": "b"}'}, "unreadable", False),
     "queued": (lambda _: {"response": '{"status": "queued", "output": []}', "path": "/v1/responses"}, "pending", False),
@@ -106,7 +134,6 @@ def test_an_engine_that_breaks_off_raises_an_alarm(name):
         ({"max_tokens": 1}, whole("", "length"), True),
         ({"suffix": "return x"}, whole(""), True),
         ({"modalities": ["audio"]}, whole(None, audio={"transcript": SOUND}), True),
-        ({}, events("", last={"choices": [{"delta": {}, "finish_reason": "abort"}]}), True),
         ({"max_tokens": 100}, whole("", "length"), False),
         ({"max_tokens": 1}, whole(""), False),
         ({}, whole("\n"), False),
@@ -117,8 +144,7 @@ def test_a_reply_that_is_rightly_empty_raises_no_alarm(command, tmp_path, source
     if source == "relay":
         assert bool(relayed(copy_of(n, response, body=body) for n in range(12))[1]) != is_right
     else:
-        line = response if response.startswith("data") else json.dumps({"prompt": "Hi"} | body | json.loads(response))
-        (log := tmp_path / "log.jsonl").write_text(line)
+        (log := tmp_path / "log.jsonl").write_text(json.dumps({"prompt": "Hi"} | body | json.loads(response)))
         assert (command("audit", log)[0] == 1) != is_right
 
 
@@ -147,6 +173,37 @@ def test_too_few_broken_replies_for_an_alarm_are_no_pass(before, after):
     texts = [SOUND] * before + [BANGS] * 7 + [SOUND] * after
     run, alarms = relayed(ending("whole", number, text) for number, text in enumerate(texts))
     assert (run.verdict, alarms) == ("inconclusive", [])
+
+
+def test_each_choice_of_a_stream_is_a_reply():
+    first, second = events(SOUND, last=finish("stop")), events(last=finish(None, 1, reasoning_content=BANGS))
+    run, _ = relayed([copy_of(0, first + second + events(last=finish("length", 1)))])
+    assert (run.coverage.asked, run.findings[0].id) == (2, "constant-token")
+    assert relayed([copy_of(0, first + second, has_failed=True)])[0].coverage.count("error") == 2
+
+
+@pytest.mark.parametrize("silent", [{"status": 0, "was_left": True}, {"status": 502, "is_whole": True}])
+def test_an_engine_that_has_gone_silent_is_no_pass(silent):
+    run, alarms = relayed([*(ending("whole", n) for n in range(300)), *(copy_of(n, "", **silent) for n in range(20))])
+    assert (run.verdict, alarms) == ("inconclusive", [])
+
+
+def test_a_short_watch_that_could_not_keep_its_replies_is_no_pass(monkeypatch):
+    monkeypatch.setattr("gencheck.watch.traffic.MOST_KEPT_BYTES", 1000)
+    run, _ = relayed(ending("whole", n, BANGS if n < 7 else SOUND) for n in range(50))
+    assert run.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("field", [{"openaiApiKey": KEY}, {"api_base": f"https://me:{KEY}@example.org"}])
+def test_a_key_under_another_name_is_hidden_too(field):
+    assert KEY not in repr(traffic_in(copy_of(0, whole(SOUND), body=field), "http://engine", None))
+
+
+@pytest.mark.parametrize(("sent", "echo"), [({"headers": {"x-api-key": KEY}}, KEY), ({}, f"Bearer {KEY}")])
+def test_a_key_that_a_logged_error_quotes_is_hidden(command, files, tmp_path, sent, echo):
+    (log := tmp_path / "log.jsonl").write_text(json.dumps({"prompt": "Hi", "error": f"HTTP 500 for {echo}"} | sent))
+    status, *said = command("audit", log, *files.flags)
+    assert (status, KEY in f"{said}{files.text}") == (1, False)
 
 
 def test_one_broken_reply_again_and_again_is_no_pass():

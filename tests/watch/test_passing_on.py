@@ -165,3 +165,12 @@ def test_a_running_stream_finishes_unless_the_relay_is_stopped_twice(stops):
         threading.Timer(0.5, may_end.set).start()
         assert all_of(client) == (b"0\r\n\r\n" if stops == 1 else b"")
     assert [(copy.is_whole, copy.was_left, copy.has_failed) for copy in relay.copies] == [(stops == 1, False, False)]
+
+
+def test_an_early_refusal_reaches_a_client_that_is_still_sending():
+    refusal, size = b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\nConnection: close\r\n\r\n", 8 * 2**20
+    with relaying(lambda engine: engine.sendall(refusal)) as relay:
+        for _ in range(10):
+            (client := relay.send(b"Content-Length: %d" % size)).sendall(bytes(size))
+            assert all_of(client) == refusal
+    assert {(copy.status, copy.has_failed) for copy in relay.copies} == {(413, False)}

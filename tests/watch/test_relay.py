@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slow
 
 WHOLE = gzip.compress(json.dumps({"choices": [{"text": "It is noon.", "finish_reason": "stop"}]}, indent=1).encode())
 EVENT = b'data: {"choices": [{"text": "caf\xc3\xa9 \xe2\x80\xa8", "index": 0}]}\r\n\r\n'
+LAST = EVENT + b"data: [DONE]\n\n"
 BODY = b'{ "prompt" :\n"Hi" }'
 
 
@@ -51,7 +52,7 @@ class Scripted(BaseHTTPRequestHandler):
             self.was_left.set()
         if kind == "stream":
             self.may_go_on.wait(60)
-            self.wfile.write(chunk + b"0\r\n\r\n")
+            self.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(LAST), LAST))
         self.close_connection = kind in ("broken", "endless")
 
     def log_message(self, *_):
@@ -75,7 +76,7 @@ def test_traffic_passes_unchanged_and_at_once_even_when_judging_dies(tmp_path, c
         with client.stream("POST", f"{url}?stream", content=BODY) as answer:
             assert next(chunks := answer.iter_raw()) == EVENT  # The server has not written the second yet.
             Scripted.may_go_on.set()
-            assert b"".join(chunks) == EVENT
+            assert b"".join(chunks) == LAST
         with client.stream("POST", f"{url}?endless", content=BODY) as answer:
             next(answer.iter_raw())
         assert Scripted.was_left.wait(30)

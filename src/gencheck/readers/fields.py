@@ -16,6 +16,7 @@ from gencheck.records.errors import first_line
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.files import describe_invalid
 from gencheck.records.request import Request
+from gencheck.records.secrets import also_hiding, keys_in_fields
 
 REQUEST_ONLY = "request-only"
 BY_THEIR_NAMES = Fields()
@@ -36,7 +37,11 @@ class NoReply(Unreadable):
 def read_record(record: Any, line: int, chosen: Fields = BY_THEIR_NAMES) -> list[Item]:
     """A record may hold several replies, or further records. `chosen` are the fields that the user named."""
     try:
-        return list(_read(record, line, {}, chosen))
+        items = list(_read(record, line, {}, chosen))
+        if any(isinstance(item, Exchange) and item.reply.error for item in items):
+            with also_hiding(keys_in_fields([("record", record)])):  # An error may quote the request's own key.
+                return list(_read(record, line, {}, chosen))
+        return items
     except RecursionError:
         return [BadLine(line, TOO_DEEP)]
     except Ambiguous as names:

@@ -42,7 +42,8 @@ def _read(lines: Iterable[str]) -> Iterator[Value | BadLine]:
             continue
         number += 1
         whole = line.strip(_MARGIN)
-        text = whole.removeprefix("data:")
+        # Older releases of llama-server end a stream with a field of their own.
+        text = f'{{"error":{whole[6:]}}}' if whole.startswith("error: {") else whole.removeprefix("data:")
         if len(line) >= MAX_RECORD_CHARS:
             yield BadLine(number, TOO_LONG)
         elif undecoded_bytes(text):

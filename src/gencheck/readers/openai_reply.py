@@ -85,6 +85,7 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
         calls=calls.calls or None,
         api_errors=calls.errors or None,
         refusal=refusal or None,
+        error="HTTP 200: it ended with the finish reason error" if reason == "error" else None,
     )
 
 

@@ -10,6 +10,7 @@ from gencheck.readers.openai_reply import finish_reason, read_openai_reply
 from gencheck.readers.parts import Parts, is_list_of
 from gencheck.records.errors import first_line
 from gencheck.records.exchange import ABORTED, PENDING, Reply
+from gencheck.records.secrets import also_hiding, keys_quoted_in
 
 _STATUS_IN_WORDS = re.compile(
     r"\b(?:code|status|HTTP(?:/\S+)?|error)\W{1,4}([45]\d\d)\b|\A([45]\d\d)\b|"
@@ -23,7 +24,7 @@ _CLIENTS_DOING = re.compile(
     r"unprocessable|\Anot found|too large|does not support|validation.?error|credit|invalid character|unmarshal",
     re.I,
 )
-_ENDED_BY_THE_CLIENT = ("abort", "aborted", "cancelled", "canceled", "content_filter")
+_ABORTS = ("abort", "aborted", "cancelled", "canceled")
 
 
 def failed_reply(error: Any, status: Any = None) -> Reply:
@@ -32,7 +33,8 @@ def failed_reply(error: Any, status: Any = None) -> Reply:
     words, in_words = str(error or ""), _STATUS_IN_WORDS.search(str(error))
     stated = (status, details.get("code"), details.get("status_code"), in_words and in_words[in_words.lastindex or 0])
     code = next((code for each in stated if 400 <= (code := count_of(each) or 0) < 600), None)
-    message = first_line(details.get("message") or words) if error else ""
+    with also_hiding(keys_quoted_in(words)):
+        message = first_line(details.get("message") or words) if error else ""
     return Reply(
         error=": ".join(filter(None, (f"HTTP {code}" if code else "", message))) or "it failed",
         refused=code < 500 if code else bool(_CLIENTS_DOING.search(words)),
@@ -56,9 +58,9 @@ def reply_of(parts: Parts) -> Reply:
             return failed_reply(parts.get("error"), parts.get("status_code", parts.get("status")))
         if (status := parts.get("status")) in PENDING:
             return Reply(error=f"it is {status.replace('_', ' ')}", finish_reason=status, refused=True)
-        if (reply.finish_reason in _ENDED_BY_THE_CLIENT or is_only_a_load(reply)) and not reply.error:
+        if (reply.finish_reason in (*_ABORTS, "content_filter") or is_only_a_load(reply)) and not reply.error:
             return Reply(error=f"it ended with {reply.finish_reason}", finish_reason=reply.finish_reason, refused=True)
-    reply.finish_reason = ABORTED if reply.finish_reason in _ENDED_BY_THE_CLIENT else reply.finish_reason
+    reply.finish_reason = ABORTED if reply.finish_reason in _ABORTS else reply.finish_reason
     return reply
 
 

@@ -47,9 +47,9 @@ def _error_in(event: Event) -> Any:
 def _failed(events: list[Event], line: int) -> list[Item]:
     """It counts once, as a failure, and keeps the text that came before."""
     failure = failed_reply(_error_in(events[-1]))
-    if not failure.error_status and not failure.refused:  # The engine said so itself, in a reply that had begun.
-        failure.error = f"HTTP 200: {failure.error}"
     begun = [item for item in joined(events[:-1], line) if isinstance(item, Exchange)] if events[:-1] else []
+    if not failure.error_status and (begun or not failure.refused):  # The engine had taken the request.
+        failure.error, failure.refused = f"HTTP 200: {failure.error}", False
     for exchange in begun:
         exchange.reply.error, exchange.reply.refused = failure.error, failure.refused
     return [*begun] or [Exchange(id="", request=Request(), reply=failure)]
@@ -62,14 +62,14 @@ def joined(events: list[Event], line: int) -> list[Item]:
         items = _read(events, line)
     except (Ambiguous, AttributeError, LookupError, TypeError, ValueError):
         return [BadLine(line, "the events up to here do not make a reply")]
+    if not is_last(events[-1]):
+        items = [i for i in items if isinstance(i, BadLine) or i.reply.message.in_words or i.reply.finish_reason]
     for item in items:
         if isinstance(item, Exchange):
-            if not (item.reply.message.in_words or item.reply.finish_reason or is_last(events[-1])):
-                return [BadLine(line, "the stream is cut off before its text")]
             if item.reply.calls and not item.reply.finish_reason and not is_last(events[-1]):
                 item.reply.finish_reason = "length"  # Or its arguments would look broken.
             item.notes[READ_FROM] = Fields("the events of each stream")
-    return items
+    return items or [BadLine(line, "the stream is cut off before its text")]
 
 
 def _read(events: list[Event], line: int) -> list[Item]:
@@ -86,12 +86,35 @@ def _read(events: list[Event], line: int) -> list[Item]:
     return read_record({**last, "tokens": None, "joined": text}, line, Fields("joined"))
 
 
+def _choices_in(events: list[Any]) -> dict[int, bool]:
+    """By index, whether each has its finish reason."""
+    finished: dict[int, bool] = {}
+    for event in events:
+        choices = event.get("choices") if isinstance(event, dict) else None
+        for place, choice in enumerate(choices or () if is_list_of(dict, choices) else ()):
+            index = choice["index"] if isinstance(choice.get("index"), int) else place
+            finished[index] = finished.get(index, False) or bool(choice.get("finish_reason"))
+    return finished
+
+
+def _only(index: int, event: Event) -> Event:
+    """Without the usage, which is that of all the choices."""
+    own = [each for place, each in enumerate(event.get("choices") or ()) if each.get("index", place) == index]
+    return event | {"choices": [choice | {"index": 0} for choice in own], "usage": None}
+
+
+def have_ended(events: list[Any]) -> bool:
+    """`[DONE]` stands as an empty event."""
+    finished, has_a_last = _choices_in(events), any(isinstance(e, dict) and (not e or is_last(e)) for e in events[-3:])
+    return has_a_last or (bool(finished) and all(finished.values()))
+
+
 def _replies(events: list[Event]) -> list[Reply]:
     kind = str(events[0].get("type"))
     if "choices" in events[0]:
-        reply = read_openai_reply([*events, {}])
-        others, reply.other_texts = reply.other_texts or [], None
-        return [reply, *(Reply(text=text) for text in others)]
+        if len(indices := _choices_in(events)) < 2:
+            return [read_openai_reply([*events, {}])]
+        return [read_openai_reply([*(_only(index, event) for event in events), {}]) for index in indices]
     if "done" in events[0]:
         return [read_ollama_reply(events)]
     if kind.startswith(_ANTHROPICS):

@@ -72,9 +72,8 @@ def _read(found: Iterable[Found], chosen: Fields) -> Iterator[Item | Request | _
             yield value
             continue
         fields = value.content if isinstance(value.content, dict) else {}
-        is_event = (
-            value.is_event or streams.is_event(fields) or bool(events and "done" in events[0] and "done" in fields)
-        )
+        ends_a_stream = events and (("done" in events[0] and "done" in fields) or fields.keys() == {"error"})
+        is_event = value.is_event or streams.is_event(fields) or bool(ends_a_stream)
         if events and not (is_event and fields and _goes_on(events[0], fields)):
             yield from streams.joined(events, line)
             events = []

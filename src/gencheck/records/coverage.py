@@ -37,7 +37,7 @@ REASONS = {
     "chat-template": "could not be put in the model's chat template",
     "unknown-ids": "had token ids outside the model's vocabulary",
     "too-long": "too long for the reference",
-    "key": "held an API key, which --reference must not see",
+    "key": "held an API key, and so was not replayed",
     "redacted": "redacted",
     "not-kept": "not kept in the run file",
     "collected": "only collected",

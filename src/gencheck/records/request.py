@@ -111,7 +111,7 @@ class Request(Record):
     """Fields in the engine's own words, added to the body as they are."""
     abort_after: int | None = None
     """Hang up after this many stream events."""
-    omitted: Literal["image", "tools", "suffix"] | None = None
+    omitted: Literal["image", "tools", "suffix", "key"] | None = None
     """What a saved request held and its file does not. Its reply cannot be replayed without it."""
     tools: list[dict[str, Any]] | None = None
     """As in OpenAI's chat API."""

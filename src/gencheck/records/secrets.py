@@ -33,6 +33,7 @@ _TYPED_KEYS = [
 _URL_CREDENTIALS = re.compile(r"://([^/\s]+)@")
 _BEFORE_A_KEY = r"(?i:keys?|token|secret|passw(?:or)?d|auth|hft|bearer|basic)\W{1,5}|://(?:[^/\s:@]*:)?"
 _SHORTEST_KEY, _LONGEST_WORD, _LONGEST_NAME = 8, 15, 64
+_SEARCHED_CHARACTERS = 2000
 _NO_KEYS_IN = ("messages", "input", "prompt_cache_key")
 _TOKEN = re.compile(r"[^\s;,=\"]{8,}")
 _OPENAIS_VARIABLE, _OPENAIS_ORIGIN = "OPENAI_API_KEY", re.compile(r"https://(\w+\.)?api\.openai\.com:443")
@@ -87,7 +88,7 @@ def learn_values(*keys: str) -> None:
 @contextmanager
 def also_hiding(keys: Iterable[str]) -> Iterator[None]:
     """For the keys of a relay's clients, which are too many to keep."""
-    token = _for_now.set(_forms_of(keys))
+    token = _for_now.set(_for_now.get() | _forms_of(keys))
     try:
         yield
     finally:
@@ -123,11 +124,22 @@ def keys_in_fields(fields: Iterable[tuple[str, Any]]) -> Iterator[str]:
             pending += ((name, item) for item in value)
         elif isinstance(value, str) and _is_named_like_a_key(str(name)[-_LONGEST_NAME:]):
             yield from keys_in_a_value(value)
+        elif isinstance(value, str) and value.startswith(("http://", "https://")):
+            yield from keys_quoted_in(value)
+
+
+def keys_quoted_in(text: str) -> list[str]:
+    """In someone else's text, where a word after `token:` is most likely a word."""
+    return [key for key in _keys_in(text[:_SEARCHED_CHARACTERS]) if not _is_ordinary(key)]
 
 
 @lru_cache(maxsize=1024)
 def _is_named_like_a_key(name: str) -> bool:
-    return bool(re.fullmatch(f"{_KEY_NAME}|.*(?:authorization|cookie|credentials)", name, re.I))
+    return bool(
+        re.fullmatch(
+            f"{_KEY_NAME}|.*(?:authorization|cookie|credentials)", re.sub("(?<=[a-z])(?=[A-Z])", "_", name), re.I
+        )
+    )
 
 
 def _keys_in(text: str) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """What has to change in a request and its reply because the relay has another address than the engine."""
 
-import asyncio
 import ipaddress
 import ssl
 from contextlib import suppress
@@ -36,12 +35,12 @@ class Upstream:
         self._is_on_loopback = _is_loopback(relay_host)
 
     @cached_property
-    def _tls(self) -> ssl.SSLContext | None:
+    def tls(self) -> ssl.SSLContext | None:
         return httpx2.create_ssl_context() if self._parts.scheme == "https" else None
 
-    async def connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        port = self._parts.port or (443 if self._tls else 80)
-        return await asyncio.open_connection(self._parts.hostname, port, ssl=self._tls)
+    @property
+    def address(self) -> tuple[str, int]:
+        return self._parts.hostname or "", self._parts.port or (443 if self.tls else 80)
 
     def request_for(self, request: h11.Request) -> h11.Request:
         """On loopback, a foreign Host may be a web page's trick. It stays, so that an engine can still refuse it."""

@@ -28,7 +28,7 @@ _KNOWN = re.compile(r"/(completions?|responses|messages|api/chat|api/generate)/?
 _ASKS_FOR_NO_TEXT = re.compile(
     r"/(embed\w*|(de)?tokenize|count_tokens|input_tokens|re-?rank\w*|score|classify|pooling|encode|moderations|render|"
     r"apply-template|(un)?load\w*|flush_cache|reset_\w+|sleep|wake_up|abort\w*|cancel|lora-adapters|props|slots/\d+|"
-    r"ping|api/(show|pull|push|create|copy|blobs/.+))/?$"
+    r"audio/speech|images/\w+|videos|files|uploads|batches|ping|api/(show|pull|push|create|copy|blobs/.+))/?$"
 )
 _PROMPT_FIELDS = ("prompt", "text", "inputs", "text_input", "input_prefix")
 
@@ -62,12 +62,13 @@ def _read(copy: Copy, body: dict[str, Any], upstream: str, replica_field: str | 
     except ValueError:
         values = [value for value in JSON_LINES.read(io.StringIO(text)) if isinstance(value, Value)]
     first = values[0].content if values else None
+    is_known = bool(_KNOWN.search(copy.path) or (isinstance(first, dict) and "choices" in first))
+    was_cut_short = False
     if copy.status >= 400:
         error = first or text
         replies = [failed_reply(error.get("error", error) if isinstance(error, dict) else error, copy.status)]
     else:
-        replies = _as_they_ended(copy, values)
-    is_known = bool(_KNOWN.search(copy.path) or (isinstance(first, dict) and "choices" in first))
+        replies, was_cut_short = _as_they_ended(copy, values, is_known=is_known)
     found = fields_in({"headers": copy.headers, "body": first}, replica_field)
     found |= {STREAMED: len(values) > 1} | ({MODEL: body["model"]} if isinstance(body.get("model"), str) else {})
     prompts = body.get("prompt")
@@ -83,30 +84,30 @@ def _read(copy: Copy, body: dict[str, Any], upstream: str, replica_field: str | 
             reply.max_tokens_used = 0 if parts_of(own).get("max_tokens") == 0 else None
         reply.call = Call(url=upstream.rstrip("/").removesuffix("/v1") + copy.path, body=own)
         exchange = exchange_without_keys(Exchange(id="", request=request, reply=reply))
+        if exchange.notes.pop("held_key", None):  # What is left of its text is still checked.
+            exchange.request.omitted = "key"
         seen = Seen.of(exchange, without_keys_within(found))
-        seen.counts_as = OTHER_ROUTE if not is_known else ABANDONED if reply.finish_reason == ABORTED else None
+        seen.counts_as = OTHER_ROUTE if not is_known else ABANDONED if was_cut_short else None
         yield seen
 
 
-def _as_they_ended(copy: Copy, values: list[Value]) -> list[Reply]:
-    """A stream that stops before its last event is the engine's failure, unless its client or the relay stopped it."""
+def _as_they_ended(copy: Copy, values: list[Value], *, is_known: bool) -> tuple[list[Reply], bool]:
+    """Also whether its client or the relay cut it short. Otherwise a missing end is the engine's failure."""
     replies = [item.reply for item in items_of(values, Fields()) if isinstance(item, Exchange)]
-    is_cut_by_the_engine = copy.has_failed
-    if values and streams.is_event_value(last := values[-1]):
-        first = replies[0] if replies else Reply()
-        has_finished = first.finish_reason and not (first.calls and first.finish_reason == "length")
-        if has_finished or not last.content or (isinstance(last.content, dict) and streams.is_last(last.content)):
-            return replies  # A client may hang up as soon as it has the last event.
-        if copy.is_whole and len(copy.response) < MAX_COPIED_BYTES:
-            if copy.headers.keys() & {"transfer-encoding", "content-length"}:
-                return replies
-            is_cut_by_the_engine = not copy.was_left  # Without those, HTTP cannot tell a crash from the end.
-    elif replies or not copy.has_failed:
-        return replies
-    if not is_cut_by_the_engine:
-        return [reply.model_copy(update={"finish_reason": reply.finish_reason or ABORTED}) for reply in replies]
+    is_stream = bool(values) and streams.is_event_value(values[0])
+    # A client may hang up as soon as it has the last event.
+    has_ended = streams.have_ended([value.content for value in values]) if is_stream else bool(replies)
+    is_all_here = copy.is_whole and len(copy.response) < MAX_COPIED_BYTES
+    if has_ended or (is_all_here and not (is_stream and is_known)):
+        aborted = {"error": f"HTTP {copy.status}: the engine aborted its reply", "refused": False}
+        is_unasked = not copy.was_left
+        return [
+            r.model_copy(update=aborted) if r.finish_reason == ABORTED and is_unasked else r for r in replies
+        ], False
+    if not (copy.has_failed or (is_all_here and not copy.was_left)):
+        return [reply.model_copy(update={"finish_reason": reply.finish_reason or ABORTED}) for reply in replies], True
     what = f"HTTP {copy.status}: the engine cut its reply off" if copy.status else "the engine hung up with no reply"
-    return [reply.model_copy(update={"error": what}) for reply in replies or [Reply()]]
+    return [reply.model_copy(update={"error": what}) for reply in replies or [Reply()]], False
 
 
 def _body(copy: Copy) -> dict[str, Any]:

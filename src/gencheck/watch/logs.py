@@ -88,14 +88,16 @@ class Log:
         lines = lines_in(self._file) if self._file else lines_of(self._source)  # type: ignore[arg-type]
         reading, line = in_background(lambda: any(map(waiting.put, lines))), CAUGHT_UP
         while True:
-            try:
-                line = waiting.get(timeout=_SECONDS_OF_A_PAUSE if line else _SECONDS_FOR_THE_LAST_LINES / 3)
+            is_over = self._stopped_at and time.monotonic() > self._stopped_at + _SECONDS_FOR_THE_LAST_LINES
+            pause = _SECONDS_OF_A_PAUSE if line else _SECONDS_FOR_THE_LAST_LINES / 3
+            try:  # Once stopped, only a backlog keeps it going, and not a busy writer.
+                line = waiting.get(timeout=_SECONDS_OF_A_PAUSE / 20 if is_over else pause)
             except queue.Empty:
                 line = CAUGHT_UP
                 if reading.done() and waiting.empty():
                     reading.result()
                     return
-                if self._stopped_at and time.monotonic() > self._stopped_at + _SECONDS_FOR_THE_LAST_LINES:
+                if is_over:
                     return
             yield line
 

@@ -3,8 +3,6 @@
 import asyncio
 import json
 import socket
-import struct
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,14 +12,13 @@ import h11
 
 from gencheck.records.errors import first_line
 from gencheck.watch.addresses import Upstream
+from gencheck.watch.peers import CHUNK_BYTES, Peer, connect
 
 MAX_COPIED_BYTES = 32 * 2**20
 """Of a request, and of its reply."""
 
-_MAX_HEAD_BYTES, _CHUNK_BYTES = 2**20, 2**16
 _SECONDS_TO_CONNECT, _SECONDS_TO_DRAIN, _SECONDS_A_CLIENT_MAY_IDLE = 30, 300, 3600
-# Engines close an idle connection after 5 s, and a request that is sent just then would be lost.
-_SECONDS_AN_ENGINE_MAY_IDLE = 2
+_SECONDS_TO_FINISH_AN_UPLOAD = 10
 _BROKEN = (OSError, h11.ProtocolError)
 
 
@@ -45,46 +42,6 @@ class Copy:
     @property
     def size(self) -> int:
         return len(self.request) + len(self.response)
-
-
-class _Peer:
-    def __init__(self, role: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.http, self.reader, self.writer = h11.Connection(role, _MAX_HEAD_BYTES), reader, writer
-        self._last_used = 0.0
-
-    async def receive(self) -> Any:
-        while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await self.reader.read(_CHUNK_BYTES))
-        return event
-
-    async def send(self, event: Any) -> None:
-        self.writer.write(self.http.send(event) or b"")
-        await self.writer.drain()
-
-    def goes_on(self) -> bool:
-        """Readies it for another request, if it can take one."""
-        if is_done := self.http.our_state is self.http.their_state is h11.DONE:
-            self.http.start_next_cycle()
-            self._last_used = time.monotonic()
-        return is_done
-
-    @property
-    def is_fresh(self) -> bool:
-        is_open = not (self.reader.at_eof() or self.writer.is_closing())
-        is_idle = self.http.our_state is h11.IDLE
-        return is_open and is_idle and time.monotonic() < self._last_used + _SECONDS_AN_ENGINE_MAY_IDLE
-
-    def half_close(self) -> None:
-        with suppress(OSError):
-            self.writer.write_eof() if self.writer.can_write_eof() else self.writer.transport.abort()
-
-    def close(self) -> None:
-        """HTTP/1.0 takes a close for the end of a reply, so half of one ends in a reset."""
-        if self.http.our_state is h11.SEND_BODY and self.http.their_http_version == b"1.0":
-            with suppress(OSError):
-                linger = struct.pack("ii", 1, 0)
-                self.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
-        self.writer.close()
 
 
 class Relay:
@@ -115,10 +72,10 @@ class Relay:
     def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError):  # Or the parts of a stream would wait for each other.
             writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._is_busy[task := asyncio.create_task(self._serve_client(_Peer(h11.SERVER, reader, writer)))] = False
+        self._is_busy[task := asyncio.create_task(self._serve_client(Peer(h11.SERVER, reader, writer)))] = False
         task.add_done_callback(self._is_busy.pop)
 
-    async def _serve_client(self, client: _Peer) -> None:
+    async def _serve_client(self, client: Peer) -> None:
         """No error is shown, since it may quote a header."""
         engine, task = None, asyncio.current_task()
         assert task
@@ -147,13 +104,13 @@ class Relay:
             for peer in filter(None, (client, engine)):
                 peer.close()
 
-    async def _reach(self, engine: _Peer | None, client: _Peer, copy: Copy) -> _Peer | None:
+    async def _reach(self, engine: Peer | None, client: Peer, copy: Copy) -> Peer | None:
         if engine and engine.is_fresh:
             return engine
         if engine:
             engine.close()
         try:
-            return _Peer(h11.CLIENT, *await asyncio.wait_for(self._upstream.connect(), _SECONDS_TO_CONNECT))
+            return await asyncio.wait_for(connect(*self._upstream.address, self._upstream.tls), _SECONDS_TO_CONNECT)
         except OSError as error:
             message = f"gencheck watch cannot reach the engine ({first_line(error)})."
         copy.status, copy.response, copy.is_whole = 502, bytearray(message.encode()), True
@@ -168,21 +125,31 @@ class Relay:
 class _Passage:
     """One request and its reply, which may overlap."""
 
-    client: _Peer
-    engine: _Peer
+    client: Peer
+    engine: Peer
     upstream: Upstream
     copy: Copy
+    is_uploaded: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def of(self, request: h11.Request) -> None:
         sending = asyncio.create_task(self._pass_request(request))
         try:
             await self._pass_reply(request)
+            await self._let_the_upload_finish()
         finally:
             sending.cancel()
             await asyncio.wait([sending])
         if self.client.http.our_state is h11.SWITCHED_PROTOCOL:
             await asyncio.gather(_tunnel(self.client, self.engine), _tunnel(self.engine, self.client))
         self.engine.goes_on()
+
+    async def _let_the_upload_finish(self) -> None:
+        """After an early refusal. To close with a body unread would reset the connection, and lose the refusal."""
+        if self.copy.is_whole and not self.is_uploaded.is_set():
+            if self.client.http.our_state is h11.MUST_CLOSE:
+                self.client.half_close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.is_uploaded.wait(), _SECONDS_TO_FINISH_AN_UPLOAD)
 
     async def _pass_request(self, request: h11.Request) -> None:
         event: Any = self.upstream.request_for(request)
@@ -194,11 +161,13 @@ class _Passage:
                     break
                 if isinstance(event := await self.client.receive(), h11.Data):
                     self.copy.request += event.data[: MAX_COPIED_BYTES - len(self.copy.request)]
-            if next_request := await self.client.reader.read(_CHUNK_BYTES):
+            self.is_uploaded.set()
+            if next_request := await self.client.reader.read(CHUNK_BYTES):
                 self.client.http.receive_data(next_request)
                 return
             self.engine.half_close()  # Only the engine can say whether such a client has left.
         except _BROKEN:
+            self.is_uploaded.set()
             self.engine.writer.transport.abort()
         self.copy.was_left = True
 
@@ -208,7 +177,7 @@ class _Passage:
             try:
                 event = await self.engine.receive()
             except _BROKEN:
-                copy.has_failed = not copy.was_left
+                copy.has_failed = not copy.was_left and bool(copy.status or self.is_uploaded.is_set())
                 return
             if isinstance(event, h11.Response | h11.InformationalResponse):
                 event = self.upstream.reply_for(event, request)
@@ -228,10 +197,10 @@ class _Passage:
                 return
 
 
-async def _tunnel(source: _Peer, sink: _Peer) -> None:
+async def _tunnel(source: Peer, sink: Peer) -> None:
     try:
         sink.writer.write(source.http.trailing_data[0])
-        while data := await source.reader.read(_CHUNK_BYTES):
+        while data := await source.reader.read(CHUNK_BYTES):
             sink.writer.write(data)
             await sink.writer.drain()
         sink.half_close()
@@ -240,7 +209,7 @@ async def _tunnel(source: _Peer, sink: _Peer) -> None:
             peer.close()
 
 
-async def _answer(client: _Peer, status: int, message: str) -> None:
+async def _answer(client: Peer, status: int, message: str) -> None:
     body = json.dumps({"error": {"message": message, "code": status}}).encode()
     headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body))), ("Connection", "close")]
     for event in (h11.Response(status_code=status, headers=headers), h11.Data(body), h11.EndOfMessage()):

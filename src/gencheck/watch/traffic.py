@@ -130,9 +130,11 @@ class Window(deque[Scored]):
     """The latest replies, within limits on their number and size."""
 
     _size = 0
+    has_dropped = False
 
     def add(self, scored: Scored) -> None:
         self.append(scored)
         self._size += scored.seen.size
         while len(self) > MOST_KEPT or (self._size > MOST_KEPT_BYTES and len(self) > 1):
             self._size -= self.popleft().seen.size
+            self.has_dropped = True

@@ -20,13 +20,13 @@ from gencheck.records.coverage import JUDGED
 from gencheck.records.events import Listener
 from gencheck.records.exchange import TRANSIENT_STATUSES
 from gencheck.records.run import Run
-from gencheck.stats.alarms import HEALTHY_MEAN
+from gencheck.stats.alarms import HEALTHY_MEAN, Detector
 from gencheck.watch import runs
 from gencheck.watch.investigator import MOST_AUDITED, Investigator, without_users_text
 from gencheck.watch.metrics import Counts
 from gencheck.watch.replays import Sample
 from gencheck.watch.settings import Watch
-from gencheck.watch.signals import ERRORS, REPLAY, SIGNALS, TEXT, Signal
+from gencheck.watch.signals import ERRORS, REPLAY, SIGNALS, TEXT, THRESHOLD, Signal
 from gencheck.watch.traffic import MODEL, OTHER_ROUTE, NotSeen, Scored, Seen, slice_in_words
 
 _CHECKED_AT_ONCE, _REPLAYED_AT_ONCE = 64, 8
@@ -59,6 +59,7 @@ class Watcher:
         self._signals, self._sample, self._counts = {name: Signal(name) for name in SIGNALS}, Sample(), Counts()
         self._has_ended, self._is_stopped = threading.Event(), threading.Event()
         self._is_audited_whole = False
+        self._silence: Detector | None = Detector()
 
     def counts(self) -> Counts:
         with self._lock:
@@ -100,18 +101,19 @@ class Watcher:
 
     def _finish(self, working: Future[None], seconds: float | None) -> None:
         self._has_ended.set()
-        is_short, text = self._counts.replies <= MOST_AUDITED, self._signals[TEXT]
+        is_short, is_audited, text = self._counts.replies <= MOST_AUDITED, False, self._signals[TEXT]
         with suppress(KeyboardInterrupt, TimeoutError):
             working.result(seconds)
             signal = self._signals[REPLAY if self._loader.card else TEXT]
             traffic = self._for_the_last_audit(signal, is_short=is_short)
             if traffic and not self._investigator.alarms and (len(signal.window) < MOST_AUDITED or not seconds):
                 self._investigator.audit_at_the_end(signal, traffic, seconds)
-            self._is_audited_whole = is_short
+            is_audited = True
+            self._is_audited_whole = is_short and not any(each.window.has_dropped for each in self._signals.values())
             if self._loader.card and not (is_short or self._investigator.alarms) and any(self._doubts_of(text)):
                 in_background(lambda: self._investigator.excuse_the_rest(text)).result(seconds)
         self._is_stopped.set()
-        if is_short and not self._is_audited_whole:
+        if is_short and not is_audited:
             self._investigator.doubts.append("It was stopped before its few replies had been judged.")
 
     def _for_the_last_audit(self, signal: Signal, *, is_short: bool) -> list[Seen]:
@@ -138,6 +140,7 @@ class Watcher:
                 if item.problem and len(self._run.unreadable) < _MOST_BAD_LINES:
                     self._run.unreadable.append(item.problem)
                     self._listener.note(item.problem)
+            self._listen_for_silence(items)
             self._counts.flagged.update(flagged.values())
             for seen, (exchange, outcome) in zip(traffic, ledger.entries(exchanges, None), strict=True):
                 reply = exchange.reply
@@ -151,6 +154,19 @@ class Watcher:
                     self._counts.outcomes["other-model"] += 1
                 elif not self._sample.offer(seen):
                     self._counts.outcomes["not-sampled"] += 1
+
+    def _listen_for_silence(self, items: Sequence[Seen | NotSeen]) -> None:
+        """An engine that hangs or is down looks like impatient clients or a restart. That is no alarm, and no pass."""
+        for item in items:
+            status = item.exchange.reply.error_status if isinstance(item, Seen) else None
+            is_silent = item == NotSeen("no-reply") or (status in TRANSIENT_STATUSES and status != 429)
+            if self._silence:
+                self._silence.add(is_silent, HEALTHY_MEAN)
+            if self._silence and self._silence.wealth >= THRESHOLD:
+                self._silence = None
+                self._investigator.doubt(
+                    f"Around reply {self._counts.replies:,}, request after request got no answer; see the engine's log."
+                )
 
     def _count(self, seen: Seen, outcome: str) -> None:
         self._counts.outcomes[seen.counts_as if seen.counts_as and outcome == JUDGED else outcome] += 1

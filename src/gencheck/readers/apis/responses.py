@@ -95,6 +95,14 @@ def _whole(response: Body) -> Reply:
     )
 
 
+def _begun(events: Sequence[Body]) -> list[ToolCall] | None:
+    """The call in which a stream was cut off."""
+    items = [event["item"] for event in events if event.get("type") == "response.output_item.added"]
+    arguments = [event["delta"] for event in events if event.get("type") == "response.function_call_arguments.delta"]
+    calls = [item for item in items if item["type"] == "function_call"]
+    return [_call(calls[0] | {"arguments": "".join(arguments)})] if len(calls) == 1 and arguments else None
+
+
 def _reply(events: Sequence[Body]) -> Reply:
     last = events[-1] if events else {}
     if "output" in last:
@@ -105,7 +113,7 @@ def _reply(events: Sequence[Body]) -> Reply:
             if deltas := [event["delta"] for event in events if event.get("type") == kind]:
                 setattr(reply, field, "".join(deltas))
         done = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
-        reply.calls = [_call(item) for item in done if item["type"] == "function_call"] or reply.calls
+        reply.calls = [_call(item) for item in done if item["type"] == "function_call"] or reply.calls or _begun(events)
     reply.tool_calls, reply.api_errors = bool(reply.calls), id_errors(reply.calls or ()) or None
     return reply
 
