@@ -138,7 +138,11 @@ def test_the_first_reference_is_freed_before_the_second_loads(run_on, monkeypatc
     [
         in_process("Q4_0", {"rope_freq_base": 12_000}, expect="rope-base"),
         in_process("Q4_K_M", damage="attention.20.0", expect="layer"),
-        llama("Q4_K_M", "--rope-freq-base", "35000", expect="rope-base"),  # 50,000 is under the floor, and passes.
+        llama("Q4_K_M", "--rope-freq-base", "35000", expect="rope-base"),
+        pytest.param(
+            llama("Q4_K_M", "--rope-freq-base", "50000", expect="rope-base"),
+            marks=pytest.mark.xfail(raises=AssertionError, strict=True, reason="4-bit noise hides a halved base"),
+        ),
         llama("Q4_0"),
         llama("Q4_0", model=GPT2),
         in_process("Q4_0", model=GPT2),

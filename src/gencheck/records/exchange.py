@@ -189,8 +189,9 @@ class Exchange(Record):
         """Roughly, in bytes."""
         request, reply = self.request, self.reply
         logprobs = sum(1 + len(entry.best) for entry in reply.logprobs or ()) * _BYTES_A_LOGPROB
-        ids = sum(len(each or ()) for each in (request.prompt_ids, reply.prompt_ids, reply.token_ids)) * _BYTES_AN_ID
-        return sum(map(len, (request.text, reply.message.in_words, *request.images))) + logprobs + ids
+        ids = (len(request.prompt_ids or reply.prompt_ids or ()) + len(reply.token_ids or ())) * _BYTES_AN_ID
+        texts = (request.text, reply.text, reply.reasoning or "", *(call.arguments for call in reply.calls or ()))
+        return sum(map(len, (*texts, *request.images))) + logprobs + ids
 
     @property
     def token_limit(self) -> int | None:

@@ -40,18 +40,28 @@ class _Reader(asyncio.StreamReader):
 class Peer:
     def __init__(self, role: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.http, self.reader, self.writer = h11.Connection(role, _MAX_HEAD_BYTES), reader, writer
-        self._last_used = 0.0
+        self.has_gone, self._unsent, self._last_used = False, bytearray(), 0.0
 
-    async def receive(self) -> Any:
+    async def receive(self, sink: "Peer | None" = None) -> Any:
+        """`sink` is flushed before any wait, so that what came together leaves together, and nothing is held back."""
         while (event := self.http.next_event()) is h11.NEED_DATA:
+            if sink:
+                await sink.flush()
             self.http.receive_data(await self.reader.read(CHUNK_BYTES))
         return event
 
-    async def send(self, event: Any) -> None:
-        data = self.http.send(event)
-        if data and not self.writer.is_closing():
-            self.writer.write(data)
-        await self.writer.drain()
+    def put(self, event: Any) -> None:
+        self._unsent += self.http.send(event) or b""
+
+    async def flush(self) -> None:
+        """A peer that has gone is only noted, since what it had sent may still be read."""
+        data, self._unsent = self._unsent, bytearray()
+        try:
+            if data and not self.writer.is_closing():
+                self.writer.write(data)
+            await self.writer.drain()
+        except OSError:
+            self.has_gone = True
 
     def goes_on(self) -> bool:
         """Readies it for another request, if it can take one."""

@@ -155,13 +155,13 @@ class _Passage:
         event: Any = self.upstream.request_for(request)
         try:
             while True:
-                with suppress(OSError):  # The engine may have answered already.
-                    await self.engine.send(event)
+                self.engine.put(event)
                 if isinstance(event, h11.EndOfMessage):
                     break
-                if isinstance(event := await self.client.receive(), h11.Data):
+                if isinstance(event := await self.client.receive(self.engine), h11.Data):
                     self.copy.request += event.data[: MAX_COPIED_BYTES - len(self.copy.request)]
             self.is_uploaded.set()
+            await self.engine.flush()
             if next_request := await self.client.reader.read(CHUNK_BYTES):
                 self.client.http.receive_data(next_request)
                 return
@@ -173,12 +173,12 @@ class _Passage:
 
     async def _pass_reply(self, request: h11.Request) -> None:
         copy = self.copy
-        while not copy.is_whole:
+        while not (copy.is_whole or self.client.has_gone):
             try:
-                event = await self.engine.receive()
+                event = await self.engine.receive(self.client)
             except _BROKEN:
                 copy.has_failed = not copy.was_left and bool(copy.status or self.is_uploaded.is_set())
-                return
+                break
             if isinstance(event, h11.Response | h11.InformationalResponse):
                 event = self.upstream.reply_for(event, request)
                 if event.status_code >= 200 or event.status_code == 101:
@@ -190,11 +190,9 @@ class _Passage:
             elif request.http_version == b"1.0":  # It has no trailers.
                 event = h11.EndOfMessage()
             copy.is_whole = isinstance(event, h11.EndOfMessage) or self.engine.http.their_state is h11.SWITCHED_PROTOCOL
-            try:
-                await self.client.send(event)
-            except OSError:
-                copy.was_left = True
-                return
+            self.client.put(event)
+        await self.client.flush()
+        copy.was_left |= self.client.has_gone
 
 
 async def _tunnel(source: Peer, sink: Peer) -> None:
@@ -213,7 +211,8 @@ async def _answer(client: Peer, status: int, message: str) -> None:
     body = json.dumps({"error": {"message": message, "code": status}}).encode()
     headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body))), ("Connection", "close")]
     for event in (h11.Response(status_code=status, headers=headers), h11.Data(body), h11.EndOfMessage()):
-        await client.send(event)
+        client.put(event)
+    await client.flush()
 
 
 def _as_text(headers: Any) -> list[tuple[str, str]]:
