@@ -165,6 +165,10 @@ def test_sampled_replies_alone_do_not_earn_the_full_headline(healthy, tiny, tiny
     assert ["what the model should" in headline(run) for run in (sampled, live)] == [False, True]
 
 
+def test_a_run_can_be_sent_to_a_process_without_torch(healthy, tiny):
+    assert type(gencheck.run(healthy, tiny, depth="quick").versions["torch"]) is str
+
+
 def test_lint_without_the_sources_weights_is_inconclusive(command, tmp_path):
     shutil.copytree(
         families.folder_of("llama"), source := tmp_path / "source", ignore=shutil.ignore_patterns("*.safetensors")

@@ -151,7 +151,10 @@ def conclude(run: Run, tally: Tally, criteria: Criteria, doubts: Sequence[Doubt]
         run.not_checked = list(not_checked(run))
         if run.command == "audit" and not run.reference:
             run.next_command = next_command(run, _to_judge_the_tokens(run), criteria.rerun.but(model="MODEL"))
-    run.versions |= {name: sys.modules[name].__version__ for name in ("torch", "transformers") if name in sys.modules}
+    # torch's is a class of its own, which would import torch wherever the run is unpickled.
+    run.versions |= {
+        name: str(sys.modules[name].__version__) for name in ("torch", "transformers") if name in sys.modules
+    }
     return run
 
 

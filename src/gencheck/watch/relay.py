@@ -41,7 +41,8 @@ class Copy:
 
     @property
     def size(self) -> int:
-        return len(self.request) + len(self.response)
+        headers = (*self.request_headers, *self.headers.items())
+        return len(self.request) + len(self.response) + sum(len(name) + len(value) for name, value in headers)
 
 
 class Relay:
