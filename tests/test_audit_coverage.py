@@ -123,6 +123,7 @@ def test_the_run_file_of_a_failed_run_does_not_pass(command, files, tmp_path):
     status, out, _ = command("audit", FAILED_RUN, *files.flags)
     assert (status, files.run.findings[0].id) == (1, "rope-base")
     files.assert_agree(status, out)
+    assert files.run.engine.target == gencheck.load_run(FAILED_RUN).engine.target
     assert gencheck.audit(FAILED_RUN, written(tmp_path / "log.jsonl", [SOUND] * 9)).findings[0].id == "rope-base"
 
 

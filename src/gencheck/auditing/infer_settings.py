@@ -12,6 +12,7 @@ from gencheck.stats.noise import Choices, excess_nats, fit_noise
 _SAMPLE = 8
 # Below this, sampling cannot be told from rounding, and need not be.
 _GREEDY_NOISE = 0.25
+# Odds of 20 to 1. It errs towards "sampled", under which no token is wrong for being second best.
 _SAMPLED_NATS = 3.0
 
 

@@ -20,6 +20,8 @@ _TOKENS, _ROOM_TO_EXTEND = 28, 96
 # Engines cache whole blocks, of up to 128 tokens unless they say otherwise.
 _PROMPT_TOKENS, _FEWEST_SENTENCES, _TOKENS_A_SENTENCE = 3 * 128 + 16, 3, 16
 _COLD, _ABORTED, _AFTER_AN_ABORT = "cold", "aborted", "after an aborted stream"
+# A hit covers most of the prompt, not just the opening that all chats share. Ollama reports only the time: its hits
+# take under 0.15 of a cold prompt's, and its misses over 0.95.
 _SHARE_OF_A_HIT, _TIME_OF_A_HIT = 0.5, 0.25
 
 

@@ -54,10 +54,11 @@ def ask(prober: Prober) -> None:
 
 def _ask_near_the_natural_end(prober: Prober) -> None:
     """As a chat and as a raw prompt, since a server has separate code for the streams of each."""
-    ended = [e for e in prober.sent("agreement") if e.reply.finish_reason == "stop" and _last_words(e.reply.text)]
+    ended = [e for e in prober.sent("agreement") if e.reply.finish_reason == "stop"]
+    ended = [e for e in ended if len(e.reply.text.strip()) > 2 * _LEAD_IN]
     if not ended:
         return
-    shortest = min(ended, key=lambda exchange: len(exchange.reply.text))
+    shortest = min(ended, key=lambda e: (not _last_words(e.reply.text), len(e.reply.text)))
     for request in map(prober.with_neutral_settings, filter(None, (shortest.request, _as_raw(prober, shortest)))):
         base = prober.send_one(NAME, "no stop", request)
         stops = {"a near miss at the end": base.reply.text.rstrip()[-4:] + _ABSENT}

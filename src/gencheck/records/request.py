@@ -112,7 +112,8 @@ class Request(Record):
     abort_after: int | None = None
     """Hang up after this many stream events."""
     omitted: Literal["image", "tools", "suffix", "key"] | None = None
-    """What a saved request held and its file does not. Its reply cannot be replayed without it."""
+    """What a saved request held and its file does not: "key" is an API key, taken out of the prompt. Its reply cannot
+    be replayed without it."""
     tools: list[dict[str, Any]] | None = None
     """As in OpenAI's chat API."""
     chat_template_kwargs: dict[str, Any] | None = None

@@ -34,6 +34,7 @@ from gencheck.watch.traffic import STREAMED, NotSeen, Seen, fields_in
 _FORMATS = "give a log in JSONL, CSV or server-sent events, or vLLM's own; gencheck audit reads the other formats"
 _DOCUMENT = re.compile(r"\ufeff?\s*[{\[]\s*")
 _LINES_AHEAD = 64
+# Less than one poll of the watcher, and three of them.
 _SECONDS_OF_A_PAUSE, _SECONDS_FOR_THE_LAST_LINES = 0.02, 0.3
 
 

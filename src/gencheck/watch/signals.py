@@ -179,7 +179,7 @@ class Signal:
     def _is_a_repeat(self, seen: Seen) -> bool:
         """The same reply to the same prompt is no new evidence. Each failure is."""
         request, reply = seen.exchange.request, seen.exchange.reply
-        if reply.error or request.omitted or not request.has_prompt:
+        if reply.error or request.omitted == "key" or not request.has_prompt:
             return False
         key = hash((request.text, request.images, reply.message.in_words))
         is_known, self._counted[key] = key in self._counted, None

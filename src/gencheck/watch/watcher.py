@@ -30,7 +30,9 @@ from gencheck.watch.signals import ERRORS, REPLAY, SIGNALS, TEXT, THRESHOLD, Sig
 from gencheck.watch.traffic import MODEL, OTHER_ROUTE, NotSeen, Scored, Seen, slice_in_words
 
 _CHECKED_AT_ONCE, _REPLAYED_AT_ONCE = 64, 8
-_POLL_SECONDS, _SECONDS_TO_CATCH_UP, _SECONDS_TO_FINISH = 0.1, 5, 15
+_POLL_SECONDS = 0.1
+# Together they fit the 30 seconds that a container gets after SIGTERM.
+_SECONDS_TO_CATCH_UP, _SECONDS_TO_FINISH = 5, 15
 _TOKENS_FOR_A_PASS = 200
 _EVIDENCE_AT_THE_END = 0.4  # From here on a watch cannot pass.
 _MOST_BAD_LINES = 5
