@@ -15,8 +15,8 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
-from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.local import LocalScorer
+from gencheck.scorers.observations import Observations
 from gencheck.server.faults import parse_faults
 from gencheck.server.generator import Generator
 from tests.tiny import built_in, problems
@@ -120,7 +120,7 @@ def test_check_takes_token_ids(tiny_reference, tiny):
 def test_a_marked_token_is_widened_to_whole_characters(tiny_reference, row, begun):
     output = [tiny_reference.card.vocabulary.id_of(piece) for piece in ("a", "ð", "Ł", "ĺ", "Ģ", "b")]
     exchange = Exchange(id="1", request=Request.raw("Hi"), reply=Reply(token_ids=output))
-    inputs = JudgeInput([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener(), own_weights=False))
+    inputs = Observations([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener(), own_weights=False))
     spot = inputs.spot(exchange, inputs.scores(exchange), row)
     assert (spot.before, spot.marked, spot.after) == ("a", "😀", "b")
     assert spot.expected.startswith(begun + " ")

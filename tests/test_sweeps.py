@@ -233,7 +233,7 @@ def test_junit_shows_a_server_that_does_not_start(relay, command, tmp_path):
 def test_a_sweep_says_once_what_its_runs_could_not_see():
     def passed(bits, bound):
         noise = Noise(measured=0, limit=1, limit_for=bits, looks_like=bits, tokens=1, agreement=1, smallest_fault=bound)
-        lines = [f"Within {bits}-bit weights.", *too_small_to_see([noise])]
+        lines = [f"Within {bits}-bit weights.", *too_small_to_see([gencheck.Run(noise=noise)])]
         return Attempt(trial=Trial(values={}, outcome="pass"), not_checked=lines, noise=noise)
 
     sweep = gencheck.load_run("tests/data/formats/run-3.json").model_copy(update={"verdict": "pass"})

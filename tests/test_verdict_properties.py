@@ -21,7 +21,7 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
 from gencheck.records.run import Run
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 from gencheck.stats.budget import SHARES, WHOLE_RUN, Budget
 from tests.playback import RECORDED, Playback
 from tests.tiny import built_in
@@ -135,7 +135,7 @@ def test_tallies_add_up_in_any_order_and_grouping(replies, random):
     random.shuffle(batches)
 
     def summary(groups):
-        tallies = (judge(JudgeInput(tuple(group), EngineInfo()), [text.CHECK], Listener()) for group in groups)
+        tallies = (judge(Observations(tuple(group), EngineInfo()), [text.CHECK], Listener()) for group in groups)
         run = verdict_of(reduce(add, tallies), exchanges)
         found = {f.id: (f.severity, f.evidence.seen, f.evidence.out_of, set(f.exchanges)) for f in run.findings}
         return run.verdict, run.coverage, found

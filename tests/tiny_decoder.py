@@ -10,8 +10,9 @@ class TinyDecoder:
     def __init__(self, reference, model_change):
         config = reference.model.config
         self.weights = {name: tensor.numpy() for name, tensor in reference.model.state_dict().items()}
-        self.size, self.epsilon, self.scale = config.head_dim, config.rms_norm_eps, model_change.rope_scale or 1
-        base = model_change.rope_base or reference.card.rope.base
+        rope = {change.name: change.value for change in model_change.rope}
+        self.size, self.epsilon, self.scale = config.head_dim, config.rms_norm_eps, rope.get("scale", 1)
+        base = rope.get("rope_theta", reference.card.rope.base)
         self.frequencies = (base ** -(np.arange(0, self.size, 2) / self.size)).astype("f")
         self.cache = [np.zeros((2, 0, self.size), "f")] * config.num_hidden_layers
 

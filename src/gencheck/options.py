@@ -13,6 +13,7 @@ from gencheck.checks.table import named
 from gencheck.engines.base import DEFAULT_TIMEOUT, EngineOptions
 from gencheck.engines.headers import parse_headers
 from gencheck.engines.opening import Launch
+from gencheck.judging.clock import Clock
 from gencheck.judging.loading import ScorerSource
 from gencheck.judging.pipeline import Criteria
 from gencheck.judging.rerun import Rerun
@@ -151,7 +152,7 @@ class Options:
         )
 
     def for_judging(self, rerun: Rerun | None = None) -> Criteria:
-        return Criteria(self.precision, self.only, self.time_budget, rerun or Rerun())
+        return Criteria(self.precision, self.only, Clock(self.time_budget), rerun or Rerun())
 
     def as_command(self, *words: object, **others: Any) -> Rerun:
         """`others` are the keywords that are no field here, such as the prompts and the files to write."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -11,17 +11,16 @@ from gencheck.auditing import batches, on_ray
 from gencheck.auditing.batch_judge import Batch, BatchJudge, Judged, checks_for
 from gencheck.auditing.earlier_runs import audit_run, tally_of_earlier_run
 from gencheck.auditing.saved import SavedReplies
-from gencheck.causes.search import Diagnosis
-from gencheck.followup.steps import follow_up
+from gencheck.causes.diagnosis import Diagnosis
+from gencheck.checks.base import Judgement
+from gencheck.examination import Source, examine
 from gencheck.judging.announced import Announced
 from gencheck.judging.findings import fault_key
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import (
-    Criteria,
     conclude,
     judge,
     list_findings,
-    tally_of_causes,
 )
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
@@ -33,6 +32,7 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import Request
 from gencheck.records.run import CANCELLED, Run
+from gencheck.scorers.observations import Observations
 
 KEPT_REPLIES, KEPT_FOR_A_FINDING, KEPT_BYTES = 1000, 200, 16 * 2**20
 
@@ -64,63 +64,73 @@ def audit_exchanges(exchanges: Iterable[Exchange], options: Options, listener: L
     return Audit(options.new_run("audit"), options, listener, None).of(exchanges, Tally)
 
 
-class Audit:
+class Audit(Source):
+    """The first batch calibrates, and every batch is judged by that calibration, here or by a Ray worker."""
+
     def __init__(
         self, run: Run, options: Options, listener: Listener, rerun: Rerun | None, loader: ScorerLoader | None = None
     ) -> None:
-        self.run, self.options, self.listener = run, options, listener
-        self.loader = loader or ScorerLoader(options.for_scorer(), listener)
-        self.criteria: Criteria = options.for_judging(rerun)
+        super().__init__(run, (), options.for_judging(rerun), listener)
+        self.options, self.loader = options, loader or ScorerLoader(options.for_scorer(), listener)
         self.tally = Tally()
         self._examples: Counter[object] = Counter()
         self._kept_bytes = 0
+        self._places: dict[str, int] = {}
 
     def of(self, exchanges: Iterable[Exchange], once_read: Callable[[], Tally]) -> Run:
-        started, run = time.monotonic(), self.run
+        started, self._exchanges, self._once_read = time.monotonic(), exchanges, once_read
         if self.options.ray:
             on_ray.require_ray()
-        self.loader.start(run.engine)
-        diagnosis = self._replay(exchanges) if self.loader.card else self._read_text(exchanges)
-        tally = self.tally + tally_of_causes(diagnosis, self.loader.weights_judgements) + once_read()
-        self.inputs = diagnosis.inputs.with_exchanges(run.exchanges)
-        run.reference = self.inputs.scorer.description if self.inputs.scorer else None
-        list_findings(run, tally)
-        follow_up(run.findings, self.inputs, self.criteria.deadline(), self.listener)
+        self.loader.start(self.run.engine)
+        self._here = BatchJudge(self.options, self.run.engine, self.loader, self.criteria, self.listener)
+        with ExitStack() as self._open:
+            run = examine(self)
         run.seconds = {"total": round(time.monotonic() - started, 1)}
-        return conclude(run, tally, self.criteria)
+        return run
 
-    def _read_text(self, exchanges: Iterable[Exchange]) -> Diagnosis:
-        inputs = self.loader.inputs((), self.run.engine)
-        for batch in batches.in_their_order(exchanges):
-            self._add(batch, judge(inputs.with_exchanges(batch), checks_for(batch), Listener()))
-        return Diagnosis(inputs)
-
-    def _replay(self, exchanges: Iterable[Exchange]) -> Diagnosis:
-        """The first batch calibrates, and every batch is judged by that calibration, here or by a Ray worker."""
-        here, places = BatchJudge(self.options, self.run.engine, self.loader, self.listener), dict[str, int]()
+    def inputs(self) -> Observations:
+        if not self.loader.card:
+            return self.loader.inputs((), self.run.engine)
 
         def noting_places() -> Iterable[Exchange]:
-            for exchange in exchanges:
-                places.setdefault(exchange.id, len(places))
+            for exchange in self._exchanges:
+                self._places.setdefault(exchange.id, len(self._places))
                 yield exchange
 
-        with batches.shuffled(noting_places()) as (count, shuffled), ExitStack() as stack:
-            if self.options.ray and count > 1:
-                stack.enter_context(on_ray.connected(self.options.ray))
-            elif self.options.ray:
-                self.listener.note(f"Up to {batches.REPLAYED_AT_ONCE} replies are one batch, so Ray is not needed.")
-            numbered = (Batch(each, [places[e.id] for e in each], count) for each in shuffled)
-            diagnosis, first = here.calibrate_on(next(numbered))
-            calibration, images = diagnosis.inputs.calibration, None
-            others: Iterable[Judged] = (here.judge(batch, calibration) for batch in numbered)
-            if self.options.ray and count > 1:
-                others = on_ray.judged(numbered, self.options, self.run.engine, calibration, self.listener)
-            for done, judged in enumerate(chain([first], others), 1):
-                self._add(judged.exchanges, judged.tally)
-                images = images or judged.images
-                self.listener.stage(f"Judged batch {done:,} of {count:,}")
-        self.run.exchanges.sort(key=lambda exchange: places[exchange.id])
-        return replace(diagnosis, inputs=replace(diagnosis.inputs, images=images))
+        count, shuffled = self._open.enter_context(batches.shuffled(noting_places()))
+        if self.options.ray and count > 1:
+            self._open.enter_context(on_ray.connected(self.options.ray))
+        elif self.options.ray:
+            self.listener.note(f"Up to {batches.REPLAYED_AT_ONCE} replies are one batch, so Ray is not needed.")
+        self._batches = (Batch(each, [self._places[e.id] for e in each], count) for each in shuffled)
+        self._first = next(self._batches)
+        return self._here.inputs(self._first)
+
+    @property
+    def weights(self) -> Mapping[str, Judgement]:
+        return self.loader.weights_judgements
+
+    def judged(self, diagnosis: Diagnosis, of_causes: Tally) -> tuple[Observations, Tally]:
+        inputs = self._replay(diagnosis.inputs) if self.loader.card else self._read_text(diagnosis.inputs)
+        self.kept = inputs.with_exchanges(self.run.exchanges)
+        return self.kept, self.tally + of_causes + self._once_read()
+
+    def _read_text(self, inputs: Observations) -> Observations:
+        for batch in batches.in_their_order(self._exchanges):
+            self._add(batch, judge(inputs.with_exchanges(batch), checks_for(batch), Listener()))
+        return inputs
+
+    def _replay(self, inputs: Observations) -> Observations:
+        calibration, count, images = inputs.calibration, self._first.out_of, None
+        others: Iterable[Judged] = (self._here.judge(batch, calibration) for batch in self._batches)
+        if self.options.ray and count > 1:
+            others = on_ray.judged(self._batches, self.options, self.run.engine, calibration, self.listener)
+        for done, judged in enumerate(chain([self._here.judged(self._first, inputs)], others), 1):
+            self._add(judged.exchanges, judged.tally)
+            images = images or judged.images
+            self.listener.stage(f"Judged batch {done:,} of {count:,}")
+        self.run.exchanges.sort(key=lambda exchange: self._places[exchange.id])
+        return replace(inputs, images=images)
 
     def _add(self, batch: list[Exchange], tally: Tally) -> None:
         """Beyond the first replies, the run keeps only examples of what was found."""

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gencheck.auditing.infer_settings import infer_settings
-from gencheck.causes.search import Diagnosis
 from gencheck.checks import own_requests
 from gencheck.checks.base import Check
 from gencheck.checks.table import CHECKS
 from gencheck.judging.loading import ScorerLoader
-from gencheck.judging.pipeline import calibrate, judge, with_images_calibrated
+from gencheck.judging.pipeline import Criteria, judge, with_images_calibrated
 from gencheck.judging.tally import Tally
 from gencheck.options import Options
 from gencheck.readers.image_urls import with_images_fetched
@@ -18,7 +17,7 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.scorers.calibration import Calibration
-from gencheck.scorers.judge_input import ImageDiagnosis, JudgeInput
+from gencheck.scorers.observations import ImageDiagnosis, Observations
 from gencheck.stats.budget import Budget
 
 _CHECKS = [check for check in CHECKS if check.name in ("agreement", "stopping", "text", "sampler")]
@@ -48,16 +47,13 @@ class BatchJudge:
     options: Options
     engine: EngineInfo
     loader: ScorerLoader
+    criteria: Criteria
     listener: Listener
 
-    def calibrate_on(self, batch: Batch) -> tuple[Diagnosis, Judged]:
-        diagnosis = calibrate(self._inputs(batch), self.options.for_judging(), self.listener)
-        return diagnosis, self._judged(batch, diagnosis.inputs)
-
     def judge(self, batch: Batch, calibration: Calibration) -> Judged:
-        return self._judged(batch, replace(self._inputs(batch), _calibration=calibration))
+        return self.judged(batch, replace(self.inputs(batch), _calibration=calibration))
 
-    def _inputs(self, batch: Batch) -> JudgeInput:
+    def inputs(self, batch: Batch) -> Observations:
         for exchange in batch.exchanges if self.options.fetch_images else ():
             exchange.request = with_images_fetched(exchange.request)
         inputs = self.loader.inputs(batch.exchanges, self.engine)
@@ -65,11 +61,9 @@ class BatchJudge:
         infer_settings(batch.exchanges, inputs.reference, raw=self.options.raw)
         return inputs
 
-    def _judged(self, batch: Batch, inputs: JudgeInput) -> Judged:
+    def judged(self, batch: Batch, inputs: Observations) -> Judged:
         inputs = replace(inputs, exchanges=tuple(batch.exchanges), budget=Budget(batch.out_of))
         in_order = [e for _, e in sorted(zip(batch.places, batch.exchanges, strict=True), key=lambda pair: pair[0])]
-        images = with_images_calibrated(
-            inputs.with_exchanges(in_order), self.options.for_judging(), self.listener
-        ).images
+        images = with_images_calibrated(inputs.with_exchanges(in_order), self.criteria, self.listener).images
         tally = judge(replace(inputs, images=images), checks_for(batch.exchanges), self.listener)
         return Judged(batch.exchanges, tally, images)

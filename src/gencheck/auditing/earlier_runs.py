@@ -1,25 +1,18 @@
 """Judges a run file again. What cannot be judged again stands as that run found it."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 
-from gencheck.auditing.second_replay import replay_again
+from gencheck.causes.diagnosis import Diagnosis
 from gencheck.checks import own_requests
 from gencheck.checks.base import Check, Judgement
 from gencheck.checks.table import selected
-from gencheck.followup.fixes import with_penalty_settled
-from gencheck.followup.steps import follow_up
+from gencheck.examination import Source, examine
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import (
     Criteria,
-    calibrate,
-    conclude,
-    judge,
-    list_findings,
-    tally_of_causes,
-    with_images_calibrated,
 )
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
@@ -28,6 +21,7 @@ from gencheck.records.coverage import SAVED_REPLIES, Coverage
 from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.run import Run
+from gencheck.scorers.observations import Observations
 
 SAVED_FINDINGS = "saved findings"
 _FROM_THE_LEDGER = ("engine-error", "refused")
@@ -46,30 +40,32 @@ def audit_run(earlier: Run, options: Options, listener: Listener, rerun: Rerun |
 
     loader = ScorerLoader(options.for_scorer(), listener)
     loader.start(run.engine, datetime.fromisoformat(earlier.started).astimezone())
-    tally = _judge_again(run, earlier, checks, loader, criteria)
-    return conclude(run, replay_again(run, tally, loader, criteria), criteria)
+    return examine(_SavedRun(run, checks, criteria, loader, earlier))
 
 
-def _judge_again(run: Run, earlier: Run, checks: Sequence[Check], loader: ScorerLoader, criteria: Criteria) -> Tally:
-    listener = loader.listener
-    diagnosis = with_penalty_settled(
-        calibrate(loader.inputs(run.exchanges, run.engine), criteria, listener), run.exchanges
-    )
-    inputs = with_images_calibrated(diagnosis.inputs, criteria, listener)
-    whole = {exchange.id for exchange in run.exchanges if not exchange.is_redacted}
+class _SavedRun(Source):
+    def __init__(
+        self, run: Run, checks: Sequence[Check], criteria: Criteria, loader: ScorerLoader, earlier: Run
+    ) -> None:
+        super().__init__(run, checks, criteria, loader.listener)
+        self._loader, self._earlier = loader, earlier
 
-    def is_judged_again(finding: Finding) -> bool:
-        can_be = (
-            loader.weights_judgements if finding.id == "weights" else inputs.scorer or finding.id in _FROM_THE_LEDGER
-        )
-        return bool(can_be) and whole.issuperset(finding.exchanges)
+    def inputs(self) -> Observations:
+        return self._loader.inputs(self.run.exchanges, self.run.engine)
 
-    tally = judge(inputs, checks, listener) + tally_of_causes(diagnosis, loader.weights_judgements)
-    tally += tally_of_earlier_run(earlier, is_judged_again)
-    run.reference = inputs.scorer.description if inputs.scorer else None
-    list_findings(run, tally)
-    follow_up(run.findings, inputs, criteria.deadline(), listener)
-    return tally
+    @property
+    def weights(self) -> Mapping[str, Judgement]:
+        return self._loader.weights_judgements
+
+    def judged(self, diagnosis: Diagnosis, of_causes: Tally) -> tuple[Observations, Tally]:
+        inputs, tally = super().judged(diagnosis, of_causes)
+        whole = {exchange.id for exchange in self.run.exchanges if not exchange.is_redacted}
+
+        def is_judged_again(finding: Finding) -> bool:
+            can_be = self.weights if finding.id == "weights" else inputs.scorer or finding.id in _FROM_THE_LEDGER
+            return bool(can_be) and whole.issuperset(finding.exchanges)
+
+        return inputs, tally + tally_of_earlier_run(self._earlier, is_judged_again)
 
 
 def _awaits_its_model(earlier: Run) -> bool:

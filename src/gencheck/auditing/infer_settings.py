@@ -1,19 +1,20 @@
 """What saved output does not say is estimated from the tokens, not assumed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from gencheck.model.prompts import as_chat_if_plain
 from gencheck.records.exchange import Exchange
 from gencheck.scorers.base import Scorer
-from gencheck.stats.noise import Choices, excess_nats, fit_noise
+from gencheck.stats.budget import LIKELIER
+from gencheck.stats.excess import excess
+from gencheck.stats.noise import Choices, fit_noise
 
 _SAMPLE = 8
 # Below this, sampling cannot be told from rounding, and need not be.
 _GREEDY_NOISE = 0.25
-# Odds of 20 to 1. It errs towards "sampled", under which no token is wrong for being second best.
-_SAMPLED_NATS = 3.0
 
 
 def infer_settings(exchanges: Sequence[Exchange], scorer: Scorer, *, raw: bool) -> None:
@@ -35,7 +36,10 @@ def _are_all_greedy(scorer: Scorer, exchanges: Sequence[Exchange]) -> bool:
     replies = [scorer.noise_rows(scores) for scores in scorer.score(list(map(_as_greedy, exchanges))) if scores]
     if not len(pooled := Choices.of(replies)) or fit_noise(pooled).scale >= _GREEDY_NOISE:
         return False
-    return all(excess_nats(Choices.of([reply]), _GREEDY_NOISE) < _SAMPLED_NATS for reply in replies)
+    # It errs towards "sampled", under which no token is wrong for being second best.
+    return bool(
+        (excess([replace(reply, logprobs=None) for reply in replies], _GREEDY_NOISE).by_reply < LIKELIER.nats).all()
+    )
 
 
 def _as_greedy(exchange: Exchange) -> Exchange:

@@ -61,7 +61,10 @@ class Worker:
 
     def __init__(self, options: Options, engine: EngineInfo, calibration: Calibration) -> None:
         loader = ScorerLoader(options.for_scorer(), Listener())
-        self._judge, self._calibration = BatchJudge(options, engine, loader, Listener()), calibration
+        self._judge, self._calibration = (
+            BatchJudge(options, engine, loader, options.for_judging(), Listener()),
+            calibration,
+        )
 
     def __call__(self, rows: dict[str, Any]) -> dict[str, list[bytes]]:
         self._judge.loader.start(self._judge.engine)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gencheck.baseline import probes as further
-from gencheck.causes.table import CANDIDATES
+from gencheck.causes.table import for_a_baseline
 from gencheck.checks import main_probes
 from gencheck.checks.chat.probes import chat_probes
 from gencheck.checks.prober import Probe
@@ -136,9 +136,7 @@ def _noise_of_the_date(scorer: LocalScorer, exchanges: list[Exchange]) -> float:
 def _likeliest_causes(card: ModelCard) -> list[tuple[RecordedCause, Hypothesis]]:
     return [
         (RecordedCause(name=f"{c.id} {c.params['value']}", id=c.id, summary=c.summary, params=c.params), c.change)
-        for candidate in CANDIDATES
-        if candidate.for_baseline
-        for c in candidate.for_baseline(card)
+        for c in for_a_baseline(card)
     ]
 
 

@@ -1,88 +1,86 @@
-"""Whether a candidate's gain holds on other prompts, and is more than rounding would give it."""
+"""The one test for a cause: it gains more than chance does, on other prompts too, and more than any rival."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gencheck.causes.search_round import Cause, Comparison, SearchRound, compare
-from gencheck.causes.table import CANDIDATES, Candidate
-from gencheck.scorers.calibration import WORSE_THAN_ANY_PRECISION
+import numpy as np
+
+from gencheck.causes.fitting import Suspect
+from gencheck.causes.trials import Trials, by_unit, shows_in_tokens
+from gencheck.records.exchange import Exchange
 from gencheck.scorers.hypothesis import Hypothesis
-from gencheck.stats import thresholds
-from gencheck.stats.budget import ROUNDS_OF_PROBES, Budget
+from gencheck.stats.budget import LIKELIER, Level
+from gencheck.stats.comparison import Comparison, best_step
+from gencheck.stats.likelihood import Observed
+from gencheck.stats.thresholds import LEAST_EFFECT
 
-SEARCHED = [candidate for candidate in CANDIDATES if candidate.propose]
-# Each round may put each candidate to the test. An audit searches once, whatever its number of batches.
-NEEDED_NATS = Budget().level("cause", tests=ROUNDS_OF_PROBES * thresholds.MOST_CAUSES * len(SEARCHED)).nats
-FEWEST_REPLIES = 4
-
-
-class Proposal(NamedTuple):
-    candidate: Candidate
-    cause: Cause
+_TWINS = 3
+_WORTH_OF_A_FITTED_VALUE = 0.03  # Of the gain. Errors that all prompts share draw a value a little off the true one.
 
 
-def is_marginal(search: SearchRound, found: Comparison) -> bool:
-    """A small part of a noise that rounding might have made."""
-    is_small = found.by_logprobs and found.after > thresholds.NOISE_LEFT_TO_STOP * found.before
-    return is_small and not search.is_far_over_the_limit
+class Finalist(NamedTuple):
+    suspect: Suspect
+    exchanges: list[Exchange]
+    found: Comparison
+
+    def stands_out(self, level: Level, inflation: float = 1.0) -> bool:
+        return self.found.effect >= LEAST_EFFECT and self.found.gain / inflation > level.deviations**2 / 2
+
+    @property
+    def prompts(self) -> int:
+        return len(by_unit(self.exchanges, self.found.by_reply))
+
+    @property
+    def holds_on_other_prompts(self) -> bool:
+        gains = by_unit(self.exchanges, self.found.by_reply)
+        return bool(gains.sum() - gains.max() > LIKELIER.nats)
 
 
-def falls_enough(search: SearchRound, found: Comparison, candidate: Candidate, *, is_far_off: bool = False) -> bool:
-    """Whether the noise falls by more than a healthy engine's would."""
-    # K-quants round activations in blocks of 256, which is not simulated. With its own weights, that is what is left.
-    may_be_rounding = search.inputs.calibration.basis == "weights" and not search.inputs.calibration.is_too_noisy
-    if may_be_rounding and is_marginal(search, found):
-        return False
-    has_many_forms = bool(candidate.share_by_rounding)
-    if has_many_forms and not found.by_logprobs and (may_be_rounding or not search.is_over_the_limit):
-        # Rounding can fall mostly on one block, and tokens alone do not tell that from a fault.
-        return found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before
-    if is_far_off or not found.by_logprobs:
-        is_strict = is_far_off or has_many_forms
-        return found.after <= found.before * (
-            thresholds.MOST_NOISE_LEFT_IF_FAR_OFF if is_strict else thresholds.MOST_NOISE_LEFT
-        )
-    least = thresholds.LEAST_SHARE
-    if has_many_forms:
-        least = thresholds.LEAST_SHARE_ON_CHATS if search.has_chats else thresholds.LEAST_SHARE_OF_A_BLOCK
-    return found.share >= least and found.before**2 - found.after**2 >= thresholds.LEAST_EFFECT**2
+def finalists_of(trials: Trials, suspects: Sequence[Suspect]) -> list[Finalist]:
+    changed = {suspect: trials.changed_by(suspect.cause) for suspect in suspects}
+    trials.prepare([(exchanges, suspect.cause.replayed) for suspect, exchanges in changed.items()])
+    return [Finalist(each, exchanges, trials.compare(each.cause, exchanges)) for each, exchanges in changed.items()]
 
 
-def is_confirmed(search: SearchRound, proposal: Proposal) -> bool:
-    search = proposal.candidate.part_of(search)
-    confirming, assumed = search.split[1], search.current + proposal.cause.change
-    (found,) = search.compare([assumed], confirming)
-    needed = NEEDED_NATS + (0 if search.shows_noise else thresholds.SAMPLED_NATS_TO_CONFIRM * found.tokens)
-    rests_on_one_reply = len(confirming) >= FEWEST_REPLIES and found.gain - found.by_reply.max() < needed / 3
-    is_far_off = search.shows_noise and search.inputs.calibration.is_too_noisy
-    is_far_off |= found.by_logprobs and search.is_far_over_the_limit
-    if found.gain < needed or rests_on_one_reply:
-        return False
-    if is_far_off and proposal.candidate.is_unstable and found.by_logprobs:
-        under_it = search.inputs.under(assumed).calibration
-        is_far_off = under_it.noise > under_it.warn_at  # Otherwise rounding explains all that is left.
-    if not falls_enough(search, found, proposal.candidate, is_far_off=is_far_off):
-        return False
-    if found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before or (
-        found.by_logprobs and not is_marginal(search, found)
-    ):
-        return True
-    if not (rounded := _rounded(search)):
-        return not found.by_logprobs and found.gain > needed + thresholds.ROUNDING_GAIN_FACTOR * NEEDED_NATS
-    if found.by_logprobs and (by_rounding := proposal.candidate.share_by_rounding):
-        return found.share > thresholds.ROUNDING_GAIN_FACTOR * search.once(by_rounding, rounded)
-    by_chance = _gain_by_rounding(search, assumed, rounded, by_logprobs=found.by_logprobs)
-    return found.gain > needed + thresholds.ROUNDING_GAIN_FACTOR * by_chance
+def ranked(finalists: Sequence[Finalist]) -> list[Finalist]:
+    """The best form at each place, the best place first. Each value that is fitted has to earn its keep."""
+
+    def worth(finalist: Finalist) -> float:
+        gain = finalist.found.gain
+        return gain - len(finalist.suspect.values) * (LIKELIER.nats + _WORTH_OF_A_FITTED_VALUE * abs(gain))
+
+    by_place = {finalist.suspect.cause.place: finalist for finalist in sorted(finalists, key=worth)}
+    return sorted(by_place.values(), key=lambda finalist: -finalist.found.gain)
 
 
-def _rounded(search: SearchRound) -> Hypothesis | None:
-    """A healthy engine with as much noise. Quantisation error is systematic, and may itself favour a candidate."""
-    precision = search.inputs.calibration.looks_like(search.noise)
-    change = replace(search.current.cache, rounding="3" if precision == WORSE_THAN_ANY_PRECISION else precision)
-    return rounded if search.can(rounded := search.current + Hypothesis(change)) else None
+def has_the_same_effect(trials: Trials, first: Finalist, second: Finalist) -> bool:
+    changes = (finalist.suspect.cause.replayed for finalist in (first, second))
+    _, observed, (_, ours, theirs) = trials.table(first.exchanges, *changes)
+    return observed.size_of(ours - theirs, ours) < LEAST_EFFECT
 
 
-def _gain_by_rounding(search: SearchRound, assumed: Hypothesis, rounded: Hypothesis, *, by_logprobs: bool) -> float:
-    *rows, simulated = search.scores([search.current, assumed, rounded], search.split[1])
-    before, after = ([s.as_answered_by(other) for s, other in zip(row, simulated, strict=True)] for row in rows)
-    return max(0.0, (search.between if by_logprobs else compare)(before, after).gain)
+def inflation_by_twins(trials: Trials, finalist: Finalist) -> float:
+    """Rounded weights make the same errors on every prompt, and more of them towards some causes than towards others.
+
+    Twins are healthy engines, simulated with other errors of that size. This is twice what they gain by the same cause.
+    """
+    cause, calibration = finalist.suspect.cause, trials.inputs.calibration
+    rounds_weights = calibration.precision == "fp8" or (
+        calibration.precision.isdigit() and calibration.precision != "32"
+    )
+    if not rounds_weights or finalist.found.effect > calibration.warn_at or shows_in_tokens(cause):
+        return 1.0
+    rounded = replace(trials.current.cache, rounding=calibration.precision)
+    twins = [Hypothesis(replace(rounded, dither=number)) for number in range(_TWINS)]
+    if not trials.can(twins[0]):
+        return 1.0
+    hypotheses = [trials.current + change for change in (Hypothesis(), cause.replayed, *twins)]
+    scored = zip(*trials.inputs.reference.score_under(finalist.exchanges, hypotheses), strict=True)
+    rows = [[trials.inputs.rows_to_judge(s) for s in reply if s] for reply in scored if all(reply)]
+    gains = []
+    for number in range(2, len(hypotheses)):
+        before, after = ([reply[side].as_answered_by(reply[number]) for reply in rows] for side in (0, 1))
+        start = (observed := Observed(before, after)).logits(before)
+        gains.append(best_step(observed, start, [observed.logits(after) - start], -np.inf, np.inf).gain)
+    return 2 * float(np.mean(gains))

@@ -1,361 +1,296 @@
-"""The search for causes: choose on some prompts, confirm on others, then search again on top."""
+"""The search for causes: sift, fit the best, confirm the winner, and search again on top of it."""
 
 import math
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
-import numpy as np
-
-from gencheck.causes.confirming import (
-    FEWEST_REPLIES,
-    NEEDED_NATS,
-    SEARCHED,
-    Proposal,
-    falls_enough,
-    is_confirmed,
-    is_marginal,
-)
-from gencheck.causes.rankings import Rankings
-from gencheck.causes.search_round import Cause, Comparison, OutOfTime, SearchRound
-from gencheck.causes.table import CANDIDATES, Candidate
+from gencheck.causes.cause import Cause, Dial, Family
+from gencheck.causes.confirming import Finalist, finalists_of, has_the_same_effect, inflation_by_twins, ranked
+from gencheck.causes.fitting import Suspect, fit, fitted_together, helpful, race
+from gencheck.causes.sifting import Sifted, sift
+from gencheck.causes.trials import OutOfTime, Trials
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
-from gencheck.records.finding import Evidence, Finding, Measure
-from gencheck.scorers.calibration import Calibration
-from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
-from gencheck.scorers.judge_input import JudgeInput, distinct
-from gencheck.stats import thresholds
-from gencheck.stats.budget import Level
-from gencheck.stats.noise import fit_noise
+from gencheck.scorers.hypothesis import NO_FAULT
+from gencheck.scorers.measuring import noise_of, under
+from gencheck.scorers.observations import Observations
+from gencheck.stats.budget import LIKELIER, WORTH_MORE_PROBES, Level
+from gencheck.stats.thresholds import MOST_CAUSES, MOST_LEFT_BY_A_LIKENESS
 
-_MOST_TOKENS = 2500
-_CONFIRMED_IN_A_ROUND = 2
-_SHOWN_FROM_NATS = 0.5
+# These only size the work.
+_TOKENS_TO_FIT_ON, _MOST_LEADS = 480, 3
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    inputs: JudgeInput
-    """Calibrated under the causes that were found."""
-    findings: tuple[Finding, ...] = ()
-    not_tried: tuple[str, ...] = ()
-    is_settled: bool = True
-    """False if more tokens could change it."""
-    certain: tuple[Proposal, ...] = ()
-    """The causes that a search on more tokens can start from."""
-    seconds_left: float = math.inf
-    """Of --time-budget."""
+@dataclass
+class Search:
+    inputs: Observations
+    """Under what is known beforehand."""
+    replies: Sequence[Exchange]
+    families: Sequence[Family]
+    level: Level
+    """For all that is tried, together."""
+    deadline: float = math.inf
+    listener: Listener = field(default_factory=Listener)
+    can_ask_for_more: bool = False
+    found: list[Suspect] = field(default_factory=list)
+    has_tried_every_form: bool = False
 
+    def __post_init__(self) -> None:
+        self.wants_more_prompts = False
+        self.untried: list[Family] = []
+        self.guesses: list[Cause] = []
+        """They gain, but do not settle it."""
+        self.rivals: list[Cause] = []
+        """One of them is the cause, and the replies do not tell which."""
+        self.lacks_slopes = False
+        self._tests = 0
+        self._trials: dict[object, Trials] = {}
+        self._sifted: dict[object, Sifted | None] = {}
+        self._dials: dict[Dial, Family] | None = None
 
-def diagnose(
-    inputs: JudgeInput, deadline: float, listener: Listener, earlier: Diagnosis | None = None, *, is_last_round: bool
-) -> Diagnosis:
-    """`earlier` is that of the first round of probes."""
-    deadline = time.monotonic() + earlier.seconds_left if earlier else deadline
-    search = _Search(inputs, deadline, listener, is_last_round=is_last_round)
-    if earlier and search.has_logprobs and earlier.inputs.calibration.uses_logprobs:
-        search.found = list(earlier.certain)
-        search.has_judged_the_logprobs = earlier.is_settled and earlier.seconds_left > 0
-    try:
-        while search.is_promising and (found := search.next_cause()):
-            search.accept(found)
-        search.untried = []
-    except OutOfTime:
-        pass
-    search.deadline = float("inf")  # What remains was replayed already.
-    seconds_left = deadline - time.monotonic()
-    return replace(search.conclude(inputs), seconds_left=seconds_left)
+    def run(self) -> "Search":
+        try:
+            self.untried = list(self.families)
+            while self._take_a_fact() or (len(self._guessed) < MOST_CAUSES and self._take_the_best_cause()):
+                self.untried = list(self.families)
+            self.untried = []
+        except OutOfTime:
+            pass
+        self.deadline, self._trials = math.inf, {}  # What is left is to weigh what was found.
+        self._drop_what_is_not_needed()
+        self._drop_what_does_not_settle_it()
+        self.found = [*self.found, *self._symptoms()]
+        return self
 
-
-def cause_on_long_prompts(
-    inputs: JudgeInput, choosing: Exchange, confirming: Sequence[Exchange], sizes: Sequence[int], level: Level
-) -> Cause | None:
-    """For a fault that only long prompts show. It is chosen on one prompt, and has to make the others agree too."""
-    card, scores = inputs.reference.card, inputs.scores(choosing)
-    if not card or not scores or not confirming:
-        return None
-    length = len(scores.prompt) + scores.count
-    causes = [cause for row in CANDIDATES if row.on_long_prompts for cause in row.on_long_prompts(card, length, sizes)]
-    best = SearchRound(inputs, [choosing]).best_of(causes)
-    fits = best and not inputs.exceeds_noise([choosing, *confirming], level, inputs.hypothesis + best[0].change)
-    return best[0] if fits else None
-
-
-def _hypothesis(causes: Sequence[Cause]) -> Hypothesis:
-    return sum((cause.change for cause in causes), NO_FAULT)
-
-
-def _worst_replies(inputs: JudgeInput) -> list[Exchange]:
-    """Temperature and noise have the same form, so sampled replies serve when there are too few greedy ones."""
-    has_greedy = len(inputs.choices(inputs.greedy)) >= thresholds.TOKENS_TO_SEARCH_ON_GREEDY
-    exchanges = inputs.measured if has_greedy or inputs.calibration.uses_logprobs else distinct(inputs.main_replies)
-    scored = sorted(inputs.scored(exchanges), key=lambda pair: -np.minimum(pair[1].margins, 3).mean())
-    totals = np.cumsum([scores.count for _, scores in scored])
-    kept = {exchange.id for exchange, _ in scored[: max(FEWEST_REPLIES, int(np.searchsorted(totals, _MOST_TOKENS)))]}
-    return [exchange for exchange in exchanges if exchange.id in kept]
-
-
-def _is_a_lead(search: SearchRound, found: Comparison) -> bool:
-    """Far over the limit, every candidate gains a little, and only one that needs tokens gains from more."""
-    if not found.by_logprobs:
-        return found.gain > 2 * thresholds.WORTH_CONFIRMING_NATS
-    return found.share > thresholds.LEAST_SHARE and not search.is_far_over_the_limit
-
-
-def _best_confirmed(search: SearchRound, tried: Sequence[tuple[Comparison, Proposal]]) -> Proposal | None:
-    ranked = sorted(tried, key=lambda pair: -pair[0].gain / max(1, pair[0].tokens))[:_CONFIRMED_IN_A_ROUND]
-    promising = [proposal for found, proposal in ranked if found.gain > thresholds.WORTH_CONFIRMING_NATS]
-    return next((proposal for proposal in promising if is_confirmed(search, proposal)), None)
-
-
-class _Search:
-    def __init__(self, inputs: JudgeInput, deadline: float, listener: Listener, *, is_last_round: bool) -> None:
-        self.is_last_round = is_last_round
-        self.exchanges, self.deadline, self.listener = _worst_replies(inputs), deadline, listener
-        self.inputs, self.rankings = inputs.with_exchanges(self.exchanges), Rankings()
-        self.has_logprobs = inputs.calibration.uses_logprobs
-        self.found: list[Proposal] = []
-        self.untried: list[Candidate] = []
-        self._rounds: dict[tuple[Hypothesis, float], SearchRound] = {}
-        self.has_judged_the_logprobs = False
-        self.has_leads = False
-        """Some candidate gained enough to be worth more tokens."""
+    def trials(self, without: Sequence[Suspect] = ()) -> Trials:
+        causes = [each.cause for each in self.found if each not in without]
+        hypothesis = sum((cause.change for cause in causes), self.inputs.hypothesis)
+        excluded = self.inputs.excluded.union(*(cause.excludes for cause in causes))
+        if (key := (hypothesis, excluded)) not in self._trials:
+            self._trials[key] = Trials(under(self.inputs, *key), self.replies, self.deadline)
+        return self._trials[key]
 
     @property
-    def causes(self) -> list[Cause]:
-        return [cause for _, cause in self.found]
+    def latest_sift(self) -> Sifted | None:
+        return next(reversed(self._sifted.values()), None)
 
     @property
-    def limits(self) -> Calibration:
-        return self.round_under(self.causes).inputs.calibration
-
-    def round_under(self, causes: Sequence[Cause]) -> SearchRound:
-        if (key := (_hypothesis(causes), self.deadline)) not in self._rounds:
-            self._rounds[key] = SearchRound(self.inputs.under(key[0]), self.exchanges, self.deadline, self.rankings)
-        return self._rounds[key]
+    def first_sift(self) -> Sifted | None:
+        return next(iter(self._sifted.values()), None)
 
     @property
-    def is_promising(self) -> bool:
-        """Against a large fault that is not in the table, one least bad guess would follow another."""
-        has_guessed_twice = sum(not cause.is_reported for cause in self.causes) > 1
-        if not self.exchanges or len(self.causes) >= thresholds.MOST_CAUSES:
+    def level_of_each(self) -> Level:
+        return self.level.shared_by(len(self._dials or ()) + self._tests)
+
+    @property
+    def _guessed(self) -> list[Suspect]:
+        return [each for each in self.found if not each.cause.is_reported and not each.cause.excludes]
+
+    def _take_a_fact(self) -> bool:
+        trials, taken = self.trials(), {each.family for each in self.found}
+        for family in (family for family in self.families if family not in taken and trials.replies):
+            for cause in family.facts(trials):
+                self.found.append(Suspect(cause, family))
+                return True
+        return False
+
+    def _all_dials(self, trials: Trials) -> dict[Dial, Family]:
+        if self._dials is None:
+            self._dials = {dial: family for family in self.families for dial in family.dials(trials)}
+        taken = {each.dial.name for each in self.found if each.dial}
+        return {dial: family for dial, family in self._dials.items() if dial.name not in taken}
+
+    def _sift(self, trials: Trials) -> Sifted | None:
+        if (key := (trials.current, frozenset(exchange.id for exchange in trials.exchanges))) not in self._sifted:
+            dials = self._all_dials(trials)
+            self._sifted[key] = sift(trials, list(dials))
+            self.lacks_slopes |= bool(dials) and not self._sifted[key]
+        return self._sifted[key]
+
+    def _take_the_best_cause(self) -> bool:
+        trials = self.trials()
+        if not trials.exchanges:
             return False
-        search = self.round_under(self.causes)
-        return not (has_guessed_twice and search.shows_noise and search.noise > self.limits.four_bit_limit)
-
-    def _candidates(self, search: SearchRound) -> list[Candidate]:
-        most_to_gain = -fit_noise(search.inputs.choices(self.exchanges)).log_likelihood
-        can_confirm = (self.has_logprobs or most_to_gain >= 1.5 * NEEDED_NATS) and search.split[1]
-        taken = [row for row, _ in self.found if not row.can_repeat]
-        is_unstable = search.inputs.calibration.sensitivity > 1 and not search.is_over_the_limit
-        is_done = search.is_quiet or self.has_judged_the_logprobs or (self.has_logprobs and is_unstable)
-        return [
-            row
-            for row in SEARCHED
-            if row not in taken and (can_confirm or not row.needs_confirming) and (row.cost == "none" or not is_done)
-        ]
-
-    def next_cause(self) -> Proposal | None:
-        search = self.round_under(self.causes)
-        self.untried, self.has_leads = self._candidates(search), False
-        tried: list[tuple[Comparison, Proposal]] = []
-        for candidate in list(self.untried):
-            is_slow = candidate.cost == "many replays"
-            follows_a_block = self.has_logprobs and tried and tried[-1][1].candidate.share_by_rounding
-            best = _best_confirmed(search, tried) if is_slow or follows_a_block else None
-            if best and self._settles(search, best):
-                return best
-            if is_slow and not (self._is_worth_a_slow_search(search) or (best and self._has_to_wait(best))):
+        self.listener.stage("Looking for a cause")
+        finalists: list[Finalist] = []
+        for entrants, leads in self._waves(trials):
+            finalists = ranked([*finalists, *self._finalists(trials, entrants, leads)])
+            if finalists and finalists[0].stands_out(self.level_of_each):
+                if trials.under(finalists[0].suspect.cause, finalists[0].exchanges).is_explained:
+                    break
+            elif not trials.is_suspect:
                 break
-            self.listener.stage(f"Looking for a cause: {candidate.name}, with {len(self.untried) - 1} more to try")
-            part = candidate.part_of(search)
-            for cause in candidate.propose(part) if candidate.propose else ():
-                (found,) = part.compare([search.current + cause.change], part.choosing)
-                proposal = Proposal(candidate, cause)
-                if cause.is_reported and found.gain > -NEEDED_NATS:
-                    return proposal
-                tried.append((found, proposal))
-            self.untried.remove(candidate)
-            is_clear = any(self._is_clear(found) for found, each in tried if each.candidate is candidate)
-            if is_clear and (best := _best_confirmed(search, tried)) and not self._has_to_wait(best):
-                return best
-        best = _best_confirmed(search, tried)
-        self.has_leads = not best and any(_is_a_lead(search, found) for found, _ in tried)
-        return best
-
-    def _is_worth_a_slow_search(self, search: SearchRound) -> bool:
-        if not self.has_logprobs and any(row.cost == "many replays" for row, _ in self.found):
-            return False
-        return search.is_over_the_limit or (self.has_logprobs and self.is_last_round and search.is_far_off)
-
-    def _has_to_wait(self, proposal: Proposal) -> bool:
-        return any(proposal.candidate.resembles in row.ids for row in self.untried)
-
-    def _settles(self, search: SearchRound, proposal: Proposal) -> bool:
-        """It explains so much, or leaves so little, that no slow candidate could explain it better."""
-        if self._has_to_wait(proposal):
-            return False
-        part, after = proposal.candidate.part_of(search), self.round_under([*self.causes, proposal.cause])
-        (found,) = part.compare([search.current + proposal.cause.change], part.split[1])
-        if found.after < thresholds.SETTLING_NOISE_LEFT * found.before:
-            return True
-        if not found.by_logprobs or after.is_over_the_limit:
-            return not after.is_over_the_limit
-        if after.inputs.calibration.sensitivity > 1 and proposal.candidate.cost != "many replays":
-            return found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before
-        return not is_marginal(part, found) or after.lead < found.share / 3
-
-    def _is_clear(self, found: Comparison) -> bool:
-        """So good that no later candidate needs to be waited for."""
-        if found.by_logprobs:
-            limit = min(self.limits.warn_at, thresholds.USUAL_HEADROOM * self.limits.expected["8"])
-            is_enough = found.after <= limit or found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT**2 * found.before
         else:
-            is_enough = found.after <= self.limits.warn_at or found.gain > thresholds.CLEAR_CAUSE_NATS
-        return is_enough and found.after < thresholds.CLEAR_CAUSE_NOISE_LEFT * found.before
+            self.has_tried_every_form = not self._guessed or self.has_tried_every_form
+        best = self._confirmed(trials, finalists) if finalists else None
+        if best:
+            self._accept(trials, best)
+        return bool(best)
 
-    def accept(self, proposal: Proposal) -> None:
-        self.found.append(proposal)
-        for place, (row, earlier) in reversed(list(enumerate(self.found))):
-            if row.refit:
-                refitted = row.refit(row.part_of(self.round_under(self._others(earlier))), earlier)
-                self.found[place] = Proposal(row, refitted)
-        if self._is_needed(self.found[-1]) and not self._is_marginal(self.found[-1]):
-            self.listener.found(self._finding(self.found[-1].cause, self.causes))
+    def _waves(self, trials: Trials) -> Iterator[tuple[list[Suspect], list[Suspect]]]:
+        """The forms to be raced, and the dials that the slopes lead to."""
+        likely = [Suspect(cause, family) for family in self.families for cause in family.likely(trials)]
+        yield likely, [] if trials.is_suspect else self._leads(trials)
+        if self.has_tried_every_form and not self._guessed:
+            return
+        leads, dials = self._leads(trials) if trials.is_suspect else [], self._all_dials(trials)
+        families = [family for family in self.families if not (family.is_tried_once and self._guessed)]
+        for _, members in groupby(sorted(families, key=lambda family: family.wave), lambda family: family.wave):
+            wave = list(members)
+            self.listener.stage(f"Looking for a cause: {', '.join(family.name for family in wave)}")
+            forms = [Suspect(cause, family) for family in wave for cause in family.forms(trials)]
+            yield forms + [Suspect.at(f, d, v) for d, f in dials.items() if f in wave for v in d.coarse], leads
+            self.untried, leads = [family for family in self.untried if family not in wave], []
 
-    def _others(self, cause: Cause) -> list[Cause]:
-        return [other for other in self.causes if other is not cause]
+    def _leads(self, trials: Trials) -> list[Suspect]:
+        if not (sifted := self._sift(trials)):
+            return []
+        dials = self._all_dials(trials)
+        # Over the limit, any slope is worth a look.
+        level = LIKELIER if trials.is_over else Level(WORTH_MORE_PROBES).shared_by(len(sifted.dials))
+        leads = [(dial, values) for dial, values in sifted.leads(level) if dial in dials]
+        if leads and self.can_ask_for_more and not trials.is_suspect and not sifted.leads(self.level_of_each):
+            self.wants_more_prompts = True
+            return []
+        return [Suspect.at(dials[dial], dial, values) for dial, values in leads[:_MOST_LEADS]]
 
-    def _beside_the_others(self, proposal: Proposal) -> tuple[SearchRound, Comparison]:
-        search = proposal.candidate.part_of(self.round_under(self._others(proposal.cause)))
-        exchanges = [exchange for half in search.split for exchange in half] if self.has_logprobs else self.exchanges
-        return search, search.compare([_hypothesis(self.causes)], exchanges)[0]
+    def _finalists(self, trials: Trials, entrants: list[Suspect], leads: list[Suspect]) -> list[Finalist]:
+        entrants = [each for each in entrants if trials.can(each.cause.replayed)]
+        self._tests += len(entrants)
+        least = self._least_share(trials)
+        best = race(trials, entrants, least)
+        turned = {each.dial for each in best}
+        leads = [each for each in leads if each.dial not in turned or not trials.is_over]
+        if trials.is_over:
+            return finalists_of(trials, fit(trials, self._with_their_like(trials, best + leads), _TOKENS_TO_FIT_ON))
+        best = [each for each in fit(trials, best, _TOKENS_TO_FIT_ON) if self._share_of(trials, each) > least]
+        best = list({each.dial or each: each for each in (*leads, *best)}.values())
+        return finalists_of(trials, fit(trials, self._with_their_like(trials, best), math.inf))
 
-    def _is_marginal(self, proposal: Proposal) -> bool:
-        return not proposal.cause.is_reported and is_marginal(*self._beside_the_others(proposal))
+    def _share_of(self, trials: Trials, suspect: Suspect) -> float:
+        return trials.compare(suspect.cause, trials.sample(suspect.cause, _TOKENS_TO_FIT_ON)).share
 
-    def _holds(self, proposal: Proposal) -> bool:
-        """A small gain counts only if it stands out from what other blocks would still gain."""
-        if not (is_needed := self._is_needed(proposal)) or not self._is_marginal(proposal):
-            return is_needed
-        _, found = self._beside_the_others(proposal)
-        return self.round_under(self.causes).lead < max(thresholds.LEAD_SHARE, found.share / 2)
+    def _least_share(self, trials: Trials) -> float:
+        """Of the squared noise: what a cause has to explain to have any chance."""
+        sifted = self.latest_sift if not trials.is_over else None
+        if not sifted:
+            return 0.0
+        return self.level_of_each.deviations**2 * sifted.leans.usual_square / sifted.leans.freedom / 2
 
-    def _is_needed(self, proposal: Proposal) -> bool:
-        """Whether it is needed beside the others and explains the fault, rather than being the least bad guess."""
-        if (cause := proposal.cause).is_reported:
-            return True
-        search, found = self._beside_the_others(proposal)
-        if found.gain < NEEDED_NATS or not falls_enough(search, found, proposal.candidate):
-            return False
-        if not search.shows_noise:
-            usual = math.hypot(self.limits.four_bit_limit, search.noise_of_sampling)
-            leaves_little = found.after < max(usual, thresholds.PARTIAL_CAUSE_NOISE_LEFT * found.before)
-            return leaves_little and found.gain > thresholds.SAMPLED_NATS_TO_NAME * found.tokens
-        if found.after <= self.limits.warn_at:
-            return True
-        # What remains must be no worse than a quantised KV cache would leave.
-        if cause.is_approximate:
-            return found.after < min(
-                thresholds.APPROXIMATE_CAUSE_NOISE_LEFT * found.before, 2 * self.limits.four_bit_limit
-            )
-        left = found.after
-        if not self.has_logprobs and left < thresholds.CAUSE_OF_GARBAGE_NOISE_LEFT * found.before:
-            left = fit_noise(self.inputs.choices(self.exchanges, _hypothesis(self.causes))).scale
-        return left < min(thresholds.PARTIAL_CAUSE_NOISE_LEFT * found.before, self.limits.four_bit_limit)
-
-    def _is_settled(self, *, has_dropped_a_cause: bool) -> bool:
-        """Whether more tokens would add nothing."""
-        search = self.round_under(self.causes)
-        if self.has_leads or any(map(self._is_marginal, self.found)):
-            return False
-        if self.found and search.inputs.calibration.sensitivity > 1:  # Its rounding then gives leads of its own.
-            return not search.is_over_the_limit
-        return bool(self.untried) or search.is_far_over_the_limit or not (has_dropped_a_cause or search.is_far_off)
-
-    def conclude(self, inputs: JudgeInput) -> Diagnosis:
-        accepted = len(self.found)
-        while failing := next((proposal for proposal in self.found if not self._holds(proposal)), None):
-            self.found.remove(failing)
-        is_settled = (
-            self.is_last_round or not self.exchanges or self._is_settled(has_dropped_a_cause=len(self.found) < accepted)
-        )
-        causes, search = self.causes, self.round_under(self.causes)
-        for row in CANDIDATES if self.exchanges else ():
-            if row.by_symptom and row not in self.untried:
-                causes += row.by_symptom(search, causes)
-        findings = sorted((self._finding(cause, causes) for cause in causes), key=lambda made: -made.params["gain"])
-        excluded = frozenset[str]().union(*(cause.excludes for cause in causes))
-        is_approximate = any(cause.is_approximate for cause in causes)
-        if is_approximate and search.is_over_the_limit:
-            excluded |= {exchange.id for exchange in self.exchanges}
-        untried = ", ".join(row.name for row in self.untried)
-        not_tried = [f"--time-budget ran out before {untried}"] * bool(untried) + self._impossible(search)
-        if self.has_logprobs and self.rankings.latest:
-            inputs = inputs.knowing(smallest_gain=self.rankings.latest.smallest_gain)
-        # What costs no replay is found again, from all the replies.
-        certain = tuple(each for each in self.found if each.candidate.cost != "none" and not self._is_marginal(each))
-        calibrated = inputs.under(_hypothesis(causes), excluded)
-        return Diagnosis(calibrated, tuple(findings), tuple(not_tried), is_settled, certain)
-
-    def _impossible(self, search: SearchRound) -> list[str]:
-        reference, notes = self.inputs.reference, []
-        has_rope = reference.card is None or reference.card.rope
-        if not reference.can(changed_model(window=8, rope_scale=2 if has_rope else None)):
-            notes.append(
-                "RoPE values, attention windows, layers and config fields need a local model that can be altered"
-            )
-        if self.rankings.has_failed and reference.block_changes:
-            notes.append(
-                "the blocks could not be ranked by a backward pass, so only a large fault in one would be named"
-            )
-        if not reference.has_logits:
-            notes.append("penalties need the reference's own logits")
-        if self.exchanges and not search.split[1]:
-            notes.append("a cause is named only if a second prompt confirms it")
-        return notes
-
-    def _finding(self, cause: Cause, causes: Sequence[Cause]) -> Finding:
-        others = [other for other in causes if other is not cause]
-        without, with_it = _hypothesis(others), _hypothesis(causes)
-        search = replace(self.round_under(others), deadline=float("inf"))
-        involved = [e for e in self.exchanges if e.id in cause.excludes] or self.exchanges
-        (found,) = search.compare([with_it], involved)
-        before, after = (self.inputs.choices(involved, hypothesis).agreement for hypothesis in (without, with_it))
-        summary, measures = cause.summary, []
-        if round(after - before, 3) > 0 and all(exchange.greedy for exchange in involved):
-            summary += f" Given the same fault, the reference picks {after:.1%} of the engine's tokens; "
-            summary += f"without it, {before:.1%}."
-        noise, left = found.before, found.after
-        if found.by_logprobs:  # The comparison's figure can be that of the few replies without any.
-            noise, left = (self.inputs.noise_of(involved, hypothesis) for hypothesis in (without, with_it))
-        if cause.change.cache_noise:
-            measures = [Measure(name="noise", value=noise, limit=self.limits.warn_at)]
-        elif not cause.excludes:
-            limit = self.limits.warn_at if search.shows_noise else None
-            measures = [
-                Measure(name="noise", value=noise),
-                Measure(name="noise under this cause", value=left, limit=limit),
-                Measure(name="log-likelihood gain", value=found.gain),
+    def _with_their_like(self, trials: Trials, suspects: list[Suspect]) -> list[Suspect]:
+        """Forms that look like a dial, and dials with the same effect."""
+        others, dials, sifted = [], self._all_dials(trials), self.latest_sift
+        for each in suspects:
+            if each.dial:
+                others += [Suspect(cause, each.family) for cause in each.dial.siblings() if trials.can(cause.replayed)]
+                alike = sifted.alike(each.dial, each.values) if sifted else ()
+                others += [Suspect.at(dials[dial], dial, values) for dial, values in alike if dial in dials]
+        if not trials.is_over:  # They would take the fit's many tokens, and most are far too large a change.
+            others = helpful(trials, [each for each in others if not each.dial]) + [
+                each for each in others if each.dial
             ]
-        order = np.argsort(-found.by_reply, kind="stable")
-        shown = [involved[index] for index in order if found.by_reply[index] > _SHOWN_FROM_NATS] or involved
-        spot = self.inputs.worst_spot(shown[:3], without)
-        return Finding(
-            id=cause.id,
-            severity=cause.severity,
-            blame=cause.blame,
-            summary=summary,
-            fix=cause.fix,
-            params={**cause.params, "gain": round(found.gain, 1)},
-            exchanges=[exchange.id for exchange in shown],
-            evidence=Evidence(
-                spot=spot,
-                measures=measures,
-                prompts=cause.prompts,
-                fit=cause.curve,
-                by_layer=cause.by_layer,
-                notes=list(cause.notes),
-            ),
+        return list({each.dial or each.cause.replayed: each for each in (*others, *suspects)}.values())
+
+    def _confirmed(self, trials: Trials, finalists: list[Finalist]) -> Suspect | None:
+        (best, *others), worth_more = finalists, Level(WORTH_MORE_PROBES).shared_by(len(self._dials or ()))
+        if not best.stands_out(worth_more):
+            return None
+        cause, after = best.suspect.cause, trials.under(best.suspect.cause, best.exchanges)
+        sifted = self._sift(after) if best.stands_out(self.level_of_each) and self.latest_sift else self.latest_sift
+        inflation = sifted.leans.inflation if sifted else 1.0
+        if best.stands_out(self.level_of_each, inflation):
+            inflation = max(inflation, inflation_by_twins(trials, best))
+        if not best.stands_out(self.level_of_each, inflation):
+            self.wants_more_prompts |= best.stands_out(worth_more, inflation)
+            self.guesses += [cause] * trials.is_over
+            return None
+        if not (best.holds_on_other_prompts or cause.is_counted or cause.severity == "info"):
+            self.wants_more_prompts = True
+            if best.prompts > 1 or after.is_over:
+                return None
+            ids = frozenset(exchange.id for exchange in best.exchanges)
+            return replace(best.suspect, cause=replace(cause, change=NO_FAULT, excludes=ids, is_unconfirmed=True))
+        alike = [each for each in others if self._are_alike(trials, best, each)]
+        close = [each for each in others if (best.found.gain - each.found.gain) / inflation < LIKELIER.nats]
+        if rivals := [each for each in close if each not in alike]:
+            self.wants_more_prompts, self.rivals = True, [each.suspect.cause for each in (best, *rivals)]
+            return None
+        return self._simplest([each.suspect for each in (best, *alike)])
+
+    def _are_alike(self, trials: Trials, best: Finalist, other: Finalist) -> bool:
+        dial, sifted = best.suspect.dial, self.first_sift
+        by_slopes = [each for each, _ in sifted.alike(dial, best.suspect.values)] if dial and sifted else []
+        return other.suspect.dial in by_slopes or has_the_same_effect(trials, best, other)
+
+    def _simplest(self, alike: list[Suspect]) -> Suspect:
+        """Under RMSNorm, a larger embedding is the same model as smaller residuals."""
+        first, *others = sorted(alike, key=lambda each: (self.families.index(each.family), len(repr(each.values))))
+        fields = [each.cause.params for each in others if each.family is first.family and "field" in each.cause.params]
+        also = "".join(
+            f" {each['field']} {each['value']} for {each['declared']} has the same effect." for each in fields
         )
+        return replace(first, cause=replace(first.cause, summary=first.cause.summary + also))
+
+    def _accept(self, trials: Trials, suspect: Suspect) -> None:
+        self.found.append(self._on_the_replies_that_have_it(trials, suspect))
+        turned = [each for each in self._guessed if each.dial]
+        if len(turned) > 1:
+            without = self.trials(without=turned)
+            refitted = fitted_together(without, turned, _TOKENS_TO_FIT_ON if without.is_over else math.inf)
+            self.found = [dict(zip(turned, refitted, strict=True)).get(each, each) for each in self.found]
+        for place, each in enumerate(self.found):
+            if each.cause.refit and (cause := each.cause.refit(self.trials(without=[each]))):
+                self.found[place] = replace(each, cause=cause)
+
+    def _on_the_replies_that_have_it(self, trials: Trials, suspect: Suspect) -> Suspect:
+        """One replica may have the fault, or one kind of image. The other replies are then judged without it."""
+        cause = suspect.cause
+        if len(trials.off) in (0, len(trials.replies)) or cause.excludes or cause.noise or cause.change.hidden_penalty:
+            return suspect
+        changed = [exchange for exchange in trials.replies if trials.changes(cause, exchange)]
+        gains = trials.compare(cause, changed).by_reply
+        spoiled = [exchange for exchange, gain in zip(changed, gains, strict=True) if gain > 0]
+        sound = [exchange for exchange in changed if exchange not in spoiled]
+        if not sound or not trials.under(cause, sound).is_over or Trials(trials.inputs, sound).is_mostly_over:
+            return suspect
+        if trials.under(cause, spoiled).is_mostly_over:
+            return suspect
+        ids = frozenset(exchange.id for exchange in spoiled)
+        return replace(suspect, cause=replace(cause, change=NO_FAULT, excludes=ids, on_some_replies=cause.change))
+
+    def _drop_what_is_not_needed(self) -> None:
+        for each in self._guessed[::-1]:
+            trials = self.trials(without=[each])
+            if not finalists_of(trials, [each])[0].stands_out(self.level_of_each):
+                self.found.remove(each)
+
+    def _drop_what_does_not_settle_it(self) -> None:
+        """If the noise stays over its limit, they are guesses. Replies that a symptom accounts for do not count."""
+        symptoms = self._symptoms() if self._guessed else []
+        self.found += symptoms
+        dropped = [each for each in self._guessed if not self._settles(each)]
+        self.guesses += [each.cause for each in dropped]
+        self.found = [each for each in self.found if each not in (*dropped, *symptoms)]
+        likenesses = [each for each in self.found if each.cause.is_likeness]
+        if likenesses and (trials := self.trials()).is_over:
+            ids = frozenset(exchange.id for exchange in trials.replies)
+            first = replace(likenesses[0], cause=replace(likenesses[0].cause, excludes=ids))
+            self.found[self.found.index(likenesses[0])] = first
+
+    def _settles(self, suspect: Suspect) -> bool:
+        trials, without = self.trials(), self.trials(without=[suspect])
+        changed = [exchange for exchange in trials.replies if without.changes(suspect.cause, exchange)]
+        if not Trials(trials.inputs, changed).is_mostly_over:
+            return True
+        before, after = (noise_of(each.inputs, changed) for each in (without, trials))
+        return suspect.cause.is_likeness and after < MOST_LEFT_BY_A_LIKENESS * before
+
+    def _symptoms(self) -> list[Suspect]:
+        kept, self.found = self.found, list(self.found)
+        for family in self.families:
+            if (trials := self.trials()).replies:
+                causes = family.symptoms(trials, [each.cause for each in self.found])
+                self.found += [Suspect(replace(cause, is_reported=True), family) for cause in causes]
+        symptoms, self.found = self.found[len(kept) :], kept
+        return symptoms

@@ -13,30 +13,36 @@ from gencheck.records.run import Noise
 from gencheck.records.scores import ModelChange
 from gencheck.records.skips import Skip
 from gencheck.scorers.hypothesis import NO_FAULT
-from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.logprobs import has_rivals
+from gencheck.scorers.measuring import break_point, noise_of
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import worst_spot
 from gencheck.stats.budget import Level
-from gencheck.stats.noise import excess_nats, outlier_chance
-from gencheck.stats.thresholds import FEWEST_TOKENS, LEAST_OUTLIER_MARGIN, OUTLIER_NOISES, PROMPT_VARIATION_NATS
+from gencheck.stats.excess import excess, outlier_margin
+from gencheck.stats.mismatch import mismatch_of
+from gencheck.stats.thresholds import FEWEST_TOKENS
 
 NOISE_TESTS = 6
 """The noise in tokens and in logprobs, a break, outliers, wrong first tokens, and the forks from a baseline."""
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     greedy = [exchange for exchange, _ in inputs.scored(inputs.greedy)]
     measured = [exchange for exchange, _ in inputs.scored(inputs.measured)]
     if not measured:
         raise Skip("no greedy reply with a known prompt could be replayed")
     calibration, declared = inputs.calibration, inputs.choices(greedy or measured, NO_FAULT)
-    mismatch = inputs.mismatch(measured, NO_FAULT)
+    mismatch = mismatch_of(inputs.noise_rows(measured, NO_FAULT))
     level = inputs.budget.level("noise", NOISE_TESTS)
     findings = [*wrong_replies(inputs, greedy, level), *_unexplained(inputs, measured, level)]
     if len(declared) < FEWEST_TOKENS and not findings:
         raise Skip(f"only {len(declared)} greedy tokens could be compared, and it takes {FEWEST_TOKENS}")
-    left, is_replayed = inputs.noise_of(measured), inputs.hypothesis.but(cache=ModelChange(), cache_noise=0) != NO_FAULT
+    left, is_replayed = (
+        noise_of(inputs, measured),
+        inputs.hypothesis.but(cache=ModelChange(), cache_noise=0) != NO_FAULT,
+    )
     noise = Noise(
-        measured=inputs.noise_of(measured, NO_FAULT),
+        measured=noise_of(inputs, measured, NO_FAULT),
         under_causes=left if is_replayed else None,
         limit=calibration.warn_at,
         limit_for=calibration.precision,
@@ -47,24 +53,16 @@ def judge(inputs: JudgeInput) -> Judgement:
         mismatch=mismatch.size or None,
         why_no_logprobs=calibration.why_no_logprobs,
         smallest_fault=max(0.0, calibration.warn_at**2 - left**2) ** 0.5,
-        smallest_gain=calibration.smallest_gain,
     )
     checked = "{} replies, {} greedy tokens" if greedy else "{} replies, {} tokens with logprobs"
     return Judgement(checked, findings, noise, counts=(len(greedy or measured), len(declared)))
 
 
-def _outlier_margin(limit: float) -> float:
-    return max(OUTLIER_NOISES * limit, LEAST_OUTLIER_MARGIN)
+def _exceeds(inputs: Observations, group: list[Exchange], limit: float, level: Level) -> bool:
+    return excess(inputs.noise_rows(group), limit, inputs.calibration.healthy_outlier_rate).is_over(level)
 
 
-def _exceeds(inputs: JudgeInput, group: list[Exchange], limit: float, level: Level) -> bool:
-    choices = inputs.choices([exchange for exchange in group if exchange.greedy])
-    outliers = outlier_chance(choices, _outlier_margin(limit), inputs.calibration.healthy_outlier_rate)
-    by_logprobs = inputs.mismatch(group).excess_nats(limit) - PROMPT_VARIATION_NATS * (len(group) == 1)
-    return outliers < level.p_value or max(excess_nats(choices, limit), by_logprobs) > level.nats
-
-
-def _unexplained(inputs: JudgeInput, measured: list[Exchange], pooled: Level) -> list[Finding]:
+def _unexplained(inputs: Observations, measured: list[Exchange], pooled: Level) -> list[Finding]:
     """The user's own replies, and those to images, are also judged one by one, so that others do not dilute them."""
     calibration, own = inputs.calibration, [exchange for exchange in measured if exchange.check in (OWN_CASE, IMAGES)]
     alone = inputs.budget.level("own prompts", tests=2 * len(own))
@@ -72,7 +70,7 @@ def _unexplained(inputs: JudgeInput, measured: list[Exchange], pooled: Level) ->
     can_break = calibration.uses_logprobs and not inputs.hypothesis.model_change.has_fitted_rope
     can_break &= not inputs.is_about_images  # The kind of image decides how long a prompt is.
     for group, level in [(measured, pooled), *(([exchange], alone) for exchange in own)]:
-        has_a_break = group is measured and can_break and inputs.break_point(group)
+        has_a_break = group is measured and can_break and break_point(inputs, group)
         if has_a_break or _exceeds(inputs, group, calibration.warn_at, level):
             # Where no temperature is known, tokens that stray may have been drawn at a low one.
             sure = [e for e in group if e.request.settings.greedy or (calibration.uses_logprobs and has_rivals(e))]
@@ -81,8 +79,8 @@ def _unexplained(inputs: JudgeInput, measured: list[Exchange], pooled: Level) ->
     return []
 
 
-def _finding(inputs: JudgeInput, group: list[Exchange], *, is_error: bool) -> Finding:
-    calibration, choices, noise = inputs.calibration, inputs.choices(group), inputs.noise_of(group)
+def _finding(inputs: Observations, group: list[Exchange], *, is_error: bool) -> Finding:
+    calibration, choices, noise = inputs.calibration, inputs.choices(group), noise_of(inputs, group)
     limit, precision = calibration.warn_at, describe_precision(calibration.precision)
     allowed = {
         "promised": f"{precision} (--precision)",
@@ -90,26 +88,32 @@ def _finding(inputs: JudgeInput, group: list[Exchange], *, is_error: bool) -> Fi
         "weights": "rounding with its own weights",
         "assumed": precision,
     }[calibration.basis]
-    start = None if inputs.is_about_images else inputs.break_point(group)
-    what = "logprobs" if noise == inputs.mismatch(group).noise else "tokens"
+    start = None if inputs.is_about_images else break_point(inputs, group)
+    what = "logprobs" if noise == mismatch_of(inputs.noise_rows(group)).noise else "tokens"
     where = f" from position {start} on" if start else " on prompts with images" * inputs.is_about_images
     other = "a coarsely quantised vision tower" if inputs.is_about_images else "a quantised KV cache"
     other = other if all(e.request.settings.greedy or has_rivals(e) for e in group) else "a low temperature"
-    surprise = choices.by_reply(np.minimum(choices.margins / limit, 10) - 1)
-    outliers = Measure(name="outliers", value=int((choices.margins > _outlier_margin(limit)).sum()))
-    return finding(
+    weights = "An unknown kernel does" if calibration.basis == "weights" else "Damaged weights do"
+    surprise = excess(inputs.noise_rows(group), limit).by_reply
+    outliers = Measure(name="outliers", value=int((choices.margins > outlier_margin(limit)).sum()))
+    whereabouts, layers = calibration.whereabouts, ", ".join(map(str, calibration.whereabouts.layers))
+    made = finding(
         "unexplained",
         f"The engine's {what} differ from the model's{where} by more than {allowed} can explain."
-        + ("" if is_error else f" Damaged weights do this, and so does {other}."),
-        [group[index] for index in np.argsort(-surprise) if surprise[index] > 0] or group,
+        + f" That leans most on layer{'s' * (',' in layers)} {layers}, counting from 0." * bool(layers)
+        + ("" if is_error else f" {weights} this, and so does {other}."),
+        [group[index] for index in np.argsort(-surprise) if surprise[index] > 1] or group,
         severity="error" if is_error else "warning",
         blame="engine" if is_error else "unknown",
-        spot=inputs.worst_spot(group),
+        spot=worst_spot(inputs, group),
         measures=[Measure(name="noise", value=noise, limit=limit) if noise > limit or start else outliers],
         value=round(noise, 3),
         position=start or 0,
         looks_like=calibration.looks_like(noise),
+        layers=list(whereabouts.layers),
     )
+    made.evidence.by_layer, made.evidence.notes = dict(whereabouts.by_layer), list(whereabouts.notes)
+    return made
 
 
 CHECK = Check(NAME, ("unexplained", "wrong-reply", "weights", *IDS_ON_MAIN_REPLIES), judge, depth="quick")

@@ -9,7 +9,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Evidence, Finding, Measure, Severity, Spot
 from gencheck.records.run import Depth, Noise, SettingReading
 from gencheck.records.skips import Inconclusive, Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Judgement:
     outcome: Literal["made", "skipped", "inconclusive"] = "made"
     outcomes: Mapping[str, str] = field(default_factory=dict)
     """The ledger's entry for some exchanges, by id, where only the check can tell."""
+    sensitivity: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def of_skip(cls, skip: Skip) -> "Judgement":
@@ -48,7 +49,7 @@ class Check:
     name: str
     finds: tuple[str, ...]
     """Finding ids. ID:PARAMETER is that finding for one parameter alone."""
-    judge: Callable[[JudgeInput], Judgement] | None
+    judge: Callable[[Observations], Judgement] | None
     """It changes nothing, so the order of the checks does not matter. None for one that is judged from the ledger."""
     ask: Callable[[Prober], None] | None = None
     depth: Depth = "standard"
@@ -87,14 +88,20 @@ def finding(
     )
 
 
-def require_low_noise(inputs: JudgeInput) -> None:
+def require_steady_replies(inputs: Observations) -> None:
+    if inputs.scorer and inputs.calibration.is_intermittent:
+        raise Skip("some replies are wrong whatever is asked")
+
+
+def require_low_noise(inputs: Observations) -> None:
     if inputs.scorer and inputs.calibration.is_too_noisy:
         raise Skip("the noise on the main prompts is already too high")
+    require_steady_replies(inputs)
     if inputs.hypothesis.recorded:
         raise Skip("the baseline holds the fault that was found only for the main prompts")
 
 
-def answered_by(inputs: JudgeInput, check: str) -> list[Exchange]:
+def answered_by(inputs: Observations, check: str) -> list[Exchange]:
     """The check's own exchanges, of which there must be some."""
     if exchanges := inputs.of(check):
         return exchanges

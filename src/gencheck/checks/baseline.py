@@ -16,7 +16,9 @@ from gencheck.records.finding import Finding, Measure
 from gencheck.records.scores import Scores
 from gencheck.records.skips import Inconclusive
 from gencheck.scorers.baseline import BaselineScorer
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.measuring import far_forks, noise_of
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import spot_at, worst_spot
 from gencheck.stats import thresholds
 from gencheck.stats.budget import poisson_tail
 
@@ -26,19 +28,19 @@ NAME = "path"
 _NEVER_THE_MODELS = ("constant-token", "salad", "leaked-token", "broken-text")
 
 
-def _scorer(inputs: JudgeInput) -> BaselineScorer:
+def _scorer(inputs: Observations) -> BaselineScorer:
     assert isinstance(inputs.reference, BaselineScorer)
     return inputs.reference
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     scorer = _scorer(inputs)
     compared = _tokens_compared(scorer, [exchange for exchange in inputs.main_replies if not exchange.is_own])
     checked = f"{compared:,} of the baseline's {scorer.baseline.tokens:,} tokens were compared"
     findings = broken_after_forks(inputs) or _forks_to_outliers(inputs) or _too_many_forks(inputs)
     findings = findings or _wrong_on_own_prompts(inputs)
     if not findings and compared < thresholds.LEAST_BASELINE_SHARE * scorer.baseline.tokens:
-        is_noisy = inputs.noise_of(inputs.greedy) > inputs.calibration.warn_at
+        is_noisy = noise_of(inputs, inputs.greedy) > inputs.calibration.warn_at
         if compared < thresholds.FEWEST_BASELINE_TOKENS or is_noisy:
             raise Inconclusive(f"only {checked}")
     return Judgement(checked, findings)
@@ -53,7 +55,7 @@ def _tokens_compared(scorer: BaselineScorer, exchanges: list[Exchange]) -> int:
     )
 
 
-def broken_after_forks(inputs: JudgeInput) -> list[Finding]:
+def broken_after_forks(inputs: Observations) -> list[Finding]:
     """Nothing is known past a fork, so it takes the same defect on several paths that do not have it themselves."""
     scorer, ends = _scorer(inputs), tuple(inputs.end_tokens.values())
     own = [find_defect(Sample(scorer.text(path.ids), path.prompt or "", None, ends)) for path in scorer.baseline.paths]
@@ -67,7 +69,7 @@ def broken_after_forks(inputs: JudgeInput) -> list[Finding]:
     return text.without_reference([pair for group in common for pair in group.values()], len(scorer.baseline.paths))
 
 
-def _wrong_on_own_prompts(inputs: JudgeInput) -> list[Finding]:
+def _wrong_on_own_prompts(inputs: Observations) -> list[Finding]:
     """Each counts on its own, as it does with a model."""
     scorer, ends = _scorer(inputs), tuple(inputs.end_tokens.values())
     own = [exchange for exchange, _ in inputs.scored([e for e in inputs.main_replies if e.is_own])]
@@ -75,15 +77,15 @@ def _wrong_on_own_prompts(inputs: JudgeInput) -> list[Finding]:
     paths = [scorer.paths[exchange.notes["path"]] for exchange, _ in broken]
     recorded = [find_defect(Sample(scorer.text(path.ids), path.prompt or "", None, ends)) for path in paths]
     findings = text.without_reference([pair for pair, too in zip(broken, recorded, strict=True) if not too], len(own))
-    far = [exchange for exchange in own if exchange.greedy and inputs.far_forks(inputs.choices([exchange]))]
+    far = [exchange for exchange in own if exchange.greedy and far_forks(inputs, inputs.choices([exchange]))]
     if len(far) > scorer.has_experts and not findings:
         summary = "On your own prompt the engine forks from the baseline to a token that no rounding would choose."
         value = round(len(far) / len(own), 3)
-        findings.append(finding("unexplained", summary, far, spot=inputs.worst_spot(far), value=value, position=0))
+        findings.append(finding("unexplained", summary, far, spot=worst_spot(inputs, far), value=value, position=0))
     return findings
 
 
-def _forks_to_outliers(inputs: JudgeInput) -> list[Finding]:
+def _forks_to_outliers(inputs: Observations) -> list[Finding]:
     """Rounding forks at near ties. A reply that goes wrong for good shows as one outlier among many right tokens."""
     scorer = _scorer(inputs)
     if not scorer.baseline.has_rivals:
@@ -101,7 +103,7 @@ def _forks_to_outliers(inputs: JudgeInput) -> list[Finding]:
             summary = f"In {len(far)} of {len(group)} {what} the engine forks from the baseline {where}, "
             summary += "to a token that no rounding would choose."
             involved, value = [exchange for exchange, *_ in far], round(len(far) / len(group), 3)
-            spot = inputs.spot(*far[0])
+            spot = spot_at(inputs, *far[0])
             return [finding("unexplained", summary, involved, spot=spot, out_of=len(group), value=value, position=0)]
     return []
 
@@ -111,7 +113,7 @@ def _fork(scores: Scores) -> int | None:
     return int(rows[0]) if len(rows) else None
 
 
-def _too_many_forks(inputs: JudgeInput) -> list[Finding]:
+def _too_many_forks(inputs: Observations) -> list[Finding]:
     """All that a baseline without logprobs can tell of the forward pass."""
     choices, most = inputs.choices(inputs.greedy), thresholds.MOST_WORD_FORKS
     chance = poisson_tail(round((1 - choices.agreement) * len(choices)), most * len(choices))
@@ -122,7 +124,7 @@ def _too_many_forks(inputs: JudgeInput) -> list[Finding]:
             "unexplained",
             "The engine forks from the trusted engine's replies more often than rounding can explain.",
             inputs.greedy,
-            spot=inputs.worst_spot(inputs.greedy),
+            spot=worst_spot(inputs, inputs.greedy),
             measures=[Measure(name="share of words that differ", value=1 - choices.agreement, limit=most)],
             value=round(1 - choices.agreement, 3),
             position=0,

@@ -11,7 +11,9 @@ from gencheck.records.exchange import Reply
 from gencheck.records.finding import Measure
 from gencheck.records.request import Request
 from gencheck.records.skips import Inconclusive, Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.measuring import exceeds_noise
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import worst_spot
 from gencheck.stats.noise import overall_noise
 
 NAME = "cache"
@@ -81,7 +83,7 @@ def _was_a_hit(reply: Reply, cold: Reply) -> bool:
     return (reply.prompt_seconds or math.inf) < _TIME_OF_A_HIT * (cold.prompt_seconds or 0)
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     exchanges = [exchange for exchange in answered_by(inputs, NAME) if not exchange.request.abort_after]
     require_low_noise(inputs)
     cold = [exchange for exchange in exchanges if exchange.probe == _COLD]
@@ -89,12 +91,12 @@ def judge(inputs: JudgeInput) -> Judgement:
     level = inputs.budget.level(NAME, tests=len(exchanges) + 2)
     if not cold or not warm:
         raise Skip("the engine did not answer both with a cold cache and with a warm one")
-    if any(inputs.exceeds_noise(group, level) for group in (cold, *([exchange] for exchange in cold))):
+    if any(exceeds_noise(inputs, group, level) for group in (cold, *([exchange] for exchange in cold))):
         raise Inconclusive("the engine is wrong on its prompt even with a cold cache")
-    bad = [exchange for exchange in warm if inputs.exceeds_noise([exchange], level)]
+    bad = [exchange for exchange in warm if exceeds_noise(inputs, [exchange], level)]
     hits = sum(_was_a_hit(exchange.reply, cold[-1].reply) for exchange, _ in inputs.scored(warm))
     checked = f"{len(warm)} requests that share a prefix with an earlier one, of which {hits} hit the cache"
-    if not bad and not inputs.exceeds_noise(warm, level):
+    if not bad and not exceeds_noise(inputs, warm, level):
         is_reported = any(e.reply.cached_tokens is not None or e.reply.prompt_seconds for e in warm)
         why = "none of its requests hit the cache" if is_reported else "the engine does not report cache hits"
         return Judgement(checked).unless_shown(hits, why)
@@ -105,7 +107,7 @@ def judge(inputs: JudgeInput) -> Judgement:
         "cache",
         f"The engine is right on a new prompt, but wrong when it comes again ({when}).",
         [*involved, *cold],
-        spot=inputs.worst_spot(involved),
+        spot=worst_spot(inputs, involved),
         measures=[Measure(name="noise with a warm cache", value=scale, limit=inputs.calibration.tolerance)],
         value=round(scale, 3),
     )

@@ -12,7 +12,9 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
 from gencheck.records.skips import Inconclusive, Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.measuring import exceeds_noise
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import worst_spot
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import overall_noise
 
@@ -66,7 +68,7 @@ def ask(prober: Prober) -> None:
                 exchange.notes[_IN_ONE_CALL] = prober.engine.takes_batches
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     exchanges = answered_by(inputs, NAME)
     alone = [exchange for exchange in exchanges if exchange.probe == _ALONE]
     together = [exchange for exchange in exchanges if exchange.probe == _TOGETHER]
@@ -76,7 +78,7 @@ def judge(inputs: JudgeInput) -> Judgement:
     if not findings:
         require_low_noise(inputs)
         level = inputs.budget.level(NAME, tests=len(together) + 2)
-        if inputs.exceeds_noise(alone, level):
+        if exceeds_noise(inputs, alone, level):
             raise Inconclusive("the engine is wrong on its prompts even when they are sent alone")
         findings = _wrong_under_load(inputs, together, level)
     overlapping = sum(_overlaps(exchange, together) for exchange, _ in inputs.scored(together))
@@ -97,7 +99,7 @@ def _overlaps(exchange: Exchange, together: list[Exchange]) -> bool:
     )
 
 
-def _cut_off(inputs: JudgeInput, alone: list[Exchange], together: list[Exchange]) -> list[Finding]:
+def _cut_off(inputs: Observations, alone: list[Exchange], together: list[Exchange]) -> list[Finding]:
     if all(exchange.reply.finish_reason for exchange in alone):
         cut = [exchange for exchange in together if not exchange.reply.finish_reason]
         if cut:
@@ -113,11 +115,11 @@ def _cut_off(inputs: JudgeInput, alone: list[Exchange], together: list[Exchange]
     return []
 
 
-def _wrong_under_load(inputs: JudgeInput, together: list[Exchange], level: Level) -> list[Finding]:
+def _wrong_under_load(inputs: Observations, together: list[Exchange], level: Level) -> list[Finding]:
     greedy = [exchange for exchange in together if exchange.greedy]
-    bad = [exchange for exchange in greedy if inputs.exceeds_noise([exchange], level)]
+    bad = [exchange for exchange in greedy if exceeds_noise(inputs, [exchange], level)]
     swapped = [(exchange, other) for exchange in greedy if (other := _true_owner(inputs, exchange, together))]
-    if not bad and not inputs.exceeds_noise(greedy, level) and len(swapped) <= 1:
+    if not bad and not exceeds_noise(inputs, greedy, level) and len(swapped) <= 1:
         return []
     involved = [exchange for exchange, _ in swapped] or bad or greedy
     summary = "The engine is right on a request alone, but wrong when others are in flight."
@@ -131,7 +133,7 @@ def _wrong_under_load(inputs: JudgeInput, together: list[Exchange], level: Level
             "batching",
             summary,
             involved,
-            spot=inputs.worst_spot(involved),
+            spot=worst_spot(inputs, involved),
             measures=[Measure(name="noise beside others", value=scale, limit=inputs.calibration.tolerance)],
             out_of=len(together),
             value=round(scale, 3),
@@ -140,7 +142,7 @@ def _wrong_under_load(inputs: JudgeInput, together: list[Exchange], level: Level
     ]
 
 
-def _true_owner(inputs: JudgeInput, exchange: Exchange, together: list[Exchange]) -> Exchange | None:
+def _true_owner(inputs: Observations, exchange: Exchange, together: list[Exchange]) -> Exchange | None:
     own = inputs.choices([exchange]).margins
     if own.max(initial=0) < inputs.calibration.decisive_margin:
         return None

@@ -11,7 +11,8 @@ from gencheck.records.exchange import ABORTED, OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Measure
 from gencheck.records.scores import Scores
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput, prompt_key
+from gencheck.scorers.observations import Observations, prompt_key
+from gencheck.scorers.spots import spot_at
 from gencheck.stats import budget, thresholds
 from gencheck.stats.budget import Level
 
@@ -36,7 +37,7 @@ class StopProblem:
     summary: str
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     scored = inputs.scored(inputs.main_replies)
     if not scored:
         raise Skip("no reply with a known prompt could be replayed")
@@ -71,23 +72,23 @@ def _is_certain(problems: list[StopProblem], right_stops: int, level: Level) -> 
     return log_chance + ways <= -level.nats
 
 
-def _was_cut_by_limit(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> bool:
+def _was_cut_by_limit(inputs: Observations, exchange: Exchange, scores: Scores) -> bool:
     used = max(exchange.reply.completion_tokens or 0, scores.count)
     context = min(inputs.engine.context_limit or 10**9, getattr(inputs.reference.card, "context_length", 0) or 10**9)
     slack = 0 if exchange.reply.token_ids else 1 + used // 20
     return used + slack >= (exchange.token_limit or 10**9) or len(scores.prompt) + used + slack + 8 >= context
 
 
-def _end_row(inputs: JudgeInput, scores: Scores) -> int:
+def _end_row(inputs: Observations, scores: Scores) -> int:
     end = inputs.reference.first_end(scores)
     return scores.count if end is None else end
 
 
-def _end_is_known(inputs: JudgeInput, scores: Scores) -> bool:
+def _end_is_known(inputs: Observations, scores: Scores) -> bool:
     return scores.knows(_end_row(inputs, scores))
 
 
-def _stopped_rightly(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> bool:
+def _stopped_rightly(inputs: Observations, exchange: Exchange, scores: Scores) -> bool:
     row = _end_row(inputs, scores)
     ended = row >= scores.count - 1 and exchange.reply.finish_reason != "length"
     return bool(
@@ -97,14 +98,14 @@ def _stopped_rightly(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> 
     )
 
 
-def _miss_chance(inputs: JudgeInput, exchange: Exchange, lead: float) -> float:
+def _miss_chance(inputs: Observations, exchange: Exchange, lead: float) -> float:
     """That a healthy engine passes over a token that leads by this much."""
     settings = exchange.request.settings
     temperature = 0 if exchange.greedy else 1.0 if settings.temperature is None else settings.temperature
     return 1 / (1 + math.exp(min(50, max(-50, lead / math.hypot(inputs.calibration.tolerance, 1.3 * temperature)))))
 
 
-def stop_problem(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> StopProblem | None:
+def stop_problem(inputs: Observations, exchange: Exchange, scores: Scores) -> StopProblem | None:
     return (
         _past_the_end(inputs, exchange, scores)
         or _missed_end(inputs, exchange, scores)
@@ -112,7 +113,7 @@ def stop_problem(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> Stop
     )
 
 
-def _past_the_end(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> StopProblem | None:
+def _past_the_end(inputs: Observations, exchange: Exchange, scores: Scores) -> StopProblem | None:
     reference, reply = inputs.reference, exchange.reply
     row = _end_row(inputs, scores)
     if row == scores.count:
@@ -148,7 +149,7 @@ def _past_the_end(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> Sto
     return StopProblem("eos-ignored", exchange, scores, row, 0 if is_fact else thresholds.SUREST_REPLY, summary)
 
 
-def _missed_end(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> StopProblem | None:
+def _missed_end(inputs: Observations, exchange: Exchange, scores: Scores) -> StopProblem | None:
     rows = np.flatnonzero(
         scores.usable & (scores.end_lead > 0) & (np.arange(len(scores.tokens)) < _end_row(inputs, scores))
     )
@@ -169,7 +170,7 @@ def _missed_end(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> StopP
     return StopProblem("eos-suppressed", exchange, scores, row, max(chance, thresholds.SUREST_REPLY), summary)
 
 
-def _wrong_end(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> StopProblem | None:
+def _wrong_end(inputs: Observations, exchange: Exchange, scores: Scores) -> StopProblem | None:
     reply, settings, row = exchange.reply, exchange.request.settings, _end_row(inputs, scores)
     is_readable = scores.usable[max(0, row - 3) : row].all()
     has_own_limit = inputs.engine.offers and not inputs.engine.can("max_tokens")
@@ -208,14 +209,14 @@ def _wrong_end(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> StopPr
     )
 
 
-def _finding(inputs: JudgeInput, problems: list[StopProblem], replies: int) -> Finding:
+def _finding(inputs: Observations, problems: list[StopProblem], replies: int) -> Finding:
     problem = min(problems, key=lambda problem: (problem.chance, problem.exchange.check != OWN_CASE, problem.row))
     scores, row, ends = problem.scores, problem.row, inputs.reference.end_tokens
     seen = (int(token) for token in (scores.tokens[row], *scores.top_ids[row]) if token in ends)
     token = next(seen, next(iter(ends), -1))
     ordered = [token, *(other for other in ends if other != token)] if ends else []
     probability = float(scores.end_probability[row])
-    spot = inputs.spot(problem.exchange, scores, row)
+    spot = spot_at(inputs, problem.exchange, scores, row)
     if problem.id in ("eos-ignored", "eos-padding"):
         spot.expected = "the end of the reply"
     # Saved output that gives no settings may have had stop strings.
@@ -237,12 +238,12 @@ def _finding(inputs: JudgeInput, problems: list[StopProblem], replies: int) -> F
     )
 
 
-def _is_a_chat(inputs: JudgeInput, exchange: Exchange) -> bool:
+def _is_a_chat(inputs: Observations, exchange: Exchange) -> bool:
     card, request = inputs.reference.card, exchange.request
     return inputs.reference.is_chat_model and bool(request.messages or (card and card.is_templated(request.text)))
 
 
-def _model_goes_on(inputs: JudgeInput, scored: list[tuple[Exchange, Scores]]) -> list[Finding]:
+def _model_goes_on(inputs: Observations, scored: list[tuple[Exchange, Scores]]) -> list[Finding]:
     """A model that does not want to stop is no fault, but people take it for one."""
     own = [pair for pair in scored if pair[0].check != "agreement"]
     whole = [(e, scores) for e, scores in scored if not e.is_resumed and _end_is_known(inputs, scores)]
@@ -268,7 +269,7 @@ def _model_goes_on(inputs: JudgeInput, scored: list[tuple[Exchange, Scores]]) ->
             [other for other, _ in sorted(endless, key=lambda pair: stop not in pair[0].reply.text.lstrip())],
             severity="info",
             blame="model",
-            spot=inputs.spot(exchange, scores, row),
+            spot=spot_at(inputs, exchange, scores, row),
             out_of=len(asked),
             fix=f"Send a stop string such as {stop!r}, or use an instruction-tuned model with its chat template.",
             value=round(highest, 6),

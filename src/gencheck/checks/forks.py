@@ -4,10 +4,10 @@ import numpy as np
 
 from gencheck.records.exchange import Exchange
 from gencheck.records.scores import Scores
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 
-def row_at(inputs: JudgeInput, exchange: Exchange, scores: Scores, character: int) -> int:
+def row_at(inputs: Observations, exchange: Exchange, scores: Scores, character: int) -> int:
     """The token that writes this character of the reply, or the row after the last."""
     pieces = [inputs.reference.piece(token) for token in scores.output]
     text = exchange.reply.text
@@ -16,7 +16,7 @@ def row_at(inputs: JudgeInput, exchange: Exchange, scores: Scores, character: in
     return int(np.searchsorted(np.cumsum([len(piece) for piece in pieces]), offset, side="right"))
 
 
-def is_decided_at(inputs: JudgeInput, exchange: Exchange, character: int) -> bool:
+def is_decided_at(inputs: Observations, exchange: Exchange, character: int) -> bool:
     """Whether the model leaves no doubt about this character, so that no healthy engine writes another."""
     scores = inputs.scores(exchange)
     if scores is None:

@@ -1,27 +1,25 @@
 """Is a temperature of 0 greedy? Sampling looks just like noise, except that it does not repeat."""
 
-from dataclasses import replace
 from typing import Any
 
 from gencheck.checks.base import Check, Judgement, answered_by, finding
-from gencheck.checks.default_penalty import default_penalties
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.finding import Measure
-from gencheck.records.skips import Skip
 from gencheck.records.texts import shared_length
 from gencheck.scorers.honesty import share_chosen
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 from gencheck.stats import budget, thresholds
+from gencheck.stats.mismatch import mismatch_of
 
 NAME = "greedy"
 
 _REPEATS, _TOKENS = 10, 10
 
 
-def _why_it_is_greedy(inputs: JudgeInput) -> str | None:
+def _why_it_is_greedy(inputs: Observations) -> str | None:
     if inputs.calibration.noise <= thresholds.NOISE_THAT_COULD_BE_SAMPLING:
         return "too little noise for hidden sampling"
-    if len(inputs.mismatch(inputs.greedy)) and share_chosen(inputs.noise_rows(inputs.greedy)) == 1:
+    if len(mismatch_of(inputs.noise_rows(inputs.greedy))) and share_chosen(inputs.noise_rows(inputs.greedy)) == 1:
         return "every token is the first of its own logprobs"
     return None
 
@@ -35,15 +33,7 @@ def ask(prober: Prober) -> None:
         prober.send(NAME, probes)
 
 
-def judge(inputs: JudgeInput) -> Judgement:
-    try:
-        judgement = _hidden_sampling(inputs)
-    except Skip as skip:
-        judgement = Judgement.of_skip(skip)
-    return replace(judgement, findings=[*judgement.findings, *default_penalties(inputs)])
-
-
-def _hidden_sampling(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     if not inputs.of(NAME) and inputs.greedy and (why := _why_it_is_greedy(inputs)):
         return Judgement(why)
     firsts = {exchange.id: exchange for exchange in inputs.exchanges}

@@ -12,8 +12,8 @@ from gencheck.records.exchange import IMAGES as NAME
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import Request
 from gencheck.records.skips import Inconclusive, Skip
-from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.logprobs import has_rivals
+from gencheck.scorers.observations import Observations
 from gencheck.scorers.remote import RemoteScorer
 from gencheck.stats.mismatch import MOST_LOGPROBS
 from gencheck.stats.thresholds import FEWEST_TOKENS
@@ -93,11 +93,11 @@ def ask_to_confirm(prober: Prober, ids: Sequence[str]) -> None:
         prober.send(NAME, [p for p in _probes(prober, 1) if p.name in kinds and (p.name, 1) not in sent])
 
 
-def has_enough_tokens(inputs: JudgeInput) -> bool:
+def has_enough_tokens(inputs: Observations) -> bool:
     return len(inputs.on_images.choices(inputs.on_images.measured)) >= FEWEST_TOKENS
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     if not (diagnosis := inputs.images):
         raise Skip("no reply to a prompt with an image could be replayed")
     require_low_noise(inputs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gencheck.causes.search import cause_on_long_prompts
+from gencheck.causes.diagnosis import cause_on_long_prompts
 from gencheck.causes.table import IDS_ON_LONG_PROMPTS
 from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober, Recipe
@@ -19,7 +19,9 @@ from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.request import Request
 from gencheck.records.scores import Scores
 from gencheck.records.skips import Inconclusive, Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.measuring import exceeds_noise
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import worst_spot
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import overall_noise
 
@@ -103,7 +105,7 @@ def _find_limit(prober: Prober, card: ModelCard, recall: Recall, taken: int, ref
     return taken
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     by_length: dict[int, list[Exchange]] = defaultdict(list)
     for exchange in answered_by(inputs, NAME):
         if "mark" in exchange.notes:
@@ -114,7 +116,7 @@ def judge(inputs: JudgeInput) -> Judgement:
     agrees_up_to, findings, level = 0, list[Finding](), inputs.budget.level(NAME, tests=len(by_length))
     for mark, pair in sorted(by_length.items()):
         found = _counted_short(inputs, pair, level) or _shifted(inputs, pair, level)
-        if not found and inputs.exceeds_noise(pair, level):
+        if not found and exceeds_noise(inputs, pair, level):
             if findings:
                 break
             if inputs.hypothesis.model_change.has_fitted_rope:
@@ -131,7 +133,7 @@ def judge(inputs: JudgeInput) -> Judgement:
     return Judgement(checked, findings).unless_shown(reached, "no long prompt was both taken whole and replayed")
 
 
-def _reached(inputs: JudgeInput, pair: list[Exchange]) -> int:
+def _reached(inputs: Observations, pair: list[Exchange]) -> int:
     """The furthest position whose token was replayed, unless the engine's count shows that it took less."""
     scored = inputs.scored(pair)
     if not scored or _is_counted_short(inputs, *scored[0]):
@@ -139,23 +141,23 @@ def _reached(inputs: JudgeInput, pair: list[Exchange]) -> int:
     return max(len(scores.prompt) + min(scores.count, scores.known_rows or scores.count) for _, scores in scored)
 
 
-def _is_counted_short(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> bool:
+def _is_counted_short(inputs: Observations, exchange: Exchange, scores: Scores) -> bool:
     counted = inputs.engine.counts_are_exact and exchange.reply.prompt_tokens
     return bool(counted and counted < _LEAST_COUNTED_SHARE * len(scores.prompt) - 2 * _COUNT_SLACK)
 
 
-def _counted_short(inputs: JudgeInput, pair: list[Exchange], level: Level) -> Finding | None:
+def _counted_short(inputs: Observations, pair: list[Exchange], level: Level) -> Finding | None:
     """Only the first prompt of each length: a later one may be counted without its cached part."""
     for exchange, scores in inputs.scored(pair[:1]):
         counted, sent = exchange.reply.prompt_tokens, len(scores.prompt)
         at_limit = counted and abs(counted - (inputs.engine.context_limit or 0)) <= _COUNT_SLACK / 2
-        if _is_counted_short(inputs, exchange, scores) and (at_limit or inputs.exceeds_noise(pair, level)):
+        if _is_counted_short(inputs, exchange, scores) and (at_limit or exceeds_noise(inputs, pair, level)):
             summary = f"The engine silently cuts a prompt of {sent:,} tokens down to {counted:,}."
             return _finding(inputs, "prompt-truncated", summary, pair, counted or 0, sent=sent)
     return None
 
 
-def _shifted(inputs: JudgeInput, pair: list[Exchange], level: Level) -> Finding | None:
+def _shifted(inputs: Observations, pair: list[Exchange], level: Level) -> Finding | None:
     limit, scored = inputs.engine.context_limit, inputs.scored(pair)
     if not limit or not scored or any(len(scores.prompt) > limit for _, scores in scored):
         return None
@@ -166,25 +168,25 @@ def _shifted(inputs: JudgeInput, pair: list[Exchange], level: Level) -> Finding 
     summary = f"At position {limit:,} the engine silently drops part of the context and goes on."
     made = _finding(inputs, "context-shift", summary, beyond, limit)
     does_harm = (
-        inputs.exceeds_noise(beyond, level)
+        exceeds_noise(inputs, beyond, level)
         or inputs.choices(beyond).margins.max(initial=0) > inputs.calibration.decisive_margin
     )
     return made if does_harm else made.model_copy(update={"severity": "warning"})
 
 
-def _finding(inputs: JudgeInput, name: str, summary: str, pair: list[Exchange], value: int, **params: Any) -> Finding:
+def _finding(inputs: Observations, name: str, summary: str, pair: list[Exchange], value: int, **params: Any) -> Finding:
     measure = Measure(name="noise there", value=overall_noise(inputs.choices(pair)), limit=inputs.calibration.tolerance)
     blame: Blame = "settings" if name in ("prompt-truncated", "context-shift") else "engine"
     return finding(
-        name, summary, pair, blame=blame, spot=inputs.worst_spot(pair), measures=[measure], value=value, **params
+        name, summary, pair, blame=blame, spot=worst_spot(inputs, pair), measures=[measure], value=value, **params
     )
 
 
-def _explained(inputs: JudgeInput, pair: list[Exchange], agrees_up_to: int, level: Level) -> Finding:
+def _explained(inputs: Observations, pair: list[Exchange], agrees_up_to: int, level: Level) -> Finding:
     scored = inputs.scored(pair)
     length = min(len(scores.prompt) for _, scores in scored)
     sizes = [size for size in (64 * 2**step for step in range(8)) if agrees_up_to / 4 <= size < length]
-    if cause := cause_on_long_prompts(inputs, pair[0], pair[1:], sizes, level):
+    if cause := cause_on_long_prompts(inputs, pair, sizes, level):
         return _finding(inputs, cause.id, cause.summary, pair, **cause.params)
     outliers = [
         len(s.prompt) + np.flatnonzero(s.usable & (s.margins > inputs.calibration.decisive_margin)) for _, s in scored

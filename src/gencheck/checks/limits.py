@@ -7,7 +7,8 @@ from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
 from gencheck.records.scores import Scores
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput, Scored
+from gencheck.scorers.observations import Observations, Scored
+from gencheck.scorers.spots import spot_at
 from gencheck.stats.thresholds import CUT_SHORT_SHARE
 
 NAME = "limits"
@@ -46,7 +47,7 @@ def ask(prober: Prober) -> None:
     prober.send(NAME, probes)
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     scored = inputs.scored(answered_by(inputs, NAME))
     findings = [found for pair in scored if (found := _problem(inputs, *pair))]
     counted = _counted(inputs, scored + inputs.scored(inputs.of("agreement")))
@@ -56,9 +57,9 @@ def judge(inputs: JudgeInput) -> Judgement:
     return judgement.unless_shown(reached, "no reply that could be replayed came to its limit")
 
 
-def _problem(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> Finding | None:
+def _problem(inputs: Observations, exchange: Exchange, scores: Scores) -> Finding | None:
     reply, limit = exchange.reply, exchange.token_limit or 0
-    spot = inputs.spot(exchange, scores, min(scores.count, limit))
+    spot = spot_at(inputs, exchange, scores, min(scores.count, limit))
     if scores.count > limit + 1 + (0 if reply.token_ids else limit // 4):
         summary = f"The engine writes {scores.count} tokens when max_tokens is {limit}."
         return finding("parameter-ignored", summary, [exchange], spot=spot, parameter="max_tokens", value=scores.count)
@@ -81,7 +82,7 @@ def _problem(inputs: JudgeInput, exchange: Exchange, scores: Scores) -> Finding 
     return None
 
 
-def _counted(inputs: JudgeInput, scored: list[Scored]) -> list[Scored]:
+def _counted(inputs: Observations, scored: list[Scored]) -> list[Scored]:
     counted = [(e, s) for e, s in scored if e.reply.completion_tokens is not None and s.usable[:-1].all()]
     return counted if inputs.engine.counts_are_exact else []
 

@@ -41,6 +41,18 @@ def text_probes(seed: int) -> list[Probe]:
     ]
 
 
+def opening_probes(card: ModelCard | None, seed: int, engine: EngineInfo, count: int) -> list[Probe]:
+    """Raw prompts if the engine takes them. In a chat, the heading goes first if the template has room for it."""
+    made = []
+    for heading, text in prompts.headed_texts(Random(f"{seed}:openings"), count):
+        forms: list[str | list[Message]] = [whole := f"{heading}\n\n{text}"]
+        if not (engine.can("prompt") or engine.can("prompt_ids")):
+            system = Message(role="system", content=heading)
+            forms = [[system, Message(role="user", content=text)], [Message(role="user", content=whole)]]
+        made += [p for form in forms if (p := _probe("opening", form)) and (not card or _renders(card, p))][:1]
+    return made
+
+
 def _chat_probes(card: ModelCard | None, seed: int, takes_raw: bool) -> list[Probe]:
     random = Random(f"{seed}:{NAME}0")
     chats, closed = prompts.open_chats(random), prompts.closed_chats(random)

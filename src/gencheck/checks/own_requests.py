@@ -16,7 +16,7 @@ from gencheck.checks.prober import Prober
 from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput, distinct
+from gencheck.scorers.observations import Observations, distinct
 
 NAME = "own requests"
 
@@ -31,7 +31,7 @@ def ask_for_raw_texts(prober: Prober) -> None:
         ask_for_raw_text(prober, NAME, exchange)
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     if not (exchanges := [e for side in inputs.sides for e in side.of(OWN_CASE, "") if applies_to(e)]):
         raise Skip("none with tools or reasoning was answered")
     calls = CallJudge(inputs)
@@ -56,11 +56,11 @@ def judge(inputs: JudgeInput) -> Judgement:
     )
 
 
-def _takes_tools(inputs: JudgeInput) -> bool:
+def _takes_tools(inputs: Observations) -> bool:
     return bool(inputs.chat_format and inputs.chat_format.takes_tools)
 
 
-def _dropped_by_the_model(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
+def _dropped_by_the_model(inputs: Observations, exchange: Exchange) -> Iterator[Finding]:
     """To drop old reasoning is what most templates mean to do."""
     prompt = None if exchange.request.is_plain else models_prompt(inputs, exchange)
     kinds = lacking(parts_of(exchange.request, marks_of(inputs)), None, prompt) if prompt else []

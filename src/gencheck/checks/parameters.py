@@ -11,7 +11,8 @@ from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import PENALTIES, Request, Route
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import worst_spot
 from gencheck.stats import thresholds
 from gencheck.stats.budget import Level
 from gencheck.stats.noise import Choices
@@ -27,7 +28,7 @@ _HOT = 2.0
 _EXTRA_TOKENS = 10
 _SAME_SEED_TRIES, _DRAWS_FROM_A_BASELINE = 4, 10
 
-ParameterTest = Callable[[JudgeInput, list[Exchange], Level], bool | None]
+ParameterTest = Callable[[Observations, list[Exchange], Level], bool | None]
 """True if the parameter was ignored, False if it was obeyed, None if the replies cannot tell."""
 
 
@@ -102,7 +103,7 @@ def _most_repetitive(prober: Prober, route: Route, name: str, tokens: int) -> Re
     return scored[int(np.argmax(changes))][0].request
 
 
-def _stopped_anyway(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
+def _stopped_anyway(inputs: Observations, exchanges: list[Exchange], level: Level) -> bool | None:
     reply, settings = exchanges[0].reply, exchanges[0].request.settings
     count = reply.completion_tokens or len(reply.token_ids or [])
     if settings.ignore_eos:
@@ -110,12 +111,12 @@ def _stopped_anyway(inputs: JudgeInput, exchanges: list[Exchange], level: Level)
     return count < (settings.min_tokens or 0) - 2 if count else None
 
 
-def _bias_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
+def _bias_ignored(inputs: Observations, exchanges: list[Exchange], level: Level) -> bool | None:
     (token,) = exchanges[0].request.settings.logit_bias or {}
     return (exchanges[0].notes.get("text") or inputs.reference.text([token])).strip() not in exchanges[0].reply.text
 
 
-def _penalty_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
+def _penalty_ignored(inputs: Observations, exchanges: list[Exchange], level: Level) -> bool | None:
     obeying, ignoring = (inputs.scores(exchanges[0], inputs.hypothesis.but(obeys_penalties=o)) for o in (True, False))
     if obeying is None or ignoring is None or not inputs.reference.has_logits:
         return None
@@ -126,7 +127,7 @@ def _penalty_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level
     return _by_gain(float(np.clip(without - with_it, -5, 5).sum()), level)
 
 
-def _truncation_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
+def _truncation_ignored(inputs: Observations, exchanges: list[Exchange], level: Level) -> bool | None:
     draws, asked = inputs.choices(exchanges), Sampler.asked(exchanges[0].request.settings)
     return _by_gain(gain_without_truncation(draws, asked, inputs.calibration.tolerance), level) if len(draws) else None
 
@@ -136,7 +137,7 @@ def _by_gain(gain: float, level: Level) -> bool | None:
     return True if gain > level.nats else False if gain < -thresholds.OBEYED_NATS else None
 
 
-def _seed_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
+def _seed_ignored(inputs: Observations, exchanges: list[Exchange], level: Level) -> bool | None:
     """A warm cache rounds differently and can turn a seed's draw, so one seed must give a new reply every time."""
     *same_seed, _ = texts = [exchange.reply.text for exchange in exchanges]
     if len(same_seed) < _SAME_SEED_TRIES:
@@ -146,7 +147,7 @@ def _seed_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -
     return len(set(same_seed)) == len(same_seed)
 
 
-def _n_ignored(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> bool | None:
+def _n_ignored(inputs: Observations, exchanges: list[Exchange], level: Level) -> bool | None:
     return not exchanges[0].reply.other_texts
 
 
@@ -160,7 +161,7 @@ _TESTS: dict[str, ParameterTest] = {
 }
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     groups: dict[tuple[str, str | None], list[Exchange]] = defaultdict(list)
     for exchange in answered_by(inputs, NAME):
         groups[exchange.probe, exchange.request.route].append(exchange)
@@ -172,7 +173,7 @@ def judge(inputs: JudgeInput) -> Judgement:
         if ignored[name, route]:
             where = f" on its {'OpenAI' if route == 'openai' else 'own'} route" if len(inputs.engine.offers) > 1 else ""
             value = getattr(group[0].request.settings, name)
-            spot = inputs.worst_spot(group) if name in PENALTIES else None
+            spot = worst_spot(inputs, group) if name in PENALTIES else None
             summary = f"The engine accepts {name}{where}, but it has no effect."
             findings.append(
                 finding("parameter-ignored", summary, group, spot=spot, parameter=name, value=value, route=route)

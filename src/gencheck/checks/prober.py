@@ -17,7 +17,7 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import TRANSIENT_STATUSES, Exchange, Reply
 from gencheck.records.request import NEUTRAL, Request, Route
 from gencheck.records.run import Depth
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 NO_SUCH_ROUTE = (404, 405, 501)
 # Each has been through all of its retries, so asking on would only take long.
@@ -73,7 +73,7 @@ class Prober:
     listener: Listener = field(default_factory=Listener)
     plan: ProbePlan = field(default_factory=ProbePlan)
     exchanges: list[Exchange] = field(default_factory=list)
-    calibrated: JudgeInput | None = None
+    calibrated: Observations | None = None
     """The main replies, once they have been scored. Later checks choose their probes by them."""
     recorded: Recorded | None = None
     after_reply: Callable[[], None] = lambda: None

@@ -97,6 +97,15 @@ def open_texts(random: Random) -> dict[str, str]:
     }
 
 
+def headed_texts(random: Random, count: int) -> list[tuple[str, str]]:
+    """Each with a heading of its own. Prompts that open alike share their rounding, and would count as one."""
+    firsts, texts = random.sample((*NOUNS, *PLACES, *_SUBJECTS), count), list[str]()
+    while len(texts) < count:
+        texts += open_texts(random).values()
+    headings = (f"{first.capitalize()} and {random.choice(NOUNS)}" for first in firsts)
+    return list(zip(headings, texts, strict=False))
+
+
 def closed_texts(random: Random) -> dict[str, str]:
     """Documents about to end, for a base model."""
     year = random.randint(2008, 2019)

@@ -18,7 +18,7 @@ from gencheck.records.chat_format import ReasoningFormat
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, PromptDifference
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 NAME = REASONING_CHECK
 
@@ -63,7 +63,7 @@ def _force_texts(asker: Asker) -> bool:
     return REASONING_AND_ANSWER in asker.probes
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     asked, level = Asked(inputs, NAME), level_of(inputs)
     if not asked.natural:
         return asked.judgement(["the engine answered none of its requests"], [], is_made=False)
@@ -84,7 +84,7 @@ def judge(inputs: JudgeInput) -> Judgement:
     return asked.judgement(notes, findings, is_made=bool(written or texts))
 
 
-def _has_reasoning(inputs: JudgeInput, exchange: Exchange) -> bool:
+def _has_reasoning(inputs: Observations, exchange: Exchange) -> bool:
     raw = raw_text(inputs, exchange)
     reasoning, _ = split_reasoning(inputs, exchange, raw or exchange.reply.text, was_parsed=raw is None)
     return bool(exchange.reply.reasoning or reasoning)

@@ -13,7 +13,8 @@ from gencheck.records.exchange import OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Reproduction
 from gencheck.records.skips import Inconclusive, Skip
 from gencheck.records.texts import shared_length
-from gencheck.scorers.judge_input import JudgeInput, text_spot
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import text_spot
 
 NAME = "regressions"
 _NUMBER, _TRIES_IF_SAMPLED = "regression", 4
@@ -36,7 +37,7 @@ def _ask(regressions: Sequence[Regression], prober: Prober) -> None:
                 ask_for_raw_text(prober, NAME, exchange)
 
 
-def _judge(regressions: Sequence[Regression], inputs: JudgeInput) -> Judgement:
+def _judge(regressions: Sequence[Regression], inputs: Observations) -> Judgement:
     findings, unclear = list[Finding](), list[str]()
     for number, regression in enumerate(regressions):
         if not (request := regression.request):
@@ -54,7 +55,7 @@ def _judge(regressions: Sequence[Regression], inputs: JudgeInput) -> Judgement:
     return Judgement(f"{len(regressions)} that were added to the baseline", findings)
 
 
-def _still_there(inputs: JudgeInput, regression: Regression, sent: Sequence[Exchange]) -> Iterator[Finding]:
+def _still_there(inputs: Observations, regression: Regression, sent: Sequence[Exchange]) -> Iterator[Finding]:
     answered, expected = [exchange for exchange in sent if exchange.answered], regression.expected
     if regression.finding in ("engine-error", "refused"):
         failed = [exchange for exchange in sent if not exchange.answered]

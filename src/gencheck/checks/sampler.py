@@ -15,9 +15,10 @@ from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import NEUTRAL, Request
 from gencheck.records.run import SettingReading
 from gencheck.records.skips import Inconclusive, Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 from gencheck.stats import sampling
-from gencheck.stats.noise import Choices, excess_nats, fit_noise
+from gencheck.stats.excess import tokens_exceed
+from gencheck.stats.noise import Choices, fit_noise
 from gencheck.stats.penalties import REACHES, fit_penalty
 from gencheck.stats.sampling import Sampler
 from gencheck.stats.thresholds import FEWEST_DRAWS, HOTTEST_DEFAULT
@@ -57,7 +58,7 @@ def _open_request(prober: Prober, random: Random, index: int) -> Request:
     return Request(prompt=prompts.open_texts(random)[("tale", "diary", "essay", "review")[index % 4]])
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     if not inputs.reference.has_logits:
         raise Skip("it needs the reference's whole distribution")
     groups: dict[tuple[str, str], list[Exchange]] = defaultdict(list)
@@ -85,16 +86,16 @@ def judge(inputs: JudgeInput) -> Judgement:
     )
 
 
-def _require_a_usual_temperature(inputs: JudgeInput) -> None:
+def _require_a_usual_temperature(inputs: Observations) -> None:
     """Where none is known, any text at all would fit a temperature that is high enough."""
     unknown = [e for e in inputs.main_replies if e.request.settings.temperature is None and not e.greedy]
     _, limit = sampling.honest_temperatures(HOTTEST_DEFAULT, inputs.calibration.noise)
-    if excess_nats(choices := inputs.choices(unknown), limit) > inputs.budget.level(NAME, tests=1).nats:
-        fitted = fit_noise(choices).scale
+    if tokens_exceed(inputs.noise_rows(unknown), limit, inputs.budget.level(NAME, tests=1)):
+        fitted = fit_noise(inputs.choices(unknown)).scale
         raise Inconclusive(f"the replies fit a temperature of {fitted:.2g}, and none is known; give --temperature")
 
 
-def _draws(inputs: JudgeInput, group: list[Exchange]) -> Choices:
+def _draws(inputs: Observations, group: list[Exchange]) -> Choices:
     """Once a text is garbled it no longer tokenises as it was drawn, which would look like a higher temperature."""
     kept = []
     for exchange, scores in inputs.scored(group):
@@ -108,7 +109,7 @@ def _draws(inputs: JudgeInput, group: list[Exchange]) -> Choices:
 
 
 def _judge_group(
-    inputs: JudgeInput, client: str, group: list[Exchange], draws: Choices, nats: float
+    inputs: Observations, client: str, group: list[Exchange], draws: Choices, nats: float
 ) -> Iterator[tuple[SettingReading, Finding | None]]:
     settings, noise = group[0].request.settings, max(inputs.calibration.noise, _FINEST_NOISE)
     asked, needed = Sampler.asked(settings), nats + _NATS_OF_NOISE * noise * len(draws)
@@ -127,7 +128,9 @@ def _judge_group(
         yield reading, _finding(inputs, reading, group, gains[name], needed) if is_fault else None
 
 
-def _finding(inputs: JudgeInput, reading: SettingReading, group: list[Exchange], gain: float, needed: float) -> Finding:
+def _finding(
+    inputs: Observations, reading: SettingReading, group: list[Exchange], gain: float, needed: float
+) -> Finding:
     name, card = reading.name, inputs.reference.card
     label, value = name.replace("_", "-"), reading.applied
     rounded = float(f"{value:.2g}")
@@ -176,7 +179,7 @@ def _is_looser(name: str, applied: float, asked: float) -> bool:
     return applied > asked if name == "top_p" else applied < asked
 
 
-def _penalty_readings(inputs: JudgeInput) -> list[SettingReading]:
+def _penalty_readings(inputs: Observations) -> list[SettingReading]:
     """Greedy replies measure a penalty far better than sampled ones."""
     plain = [exchange for exchange in inputs.greedy if exchange.request.settings.repetition_penalty is None]
     scored = inputs.scored(plain, inputs.hypothesis.but(hidden_penalty=None))

@@ -10,7 +10,8 @@ from gencheck.records.finding import Finding
 from gencheck.records.request import Request
 from gencheck.records.skips import Skip
 from gencheck.records.texts import shared_length
-from gencheck.scorers.judge_input import JudgeInput, text_spot
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import text_spot
 
 NAME = "stops"
 
@@ -107,7 +108,7 @@ def _stop_strings(text: str) -> dict[str, list[str]]:
     }
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     exchanges = {exchange.id: exchange for exchange in answered_by(inputs, NAME)}
     probes = [exchange for exchange in exchanges.values() if exchange.notes.get("base") in exchanges]
     if not probes:
@@ -141,7 +142,7 @@ def _leaked_by_the_stream(streamed: Exchange, probes: list[Exchange]) -> Finding
     return finding("stream-mismatch", summary, [streamed, whole], spot=spot, value=len(kept), form="stream")
 
 
-def _problem(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding | None:
+def _problem(inputs: Observations, exchange: Exchange, base: Exchange) -> Finding | None:
     stops, reply = exchange.request.settings.stop or [], exchange.reply
     text, whole = reply.text.lstrip(), base.reply.text.lstrip()
     stripped = len(reply.text) - len(text)
@@ -175,7 +176,7 @@ def _problem(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding 
     return None
 
 
-def _may_end_here(inputs: JudgeInput, base: Exchange, character: int) -> bool:
+def _may_end_here(inputs: Observations, base: Exchange, character: int) -> bool:
     scores = inputs.scores(base)
     return bool(
         scores

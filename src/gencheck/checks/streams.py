@@ -12,7 +12,8 @@ from gencheck.records.finding import Finding, Measure
 from gencheck.records.request import Request
 from gencheck.records.skips import Skip
 from gencheck.records.texts import is_subsequence, shared_length
-from gencheck.scorers.judge_input import JudgeInput, text_spot
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import text_spot
 
 NAME = "streams"
 
@@ -55,7 +56,7 @@ def ask(prober: Prober) -> None:
         prober.send_one(NAME, "logprobs", prober.with_neutral_settings(story.but(logprobs=True, max_tokens=32)))
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     exchanges = {exchange.id: exchange for exchange in answered_by(inputs, NAME)}
     pairs = [(e, exchanges[e.notes["base"]]) for e in exchanges.values() if e.notes.get("base") in exchanges]
     findings = [found for pair in pairs if (found := _mismatch(inputs, *pair))]
@@ -94,7 +95,7 @@ def _has_lost_characters(reply: Reply, base: Reply) -> bool:
     return "\ufffd" in text or is_subsequence(text, whole)
 
 
-def _mismatch(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding | None:
+def _mismatch(inputs: Observations, exchange: Exchange, base: Exchange) -> Finding | None:
     text, whole = _trimmed(exchange.reply), _trimmed(base.reply)
     fork = shared_length(text, whole)
     is_tail_of_limit = (
@@ -114,9 +115,9 @@ def _mismatch(inputs: JudgeInput, exchange: Exchange, base: Exchange) -> Finding
     return finding("stream-mismatch", summary, [exchange, base], spot=spot, value=fork, form=form)
 
 
-def _logprob_distance(inputs: JudgeInput, exchange: Exchange) -> float | None:
+def _logprob_distance(inputs: Observations, exchange: Exchange) -> float | None:
     scores, entries = inputs.scores(exchange), exchange.reply.logprobs or []
-    if scores is None or inputs.calibration.is_too_noisy:
+    if scores is None or inputs.calibration.is_too_noisy or inputs.hypothesis.recorded:  # That holds only a few logits.
         return None
     pairs = []
     for row, entry in enumerate(entries[: scores.count]):

@@ -9,7 +9,8 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput, text_spot
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import text_spot
 
 NAME = "structured"
 
@@ -41,7 +42,7 @@ def ask(prober: Prober) -> None:
     prober.send(NAME, probes)
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     # While a model reasons, the schema does not yet apply.
     exchanges = [e for e in answered_by(inputs, NAME) if e.reply.reasoning is None and "<think>" not in e.reply.text]
     if not exchanges:

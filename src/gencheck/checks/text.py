@@ -13,12 +13,14 @@ from gencheck.records.exchange import MAIN_CHECKS, Exchange
 from gencheck.records.finding import Blame, Finding, Measure
 from gencheck.records.scores import Scores
 from gencheck.records.skips import Skip
-from gencheck.scorers.base import Scorer
+from gencheck.scorers.base import Scorer, assumed_temperature
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
-from gencheck.scorers.judge_input import JudgeInput, assumed_temperature, prompt_key, text_spot
+from gencheck.scorers.observations import Observations, prompt_key
+from gencheck.scorers.spots import spot_at, text_spot
 from gencheck.stats import sampling, thresholds
 from gencheck.stats.budget import Level
-from gencheck.stats.noise import Choices, excess_nats, fit_noise, outlier_chance
+from gencheck.stats.excess import tokens_exceed
+from gencheck.stats.noise import Choices, fit_noise, outlier_chance
 
 NAME = "text"
 
@@ -66,7 +68,7 @@ def _not_replayed(seen: Sequence[Seen], replies: int) -> list[Finding]:
     ]
 
 
-def _far_past_the_limit(inputs: JudgeInput, replies: list[Exchange]) -> list[Finding]:
+def _far_past_the_limit(inputs: Observations, replies: list[Exchange]) -> list[Finding]:
     """It needs no tokenizer, so it also covers baselines and text alone."""
 
     def is_too_long(exchange: Exchange) -> bool:
@@ -82,7 +84,7 @@ def _far_past_the_limit(inputs: JudgeInput, replies: list[Exchange]) -> list[Fin
     return [finding("parameter-ignored", summary, long, out_of=len(replies), parameter="max_tokens", value=words)]
 
 
-def beyond_doubt(inputs: JudgeInput) -> list[Finding]:
+def beyond_doubt(inputs: Observations) -> list[Finding]:
     """What needs no weights to be believed."""
     groups = [group for group in _by_id(_seen(inputs, _replies(inputs))) if group[0][1].id in _BEYOND_DOUBT]
     certain = [
@@ -93,7 +95,7 @@ def beyond_doubt(inputs: JudgeInput) -> list[Finding]:
     return [_finding(group, len(inputs.main_replies), "unknown") for group in certain]
 
 
-def writes_one_token(inputs: JudgeInput) -> bool:
+def writes_one_token(inputs: Observations) -> bool:
     """The same one from the start, whatever the prompt, where the model would not. A damaged layer is less steady."""
     replies = [e for e in inputs.main_replies if (e.token_limit or _ROOM_FOR_A_RUN) >= _ROOM_FOR_A_RUN]
     defects = [defect_in(exchange, tuple(inputs.end_tokens.values())) for exchange in replies]
@@ -103,7 +105,7 @@ def writes_one_token(inputs: JudgeInput) -> bool:
     return any(made.id == "constant-token" and made.severity == "error" for made in judge(inputs).findings)
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     replies = _replies(inputs)
     if not any(e.reply.text or e.reply.reasoning or not e.reply.token_ids or inputs.end_tokens for e in replies):
         raise Skip("there is no reply with text")
@@ -136,13 +138,13 @@ def _is_cut_short(exchange: Exchange) -> bool:
     return bool(exchange.notes.get("is_cut"))
 
 
-def _replies(inputs: JudgeInput) -> list[Exchange]:
+def _replies(inputs: Observations) -> list[Exchange]:
     """With the text that came before a failure."""
     failed = (e for e in inputs.exchanges if not e.answered and e.check in MAIN_CHECKS and e.reply.message.in_words)
     return [*inputs.of(*MAIN_CHECKS), *(e for e in failed if inputs.covers(e) and not e.is_redacted)]
 
 
-def _is_past_the_end(inputs: JudgeInput, scores: Scores, defect: Defect) -> bool:
+def _is_past_the_end(inputs: Observations, scores: Scores, defect: Defect) -> bool:
     """Whatever follows an ignored end token is a symptom of that."""
     end = inputs.reference.first_end(scores)
     return (
@@ -152,7 +154,7 @@ def _is_past_the_end(inputs: JudgeInput, scores: Scores, defect: Defect) -> bool
     )
 
 
-def _seen(inputs: JudgeInput, replies: Sequence[Exchange]) -> list[Seen]:
+def _seen(inputs: Observations, replies: Sequence[Exchange]) -> list[Seen]:
     ends = tuple(inputs.end_tokens.values())
     return [(exchange, defect) for exchange in replies if (defect := defect_in(exchange, ends))]
 
@@ -184,22 +186,21 @@ def _finding(group: list[Seen], replies: int, blame: Blame, verdict: str = "") -
     return made
 
 
-def _blamed(inputs: JudgeInput, group: list[Seen], replies: int, level: Level) -> Finding | None:
+def _blamed(inputs: Observations, group: list[Seen], replies: int, level: Level) -> Finding | None:
     defect = group[0][1]
     if defect.id in ("broken-text", "leaked-token") and _differs_from_its_tokens(inputs, group):
         return _finding(group, replies, "engine", ", though the tokens behind it are right")
     onsets = [_onset(inputs, *pair) for pair in group]
-    choices = Choices.of(onsets)
-    if not _is_models_own(inputs, group, choices, level):
+    if not _is_models_own(inputs, group, onsets, level):
         made = _finding(group, replies, "engine", ", which the model would not do")
         (exchange, _), onset = group[0], onsets[0]
         margins = np.where(onset.usable, onset.margins, 0)
-        made.evidence.spot = inputs.spot(exchange, onset, int(np.argmax(margins >= 0.5 * margins.max())))
-        scale = fit_noise(choices).scale
+        made.evidence.spot = spot_at(inputs, exchange, onset, int(np.argmax(margins >= 0.5 * margins.max())))
+        scale = fit_noise(Choices.of(onsets)).scale
         made.evidence.measures = [Measure(name="noise at the onset", value=scale, limit=inputs.calibration.fail_at)]
         return made
     if inputs.hypothesis != NO_FAULT and not _is_models_own(
-        inputs, group, Choices.of([_onset(inputs, *pair, NO_FAULT) for pair in group]), level
+        inputs, group, [_onset(inputs, *pair, NO_FAULT) for pair in group], level
     ):
         if all(exchange.check == "agreement" for exchange, _ in group):
             return None
@@ -210,11 +211,13 @@ def _blamed(inputs: JudgeInput, group: list[Seen], replies: int, level: Level) -
     if group[0][0].greedy:
         return _finding(group, replies, "model", ", but the model itself starts the same way")
     made = _finding(group, replies, "model", ", but every token up to there is a fair draw from the model")
-    made.evidence.measures = [Measure(name="temperature that fits the draws", value=fit_noise(choices).scale)]
+    made.evidence.measures = [
+        Measure(name="temperature that fits the draws", value=fit_noise(Choices.of(onsets)).scale)
+    ]
     return made
 
 
-def _onset(inputs: JudgeInput, exchange: Exchange, defect: Defect, hypothesis: Hypothesis | None = None) -> Scores:
+def _onset(inputs: Observations, exchange: Exchange, defect: Defect, hypothesis: Hypothesis | None = None) -> Scores:
     """Fed a loop, the reference continues it too, so only the way into it counts."""
     scores = inputs.scores(exchange, hypothesis)
     assert scores
@@ -232,7 +235,7 @@ def _onset(inputs: JudgeInput, exchange: Exchange, defect: Defect, hypothesis: H
     return scores.only(np.arange(len(scores.tokens)) < np.searchsorted(offsets, reach) + 2)
 
 
-def _is_models_own(inputs: JudgeInput, group: list[Seen], onsets: Choices, level: Level) -> bool:
+def _is_models_own(inputs: Observations, group: list[Seen], onsets: list[Scores], level: Level) -> bool:
     exchange, limit = group[0][0], inputs.calibration.fail_at
     if not exchange.greedy:
         temperature = assumed_temperature(exchange)
@@ -242,14 +245,14 @@ def _is_models_own(inputs: JudgeInput, group: list[Seen], onsets: Choices, level
     kind = 0 if exchange.greedy else 1
     decisive = thresholds.ONSET_DECISIVE_LIMITS[kind] * limit + thresholds.ONSET_DECISIVE_FLOOR * exchange.greedy
     # One token never fails an engine, but one that leads straight into broken text is more than one token.
-    if onsets.margins.max(initial=0) > decisive and not inputs.reference.has_experts:
+    if Choices.of(onsets).margins.max(initial=0) > decisive and not inputs.reference.has_experts:
         return False
     margin = thresholds.ONSET_OUTLIER_LIMITS[kind] * limit + 1
-    has_outliers = outlier_chance(onsets, margin, thresholds.OUTLIER_RATE_IN_BROKEN_TEXT) < level.p_value
-    return not has_outliers and excess_nats(onsets, limit, spare_a_reply=False) <= level.nats
+    has_outliers = outlier_chance(Choices.of(onsets), margin, thresholds.OUTLIER_RATE_IN_BROKEN_TEXT) < level.p_value
+    return not has_outliers and not tokens_exceed(onsets, limit, level)
 
 
-def _differs_from_its_tokens(inputs: JudgeInput, group: list[Seen]) -> bool:
+def _differs_from_its_tokens(inputs: Observations, group: list[Seen]) -> bool:
     """The fault is then in the detokeniser. With no ids, only greedy replies tell: a draw may be any byte."""
     for exchange, defect in group:
         reply = exchange.reply

@@ -20,7 +20,7 @@ from gencheck.records.chat_format import ReasoningFormat
 from gencheck.records.exchange import TRANSIENT_STATUSES, Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 NAME = TOOLS_CHECK
 
@@ -110,7 +110,7 @@ def _ask_for_harder_calls(asker: Asker, *, is_forced: bool) -> None:
         asker.send_streamed(hard)
 
 
-def judge(inputs: JudgeInput) -> Judgement:
+def judge(inputs: Observations) -> Judgement:
     asked, level = Asked(inputs, NAME), level_of(inputs)
     if not asked.natural:
         return _nothing_answered(asked)

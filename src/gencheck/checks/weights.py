@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,17 +29,22 @@ _WHAT = {
     "swapped": "hold another tensor's values",
     "missing": "are missing",
     "another shape": "have another shape",
+    "scaled": "are scaled",
     "changed": "differ by more than quantisation explains",
 }
 _UNLOADABLE = ("NaN", "missing", "another shape")
 _MOST_LISTED = 3
 
 
-def compare_weights(card: ModelCard, path: str, listener: Listener) -> dict[str, Judgement]:
+def compare_weights(
+    card: ModelCard, path: str, listener: Listener, *, is_engine_here: bool = False
+) -> dict[str, Judgement]:
     from gencheck.reference.comparison import compare_tensors
+    from gencheck.reference.matmul import half_the_threads
 
     listener.stage("Comparing the weights with the source model")
-    comparison, by_kind = compare_tensors(card, path, listener), defaultdict(list)
+    with half_the_threads() if is_engine_here else nullcontext():
+        comparison, by_kind = compare_tensors(card, path, listener), defaultdict(list)
     for damage in comparison.damages:
         by_kind[damage.kind].append(damage)
     findings = [_finding(kind, damaged) for kind, damaged in by_kind.items()]

@@ -6,7 +6,8 @@ from gencheck.checks.base import finding
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.scores import Mask, Scores
-from gencheck.scorers.judge_input import JudgeInput, prompt_key
+from gencheck.scorers.observations import Observations, prompt_key
+from gencheck.scorers.spots import worst_spot
 from gencheck.stats import thresholds
 from gencheck.stats.budget import Level, poisson_tail
 from gencheck.stats.noise import fit_noise
@@ -19,7 +20,7 @@ def outlier_rows(scores: Scores, margin: float) -> Mask:
     return scores.usable & (scores.margins > limits)
 
 
-def outlier_margin(inputs: JudgeInput) -> float:
+def outlier_margin(inputs: Observations) -> float:
     """By the noise of most tokens, which a few outliers do not raise."""
     noise = min(fit_noise(inputs.choices(inputs.greedy)).scale, inputs.calibration.warn_at)
     return max(
@@ -27,7 +28,7 @@ def outlier_margin(inputs: JudgeInput) -> float:
     )
 
 
-def wrong_replies(inputs: JudgeInput, greedy: list[Exchange], level: Level) -> list[Finding]:
+def wrong_replies(inputs: Observations, greedy: list[Exchange], level: Level) -> list[Finding]:
     if inputs.calibration.is_too_noisy:  # Its first tokens are then no worse than the rest.
         return []
     starts = {e.id: _start(inputs.reference.noise_rows(scores)) for e, scores in inputs.scored(greedy)}
@@ -67,6 +68,6 @@ def _copied(greedy: list[Exchange], starts: dict[str, Scores]) -> list[tuple[Exc
     return list(reversed(firsts.values()))
 
 
-def _finding(inputs: JudgeInput, name: str, summary: str, wrong: list[Exchange], replies: int) -> Finding:
+def _finding(inputs: Observations, name: str, summary: str, wrong: list[Exchange], replies: int) -> Finding:
     value = round(len(wrong) / replies, 3)
-    return finding(name, summary, wrong, spot=inputs.worst_spot(wrong), out_of=replies, value=value, position=0)
+    return finding(name, summary, wrong, spot=worst_spot(inputs, wrong), out_of=replies, value=value, position=0)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gencheck.causes.search import Diagnosis
-from gencheck.causes.search_round import compare
+from gencheck.causes.diagnosis import Diagnosis
 from gencheck.checks import end_token, sampler
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import FIX, Exchange
 from gencheck.records.finding import Finding, FixTrial
 from gencheck.records.request import NEUTRAL, Request
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.measuring import exceeds_noise, under
+from gencheck.scorers.observations import Observations
+from gencheck.stats.comparison import gain_in_tokens
 from gencheck.stats.thresholds import FORCED_PENALTY_NATS
 
 _RESENT = 3
@@ -25,7 +26,7 @@ Settings = dict[str, Any]
 class _Fix(NamedTuple):
     settings: Callable[[Prober, Finding], Settings | None]
     """None if this engine cannot take it."""
-    has_worked: Callable[[JudgeInput, Finding, list[Exchange]], bool]
+    has_worked: Callable[[Observations, Finding, list[Exchange]], bool]
 
 
 def _is_generic(prober: Prober) -> bool:
@@ -45,7 +46,7 @@ def _stop_on_the_end_token(prober: Prober, finding: Finding) -> Settings | None:
     return {"stop": [params["token"]]} if is_visible and info.can("stop") else None
 
 
-def _stops_now(inputs: JudgeInput, _: Finding, resent: list[Exchange]) -> bool:
+def _stops_now(inputs: Observations, _: Finding, resent: list[Exchange]) -> bool:
     problems = [end_token.stop_problem(inputs, *pair) for pair in inputs.scored(resent)]
     return not any(problem and problem.id.startswith("eos") for problem in problems)
 
@@ -54,7 +55,7 @@ def _stop_string(prober: Prober, finding: Finding) -> Settings | None:
     return {"stop": [finding.params["stop"]]} if "stop" in finding.params and prober.info.can("stop") else None
 
 
-def _meets_the_stop_string(_: JudgeInput, finding: Finding, resent: list[Exchange]) -> bool:
+def _meets_the_stop_string(_: Observations, finding: Finding, resent: list[Exchange]) -> bool:
     stop = finding.params.get("stop", "")
     return any(e.reply.finish_reason != "length" and stop not in e.reply.text.strip() for e in resent)
 
@@ -68,8 +69,8 @@ def _own_template(prober: Prober, finding: Finding) -> Settings | None:
     return _TEMPLATED if is_greedy else _TEMPLATED | {"temperature": 0}
 
 
-def _agrees_now(inputs: JudgeInput, _: Finding, resent: list[Exchange]) -> bool:
-    return not inputs.exceeds_noise(resent, inputs.budget.level("noise", tests=1), inputs.hypothesis.but(edits=()))
+def _agrees_now(inputs: Observations, _: Finding, resent: list[Exchange]) -> bool:
+    return not exceeds_noise(inputs, resent, inputs.budget.level("noise", tests=1), inputs.hypothesis.but(edits=()))
 
 
 _FIXES = {
@@ -115,7 +116,7 @@ def _rendered(prober: Prober, request: Request) -> Request | None:
     return request.as_raw(prober.card.as_raw_prompt(request.messages, request.template_arguments))
 
 
-def _resent(inputs: JudgeInput, finding: Finding) -> list[Exchange]:
+def _resent(inputs: Observations, finding: Finding) -> list[Exchange]:
     """Those that can be scored, since the others would show no fault either way."""
     return [exchange for exchange, _ in inputs.scored([e for e in inputs.of(FIX) if e.probe == finding.id])]
 
@@ -127,7 +128,11 @@ def _trial(resent: list[Exchange], *, cured: bool) -> FixTrial:
 def send_neutral_penalty(prober: Prober, diagnosis: Diagnosis) -> None:
     for finding in diagnosis.findings:
         is_a_default = finding.id == _PENALTY and finding.severity == "warning"
-        if is_a_default and (_is_generic(prober) or prober.info.can(finding.params["parameter"])):
+        if (
+            is_a_default
+            and diagnosis.inputs.hypothesis.hidden_penalty
+            and (_is_generic(prober) or prober.info.can(finding.params["parameter"]))
+        ):
             _resend(prober, finding, {finding.params["parameter"]: NEUTRAL[finding.params["parameter"]]})
 
 
@@ -135,19 +140,19 @@ def with_penalty_settled(diagnosis: Diagnosis, exchanges: Sequence[Exchange]) ->
     """This fix is part of the calibration: a penalty that cannot be turned off holds for every later probe too."""
     inputs = diagnosis.inputs.with_exchanges(exchanges)
     penalty = next((finding for finding in diagnosis.findings if finding.id == _PENALTY), None)
-    if not penalty or not (resent := _resent(inputs, penalty)):
+    if not penalty or not inputs.hypothesis.hidden_penalty or not (resent := _resent(inputs, penalty)):
         return replace(diagnosis, inputs=inputs)
-    forced, noise_rows = inputs.hypothesis.but(penalty_is_forced=True), inputs.reference.noise_rows
-    gain = compare(*([noise_rows(s) for _, s in inputs.scored(resent, h)] for h in (inputs.hypothesis, forced))).gain
+    forced = inputs.hypothesis.but(penalty_is_forced=True)
+    gain = gain_in_tokens(*(inputs.noise_rows(resent, each) for each in (inputs.hypothesis, forced)))
     settled = penalty.model_copy(update={"fix_trial": _trial(resent, cured=gain < 0)})
     if gain > FORCED_PENALTY_NATS and inputs.engine.can(penalty.params["parameter"]):
         settled.severity, settled.blame = "error", "engine"
         settled.summary = penalty.summary.replace("that was not asked for", "even when asked for none")
     findings = tuple(settled if finding is penalty else finding for finding in diagnosis.findings)
-    return replace(diagnosis, inputs=inputs.under(forced, inputs.excluded) if gain >= 0 else inputs, findings=findings)
+    return replace(diagnosis, inputs=under(inputs, forced, inputs.excluded) if gain >= 0 else inputs, findings=findings)
 
 
-def attach_trials(inputs: JudgeInput, findings: Sequence[Finding]) -> None:
+def attach_trials(inputs: Observations, findings: Sequence[Finding]) -> None:
     for finding in findings:
         if finding.id in _TRUNCATIONS and finding.params.get("asked") is None:
             finding.fix_trial = _neutral_value_trial(inputs, finding, findings) or finding.fix_trial
@@ -155,7 +160,7 @@ def attach_trials(inputs: JudgeInput, findings: Sequence[Finding]) -> None:
             finding.fix_trial = _trial(resent, cured=_FIXES[finding.id].has_worked(inputs, finding, resent))
 
 
-def _neutral_value_trial(inputs: JudgeInput, finding: Finding, findings: Sequence[Finding]) -> FixTrial | None:
+def _neutral_value_trial(inputs: Observations, finding: Finding, findings: Sequence[Finding]) -> FixTrial | None:
     """The sampler check has already sent it."""
     asked, name = inputs.of(sampler.NAME), _TRUNCATIONS[finding.id]
     sent = [e for e in asked if e.probe == sampler.SPELLED_OUT and getattr(e.request.settings, name) is not None]

@@ -10,7 +10,7 @@ from gencheck.model.template import TemplateRefuses
 from gencheck.records.exchange import MAIN_CHECKS, Exchange
 from gencheck.records.finding import Finding, Reproduction
 from gencheck.records.request import Request
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 SHRINK = "shrink"
 _MOST_PLACES, _MOST_REQUESTS, _MOST_FINDINGS, _MOST_REPLIES = 4, 14, 3, 60
@@ -45,6 +45,7 @@ _NOT_IN_ONE_REPLY = (
     "batching",
     "cache",
     "wrong-reply",
+    "intermittent",
     "logprobs",
     "parameter-ignored",
 )
@@ -56,7 +57,7 @@ def _breaks_a_rule(finding: Finding) -> bool:
     return finding.id in _BY_A_RULE or is_about_rendering or is_a_parameter
 
 
-def attach(findings: Sequence[Finding], inputs: JudgeInput) -> None:
+def attach(findings: Sequence[Finding], inputs: Observations) -> None:
     for finding, exchange in _with_examples(findings, inputs):
         spot, shown = finding.evidence.spot, _reproduction(inputs, exchange)
         if _breaks_a_rule(finding):
@@ -66,7 +67,7 @@ def attach(findings: Sequence[Finding], inputs: JudgeInput) -> None:
         finding.reproduction = finding.reproduction or shown
 
 
-def confirm(findings: Sequence[Finding], inputs: JudgeInput, prober: Prober, *, shrink: bool) -> None:
+def confirm(findings: Sequence[Finding], inputs: Observations, prober: Prober, *, shrink: bool) -> None:
     """Looks for a request with one right reply, and sends it to see that the engine gives another."""
     if not inputs.scorer or (prober.info.slow_to_launch and not shrink):
         return
@@ -95,12 +96,12 @@ def _seen_at(prober: Prober, place: Place) -> tuple[Exchange, Place] | None:
     return (exchange, place) if is_the_same_prompt and is_wrong else None
 
 
-def _with_examples(findings: Sequence[Finding], inputs: JudgeInput) -> list[tuple[Finding, Exchange]]:
+def _with_examples(findings: Sequence[Finding], inputs: Observations) -> list[tuple[Finding, Exchange]]:
     by_id = {exchange.id: exchange for exchange in inputs.exchanges}
     return [(f, by_id[f.example]) for f in findings if f.severity != "info" and f.example and f.example in by_id]
 
 
-def _reproduction(inputs: JudgeInput, exchange: Exchange) -> Reproduction:
+def _reproduction(inputs: Observations, exchange: Exchange) -> Reproduction:
     request, reply, card = exchange.request, exchange.reply, inputs.card
     seen = reply.error or reply.message.in_words
     found = Reproduction(request=request, call=reply.call, seen=seen)
@@ -126,7 +127,7 @@ def _smaller(request: Request) -> Iterator[Request]:
 
 
 def _shrunk(
-    prober: Prober, inputs: JudgeInput, finding: Finding, best: Exchange, place: Place
+    prober: Prober, inputs: Observations, finding: Finding, best: Exchange, place: Place
 ) -> tuple[Exchange, Place]:
     """A baseline knows no other prompt, and an image costs too much to send again and again."""
     if not inputs.reference.scores_any_text or best.request.images or not best.request.is_plain:

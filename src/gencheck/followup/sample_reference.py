@@ -9,8 +9,8 @@ from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.request import Request
-from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.local import LocalScorer
+from gencheck.scorers.observations import Observations
 
 _SAMPLES = 8
 _LONGEST = 512
@@ -18,7 +18,7 @@ _MOST_SECONDS = 180
 _GARBAGE = ("salad", "broken-text", "leaked-token", "loop")
 
 
-def study(inputs: JudgeInput, findings: Sequence[Finding], deadline: float, listener: Listener) -> None:
+def study(inputs: Observations, findings: Sequence[Finding], deadline: float, listener: Listener) -> None:
     by_id = {exchange.id: exchange for exchange in inputs.exchanges}
     scorer, deadline = inputs.scorer, min(deadline, time.monotonic() + _MOST_SECONDS)
     candidates = [f for f in findings if f.blame == "model" and f.id in _GARBAGE and f.exchanges[0] in by_id]

@@ -12,7 +12,7 @@ from gencheck.records.finding import Finding
 from gencheck.records.request import Request
 from gencheck.records.scores import Scores
 from gencheck.scorers.hypothesis import NO_FAULT
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 from gencheck.stats.thresholds import SURE_FLOOR, SURE_LIMITS
 
 _TOKENS_AFTER_THE_END, _LONGEST_LEAD_IN = 6, 8
@@ -28,7 +28,7 @@ class Place(NamedTuple):
     """Otherwise the request is a raw prompt that holds the reply so far."""
 
 
-def sure_places(inputs: JudgeInput, finding: Finding, exchange: Exchange) -> Iterator[Place]:
+def sure_places(inputs: Observations, finding: Finding, exchange: Exchange) -> Iterator[Place]:
     scores, request = inputs.scores(exchange, NO_FAULT), exchange.request
     if not scores or not exchange.greedy or request.constrained or request.settings.penalised:
         return
@@ -45,7 +45,7 @@ def sure_places(inputs: JudgeInput, finding: Finding, exchange: Exchange) -> Ite
             )
 
 
-def _wrong_rows(inputs: JudgeInput, finding: Finding, exchange: Exchange, scores: Scores) -> list[int]:
+def _wrong_rows(inputs: Observations, finding: Finding, exchange: Exchange, scores: Scores) -> list[int]:
     if CATALOGUE[finding.id].topic == "Stopping":
         problem = end_token.stop_problem(inputs, exchange, scores)
         return [problem.row] if problem and problem.id[:3] == finding.id[:3] else []
@@ -56,7 +56,7 @@ def _wrong_rows(inputs: JudgeInput, finding: Finding, exchange: Exchange, scores
 
 
 def _place(
-    inputs: JudgeInput, request: Request, scores: Scores, rows: slice, *, is_from_the_start: bool
+    inputs: Observations, request: Request, scores: Scores, rows: slice, *, is_from_the_start: bool
 ) -> Iterator[Place]:
     best, tokens = int(scores.top_ids[rows.stop, 0]), scores.output[rows]
     ends = best in inputs.end_tokens

@@ -11,21 +11,21 @@ from gencheck.records.finding import Finding
 from gencheck.records.scores import Scores
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.hypothesis import NO_FAULT
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 _MOST_REPLIES, _PER_FINDING = 60, 8
 _MOST_TOKENS = 2048
 _ALTERNATIVES = 3
 
 
-def annotate(findings: Sequence[Finding], inputs: JudgeInput) -> None:
+def annotate(findings: Sequence[Finding], inputs: Observations) -> None:
     for exchange in [exchange for exchange in inputs.exchanges if exchange.check == OWN_CASE][:_MOST_REPLIES]:
         exchange.rendering = rendering_of(inputs, exchange)
     for side in inputs.sides if inputs.scorer else ():
         _add_tokens(findings, side)
 
 
-def _add_tokens(findings: Sequence[Finding], inputs: JudgeInput) -> None:
+def _add_tokens(findings: Sequence[Finding], inputs: Observations) -> None:
     scorer = inputs.reference
     named = [name for finding in findings for name in finding.exchanges[:_PER_FINDING]]
     wanted = list(dict.fromkeys([*named, *(exchange.id for exchange in inputs.main_replies)]))[:_MOST_REPLIES]

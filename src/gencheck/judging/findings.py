@@ -9,7 +9,7 @@ from gencheck.records.finding import SEVERITIES, Finding
 from gencheck.records.run import Noise, Run
 
 # Each of these is a closer account of the same disagreement as `unexplained`.
-_ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply")
+_ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply", "intermittent")
 TOLD_APART_BY = {
     "parameter-ignored": "parameter",
     "repetition-penalty": "parameter",
@@ -38,7 +38,7 @@ def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -
 
 def _allow_for_another_model(findings: list[Finding], model: str | None) -> None:
     """The model was found by its name. A fine-tune of that name would disagree with it as a broken engine does."""
-    if not (unexplained := next((finding for finding in findings if finding.id == "unexplained"), None)):
+    if not (unexplained := next((finding for finding in findings if _fits_another_model(finding)), None)):
         return
     unexplained.evidence.notes.append(
         f"{model} was found by its name, and may not be the engine's model. Give --model."
@@ -49,10 +49,15 @@ def _allow_for_another_model(findings: list[Finding], model: str | None) -> None
     findings.sort(key=_rank)
 
 
+def _fits_another_model(finding: Finding) -> bool:
+    return finding.id == "unexplained" or (finding.id, finding.params.get("kind")) == ("weights", "changed")
+
+
 def fault_key(finding: Finding) -> object:
     if finding.id == "layer":
         return finding.id, finding.params.get("layer"), finding.params.get("part")
-    return finding.id, finding.params.get(TOLD_APART_BY.get(finding.id, ""))
+    by_layer_type = [finding.params["layer_type"]] if "layer_type" in finding.params else []
+    return finding.id, finding.params.get(TOLD_APART_BY.get(finding.id, "")), *by_layer_type
 
 
 def _add_what_a_baseline_cannot_tell(findings: list[Finding], model: str | None, noise: Noise | None) -> None:
@@ -91,10 +96,11 @@ def _is_widespread(finding: Finding) -> bool:
 
 
 def _accounts_for_noise(finding: Finding) -> bool:
-    is_about_greedy = not finding.params.get("asked")
-    return (
-        finding.id in _ACCOUNT_FOR_NOISE and finding.severity == "error" and is_about_greedy and _is_widespread(finding)
+    is_about_greedy, is_enough = (
+        not finding.params.get("asked"),
+        _is_widespread(finding) or finding.id == "intermittent",
     )
+    return finding.id in _ACCOUNT_FOR_NOISE and finding.severity == "error" and is_about_greedy and is_enough
 
 
 def _is_minor_symptom(finding: Finding) -> bool:

@@ -10,21 +10,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from gencheck.checks import weights
+from gencheck.checks import served_file, weights
 from gencheck.checks.base import Judgement
 from gencheck.engines.base import DEFAULT_TIMEOUT
+from gencheck.engines.transport import is_on_this_machine
 from gencheck.model.card import ModelCard, read_card
-from gencheck.model.quantisation import quantisation_in
 from gencheck.records.background import in_background
 from gencheck.records.engine_info import EngineInfo
+from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
 from gencheck.records.installed import has_torch, lacks
 from gencheck.records.secrets import ApiKey
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.scorers.base import Scorer
-from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.local import LocalScorer, load_reference
+from gencheck.scorers.observations import Observations
 from gencheck.scorers.remote import remote_scorer
 from gencheck.scorers.replaying import ReplayScorer
 
@@ -33,6 +34,7 @@ _CORES_FOR_BOTH = 4
 
 # The last reference stays loaded, for a matrix, a test suite or a notebook.
 _kept: dict[object, Any] = {}
+_compared: dict[object, dict[str, Judgement]] = {}
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,9 @@ class ScorerLoader:
         self._loading: Future[ReplayScorer] | None = None
         self._last: Future[Any] | None = None
         self._collected: datetime | None = None
-        self._handed_over, self._is_engine_here = 0, False
+        self._handed_over, self._is_engine_here, self._uses_the_file = 0, False, True
+        self._source_beside: Callable[[], ReplayScorer] | None = None
+        """Until the engine's file has been replayed beside the source model."""
 
     @cached_property
     def card(self) -> ModelCard | None:
@@ -76,21 +80,16 @@ class ScorerLoader:
         if self.source.model and not self.source.url and not has_torch():
             raise lacks("torch")
         if (card := self.card) and not self._loading:
-            self._loading = self._after_the_others(lambda: self._load(card, engine, collected))
-
-    def restart_quantised_like(self, engine: EngineInfo) -> None:
-        """It lets go of its scorer first, since two references may not fit in memory."""
-        self.source = replace(self.source, local=replace(self.source.local, quantised_like=engine.weight_file))
-        self._loading = self._last = None
-        self.start(engine, self._collected, is_engine_here=self._is_engine_here)
+            self._loading = self._after_the_others(lambda: self._load(card, engine))
 
     def catch_up(self, exchanges: list[Exchange]) -> None:
         """Called after each reply. A reference that cannot load ends the run now rather than later."""
         if not self._loading or not self._loading.done():
             return
         scorer, waiting = self._loading.result(), exchanges[self._handed_over :]
-        # With few cores, a replay would only take them from the engine.
-        if len(waiting) >= _REPLIES_A_PASS and (not self._is_engine_here or (os.cpu_count() or 1) >= _CORES_FOR_BOTH):
+        # With few cores, a replay would only take them from the engine. Streamed weights would be read again and again.
+        has_cores = not self._is_engine_here or (os.cpu_count() or 1) >= _CORES_FOR_BOTH
+        if len(waiting) >= _REPLIES_A_PASS and has_cores and not scorer.is_streamed:
             self._handed_over = len(exchanges)
             self._after_the_others(lambda: scorer.score(waiting))
 
@@ -102,34 +101,72 @@ class ScorerLoader:
         self._last.result()
         return self._loading.result()
 
-    def inputs(self, exchanges: Sequence[Exchange], engine: EngineInfo) -> JudgeInput:
+    def inputs(self, exchanges: Sequence[Exchange], engine: EngineInfo) -> Observations:
         """Not yet calibrated."""
-        weights = self.source.local.weights
-        if not engine.precision and weights and (quantisation := quantisation_in(Path(weights).expanduser())):
-            engine = engine.model_copy(update={"precision": quantisation.precision})
-        return JudgeInput(tuple(exchanges), engine, self.scorer(), self.card.end_tokens if self.card else {})
+        inputs = Observations(tuple(exchanges), engine, self.scorer(), self.card.end_tokens if self.card else {})
+        if self._source_beside and (sample := served_file.BesideTheSource.sample(inputs)):
+            both, self._source_beside = served_file.BesideTheSource(inputs, self._source_beside(), sample), None
+            if both.is_another_file:
+                del inputs, both  # Two references may not fit in memory.
+                return self._with_the_source(exchanges, engine)
+            if not self.weights_judgements[weights.NAME].findings:
+                self.weights_judgements = self.weights_judgements | both.judge()
+        return inputs
 
-    def _load(self, card: ModelCard, engine: EngineInfo, collected: datetime | None) -> ReplayScorer:
+    def _with_the_source(self, exchanges: Sequence[Exchange], engine: EngineInfo) -> Observations:
+        self.listener.note("The engine is nearer to the source model than to the weight file, so that is not used.")
+        self.weights_judgements = self.weights_judgements if self.source.local.weights else {}
+        self._uses_the_file, self._loading, self._last = False, None, None
+        self.start(engine, self._collected, is_engine_here=self._is_engine_here)
+        return self.inputs(exchanges, engine)
+
+    def _load(self, card: ModelCard, engine: EngineInfo) -> ReplayScorer:
         source = self.source
-        scorer = (
-            remote_scorer(source.url, card, source.timeout, source.key) if source.url else self._local(card, engine)
-        )
-        scorer.card = scorer.card.on(collected) if collected else scorer.card
-        return scorer
+        if source.url:
+            return self._dated(remote_scorer(source.url, card, source.timeout, source.key))
+        given = source.local.weights
+        served = None if given else served_file.served_file(engine)
+        is_the_model = served and card.gguf and served.path.samefile(card.gguf.path)
+        if self._uses_the_file and (file := given or (served and not is_the_model and str(served.path))):
+            try:
+                if scorer := self._of_the_file(card, engine, file):
+                    return scorer
+            except GencheckError:  # Such as a split file. A pass then says that the weights were not compared.
+                if given:
+                    raise
+        return self._dated(LocalScorer(self._reference(card, engine, None), self.listener, engine))
 
-    def _local(self, card: ModelCard, engine: EngineInfo) -> ReplayScorer:
-        wanted = self.source.local
-        if wanted.weights and wanted.weights != card.name:
-            self.weights_judgements = weights.compare_weights(card, wanted.weights, self.listener)
+    def _of_the_file(self, card: ModelCard, engine: EngineInfo, file: str) -> ReplayScorer | None:
+        """None if it cannot be the reference."""
+        if file != card.name:
+            if (key := (_stamp(card.name), _stamp(file))) not in _compared:
+                _compared.clear()
+                _compared[key] = weights.compare_weights(card, file, self.listener, is_engine_here=self._is_engine_here)
+            self.weights_judgements = _compared[key]
             if not weights.can_be_the_reference(self.weights_judgements):
-                wanted = replace(wanted, weights=None)
-        key = (_stamp(card.name), _stamp(wanted.weights), _stamp(wanted.quantised_like), wanted)
-        if key not in _kept:
+                if not (self.source.local.weights or is_on_this_machine(engine.target)):  # It may be another file.
+                    self.weights_judgements = {}
+                return None
+        reference = self._reference(card, engine, file)
+        if file != card.name and not card.gguf:
+            options = replace(self.source.local, weights=None, streamed=True)
+            self._source_beside = lambda: self._dated(
+                LocalScorer(load_reference(card, options, Listener()), self.listener)
+            )
+        return self._dated(LocalScorer(reference, self.listener, engine, served_file.precision_of(file)))
+
+    def _reference(self, card: ModelCard, engine: EngineInfo, file: str | None) -> Any:
+        wanted = replace(self.source.local, weights=file)
+        if (key := (_stamp(card.name), _stamp(file), wanted)) not in _kept:
             neighbour = Neighbour(self._is_engine_here, engine.weight_bytes, engine.slow_to_launch)
             _kept.clear()
             gc.collect()  # A model's hooks refer back to it, and the next one needs its memory.
             _kept[key] = load_reference(card, wanted, self.listener, neighbour)
-        return LocalScorer(_kept[key], self.listener, own_weights=wanted.is_from_the_engine, engine=engine)
+        return _kept[key]
+
+    def _dated(self, scorer: ReplayScorer) -> ReplayScorer:
+        scorer.card = scorer.card.on(self._collected) if self._collected else scorer.card
+        return scorer
 
     def _after_the_others(self, job: Callable[[], Any]) -> Future[Any]:
         earlier = self._last

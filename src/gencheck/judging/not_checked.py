@@ -1,6 +1,7 @@
 """What a pass could not see. It is said under the headline."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Protocol
 
 from gencheck.checks import weights
 from gencheck.checks.table import CHECKS
@@ -9,7 +10,15 @@ from gencheck.model.gguf_file import is_gguf
 from gencheck.records.coverage import CHATS, RAW_PROMPTS
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import Noise, Run
-from gencheck.scorers.calibration import OWN_WEIGHTS
+from gencheck.records.scores import OWN_WEIGHTS
+
+
+class _Measured(Protocol):
+    @property
+    def noise(self) -> Noise | None: ...
+
+    @property
+    def sensitivity(self) -> Mapping[str, float]: ...
 
 
 def not_checked(run: Run) -> Iterator[str]:
@@ -22,7 +31,7 @@ def not_checked(run: Run) -> Iterator[str]:
         yield "Whether the model would write these tokens. Only the text was checked; add --model."
         return
     yield from _of_the_weights(run)
-    yield from too_small_to_see([run.noise])
+    yield from too_small_to_see([run])
     for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):
         if run.command == "run" and run.coverage.groups.keys() & {CHATS, RAW_PROMPTS} == {CHATS, RAW_PROMPTS} - {group}:
             yield f"{what}: none was sent."
@@ -33,13 +42,18 @@ def not_checked(run: Run) -> Iterator[str]:
         yield f"The checks {', '.join(left)} ({why})."
 
 
-def too_small_to_see(noises: Iterable[Noise | None]) -> Iterator[str]:
+def too_small_to_see(runs: Iterable[_Measured]) -> Iterator[str]:
     """For the least sensitive of these runs."""
-    bounds = [(noise.smallest_fault, noise.smallest_gain or 0) for noise in noises if noise and noise.smallest_fault]
+    runs = list(runs)
+    bounds = [run.noise.smallest_fault for run in runs if run.noise and run.noise.smallest_fault]
+    named = [
+        f"{words} {max(1, round(100 * max(run.sensitivity[kind] for run in runs)))}% off"
+        for kind, words in (("rope-base", "a RoPE base"), ("layer", "a typical block"))
+        if runs and all(kind in run.sensitivity for run in runs)
+    ]
     if bounds:
-        fault, gain = map(max, zip(*bounds, strict=True))
-        block = f", or that scales a typical block by less than {gain:.2f}" if gain else ""
-        yield f"A fault that adds less than {fault:.2g} logits of noise{block}."
+        seen = f" But {', or '.join(named)}{',' * (len(named) > 1)} would have been seen." if named else ""
+        yield f"A fault that adds less than {max(bounds):.2g} logits of noise.{seen}"
 
 
 def _of_the_weights(run: Run) -> Iterator[str]:
@@ -48,15 +62,8 @@ def _of_the_weights(run: Run) -> Iterator[str]:
         yield f"A bad conversion, since the GGUF file was its own reference. Run {lint_command(model, 'SOURCE')}"
     if not noise:
         yield "Small faults in the forward pass, since there were too few greedy tokens to measure the noise."
-    elif noise.limit_for == OWN_WEIGHTS:
+    elif noise.limit_for == OWN_WEIGHTS or any(check.name == weights.NAME for check in run.checks):
         return
-    elif (second := noise.second_replay) and second.left <= second.limit:
-        yield "Damage to the weights that is no larger than their quantisation error."
-    elif second:
-        yield (
-            "What adds noise beside the quantised weights. K-quant kernels and a quantised KV cache do; "
-            f"to rule out damage, run {lint_command(run.engine.weight_file or 'FILE', model)}"
-        )
     elif not (run.precision or run.engine.precision):
         yield (
             "Faults within the noise of 4-bit weights. The engine's precision is unknown, so that limit was assumed; "

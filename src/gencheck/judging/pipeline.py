@@ -1,16 +1,16 @@
-"""Calibrate, judge, conclude: the steps that a live run, an audit and lint share."""
+"""Calibrate, judge, conclude: the steps of an examination. lint shares the last."""
 
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from gencheck.causes.search import Diagnosis, diagnose
+from gencheck.causes.diagnosis import Diagnosis, diagnose
 from gencheck.checks import agreement, end_token, errors, images, sampler, text
 from gencheck.checks.base import Check, Judgement
 from gencheck.checks.table import CHECKS
 from gencheck.judging import ledger
+from gencheck.judging.clock import Clock
 from gencheck.judging.doubts import doubts_of, next_command
 from gencheck.judging.findings import for_the_report
 from gencheck.judging.not_checked import not_checked
@@ -23,7 +23,8 @@ from gencheck.records.finding import Finding
 from gencheck.records.precision import Precision
 from gencheck.records.run import CaseResult, CheckResult, Run
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.measuring import calibrated
+from gencheck.scorers.observations import Observations
 
 NEEDS_MODEL = "it needs --model"
 CAUSES = "causes"
@@ -35,15 +36,12 @@ class Criteria:
 
     precision: Precision | None = None
     only: Sequence[str] = ()
-    time_budget: float | None = None
+    clock: Clock = field(default_factory=Clock)
     rerun: Rerun = field(default_factory=Rerun)
-
-    def deadline(self) -> float:
-        return time.monotonic() + (float("inf") if self.time_budget is None else self.time_budget)
 
 
 def calibrate(
-    inputs: JudgeInput,
+    inputs: Observations,
     criteria: Criteria,
     listener: Listener,
     earlier: Diagnosis | None = None,
@@ -55,24 +53,28 @@ def calibrate(
         return Diagnosis(inputs)
     listener.stage("Replaying the replies through the reference")
     inputs.scored(inputs.main_replies)
-    if text.writes_one_token(inputs := inputs.calibrated(criteria.precision)):
+    if text.writes_one_token(inputs := calibrated(inputs, criteria.precision)):
         return Diagnosis(
             inputs, not_tried=("none is looked for, since the engine writes one token whatever the prompt",)
         )
-    return diagnose(inputs, criteria.deadline(), listener, earlier, is_last_round=is_last_round)
+    with criteria.clock.running() as deadline:
+        return diagnose(inputs, deadline, listener, earlier, is_last_round=is_last_round)
 
 
-def with_images_calibrated(inputs: JudgeInput, criteria: Criteria, listener: Listener) -> JudgeInput:
+def with_images_calibrated(inputs: Observations, criteria: Criteria, listener: Listener) -> Observations:
     """The same for replies to prompts with images, on top of the causes that the others showed."""
     if not inputs.scorer or not inputs.on_images.scored(inputs.on_images.main_replies):
         return replace(inputs, images=None)
-    from gencheck.causes.images.search import diagnose_images
+    from gencheck.causes.images.diagnosis import diagnose_images
 
     inputs = replace(inputs, images=None)
-    return replace(inputs, images=diagnose_images(inputs, criteria.precision, criteria.deadline(), listener))
+    with criteria.clock.running() as deadline:
+        return replace(inputs, images=diagnose_images(inputs, criteria.precision, deadline, listener))
 
 
-def judge(inputs: JudgeInput, checks: Sequence[Check], listener: Listener, not_asked: Mapping[str, Skip] = {}) -> Tally:
+def judge(
+    inputs: Observations, checks: Sequence[Check], listener: Listener, not_asked: Mapping[str, Skip] = {}
+) -> Tally:
     """Replies to prompts with images are judged whichever checks were asked for."""
     checks = [*checks, *[images.CHECK] * bool(checks and inputs.images and images.CHECK not in checks)]
     tally = Tally(judgements=_judged(inputs, checks, listener, not_asked))
@@ -86,7 +88,7 @@ def judge(inputs: JudgeInput, checks: Sequence[Check], listener: Listener, not_a
 
 
 def _judged(
-    inputs: JudgeInput, checks: Sequence[Check], listener: Listener, not_asked: Mapping[str, Skip]
+    inputs: Observations, checks: Sequence[Check], listener: Listener, not_asked: Mapping[str, Skip]
 ) -> dict[str, Judgement]:
     judgements = {}
     for number, check in enumerate(checks, 1):
@@ -108,7 +110,7 @@ def tally_of_causes(diagnosis: Diagnosis, weights: Mapping[str, Judgement]) -> T
     if not diagnosis.inputs.scorer:
         return Tally(judgements={CAUSES: Judgement.of_skip(Skip(NEEDS_MODEL))})
     tried = "those that could be tried" if diagnosis.not_tried else "prompt, positions, penalties, layers and config"
-    judgements = {CAUSES: Judgement(tried, diagnosis.findings), **weights}
+    judgements = {CAUSES: Judgement(tried, diagnosis.findings, sensitivity=diagnosis.sensitivity), **weights}
     if diagnosis.not_tried:
         judgements["other causes"] = Judgement.of_skip(Skip("; ".join(diagnosis.not_tried)))
     return Tally(judgements=judgements)
@@ -127,6 +129,7 @@ def list_findings(run: Run, tally: Tally) -> None:
     """Before the follow-up, which adds to them."""
     judgements = _judgements(tally).values()
     run.noise = next((judgement.noise for judgement in judgements if judgement.noise), None)
+    run.sensitivity = next((dict(each.sensitivity) for each in judgements if each.sensitivity), {})
     run.sampling = [reading for judgement in judgements for reading in judgement.sampling]
     run.findings = for_the_report((found for judgement in judgements for found in judgement.findings), run, run.noise)
 

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from gencheck.records.errors import GencheckError
+from gencheck.records.precision import Precision, precision_of_bits
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_F32, _F16 = 0, 1
 _MAX_ITEMS = 5_000_000
 
 
@@ -23,6 +25,13 @@ class GgufTensor:
     """Rows first, as in torch."""
     kind: int
     offset: int
+
+    @property
+    def block(self) -> int:
+        """How many weights share a scale. 1 if they are not quantised."""
+        from gguf import GGML_QUANT_SIZES
+
+        return int(GGML_QUANT_SIZES[self.kind][0])
 
     @property
     def row_bytes(self) -> int:
@@ -62,6 +71,12 @@ class GgufFile:
     @property
     def average_bits(self) -> float:
         return 8 * self.weight_bytes / max(1, sum(math.prod(tensor.shape) for tensor in self.tensors.values()))
+
+    @property
+    def precision(self) -> Precision:
+        kinds = {tensor.kind for tensor in self.tensors.values()}
+        by_size = precision_of_bits(self.average_bits)
+        return "fp16" if by_size == "bf16" and kinds <= {_F32, _F16} else by_size
 
     def values(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         """Dequantised. Read rather than mapped, so that the file does not pile up in memory."""

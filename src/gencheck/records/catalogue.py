@@ -122,7 +122,7 @@ CATALOGUE: dict[str, Entry] = {
     ),
     "layer": Entry(
         "Forward pass",
-        "One layer's attention or MLP is missing, scaled or given the wrong RoPE, or two layers are swapped.",
+        "A block or a router is missing, scaled or given the wrong RoPE, or two layers are swapped.",
         "A tensor that a converter or a loader lost, scaled or misnamed; a kernel or device that only some layers use.",
         "Pass the engine's weight file as --weights. If the tensors of layer {layer} are sound, report it to the "
         "engine's maintainers.",
@@ -151,6 +151,12 @@ CATALOGUE: dict[str, Entry] = {
         "Tensors in the engine's weight file differ from the source model's by more than quantisation.",
         "A bad conversion, a damaged download, or a file made from another model.",
         "Convert the model again with a current converter, or download the file again.",
+    ),
+    "intermittent": Entry(
+        "Forward pass",
+        "Some replies disagree with the model, and others do not.",
+        "One replica, GPU or worker of several has other settings or weights; a race; a state that outlives a request.",
+        "Run gencheck on each replica alone, and compare their flags, versions and weight files.",
     ),
     "unexplained": Entry(
         "Forward pass",

@@ -8,7 +8,16 @@ Precision = Literal["32", "fp16", "bf16", "fp8", "8", "7", "6", "5", "4", "3", "
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 _DTYPES: dict[str, Precision] = {"float32": "32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+_FINEST_FIRST = ("32", "fp16", "bf16", "8", "7", "6", "5", "fp8", "4", "3", "2")
 _BYTE = 8
+
+
+def is_coarser(precision: Precision, other: Precision) -> bool:
+    return _FINEST_FIRST.index(precision) > _FINEST_FIRST.index(other)
+
+
+def is_quantised(precision: Precision) -> bool:
+    return is_coarser(precision, "bf16")
 
 
 def describe_precision(precision: str) -> str:

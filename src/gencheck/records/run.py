@@ -60,9 +60,8 @@ class Noise(Record):
     smallest_fault: float | None = None
     """The least noise that a fault would have to add, to pass the limit."""
     smallest_gain: float | None = None
-    """The least factor on one block's output that would have shown, for the median block."""
     second_replay: "Noise | None" = None
-    """Against the reference quantised exactly as the engine's file is, if that named no cause."""
+    """Both only in files of earlier releases: the least factor on a block, and the noise against the engine's file."""
 
     @property
     def left(self) -> float:
@@ -164,6 +163,9 @@ class Run(Record):
     interrupted: str | None = None
     """Why the run ended before its plan did."""
     noise: Noise | None = None
+    sensitivity: dict[str, float] = Field(default_factory=dict)
+    """For `rope-base`, `rope-scale`, a typical block (`layer`) and each real number of the config: the smallest change
+    that the run would have named, as a share of the declared value."""
     sampling: list[SettingReading] = Field(default_factory=list)
     cases: list[CaseResult] = Field(default_factory=list)
     against: "Run | None" = None

@@ -15,6 +15,8 @@ Mask = NDArray[np.bool_]
 NO_TOKEN = -1
 UNROUNDED = "none"
 """As a precision to simulate: float32 arithmetic, whatever the reference's own type."""
+OWN_WEIGHTS = "own"
+"""As a precision to simulate: the weights are quantised already, so only the activations are rounded."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,18 @@ class Replay:
     images: ProcessorInput | None = None
 
 
-Part = Literal["attention", "mlp"]
-BlockKind = Literal["gain", "pairing", "inverse pairing", "no rope", "rope"]
+Part = Literal["attention", "mlp", "recurrent", "convolution", "router"]
+BlockKind = Literal["gain", "sharpness", "pairing", "inverse pairing", "no rope", "rope", "no bias"]
 
 
 class BlockChange(NamedTuple):
-    """Another output of one layer's attention or MLP."""
+    """Another output of one part of a layer."""
 
     layer: int
     part: Part
     kind: BlockKind = "gain"
     gain: float = 1.0
+    """On its output. For `sharpness` and for a router, on the scores from which it takes a softmax."""
 
 
 class CacheFormat(NamedTuple):
@@ -52,7 +55,19 @@ class CacheFormat(NamedTuple):
     """The two halves of a head lie in pairs, as in a GGUF file of Llama."""
 
 
-FieldValue = bool | int | float | str | None
+FieldValue = bool | int | float | str | tuple[str, ...] | None
+
+
+class RopeChange(NamedTuple):
+    name: str
+    """A key of the config's rope_parameters, or one of these four.
+
+    `scale` divides the positions, and `magnitude` multiplies the cosines and sines. `yarn` is the factor of a YaRN
+    scaling that is not declared. `long` uses LongRoPE's long factors at every length.
+    """
+    value: FieldValue
+    layer_type: str | None = None
+    """None for every layer."""
 
 
 class DeclaredField(NamedTuple):
@@ -68,16 +83,13 @@ class DeclaredField(NamedTuple):
 class ModelChange:
     """A change to the reference's arithmetic."""
 
-    rope_base: float | None = None
-    rope_scale: float | None = None
-    """Positions are divided by this."""
-    yarn_factor: float | None = None
-    rope_scaling: str | None = None
-    """`none` drops the declared scaling; `long` uses LongRoPE's long factors at every length."""
+    rope: tuple[RopeChange, ...] = ()
     window: int | None = None
     """Each token sees this many tokens, itself included. 0 lifts the model's own window."""
     rounding: str | None = None
     """A precision to simulate."""
+    dither: int = 0
+    """Each gives other rounding errors of the same size."""
     blocks: tuple[BlockChange, ...] = ()
     swapped: tuple[int, int] | None = None
     """Two layers that run in each other's place."""
@@ -87,18 +99,23 @@ class ModelChange:
     values: CacheFormat | None = None
 
     @property
-    def rotary_part(self) -> "ModelChange":
-        return ModelChange(self.rope_base, self.rope_scale, self.yarn_factor, self.rope_scaling)
-
-    @property
     def has_fitted_rope(self) -> bool:
         """Its error grows with the position. A kind of scaling that is turned on or off has none."""
-        return replace(self.rotary_part, rope_scaling=None) != ModelChange()
+        return any(isinstance(change.value, float) for change in self.rope)
 
     @property
     def shared_part(self) -> "ModelChange":
-        """What has to be the same for all the replays in one pass."""
-        return ModelChange(rounding=self.rounding, swapped=self.swapped, fields=self.fields)
+        """What has to be the same for all the replays in one pack."""
+        return ModelChange(rounding=self.rounding, dither=self.dither, swapped=self.swapped, fields=self.fields)
+
+    @property
+    def first_layer(self) -> int:
+        """Below it, the layers give what they give under `without_layers`."""
+        return min((*(block.layer for block in self.blocks), *(self.swapped or ())), default=0)
+
+    @property
+    def without_layers(self) -> "ModelChange":
+        return replace(self, blocks=(), swapped=None)
 
 
 Job = tuple[Replay, ModelChange]
@@ -130,10 +147,16 @@ class Scores:
     logprob_ids: Ints | None = None
     logprobs: Floats | None = None
     """The engine's own, for its best tokens. NaN where it gave none."""
+    temperature: float = 0.0
+    """The highest at which a healthy engine may have drawn these tokens."""
 
     @property
     def count(self) -> int:
         return len(self.tokens) - 1
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + self.count
 
     @property
     def output(self) -> list[int]:
@@ -168,8 +191,8 @@ class Scores:
         return replace(self, tokens=tokens, chosen=self.logits_of(tokens[:, None])[:, 0])
 
     def as_answered_by(self, other: Self) -> Self:
-        """The same contexts, had the engine computed the other's logits."""
-        answered = self.choosing(other.top_ids[:, 0])
+        """The same contexts, had a greedy engine computed the other's logits."""
+        answered = replace(self.choosing(other.top_ids[:, 0]), temperature=0.0)
         if self.logprobs is None:
             return answered
         top = np.s_[:, : self.logprobs.shape[1]]

@@ -1,9 +1,9 @@
-"""Each layer's attention and MLP, and what they would give with a fault."""
+"""The parts of each layer, and what they would give with a fault."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -16,10 +16,14 @@ from gencheck.reference.architecture import Architecture
 from gencheck.reference.rotary import Span
 
 _NAMES: dict[Part, re.Pattern[str]] = {
-    "attention": re.compile("attn|attention|mixer|mamba"),
+    "recurrent": re.compile("mixer|mamba|linear_attn"),
+    "convolution": re.compile("conv"),
+    "attention": re.compile("attn|attention"),
     "mlp": re.compile("mlp|moe|feed_forward|ffn"),
 }
-_ROPE = "position_embeddings"
+_ROUTERS, _ROUTERS_BIAS = ("router", "gate"), "e_score_correction_bias"
+ROPE = "position_embeddings"
+_Changes = list[tuple[slice, BlockChange]]
 
 
 def first_of(output: Any) -> torch.Tensor:
@@ -30,15 +34,23 @@ def with_first(output: Any, tensor: torch.Tensor) -> Any:
     return type(output)((tensor, *output[1:])) if isinstance(output, tuple | list) else tensor
 
 
+def _parts_of(layer: nn.Module) -> Iterator[tuple[Part, nn.Module]]:
+    for name, child in layer.named_children():
+        part = next((part for part, pattern in _NAMES.items() if pattern.search(name)), None)
+        if part and any(True for _ in child.children()):  # A norm has no children.
+            yield "attention" if hasattr(child, "q_proj") else part, child
+    for module in layer.modules():
+        children = dict(module.named_children())
+        yield from (("router", children[name]) for name in _ROUTERS if name in children and "experts" in children)
+
+
 class Blocks:
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
         self.modules: dict[tuple[int, Part], nn.Module] = {}
         for number, layer in enumerate(architecture.layers):
-            for part, pattern in _NAMES.items():
-                for name, child in layer.named_children():
-                    if pattern.search(name) and any(True for _ in child.children()):  # A norm has no children.
-                        self.modules.setdefault((number, part), child)
+            for part, module in _parts_of(layer):
+                self.modules.setdefault((number, part), module)
         self._with_rope: set[nn.Module] = set()
 
     @contextmanager
@@ -46,7 +58,7 @@ class Blocks:
         """For one pass, to learn which blocks are given RoPE's cosines and sines."""
 
         def note(module: nn.Module, _: Any, named: dict[str, Any]) -> None:
-            if isinstance(named.get(_ROPE), tuple):
+            if isinstance(named.get(ROPE), tuple):
                 self._with_rope.add(module)
 
         with ExitStack() as hooks:
@@ -61,58 +73,82 @@ class Blocks:
 
     def _kinds(self, module: nn.Module) -> list[BlockKind]:
         if module not in self._with_rope:
-            return ["gain"]
+            return ["gain", "no bias"] if _ROUTERS_BIAS in module._buffers else ["gain"]
         if not getattr(module, "use_rope", True):
             return ["gain", "rope"]
+        kinds: list[BlockKind] = ["gain", "sharpness", "no rope"]
         can_pair = all(hasattr(module, name) for name in ("q_proj", "k_proj", "head_dim"))
-        return ["gain", "no rope", "pairing", "inverse pairing"] if can_pair else ["gain", "no rope"]
+        return [*kinds, "pairing", "inverse pairing"] if can_pair else kinds
 
     @contextmanager
-    def altered(self, spans: Sequence[Span], swapped: tuple[int, int] | None) -> Iterator[None]:
-        """Each span of the input gets its own changes, so that several candidates share a pass."""
-        by_module: dict[nn.Module, list[tuple[slice, BlockChange]]] = defaultdict(list)
+    def altered(self, spans: Sequence[Span], layers: Sequence[int]) -> Iterator[None]:
+        """Each span of the input gets its own changes, so that several candidates share a pack."""
+        by_module: dict[nn.Module, _Changes] = defaultdict(list)
         for span, model_change in spans:
             for change in model_change.blocks:
-                by_module[self.modules[change.layer, change.part]].append((span, change))
+                if change.layer in layers:
+                    by_module[self.modules[change.layer, change.part]].append((span, change))
         with ExitStack() as undo:
             for module, changes in by_module.items():
-                undo.enter_context(module.register_forward_hook(partial(_substitute, changes), with_kwargs=True))
-            if swapped:
-                undo.enter_context(self._swapping(*swapped))
+                undo.enter_context(module.register_forward_pre_hook(partial(_other_input, changes), with_kwargs=True))
+                undo.enter_context(module.register_forward_hook(partial(_other_output, changes), with_kwargs=True))
             yield
 
-    def _swapping(self, *numbers: int) -> Any:
+    def swapping(self, numbers: tuple[int, int] | None) -> AbstractContextManager[Any]:
+        if not numbers:
+            return nullcontext()
         first, second = (self._architecture.layers[number] for number in numbers)
         stack = next(m for m in self._architecture.text_model.modules() if first in m._modules.values())
         other = {first: second, second: first}
         return patch.dict(stack._modules, {name: other.get(layer, layer) for name, layer in stack._modules.items()})
 
 
-def _substitute(changes: list[tuple[slice, BlockChange]], module: nn.Module, args: Any, named: Any, output: Any) -> Any:
-    plain = first_of(output)
-    result, outputs = plain.clone(), {"gain": plain}
+def _times(tensor: torch.Tensor, span: slice, gain: float, shift: float = 0.0) -> torch.Tensor:
+    tensor = tensor.clone()
+    tensor[..., span, :] = gain * tensor[..., span, :] + shift
+    return tensor
+
+
+def _other_input(changes: _Changes, _module: nn.Module, args: Any, named: dict[str, Any]) -> Any:
     for span, change in changes:
-        if change.kind not in outputs:
-            outputs[change.kind] = other_output(module, change.kind, args, named)
-        source = result if change.kind == "gain" else outputs[change.kind]
-        result[..., span, :] = change.gain * source[..., span, :]
-    return with_first(output, result)
+        if change.part == "router":
+            args = (_times(args[0], span, change.gain), *args[1:])
+        elif change.kind in ("sharpness", "no rope"):  # Queries and keys both pass through the cosines and sines.
+            (cosines, sines), is_off = named[ROPE], change.kind == "no rope"
+            gain = 0.0 if is_off else change.gain**0.5
+            named = named | {ROPE: (_times(cosines, span, gain, is_off), _times(sines, span, gain))}
+    return args, named
 
 
-def other_output(attention: Any, kind: BlockKind, args: Any, named: dict[str, Any]) -> torch.Tensor:
-    cosines, sines = named[_ROPE]
+def _other_output(changes: _Changes, module: nn.Module, args: Any, named: Any, output: Any) -> Any:
+    others: dict[BlockKind, Any] = {}
+    for span, change in changes:
+        if change.kind == "gain" and change.part != "router":
+            output = with_first(output, _times(first_of(output), span, change.gain))
+        elif change.kind not in ("gain", "sharpness", "no rope"):
+            if change.kind not in others:
+                others[change.kind] = _run_otherwise(module, change.kind, args, named)
+            other = others[change.kind]
+            # An attention's further outputs are not used, and a router's are.
+            for ours, theirs in zip(output, other, strict=True) if change.part == "router" else [(output, other)]:
+                first_of(ours)[..., span, :] = first_of(theirs)[..., span, :]
+    return output
+
+
+def _run_otherwise(module: Any, kind: BlockKind, args: Any, named: dict[str, Any]) -> Any:
     with ExitStack() as undo:
-        if kind == "no rope":
-            named = named | {_ROPE: (torch.ones_like(cosines), torch.zeros_like(sines))}
+        if kind == "no bias":
+            undo.enter_context(patch.dict(module._buffers, {_ROUTERS_BIAS: 0 * module._buffers[_ROUTERS_BIAS]}))
         elif kind == "rope":
-            undo.enter_context(patch.object(attention, "use_rope", True))
+            undo.enter_context(patch.object(module, "use_rope", True))
         else:
-            order = _pairing(attention.head_dim, cosines.shape[-1], is_inverse=kind != "pairing").to(cosines.device)
+            cosines = named[ROPE][0]
+            order = _pairing(module.head_dim, cosines.shape[-1], is_inverse=kind != "pairing").to(cosines.device)
             for name in ("q", "k"):
-                norm = getattr(attention, f"{name}_norm", None)
-                last = norm if isinstance(norm, nn.Module) else getattr(attention, f"{name}_proj")
+                norm = getattr(module, f"{name}_norm", None)
+                last = norm if isinstance(norm, nn.Module) else getattr(module, f"{name}_proj")
                 undo.enter_context(last.register_forward_hook(partial(_reordered, order)))
-        return first_of(attention.forward(*args, **named))
+        return module.forward(*args, **named)
 
 
 def _pairing(head_size: int, rotated: int, *, is_inverse: bool) -> torch.Tensor:

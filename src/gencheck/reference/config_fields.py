@@ -3,11 +3,11 @@
 A model without weights is built from each config. Whatever differs between the two is set on the reference for a pass.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -18,16 +18,39 @@ from gencheck.records.scores import DeclaredField, FieldValue
 from gencheck.reference.architecture import Architecture
 
 Fields = tuple[tuple[str, FieldValue], ...]
-_Patch = tuple[dict[str, Any], str, Any]
 
 _ROPE = "rope_parameters"
-_WITH_THEIR_OWN_CANDIDATES = ("rope_theta", "rope_type", "type", "factor", "sliding_window")
+_SCALARS = bool | int | float | str | None
+_OF_YARN = ("factor", "attention_factor", "beta_fast", "beta_slow", "truncate")
+_WITH_THEIR_OWN_FAMILY = ("rope_theta", "rope_type", "type", "sliding_window", *_OF_YARN)
+
+
+class _Patch(NamedTuple):
+    module: nn.Module | None
+    """None for the config."""
+    holder: dict[str, Any]
+    name: str
+    value: Any
 
 
 class ConfigFields:
     def __init__(self, architecture: Architecture) -> None:
         self._architecture, self._config = architecture, architecture.config
         self._patches: dict[Fields, list[_Patch]] = {(): []}
+        self._layer_of = {module: n for n, layer in enumerate(architecture.layers) for module in layer.modules()}
+        self._read_in_a_pass: set[str] = set()
+
+    @contextmanager
+    def noting_reads(self) -> Iterator[None]:
+        """For one pass. Most fields are read only when the model is built."""
+        plain: Any = type(self._config).__getattribute__
+
+        def read(config: Any, name: str) -> Any:
+            self._read_in_a_pass.add(name)
+            return plain(config, name)
+
+        with patch.object(type(self._config), "__getattribute__", read):
+            yield
 
     @cached_property
     def declared(self) -> list[DeclaredField]:
@@ -36,29 +59,51 @@ class ConfigFields:
             defaults = _flat(type(self._config)().to_dict())
         except (TypeError, ValueError):  # Some have no defaults.
             defaults = {}
-        others = {*PreTrainedConfig().to_dict(), *_WITH_THEIR_OWN_CANDIDATES}
+        others = {*PreTrainedConfig().to_dict(), *_WITH_THEIR_OWN_FAMILY}
         return [
             DeclaredField(name, value, defaults.get(name, value))
             for name, value in own.items()
             if value is not None and name not in others
         ]
 
+    def can(self, name: str, value: FieldValue) -> bool:
+        """Whether the weights still fit, and a pass reads what the field sets."""
+        try:
+            patches = self._patches_for(((name, value),))
+        except Exception:  # The model cannot be built so.
+            return False
+        return any(each.module or each.name in self._read_in_a_pass for each in patches)
+
     @contextmanager
-    def altered(self, fields: Fields) -> Iterator[None]:
+    def altered(self, fields: Fields, layers: Sequence[int] = ()) -> Iterator[None]:
+        """In these layers, and outside all layers."""
+        with ExitStack() as undo:
+            for module, holder, name, value in self._patches_for(fields):
+                if module not in self._layer_of or self._layer_of[module] in layers:
+                    undo.enter_context(patch.dict(holder, {name: value}))
+            yield
+
+    def readers(self, fields: Fields, layer: int) -> list[nn.Module]:
+        """The fewest modules of this layer that hold all that the fields change in it."""
+        patches, whole = self._patches_for(fields), self._architecture.layers[layer]
+        if not any(each.module for each in patches):
+            return [whole]
+        own = {each.module for each in patches if each.module and self._layer_of.get(each.module) == layer}
+        return [m for m in own if not any(m is not other and m in other.modules() for other in own)]
+
+    def _patches_for(self, fields: Fields) -> list[_Patch]:
         if fields not in self._patches:
             self._patches[fields] = list(self._differences(fields))
-        with ExitStack() as undo:
-            for holder, name, value in self._patches[fields]:
-                undo.enter_context(patch.dict(holder, {name: value}))
-            yield
+        return self._patches[fields]
 
     def _differences(self, fields: Fields) -> Iterator[_Patch]:
         config = deepcopy(self._config)
         for name, value in fields:
             if name in (getattr(config, _ROPE, None) or ()):
                 config.rope_parameters[name] = value
-            setattr(config, name, value)
-        yield from _changed(vars(self._config), vars(config), self._config, FieldValue | dict)
+            setattr(config, name, list(value) if isinstance(value, tuple) else value)
+        for name, value in _changed(vars(self._config), vars(config), _SCALARS | dict | list):
+            yield _Patch(None, vars(self._config), name, value)
         before, after = self._as_declared, self._built(config)
         if _shapes(before[""]) != _shapes(after[""]):
             raise ValueError("the weights would not fit")
@@ -67,12 +112,14 @@ class ConfigFields:
                 continue
             if type(after[path]) is not type(before[path]):  # Such as another activation.
                 parent, _, name = path.rpartition(".")
-                yield real[parent]._modules, name, after[path]
+                yield _Patch(real[parent], real[parent]._modules, name, after[path])
             else:
-                yield from _changed(vars(before[path]), vars(after[path]), module, FieldValue)
+                changed = _changed(vars(before[path]), vars(after[path]), _SCALARS)
+                yield from (_Patch(module, vars(module), name, value) for name, value in changed)
         for module in self._architecture.rotary_embeddings:
             declared, other = (type(module)(each)._buffers for each in (self._config, config))
-            yield from ((module._buffers, n, b) for n, b in other.items() if not torch.equal(b, declared[n]))
+            for name in (name for name in other if not torch.equal(other[name], declared[name])):
+                yield _Patch(module, module._buffers, name, other[name])
 
     def _built(self, config: Any) -> dict[str, nn.Module]:
         with torch.device("meta"):
@@ -84,14 +131,14 @@ class ConfigFields:
 
 
 def _flat(config: dict[str, Any]) -> dict[str, FieldValue]:
-    values = config | (config.get(_ROPE) or {})
-    return {name: value for name, value in values.items() if isinstance(value, FieldValue)}
+    values = {
+        name: value for name, value in (config | (config.get(_ROPE) or {})).items() if isinstance(value, _SCALARS)
+    }
+    return values | ({"layer_types": tuple(kinds)} if (kinds := config.get("layer_types")) else {})
 
 
-def _changed(before: dict[str, Any], after: dict[str, Any], holder: object, kinds: Any) -> Iterator[_Patch]:
-    return (
-        (vars(holder), n, value) for n, value in after.items() if isinstance(value, kinds) and value != before.get(n)
-    )
+def _changed(before: dict[str, Any], after: dict[str, Any], kinds: Any) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in after.items() if isinstance(value, kinds) and value != before.get(name)]
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:

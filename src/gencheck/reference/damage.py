@@ -1,12 +1,13 @@
 """Whether one of the engine's tensors differs from the source model's by more than quantisation explains."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 
 from gencheck.reference.architecture import is_stack
 from gencheck.reference.gguf_weights import GgufWeights
-from gencheck.reference.rounding import round_in_blocks
+from gencheck.reference.rounding import levels_of, round_in_blocks
 from gencheck.reference.weights import Weights
 
 # Real quantisers differ from plain rounding in block size and weighting, but not by this much.
@@ -20,7 +21,7 @@ BEYOND_ANY_CONVERTER = ("NaN", "zeroed")
 class Damage:
     tensor: str
     kind: str
-    """`NaN`, `zeroed`, `not permuted`, `swapped`, `missing`, `another shape` or `changed`."""
+    """`NaN`, `zeroed`, `not permuted`, `swapped`, `missing`, `another shape`, `scaled` or `changed`."""
     error: float = 1.0
     allowed: float = 0.0
     holds: str | None = None
@@ -57,14 +58,19 @@ def _damage(seen: torch.Tensor, expected: torch.Tensor, bits: float) -> Damage |
     if not seen.isfinite().all():
         return Damage("", "NaN")
     rounding = (
-        relative_error(round_in_blocks(expected, max(2, int(bits - 0.4))), expected) if bits < _UNQUANTISED_BITS else 0
+        relative_error(round_in_blocks(expected, levels_of(max(2, int(bits - 0.4)))), expected)
+        if bits < _UNQUANTISED_BITS
+        else 0
     )
     error, allowed = (
         relative_error(seen, expected),
         min(_SIXTEEN_BIT_ERROR + _ROOM * rounding, _MOST_ERROR_OF_ANY_QUANTISER),
     )
     if error <= allowed:
-        return None
+        # Rounding shrinks a tensor by about the square of its error, so a factor on the whole shows far below that.
+        factor = ((seen * expected).sum() / expected.square().sum().clamp_min(1e-24)).item()
+        most = _SIXTEEN_BIT_ERROR + _ROOM * (error**2 - (factor - 1) ** 2 + error / math.sqrt(seen.numel()))
+        return Damage("", "scaled", abs(factor - 1), most) if abs(factor - 1) > most and expected.any() else None
     # A tensor of the model may be two of the file's, of which one is zeroed.
     is_zeroed = (seen == 0).float().mean() >= 1 / 2 and relative_error(seen, expected * (seen != 0)) <= allowed
     return Damage("", "zeroed" if is_zeroed else "changed", error, allowed)

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from gencheck.model.card import read_card
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.events import Listener
-from gencheck.records.scores import UNROUNDED, ModelChange, Replay
+from gencheck.records.scores import UNROUNDED, ModelChange, Replay, RopeChange
 from gencheck.reference.matmul import tf32
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.placement import choose_placement, free_memory
@@ -79,7 +79,9 @@ def differences_from_the_cpu(folder: Path, device: str) -> Iterator[Difference]:
         despite_tf32 = difference("float32")
     yield Difference("float32, with TF32 turned on around it", despite_tf32, _FLOAT32_LIMIT)
     yield Difference(
-        "float32, under another RoPE base", difference("float32", ModelChange(rope_base=500)), _FLOAT32_LIMIT
+        "float32, under another RoPE base",
+        difference("float32", ModelChange((RopeChange("rope_theta", 500.0),))),
+        _FLOAT32_LIMIT,
     )
     yield Difference("bfloat16", difference("bfloat16"), _BFLOAT16_LIMIT)
     yield Difference(

@@ -42,7 +42,7 @@ class Head:
         if not rounding and not self._loader and weight.dtype == rows.dtype:
             logits = linear(rows, weight)
         else:
-            rows = rounding.operand(rows) if rounding and rounding.precision != "fp8" else rows
+            rows = rounding.operand(rows, self._layer) if rounding and rounding.precision != "fp8" else rows
             logits = rows.new_empty(len(rows), weight.shape[0])
             for part in row_slices(weight):
                 values = self._loader.read(weight, part) if self._loader else weight[part]
@@ -52,14 +52,12 @@ class Head:
         logits = self._scaled(logits)
         return rounding.result(logits) if rounding else logits
 
-    def logits_of(self, rows: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """For a few tokens in each row, without the bias. It can be differentiated."""
+    def vectors_of(self, ids: torch.Tensor) -> torch.Tensor:
         weight = self._layer.weight
-        vectors = torch.empty(*ids.shape, weight.shape[1], device=ids.device)
-        for part in row_slices(weight):
-            if (inside := (ids >= part.start) & (ids < part.stop)).any():
-                values = self._loader.read(weight, part) if self._loader else weight[part]
-                vectors[inside] = values[ids[inside] - part.start].float()
+        return self._loader.rows_of(weight, ids).float() if self._loader else weight[ids].float()
+
+    def logits_of(self, rows: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+        """For a few tokens in each row, without the bias. It can be differentiated."""
         return self._scaled(torch.einsum("rw,rkw->rk", rows.float(), vectors))
 
     def _scaled(self, logits: torch.Tensor) -> torch.Tensor:

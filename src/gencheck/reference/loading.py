@@ -1,9 +1,10 @@
 """From a model's card to a torch model."""
 
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
@@ -29,16 +30,36 @@ from gencheck.reference.gguf_weights import GgufWeights
 from gencheck.reference.lora import WithAdapter
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.placement import WORKING_BYTES, Placement, choose_placement, free_memory
-from gencheck.reference.quantised_like import QuantisedLike
-from gencheck.reference.streaming import WeightLoader, most_streamed_at_once
+from gencheck.reference.streaming import WeightLoader, most_streamed_at_once, names_in
 from gencheck.reference.timing import announce
 from gencheck.reference.weights import Weights
+
+
+class Storage(NamedTuple):
+    """How an engine that serves these quantised weights rounds the activations that it multiplies them with."""
+
+    activations: str
+    blocks: Mapping[torch.nn.Module, int]
+    """llama.cpp takes the size of their blocks from the weights' type. 0 where it does not round them."""
+
+
+def _storage(weights: Weights, architecture: Architecture) -> Storage:
+    if not isinstance(weights, GgufWeights):
+        quantisation = getattr(weights, "quantisation", None)
+        return Storage("fp8" if quantisation and quantisation.precision == "fp8" else "bf16", {})
+    blocks: dict[torch.nn.Module, int] = {}
+    for name, found in names_in(weights, architecture).items():
+        module = architecture.text_modules[name.rpartition(".")[0]]
+        block = weights.file.tensors[weights.stored_names(found)[0]].block if found else 1
+        blocks[module] = max(blocks.get(module, 0), block * (block > 1))
+    return Storage("8", blocks)
 
 
 @dataclass
 class Loaded:
     architecture: Architecture
     placement: Placement
+    storage: Storage
     loader: WeightLoader | None = None
     """Set while the weights are streamed."""
     rope_divisors: Any = None
@@ -117,22 +138,24 @@ def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighb
     parameters, largest = architecture.parameters, most_streamed_at_once(architecture)
     free = free_memory(neighbour, parameters, options.device)
     placement = choose_placement(parameters, largest, free, options.device, options.dtype, options.max_memory)
-    announce(architecture, placement, listener)
+    if options.streamed:
+        placement = replace(placement, streamed=True, spare_bytes=0)
+    else:
+        announce(architecture, placement, listener)
     weights = (
         open_weights(options.weights, architecture) if options.weights else source_weights(card, architecture, listener)
     )
-    if options.quantised_like:
-        weights = QuantisedLike(weights, open_weights(options.quantised_like, architecture), architecture)
     loader = WeightLoader(architecture, weights, placement)
     if isinstance(weights, Checkpoint):
         is_left_to_transformers = not (options.weights or weights.quantisation) and bool(
             loader.missing or not placement.streamed
         )
     else:
-        is_left_to_transformers = bool(card.gguf and not options.is_from_the_engine and not is_read_here(card.gguf))
+        is_left_to_transformers = bool(card.gguf and not options.weights and not is_read_here(card.gguf))
     if is_left_to_transformers:
         room = min(options.max_memory or float("inf"), free["cpu"])
-        return Loaded(Architecture(_load_with_transformers(card, architecture, weights, placement, room)), placement)
+        architecture = Architecture(_load_with_transformers(card, architecture, weights, placement, room))
+        return Loaded(architecture, placement, _storage(weights, architecture))
     if loader.missing:
         step = f"check that it was made from {card.name}" if options.weights else "give a whole causal language model"
         raise GencheckError(f"{options.weights or card.name} lacks the tensor {loader.missing[0]}; {step}.")
@@ -141,7 +164,8 @@ def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighb
     else:
         loader.fill()
     divisors = GgufWeights(card.gguf, architecture).rope_divisors() if card.gguf else None
-    return Loaded(architecture, placement, loader if placement.streamed else None, divisors, is_text_only=True)
+    streaming = loader if placement.streamed else None
+    return Loaded(architecture, placement, _storage(weights, architecture), streaming, divisors, is_text_only=True)
 
 
 def _load_with_transformers(

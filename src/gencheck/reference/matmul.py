@@ -20,11 +20,28 @@ def _has_onednn() -> bool:
         return False
 
 
+def _product(rows: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    """With a gradient for the rows alone."""
+
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+        context.weight = weight
+        return _product(rows, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        return _product(gradient.contiguous(), context.weight.T), None, None
+
+
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
     """torch's default BLAS runs well below oneDNN's rate on processors that are not Intel's."""
     suits = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and rows.shape[:-1].numel() >= _FEWEST_ROWS
-    if suits and not rows.requires_grad and _has_onednn():
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    if suits and _has_onednn():
+        return _Product.apply(rows, weight, bias) if rows.requires_grad else _product(rows, weight, bias)
     return nn.functional.linear(rows, weight, bias)
 
 

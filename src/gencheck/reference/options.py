@@ -12,12 +12,8 @@ class ReferenceOptions:
     max_memory: int | None = None
     weights: str | None = None
     """The engine's own weights, to use in place of the model's."""
-    quantised_like: str | None = None
-    """The engine's GGUF file, of which only the quantisation is taken over."""
-
-    @property
-    def is_from_the_engine(self) -> bool:
-        return bool(self.weights or self.quantised_like)
+    streamed: bool = False
+    """Even if they would fit in memory."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,10 @@ class Branch:
 
 
 class Pack:
-    def __init__(self) -> None:
+    def __init__(self, *, shares_prefixes: bool = True) -> None:
+        self._shares_prefixes = shares_prefixes
+        self.paths: list[list[int]] = []
+        """For each sequence, the slot of each token."""
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.branches: list[Branch] = []
@@ -49,17 +52,18 @@ class Pack:
 
     def _shared(self, sequence: tuple[int, ...], model_change: ModelChange) -> list[int]:
         path: list[int] = []
-        for token in sequence:
+        for token in sequence if self._shares_prefixes else ():
             if (slot := self._children.get((path[-1] if path else model_change, token))) is None:
                 break
             path.append(slot)
         return path
 
-    def growth(self, sequence: tuple[int, ...], model_change: ModelChange) -> int:
-        return len(sequence) - len(self._shared(sequence, model_change))
+    def has_room(self, sequence: tuple[int, ...], model_change: ModelChange, limit: int) -> bool:
+        """A long prefix is worth going over the limit."""
+        shared, size = len(self._shared(sequence, model_change)), len(self.tokens)
+        return size + len(sequence) - shared <= limit or (shared > limit / 4 and size < len(sequence) + limit)
 
-    def add(self, sequence: tuple[int, ...], model_change: ModelChange) -> list[int]:
-        """Returns the slot of each token."""
+    def add(self, sequence: tuple[int, ...], model_change: ModelChange) -> None:
         path, start = self._shared(sequence, model_change), len(self.tokens)
         for position in range(len(path), len(sequence)):
             self._children[path[-1] if path else model_change, sequence[position]] = len(self.tokens)
@@ -68,7 +72,7 @@ class Pack:
             self.positions.append(position)
         if len(self.tokens) > start:
             self.branches.append(Branch(slice(start, len(self.tokens)), path, model_change))
-        return path
+        self.paths.append(path)
 
 
 _current: ContextVar[Pack] = ContextVar("pack")
@@ -88,21 +92,25 @@ def attending_within(pack: Pack, config: Any) -> Iterator[None]:
 def _attend(_module: Any, query: Any, key: Any, value: Any, _mask: Any = None, **options: Any) -> tuple[Any, None]:
     if any(options.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("this attention needs the plain pass")
-    _, heads, length, _ = query.shape
-    result = query.new_empty(1, length, heads, value.shape[-1])
-    for branch in _current.get().branches:
+    branches, parts = _current.get().branches, []
+    # Splitting, unlike slicing, has a gradient that costs no more than the tensor.
+    own = (each.split([b.own.stop - b.own.start for b in branches], dim=2) for each in (query, key, value))
+    for branch, queries, keys, values in zip(branches, *own, strict=True):
         change, window = branch.model_change, branch.model_change.window
         slots, mask = branch.view((options.get("sliding_window") or 0) if window is None else window, query.device)
-        result[:, branch.own] = scaled_dot_product_attention(
-            query[:, :, branch.own],
-            from_the_cache(key[:, :, slots], change.keys, are_keys=True),
-            from_the_cache(value[:, :, slots], change.values, are_keys=False),
+        if len(branch.path) > queries.shape[2]:
+            keys, values = key[:, :, slots], value[:, :, slots]
+        attended = scaled_dot_product_attention(
+            queries,
+            from_the_cache(keys, change.keys, are_keys=True),
+            from_the_cache(values, change.values, are_keys=False),
             attn_mask=mask,
             is_causal=mask is None,
             scale=options.get("scaling"),
-            enable_gqa=heads != key.shape[1],
-        ).transpose(1, 2)
-    return result, None
+            enable_gqa=query.shape[1] != key.shape[1],
+        )
+        parts.append(attended.transpose(1, 2))
+    return torch.cat(parts, dim=1), None
 
 
 AttentionInterface.register(_ATTENTION, _attend)

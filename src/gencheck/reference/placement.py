@@ -25,6 +25,7 @@ class Placement:
     dtype: torch.dtype
     streamed: bool
     bytes_needed: float = 0.0
+    spare_bytes: float = float("inf")
 
     def __str__(self) -> str:
         streamed = ", streamed from disk" if self.streamed else ""
@@ -85,7 +86,7 @@ def choose_placement(
         for kind in [dtype] if dtype else ["float32"] if name == "cpu" else ["float32", "bfloat16"]:
             # A layer is copied while a precision is simulated.
             if (needed := parameters * getattr(torch, kind).itemsize + 4 * largest) <= room[name]:
-                return Placement(name, getattr(torch, kind), False, needed + WORKING_BYTES)
+                return Placement(name, getattr(torch, kind), False, needed + WORKING_BYTES, room[name] - needed)
     # Reading, converting and rounding a layer each hold a copy for a moment.
     needed = 3 * 4 * largest
     if needed > room[devices[-1]]:
@@ -93,4 +94,5 @@ def choose_placement(
             f"The model is too large for memory: even a layer at a time needs {(needed + WORKING_BYTES) / 1e9:.1f} GB; "
             "raise --max-memory, or use --collect-only here and audit on a larger machine."
         )
-    return Placement(devices[-1], getattr(torch, dtype or "float32"), True, needed + WORKING_BYTES)
+    spare = room[devices[-1]] - needed
+    return Placement(devices[-1], getattr(torch, dtype or "float32"), True, needed + WORKING_BYTES, spare)

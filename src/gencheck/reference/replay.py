@@ -1,10 +1,10 @@
-"""The reference: forward passes over prompts and the engine's own output."""
+"""The reference: forward and backward passes over prompts and the engine's own output."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from gencheck.model.card import ModelCard
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
-from gencheck.records.scores import NO_TOKEN, BlockChange, Floats, Ints, Job, ModelChange, Replay, Scores
+from gencheck.records.scores import NO_TOKEN, OWN_WEIGHTS, Floats, Ints, Job, ModelChange, Replay, Scores
 from gencheck.reference.blocks import Blocks
 from gencheck.reference.config_fields import ConfigFields
 from gencheck.reference.experts import use_one_product_for_each_expert
@@ -21,226 +21,220 @@ from gencheck.reference.head import Head
 from gencheck.reference.loading import load_model
 from gencheck.reference.matmul import half_the_threads, tf32, use_fastest_products
 from gencheck.reference.options import Neighbour, ReferenceOptions
-from gencheck.reference.packing import Pack, attending_within
+from gencheck.reference.packing import Pack
 from gencheck.reference.rotary import Rotary
 from gencheck.reference.rounding import Rounding
-from gencheck.reference.slopes import slopes_by_token
+from gencheck.reference.slopes import Backward
+from gencheck.reference.stages import Stages, stages_of
 from gencheck.reference.summaries import summarise
-from gencheck.reference.timing import Countdown
+from gencheck.reference.sweep import Lane, lanes_for, length_of, parents_worth_keeping, sweep, within
+from gencheck.reference.timing import counting_down
 from gencheck.reference.tower import Tower
 
-# Enough for full speed, and few enough that activations stay small. Streaming wants fewer, larger passes.
-_PACK_TOKENS, _STREAMED_PACK_TOKENS = 1792, 3072
-_LOGITS_AT_ONCE = 2**23
+_LOGITS_AT_ONCE, _HIDDEN_VALUES_IN_A_SWEEP = 2**23, 2**26
+_MOST_KEPT_TOKENS = 3072  # Those of a quick run.
+_Kept = dict[Job, Lane]
+"""Each job's lane, which holds the input of every layer."""
 
 
 class Reference:
     def __init__(self, card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> None:
-        loaded = load_model(card, options, listener, neighbour)
+        with half_the_threads() if neighbour.is_here else nullcontext():
+            loaded = load_model(card, options, listener, neighbour)
         self.card, self.architecture, self.model = card, loaded.architecture, loaded.architecture.model
         self.placement, self.parameters = loaded.placement, loaded.architecture.parameters
-        self.lock = threading.RLock()
+        self.storage, self.lock = loaded.storage, threading.RLock()
         self.rotary = Rotary(self.architecture, loaded.rope_divisors)
         self.blocks, self.fields = Blocks(self.architecture), ConfigFields(self.architecture)
         self.tower = Tower(card, loaded)
-        self._has_effect: dict[ModelChange, bool] = {}
-        self._head: Head | None = Head.of(loaded)
-        use_fastest_products(self.model)
-        self.can_pack = self._head is not None and not self.architecture.is_recurrent
-        with half_the_threads() if neighbour.is_here else nullcontext():
-            self._keep_only_what_matches_the_plain_pass()
+        self.head: Head | None = None
+        self.stages: Stages | None = None
+        self.can_pack = self._can_start_late = False
+        self._kept: _Kept = {}
+        self._width = int(self.architecture.embedding.weight.shape[1])
+        bytes_a_token = 4 * self._width * (len(self.architecture.layers) + 1)
+        self._room = int(min(_MOST_KEPT_TOKENS, self.placement.spare_bytes / bytes_a_token))
+        use_fastest_products(self.model.requires_grad_(False))
+        with half_the_threads() if neighbour.is_here else nullcontext(), self._running():
+            self._keep_only_what_matches_the_plain_pass(Head.of(loaded))
 
     @property
     def vocabulary_size(self) -> int:
         return int(self.architecture.embedding.weight.shape[0])
 
     def can(self, model_change: ModelChange) -> bool:
-        alters_rope = model_change.rotary_part != ModelChange()
+        """It reads no weights. A change that fails only in a pass gets no scores."""
         alters_attention = model_change.window is not None or model_change.keys or model_change.values
-        rearranged = [ModelChange(fields=(field,)) for field in model_change.fields]
-        rearranged += [ModelChange(swapped=(0, 1))] * bool(model_change.swapped)
-        return (
-            (not alters_rope or self.rotary.can(model_change))
-            and (self.can_pack or not alters_attention)
-            and all(map(self._changes_the_logits, rearranged))
-        )
+        with self.lock:
+            return (
+                (not model_change.rope or self.rotary.can(model_change.rope))
+                and (self.can_pack or not alters_attention)
+                and all(self.fields.can(*field) for field in model_change.fields)
+            )
 
-    def _changes_the_logits(self, model_change: ModelChange) -> bool:
-        if model_change not in self._has_effect:
-            try:
-                with self.lock, torch.inference_mode():
-                    logits = self._score_batch([(self._trial, model_change)], None)[0].top_logits
-                differs = not np.array_equal(logits, self._trial_logits)
-                self._has_effect[model_change] = differs and bool(np.isfinite(logits).all())
-            except Exception:  # The model cannot be built or run so.
-                self._has_effect[model_change] = False
-        return self._has_effect[model_change]
+    def rounding_for(self, change: ModelChange) -> Rounding | None:
+        if change.rounding == OWN_WEIGHTS:
+            return Rounding(self.storage.activations, change.dither, self.storage.blocks)
+        return Rounding(change.rounding, change.dither) if change.rounding else None
 
-    @property
-    def _trial(self) -> Replay:
-        return Replay(tuple(self.vocabulary_size * step // 4 for step in range(1, 4)), ())
-
-    @cached_property
-    def _trial_logits(self) -> Floats:
-        with self.lock, torch.inference_mode():
-            return self._score_batch([(self._trial, ModelChange())], None)[0].top_logits
-
-    def slopes(
-        self, jobs: Sequence[Job], ids: Sequence[Ints], weights: Sequence[Floats], changes: Sequence[BlockChange]
-    ) -> Floats | None:
-        """[function, change, token], or None if this model has no backward pass here.
-
-        Each function is a weighted sum of logits: a job has `ids` [row, k] and `weights` [function, row, k].
-        """
-        parts = []
-        with self.lock, tf32(on=False), torch.enable_grad():
-            for batch, pack in self._batches(list(dict.fromkeys(jobs))):
-                places = [jobs.index(job) for job in batch]
-                chosen = np.concatenate([ids[place] for place in places])
-                factors = np.concatenate([weights[place] for place in places], axis=1)
-                try:
-                    with self._altered(pack, batch[0][1]):
-                        forward = partial(self._weighted_logits, batch, pack, chosen, factors)
-                        parts.append(slopes_by_token(self.architecture.layers, self.blocks, changes, forward))
-                except Exception:  # Its kernels, its layers' arguments or its memory do not allow it.
-                    return None
-        return torch.cat(parts, dim=2).cpu().numpy()
-
-    def _weighted_logits(self, batch: list[Job], pack: Pack | None, ids: Ints, weights: Floats) -> list[torch.Tensor]:
-        states, device = self._states(_tokens(batch, pack), pack)[_slots(batch, pack)], self.placement.device
-        wanted = torch.tensor(ids, device=device).long()
-        logits = self._head.logits_of(states, wanted) if self._head else states.gather(1, wanted)
-        return [(logits * row).sum() for row in torch.tensor(weights, dtype=torch.float32, device=device)]
-
-    def score(self, jobs: Sequence[Job], listener: Listener | None = None) -> list[Scores]:
-        scores: dict[Job, Scores] = {}
-        batches = list(self._batches(list(dict.fromkeys(jobs))))
-        sizes = [len(_tokens(batch, pack)) for batch, pack in batches]
-        with self.lock, torch.inference_mode(), tf32(on=False):
-            countdown = Countdown(self.architecture, sum(sizes), listener or Listener())
-            try:
-                for (batch, pack), size in zip(batches, sizes, strict=True):
-                    with countdown.during_a_pass(size):
-                        scores.update(zip(batch, self._score_batch(batch, pack), strict=True))
-            except (MemoryError, torch.OutOfMemoryError):
-                raise GencheckError("The reference ran out of memory; set --max-memory, or --device cpu.") from None
-        return [scores[job] for job in jobs]
-
-    def _batches(self, jobs: list[Job]) -> Iterator[tuple[list[Job], Pack | None]]:
-        groups: dict[object, list[Job]] = defaultdict(list)
-        rope, window = self.card.rope, self.card.window
-        for replay, model_change in jobs:
-            length = len(replay.prompt) + len(replay.output)
-            # How a model applies its own window, or places an image, is for its own code to say.
-            if not self.can_pack or replay.images or (window and length > window and model_change.window is None):
-                yield [(replay, model_change)], None
-            else:  # LongRoPE picks its factors by the longest sequence in the pass.
-                is_long = bool(rope and rope.trained_length and length > rope.trained_length)
-                groups[model_change.shared_part, is_long].append((replay, model_change))
-        limit = _STREAMED_PACK_TOKENS if self.placement.streamed else _PACK_TOKENS
-        for group in groups.values():
-            batch: list[Job] = []
-            pack = Pack()
-            for replay, model_change in sorted(group, key=lambda job: (repr(job[1]), job[0].prompt)):
-                sequence = replay.prompt + replay.output
-                growth = pack.growth(sequence, model_change)
-                saves_much = len(sequence) - growth > limit / 4 and len(pack.tokens) < len(sequence) + limit
-                if batch and len(pack.tokens) + growth > limit and not saves_much:
-                    yield batch, pack
-                    batch, pack = [], Pack()
-                pack.add(sequence, model_change)
-                batch.append((replay, model_change))
-            yield batch, pack
-
-    def _score_batch(self, batch: list[Job], pack: Pack | None) -> list[Scores]:
-        (replay, model_change), tokens = batch[0], _tokens(batch, pack)
-        rounding = Rounding(model_change.rounding) if model_change.rounding else None
-        with (
-            self.tower.showing(replay.images, tokens) as pixels,
-            self._altered(pack, model_change),
-            rounding.applied(self.architecture) if rounding else nullcontext(),
-        ):
-            states = self._states(tokens, pack, **pixels)
-        parts: dict[Job, dict[str, np.ndarray]] = {}
-        for whole in {replay.whole_distribution for replay, _ in batch}:
-            jobs = [job for job in batch if job[0].whole_distribution == whole]
-            picks = [token for replay, _ in jobs for token in (*replay.output, NO_TOKEN)]
-            with self.fields.altered(model_change.fields):
-                fields = self._summarise(states, _slots(jobs, pack), picks, whole, rounding)
-            start = 0
-            for job in jobs:
-                rows = slice(start, start := start + len(job[0].output) + 1)
-                parts[job] = {name: values[rows] for name, values in fields.items()}
-        return [_scores(job[0], parts[job]) for job in batch]
+    def forget(self) -> None:
+        self._kept = {}
 
     @contextmanager
-    def _altered(self, pack: Pack | None, model_change: ModelChange) -> Iterator[None]:
-        spans = [(b.own, b.model_change) for b in pack.branches] if pack else [(slice(None), model_change)]
-        with (
-            self.fields.altered(model_change.fields),
-            self.rotary.altered(spans),
-            self.blocks.altered(spans, model_change.swapped),
-            attending_within(pack, self.architecture.text_model.config) if pack else nullcontext(),
-        ):
-            yield
+    def _running(self) -> Iterator[None]:
+        try:
+            with self.lock, torch.no_grad(), tf32(on=False):
+                yield
+        except (MemoryError, torch.OutOfMemoryError):
+            raise GencheckError("The reference ran out of memory; set --max-memory, or --device cpu.") from None
 
-    def _states(self, tokens: list[int], pack: Pack | None, **pixels: Any) -> Any:
-        """The output layer's input for each token, or the logits if that layer cannot be taken apart."""
-        inputs = {"input_ids": torch.tensor([tokens], device=self.placement.device), "use_cache": False, **pixels}
-        if pack:
-            inputs["position_ids"] = torch.tensor([pack.positions], device=self.placement.device)
-        return self._head.input_of(self.model, inputs) if self._head else self.model(**inputs).logits[0]
+    def score(self, jobs: Sequence[Job], listener: Listener | None = None) -> list[Scores]:
+        """For changes that the model is known to take."""
+        return [scores for scores in self.try_to_score(jobs, listener) if scores]
 
-    def _summarise(
-        self, states: Any, slots: list[int], picks: list[int], whole: bool, rounding: Rounding | None
-    ) -> dict[str, np.ndarray]:
+    def try_to_score(self, jobs: Sequence[Job], listener: Listener | None = None) -> list[Scores | None]:
+        scores: dict[Job, Scores] = {}
+        with self._running():
+            wanted = list(dict.fromkeys(jobs))
+            # The layers' inputs of the first plain replays serve the backward pass, and every change to a late layer.
+            plain = [job for job in wanted if job[1] == ModelChange() and not job[0].images and job not in self._kept]
+            lasting = self._keeping(within(plain, self._room - sum(map(length_of, self._kept))))
+            parents = parents_worth_keeping(wanted, self._room) if self._can_start_late else []
+            new = lasting | self._keeping([job for job in parents if job not in self._kept and job not in lasting])
+            kept = self._kept | new if self._can_start_late else {}
+            lanes = [*dict.fromkeys(new.values()), *lanes_for(self, [job for job in wanted if job not in new], kept)]
+            total = sum(len(lane.tokens) * (len(lane.order) - lane.start) for lane in lanes)
+            with counting_down(self.architecture, total, listener or Listener()):
+                for part in self._in_sweeps(lanes):
+                    self._sweep(part, kept)
+                    scores |= self._summarised(part)
+            self._kept |= lasting
+        return [scores.get(job) for job in jobs]
+
+    def _keeping(self, jobs: Sequence[Job]) -> _Kept:
+        lanes = list(lanes_for(self, jobs)) if self.stages else []
+        for lane in lanes:
+            lane.layer_inputs = []
+        return {job: lane for lane in lanes for job in lane.jobs}
+
+    def _in_sweeps(self, lanes: Sequence[Lane]) -> list[list[Lane]]:
+        ends = np.cumsum([len(lane.tokens) * self._width for lane in lanes]) // _HIDDEN_VALUES_IN_A_SWEEP
+        return [[lane for lane, end in zip(lanes, ends, strict=True) if end == part] for part in np.unique(ends)]
+
+    def _sweep(self, lanes: Sequence[Lane], parents: Mapping[Job, Lane]) -> None:
+        if self.placement.streamed and lanes:  # The embedding then keeps the rows that all lanes need.
+            tokens = {token for lane in lanes for token in lane.tokens if token < self.vocabulary_size}
+            self.architecture.embedding(torch.tensor([sorted(tokens)], device=self.placement.device))
+        sweep(lanes, parents)
+
+    def slopes(
+        self, jobs: Sequence[Job], ids: Sequence[Ints], weights: Sequence[Floats], steps: Sequence[ModelChange]
+    ) -> Floats | None:
+        """[job, step], or None if this model has no backward pass here.
+
+        It is what each step adds to a weighted sum of each job's logits, whose `ids` and `weights` are [row, k].
+        """
+        directions = dict(zip(jobs, zip(ids, weights, strict=True), strict=True))
+        slopes: dict[Job, torch.Tensor] = {}
+        left = list(directions)
+        with self._running():
+            try:
+                while left:
+                    part = within(left, self._room) or left[:1]
+                    slopes |= self._backward(part, directions, steps)
+                    left = [job for job in left if job not in slopes]
+            except Exception:  # Its kernels, its layers' arguments or its memory do not allow it.
+                return None
+        return torch.stack([slopes[job] for job in jobs]).cpu().numpy()
+
+    def _backward(
+        self, jobs: list[Job], directions: Mapping[Job, tuple[Ints, Floats]], steps: Sequence[ModelChange]
+    ) -> dict[Job, torch.Tensor]:
+        new = self._keeping([job for job in jobs if job not in self._kept])
+        self._sweep(list(dict.fromkeys(new.values())), {})
+        lanes, device = list(lanes_for(self, jobs, shares_prefixes=False)), self.placement.device
+        passes = [Backward(lane, self._kept | new, steps) for lane in lanes]
+        for lane, backward in zip(lanes, passes, strict=True):
+            ids, weights = (np.concatenate(each) for each in zip(*map(directions.get, lane.jobs), strict=True))
+            backward.begin(torch.tensor(ids, device=device).long(), torch.tensor(weights, device=device).float())
+        for place in reversed(range(len(self.architecture.layers))):
+            for backward in passes:
+                backward.through(place)
+        rows = torch.cat([backward.by_job() for backward in passes])
+        return dict(zip((job for lane in lanes for job in lane.jobs), rows, strict=True))
+
+    def _summarised(self, lanes: Sequence[Lane]) -> dict[Job, Scores]:
+        """Lanes share the products with the output layer wherever they can."""
+        groups: dict[tuple[ModelChange, bool], list[tuple[Job, torch.Tensor]]] = defaultdict(list)
+        for lane in lanes:
+            if (states := lane.states) is not None:
+                for job, own in zip(lane.jobs, states.split([len(r.output) + 1 for r, _ in lane.jobs]), strict=True):
+                    if job[1] == ModelChange() or own.isfinite().all():
+                        groups[replace(lane.change, swapped=None), job[0].whole_distribution].append((job, own))
+            lane.states = None
+        scores = {}
+        for (change, is_whole), members in groups.items():
+            picks = [token for (replay, _), _ in members for token in (*replay.output, NO_TOKEN)]
+            with self.fields.altered(change.fields):
+                fields = self._summarise(torch.cat([own for _, own in members]), picks, is_whole, change)
+            start = 0
+            for job, own in members:
+                rows = slice(start, start := start + len(own))
+                scores[job] = _scores(job[0], {name: values[rows] for name, values in fields.items()})
+        return scores
+
+    def _summarise(self, states: Any, picks: list[int], is_whole: bool, change: ModelChange) -> dict[str, np.ndarray]:
+        rounding = self.rounding_for(change)
         step = max(1, _LOGITS_AT_ONCE * (4 if self.placement.streamed or rounding else 1) // self.vocabulary_size)
         # Filled in place: small arrays kept between chunks would pin each chunk's freed logits in the heap.
         fields: dict[str, np.ndarray] = {}
-        for start in range(0, len(slots), step):
+        for start in range(0, len(picks), step):
             part = slice(start, start + step)
-            logits = self._head.logits(states[slots[part]], rounding) if self._head else states[slots[part]]
-            for name, values in summarise(logits, picks[part], list(self.card.end_tokens), whole).items():
+            logits = self.head.logits(states[part], rounding) if self.head else states[part]
+            for name, values in summarise(logits, picks[part], list(self.card.end_tokens), is_whole).items():
                 if name not in fields:
-                    fields[name] = np.empty((len(slots), *values.shape[1:]), values.dtype)
+                    fields[name] = np.empty((len(picks), *values.shape[1:]), values.dtype)
                 fields[name][part] = values
         return fields
 
-    def _keep_only_what_matches_the_plain_pass(self) -> None:
-        """Packing, the separate output layer and the experts' products assume things of a model, so each is tried."""
+    def _keep_only_what_matches_the_plain_pass(self, head: Head | None) -> None:
+        """A late start, packing and the separate output layer assume things of a model. One sweep tries them all."""
         tokens = tuple(self.vocabulary_size * step // 13 for step in range(1, 13))
         job = (Replay(tokens[:3], tokens[3:8]), ModelChange())
         neighbour = (Replay((*tokens[:2], 0), tokens[8:]), ModelChange())
-        with torch.inference_mode(), tf32(on=False), self.rotary.noting_calls(), self.blocks.noting_calls():
-            ids = torch.tensor([tokens[:8]], device=self.placement.device)
-            plain = self.model(input_ids=ids, use_cache=False).logits[0, 2:]
-        if not plain.isfinite().all():
-            step = (
-                "let it stay in memory with a larger --max-memory" if self.placement.streamed else "try --dtype float32"
-            )
-            raise GencheckError(f"The reference itself gives NaN for {self.card.name}; check its files, and {step}.")
-        expected = plain.float().topk(4).values.cpu().numpy()
+        pack, layers = Pack(), self.architecture.layers
+        for replay, change in (neighbour, job):
+            pack.add(replay.prompt + replay.output, change)
+        use_one_product_for_each_expert(self.architecture)
+        self.head = head
+        with self.rotary.noting_calls(), self.blocks.noting_calls(), self.fields.noting_reads():
+            chain = stages_of(layers, Lane(self, [job], None).forward)
+            for stages, head_to_try in dict.fromkeys([(chain, head), (None, head), (None, None)]):
+                self.stages, self.head = stages, head_to_try
+                plain, late = Lane(self, [job], None, layer_inputs=[]), Lane(self, [job], None, len(layers) - 1)
+                packed = Lane(self, [neighbour, job], pack)
+                sweep([plain, late, packed], {job: plain}, may_fail=bool(stages or head_to_try))
+                if (states := plain.states) is not None and states.isfinite().all():
+                    break
+            else:
+                step = "try --dtype float32"
+                if self.placement.streamed:
+                    step = "let it stay in memory with a larger --max-memory"
+                raise GencheckError(
+                    f"The reference itself gives NaN for {self.card.name}; check its files, and {step}."
+                )
         relative, absolute = (1e-5, 2e-3) if self.placement.dtype == torch.float32 else (0.02, 0.3)
-        use_one_product_for_each_expert(self.architecture, on=self.placement.device == "cpu")
-        for head, can_pack in dict.fromkeys([(self._head, self.can_pack), (self._head, False), (None, False)]):
-            self._head, self.can_pack = head, can_pack
-            try:
-                if np.allclose(self.score([neighbour, job])[1].top_logits[:, :4], expected, relative, absolute):
-                    return
-            except Exception:  # Whatever went wrong, the plain pass does not depend on it.
-                pass
-        use_one_product_for_each_expert(self.architecture, on=False)
+        self._can_start_late = bool(self.stages) and _is_near(late.states, states, relative, absolute)
+        self.can_pack = _is_near(packed.states, states, relative, absolute) and not self.architecture.is_recurrent
+        if head := self.head:
+            self.head = None
+            logits = plain.after_the_layers(plain.hidden) if self.stages else plain.forward()[plain.slots]
+            self.head = head if _is_near(head.logits(states, None), logits, relative, absolute) else None
+        self.can_pack &= bool(self.head)
 
 
-def _tokens(batch: list[Job], pack: Pack | None) -> list[int]:
-    first, _ = batch[0]
-    return pack.tokens if pack else list(first.prompt + first.output)
-
-
-def _slots(jobs: list[Job], pack: Pack | None) -> list[int]:
-    """Where the rows of their scores lie in the pass."""
-    paths = (pack.add(r.prompt + r.output, change) if pack else range(len(r.prompt + r.output)) for r, change in jobs)
-    return [slot for (replay, _), path in zip(jobs, paths, strict=True) for slot in path[len(replay.prompt) - 1 :]]
+def _is_near(seen: torch.Tensor | None, expected: torch.Tensor, relative: float, absolute: float) -> bool:
+    return seen is not None and torch.allclose(seen[-len(expected) :].float(), expected.float(), relative, absolute)
 
 
 def _scores(replay: Replay, fields: dict[str, Any]) -> Scores:

@@ -2,82 +2,105 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from gencheck.records.scores import ModelChange
+from gencheck.records.scores import ModelChange, RopeChange
 from gencheck.reference.architecture import Architecture
 
 Span = tuple[slice, ModelChange]
+_Changes = tuple[RopeChange, ...]
 
 
-def _tensors(output: Any) -> tuple[Any, ...]:
+def tensors_of(embeddings: Any) -> tuple[Any, ...]:
     """Most models give cosines and sines; some give one complex tensor."""
-    return output if isinstance(output, tuple) else (output,)
+    return embeddings if isinstance(embeddings, tuple) else (embeddings,)
+
+
+def _by_layer_type(config: Any) -> dict[str | None, dict[str, Any]]:
+    nested = {name: each for name, each in config.rope_parameters.items() if isinstance(each, dict)}
+    return nested or {None: config.rope_parameters}
+
+
+def _layer_type(args: Any, named: dict[str, Any]) -> str | None:
+    return next((value for value in (*args, *named.values()) if isinstance(value, str)), None)
 
 
 class Rotary:
     def __init__(self, architecture: Architecture, divisors: Any) -> None:
         self._divisors, self._modules = divisors, architecture.rotary_embeddings
-        self._calls: list[tuple[Any, ...]] = []
+        self._calls: dict[object, tuple[Any, ...]] = {}
         for module in self._modules:
             self._divide(module)
 
+    @property
+    def declared(self) -> dict[str | None, dict[str, Any]]:
+        """For each type of layer that has parameters of its own, or else for None."""
+        if not self._modules:
+            return {}
+        module, declared = self._modules[0], {}
+        for kind, parameters in _by_layer_type(module.config).items():
+            if kind in (None, *(getattr(module.config, "layer_types", None) or ())) and parameters.get("rope_theta"):
+                magnitude = getattr(module, f"{kind}_attention_scaling" if kind else "attention_scaling", 1.0)
+                scaling = parameters.get("rope_type", "default") if self._divisors is None else "llama3"
+                declared[kind] = parameters | {"attention_factor": float(magnitude), "rope_type": scaling}
+        return declared
+
     def noting_calls(self) -> AbstractContextManager[None]:
         """For one pass. `can` then tries changes on these calls, without a pass over the weights."""
-        return self._hooked(lambda *call: self._calls.append(call))
+        return self._hooked(lambda *call: self._calls.update({(call[0], _layer_type(*call[1:3])): call}))
 
-    def can(self, change: ModelChange) -> bool:
+    def can(self, changes: _Changes) -> bool:
         try:
-            with torch.inference_mode():
-                return bool([self._substitute([(slice(None), change)], *call) for call in self._calls])
+            with torch.no_grad():
+                return bool([self._substitute([(slice(None), changes)], *call) for call in self._calls.values()])
         except Exception:  # This architecture's rotary embedding does not take such a setting.
             return False
 
     @contextmanager
     def _hooked(self, hook: Callable[..., Any] | None) -> Iterator[None]:
-        handles = [module.register_forward_hook(hook, with_kwargs=True) for module in self._modules if hook]
-        try:
+        with ExitStack() as hooks:
+            for module in self._modules if hook else ():
+                hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
             yield
-        finally:
-            for handle in handles:
-                handle.remove()
 
-    def altered(self, spans: Sequence[Span]) -> AbstractContextManager[None]:
-        """Each span of the input gets its own change, so that several candidates share a pass."""
-        changed = [(span, change.rotary_part) for span, change in spans if change.rotary_part != ModelChange()]
+    def altered(self, spans: Sequence[Span], further: _Changes = ()) -> AbstractContextManager[None]:
+        """Each span of the input gets its own change, so that several candidates share a pack."""
+        changed = [(span, change.rope + further) for span, change in spans if change.rope + further]
         return self._hooked(partial(self._substitute, changed) if changed else None)
 
-    def _substitute(self, spans: Sequence[Span], module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        parts = [part.clone() for part in _tensors(output)]
+    def _substitute(
+        self, spans: Sequence[tuple[slice, _Changes]], module: Any, args: Any, kwargs: dict[str, Any], output: Any
+    ) -> Any:
+        parts = [part.clone() for part in tensors_of(output)]
         hidden, *rest = args
         named = dict(kwargs)
         positions = named.pop("position_ids") if "position_ids" in named else rest.pop(0)
-        for change in {change for _, change in spans}:
-            scaled = positions / change.rope_scale if change.rope_scale else positions
-            others = self._rebuilt(module, change).to(hidden.device)(hidden, scaled, *rest, **named)
-            for span in (span for span, wanted in spans if wanted == change):
-                for part, other in zip(parts, _tensors(others), strict=True):
-                    part[..., span, :] = other[..., span, :]
+        layer_type = _layer_type(args, kwargs)
+        for changes in {changes for _, changes in spans}:
+            values: dict[str, Any] = {c.name: c.value for c in changes if c.layer_type in (None, layer_type)}
+            scale, magnitude = values.pop("scale", None), values.pop("magnitude", 1)
+            rebuilt = self._rebuilt(module, layer_type, values).to(hidden.device)
+            others = tensors_of(rebuilt(hidden, positions / scale if scale else positions, *rest, **named))
+            for span in (span for span, wanted in spans if wanted == changes):
+                for part, other in zip(parts, others, strict=True):
+                    part[..., span, :] = magnitude * other[..., span, :]
         return tuple(parts) if isinstance(output, tuple) else parts[0]
 
-    def _rebuilt(self, module: Any, change: ModelChange) -> Any:
+    def _rebuilt(self, module: Any, layer_type: str | None, values: dict[str, Any]) -> Any:
         config = copy.deepcopy(module.config)
-        parameters = config.rope_parameters.get("full_attention") or config.rope_parameters
-        if change.rope_base:
-            parameters["rope_theta"] = change.rope_base
-        if change.yarn_factor:
+        by_type = _by_layer_type(config)
+        parameters = by_type.get(layer_type) or by_type[None]
+        if factor := values.pop("yarn", None):
             trained = {"original_max_position_embeddings": config.max_position_embeddings}
-            parameters.update(trained, rope_type="yarn", factor=max(1.0, change.yarn_factor))
-        if change.rope_scaling == "none":
-            parameters["rope_type"] = "default"
-            return type(module)(config)
-        if change.rope_scaling == "long":
+            parameters.update(trained, rope_type="yarn", factor=max(1.0, factor))
+        if values.pop("long", None):
             parameters["short_factor"] = parameters["long_factor"]
-        return self._divide(type(module)(config))
+        parameters.update(values)
+        return type(module)(config) if values.get("rope_type") == "default" else self._divide(type(module)(config))
 
     def _divide(self, module: Any) -> Any:
         if self._divisors is not None:

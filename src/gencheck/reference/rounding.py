@@ -1,9 +1,11 @@
 """Simulates a lower precision on the fly, with a second copy of one layer at most."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -17,14 +19,22 @@ BLOCK = 32
 _FLOATS = {"32": torch.float16, "fp16": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's mantissa.
 _FINEST_NEEDED_HEAD_BITS = 6  # Converters keep the output layer at least this fine.
 _VALUES_IN_CACHE = 2**18
+_LEVELS_OF_8_BITS = 127
+# A dither stretches the grid. Shifting it would do more harm, since beside an outlier most values round to 0.
+_DITHER, _GOLDEN_ANGLE = 0.15, 2.4
 
 
-def round_in_blocks(values: torch.Tensor, bits: int) -> torch.Tensor:
+def round_in_blocks(values: torch.Tensor, levels: float, block: int = BLOCK) -> torch.Tensor:
+    """`levels` lie between 0 and the largest value of a block."""
     width = values.shape[-1]
-    blocks = (pad(values, (0, -width % BLOCK)) if width % BLOCK else values).unflatten(-1, (-1, BLOCK))
-    # Half a level off the usual grids, so that weights that were already quantised still move.
-    step = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / (2 ** (bits - 1) - 0.5)
+    blocks = (pad(values, (0, -width % block)) if width % block else values).unflatten(-1, (-1, block))
+    step = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / levels
     return (blocks / step).round_().mul_(step).flatten(-2)[..., :width]
+
+
+def levels_of(bits: int) -> float:
+    """For weights. Half a level off the usual grids, so that those that were already quantised still move."""
+    return 2 ** (bits - 1) - 0.5
 
 
 def round_to_fp8(values: torch.Tensor) -> torch.Tensor:
@@ -49,29 +59,49 @@ class Rounding:
     The arithmetic is float32 even in a 16-bit reference, whose own rounding would hide the simulated one.
     """
 
-    def __init__(self, precision: str) -> None:
-        self.precision = precision
+    def __init__(self, precision: str, dither: int = 0, own_blocks: Mapping[nn.Module, int] | None = None) -> None:
+        """With `own_blocks` the weights are quantised already. It holds the size of each product's blocks."""
+        self.precision, self._dither, self._own_blocks = precision, dither, own_blocks
         self._float = _FLOATS.get(precision, torch.bfloat16 if precision == "fp8" else None)
+        self._factor = 1 + _DITHER * math.sin(dither * _GOLDEN_ANGLE)
 
     def weight(self, values: torch.Tensor, *, is_head: bool = False) -> torch.Tensor:
+        if self._own_blocks is not None:
+            return values.float()
         if self.precision.isdigit() and self._float is None:
             bits = max(int(self.precision), _FINEST_NEEDED_HEAD_BITS if is_head else 0)
-            return _in_float32(partial(round_in_blocks, bits=bits), values)
-        return _in_float32(round_to_fp8 if self.precision == "fp8" and not is_head else self.result, values)
+            return _in_float32(partial(round_in_blocks, levels=levels_of(bits) * self._factor), values)
+        if self.precision == "fp8" and not is_head:
+            return _in_float32(self._to_fp8, values)
+        return _in_float32(self._to_float, values)  # No dither: published weights mostly fit the type exactly.
 
-    def operand(self, values: torch.Tensor) -> torch.Tensor:
+    def operand(self, values: torch.Tensor, module: nn.Module) -> torch.Tensor:
         if self.precision == "fp8":
-            return _in_float32(round_to_fp8, values)
-        rounds = self._float is None and self.precision != UNROUNDED
-        return _in_float32(partial(round_in_blocks, bits=8), values) if rounds else values
+            return _in_float32(self._to_fp8, values)
+        if self._float is not None or self.precision == UNROUNDED:
+            return values
+        block = (self._own_blocks or {}).get(module, BLOCK)
+        return (
+            _in_float32(partial(round_in_blocks, levels=_LEVELS_OF_8_BITS * self._factor, block=block), values)
+            if block
+            else values
+        )
+
+    def _to_fp8(self, values: torch.Tensor) -> torch.Tensor:
+        return round_to_fp8(values * self._factor) / self._factor
+
+    def _to_float(self, values: torch.Tensor) -> torch.Tensor:
+        if self._float is None:
+            return values
+        largest = torch.finfo(self._float).max
+        return values.clamp(-largest, largest).to(self._float).to(values.dtype)
 
     def result(self, values: Any) -> Any:
         if type(values) is tuple:
             return tuple(map(self.result, values))
         if self._float is None or not isinstance(values, torch.Tensor) or not values.is_floating_point():
             return values
-        largest = torch.finfo(self._float).max
-        return values.clamp(-largest, largest).to(self._float).to(values.dtype)
+        return self._to_float(values / self._factor) * self._factor if self._dither else self._to_float(values)
 
     def _parameter(self, module: nn.Module, parameter: nn.Parameter) -> torch.Tensor:
         """Quantisers leave norms, biases, routers and the small tensors of state-space layers alone."""
@@ -88,31 +118,33 @@ class Rounding:
                 hooks = swap_while_running(
                     module, lambda m, parameter: self._parameter(m, parameter).to(parameter.dtype)
                 )
-                hooks.append(module.register_forward_pre_hook(lambda _m, a: (self.operand(a[0]).to(a[0].dtype),)))
+                hooks.append(module.register_forward_pre_hook(lambda m, a: (self.operand(a[0], m).to(a[0].dtype),)))
                 hooks.append(module.register_forward_hook(lambda _m, _a, output: self.result(output)))
                 for hook in hooks:
                     stack.enter_context(hook)
             yield
 
     @contextmanager
-    def applied(self, architecture: Architecture) -> Iterator[None]:
-        """To everything but the output layer, which the caller computes."""
-        embedding, head = architecture.embedding, architecture.head
+    def applied(self, architecture: Architecture, layers: Sequence[int]) -> Iterator[None]:
+        """To these layers and what lies outside all layers, but the output layer, which the caller computes."""
+        embedding, head, own = architecture.embedding, architecture.head, [architecture.layers[n] for n in layers]
         is_tied = head is not None and head.weight is embedding.weight
-        hooks = [embedding.register_forward_hook(lambda _m, _a, rows: self.weight(rows, is_head=is_tied))]
-        for unit in (*architecture.layers, *architecture.outside_the_layers):
+        hooks: list[Any] = [embedding.register_forward_hook(lambda _m, _a, rows: self.weight(rows, is_head=is_tied))]
+        for unit in (*own, *architecture.outside_the_layers):
             hooks += swap_while_running(unit, self._parameter)
-        for module in architecture.text_modules.values():
-            if module is not head and (isinstance(module, nn.Linear | Conv1D) or module in architecture.experts):
+        outside = [embedding, *architecture.outside_the_layers, *architecture.rotary_embeddings]
+        for module in (*outside, *(module for layer in own for module in layer.modules())):
+            if isinstance(module, nn.Linear | Conv1D) or module in architecture.experts:
                 hooks.append(
-                    module.register_forward_pre_hook(lambda _m, args: (*map(self.operand, args[:1]), *args[1:]))
+                    module.register_forward_pre_hook(lambda m, a: (*(self.operand(x, m) for x in a[:1]), *a[1:]))
                 )
-            if module is not head:
-                hooks.append(module.register_forward_hook(lambda _m, _a, output: self.result(output)))
+            if gate := getattr(module, "_apply_gate", None):  # Between the two products of each expert.
+                rounded = partial(lambda gate, m, values: self.operand(gate(values), m), gate, module)
+                hooks.append(patch.dict(vars(module), _apply_gate=rounded))
+            hooks.append(module.register_forward_hook(lambda _m, _a, output: self.result(output)))
         if head is not None:  # For a model whose output layer cannot be taken apart.
             hooks.append(head.register_forward_pre_hook(lambda _m, args: (args[0].to(head.weight.dtype),)))
-        try:
-            yield
-        finally:
+        with ExitStack() as undo:
             for hook in hooks:
-                hook.remove()
+                undo.enter_context(hook)
+            yield

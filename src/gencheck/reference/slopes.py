@@ -1,9 +1,11 @@
-"""How a function of the logits would move with a change to each block: one backward pass for all of them.
+"""How a function of the logits would move with each of many small changes: one backward pass for all of them.
 
 The pass goes back a layer at a time and runs each again. So it holds one layer's activations, and weights may stream.
+A change's slope is the gradient times what the change does on the spot, summed over the spots where it acts.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,67 +13,103 @@ from typing import Any
 import torch
 from torch import nn
 
-from gencheck.records.scores import BlockChange
-from gencheck.reference.blocks import Blocks, first_of, other_output, with_first
+from gencheck.records.scores import Job, ModelChange
+from gencheck.reference.blocks import ROPE, first_of, with_first
+from gencheck.reference.rotary import tensors_of
+from gencheck.reference.sweep import Lane
+
+_Probe = Callable[[torch.Tensor], None]
 
 
-def slopes_by_token(
-    layers: Sequence[nn.Module],
-    blocks: Blocks,
-    changes: Sequence[BlockChange],
-    forward: Callable[[], Sequence[torch.Tensor]],
-) -> torch.Tensor:
-    """[function, change, token]. `forward` runs the model and gives the functions' values.
+class Backward:
+    """Of one lane, whose jobs share no tokens."""
 
-    The slope of a gain is for one unit of it, and that of another kind for the whole change.
-    """
-    calls: list[tuple[nn.Module, Any, Any]] = []
-    last: list[torch.Tensor] = []
+    def __init__(self, lane: Lane, parents: Mapping[Job, Lane], steps: Sequence[ModelChange]) -> None:
+        self._lane, self._parents, self._steps = lane, parents, steps
+        lane.hidden, lane.calls = lane.before_the_layers()
+        self._moved = {n: lane.before_the_layers(step) for n, step in enumerate(steps) if step.rope or step.fields}
+        self._by_token = torch.zeros(len(steps), len(lane.tokens), device=lane.hidden.device)
+        self._gains: dict[tuple[int, str, str], list[tuple[int, float]]] = defaultdict(list)
+        for number, step in enumerate(steps):
+            for block in step.blocks:
+                self._gains[block[:3]].append((number, block.gain - 1))
 
-    def note(layer: nn.Module, args: Any, named: Any, output: Any) -> Any:
-        calls.append((layer, args, named))
-        if len(calls) == len(layers):
-            last.append(first_of(output).detach().requires_grad_())
-        return with_first(output, last[0]) if last else None
+    def begin(self, ids: torch.Tensor, weights: torch.Tensor) -> None:
+        """The function is a weighted sum of the logits of `ids`, which has a row for each of the lane's slots."""
+        lane, head = self._lane, self._lane.reference.head
+        vectors = head.vectors_of(ids) if head else ids
 
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
-        values = forward()
-    gradients = [torch.autograd.grad(value, last, retain_graph=True)[0] for value in values]
-    slopes = torch.zeros(len(values), len(changes), last[0].shape[-2], device=last[0].device)
-    for layer, (hidden, *args), named in reversed(calls):
-        own = {place: change for place, change in enumerate(changes) if layers[change.layer] is layer}
-        outputs: dict[int, torch.Tensor] = {}
-        shifts: dict[int, torch.Tensor] = {}
-        with ExitStack() as hooks:
-            for place, change in own.items():
-                module, keep = blocks.modules[change.layer, change.part], partial(_keep, change, place, outputs, shifts)
-                hooks.enter_context(module.register_forward_hook(keep, with_kwargs=True))
-            result = first_of(layer(start := hidden.detach().requires_grad_(), *args, **named))
-        for row, gradient in enumerate(gradients):
-            gradients[row], *inner = torch.autograd.grad(
-                result, [start, *outputs.values()], gradient, retain_graph=True
-            )
-            for place, at_the_block in zip(outputs, inner, strict=True):
-                slopes[row, place] = (at_the_block.float() * shifts[place]).sum(-1).flatten()
-        del result
-    return slopes
+        def by_row(hidden: torch.Tensor, step: ModelChange) -> torch.Tensor:
+            states = lane.after_the_layers(hidden, step)
+            with lane.altered(step=step):
+                return ((head.logits_of(states, vectors) if head else states.gather(1, ids)) * weights).sum(1)
 
+        with torch.enable_grad():
+            rows = by_row(last := lane.input_of(len(lane.order), self._parents).requires_grad_(), ModelChange())
+            (self._gradient,) = torch.autograd.grad(rows.sum(), last)
+        for number, step in enumerate(self._steps):
+            if step.fields:
+                self._by_token[number, lane.slots] += by_row(last, step) - rows
 
-def _keep(
-    change: BlockChange,
-    place: int,
-    outputs: dict[int, torch.Tensor],
-    shifts: dict[int, torch.Tensor],
-    module: nn.Module,
-    args: Any,
-    named: Any,
-    output: Any,
-) -> Any:
-    outputs[place] = plain = first_of(output)
-    with torch.no_grad():
-        shifts[place] = (
-            plain.detach() if change.kind == "gain" else other_output(module, change.kind, args, named) - plain
-        )
-    return with_first(output, plain.clone())  # The layer may add to it in place.
+    def through(self, place: int) -> None:
+        lane, number, call = self._lane, self._lane.order[place], self._lane.calls[place]
+        named, hidden = dict(call.named), lane.input_of(place, self._parents).requires_grad_()
+        rope = [each.detach().requires_grad_() for each in tensors_of(named.get(ROPE)) if each is not None]
+        if rope:
+            named[ROPE] = tuple(rope) if isinstance(named[ROPE], tuple) else rope[0]
+        with torch.enable_grad(), lane.altered([number]), ExitStack() as hooks:
+            for hook in self._hooks(number):
+                hooks.enter_context(hook)
+            output = first_of(lane.reference.architecture.layers[number](hidden.clone(), *call.args, **named))
+        self._gradient, *at_rope = torch.autograd.grad(output, [hidden, *rope], self._gradient, allow_unused=True)
+        for index, gradient in ((index, each) for index, each in enumerate(at_rope) if each is not None):
+            self._add(self._gains[number, "attention", "sharpness"], rope[index] / 2, gradient)
+            for step, (_, calls) in self._moved.items():
+                self._add([(step, 1)], tensors_of(calls[place].named[ROPE])[index] - rope[index], gradient)
+
+    def by_job(self) -> torch.Tensor:
+        """[job, step], once every layer is done."""
+        for step, (embedded, _) in self._moved.items():
+            self._add([(step, 1)], embedded - self._lane.hidden, self._gradient)
+        return torch.stack([self._by_token[:, path].sum(1) for path in self._lane.paths.values()])
+
+    def _hooks(self, layer: int) -> Iterator[Any]:
+        reference = self._lane.reference
+        for (number, part), module in reference.blocks.modules.items():
+            if number == layer and (gains := self._gains[layer, part, "gain"]):
+                if part == "router":
+                    yield module.register_forward_pre_hook(partial(self._at_the_input, gains))
+                else:
+                    yield module.register_forward_hook(partial(self._at_the_output, gains))
+        for number, step in enumerate(self._steps):
+            for module in reference.fields.readers(step.fields, layer) if step.fields else ():
+                hook = partial(self._under_a_field, number, layer)
+                yield module.register_forward_hook(hook, with_kwargs=True, prepend=True)
+
+    def _at_the_input(self, gains: list[tuple[int, float]], _: nn.Module, args: Any) -> Any:
+        return self._watched(gains, args[0], args[0]), *args[1:]
+
+    def _at_the_output(self, gains: list[tuple[int, float]], _: nn.Module, _args: Any, output: Any) -> Any:
+        return with_first(output, self._watched(gains, first_of(output), first_of(output)))
+
+    def _under_a_field(self, step: int, layer: int, module: nn.Module, args: Any, named: Any, output: Any) -> Any:
+        plain, lane = first_of(output), self._lane
+        if not plain.requires_grad or not torch.is_grad_enabled():  # This is another field's run.
+            return None
+        with torch.no_grad(), lane.reference.fields.altered(lane.change.fields + self._steps[step].fields, [layer]):
+            shift = first_of(module.forward(*args, **named)) - plain
+        return with_first(output, self._watched([(step, 1)], shift, plain))
+
+    def _watched(self, steps: list[tuple[int, float]], shift: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy, since the layer may add to it in place."""
+        if not torch.is_grad_enabled():
+            return tensor
+        (watched := tensor.view_as(tensor)).register_hook(partial(self._add, steps, shift.detach()))
+        return watched.clone()
+
+    def _add(self, steps: Sequence[tuple[int, float]], shift: torch.Tensor, gradient: torch.Tensor) -> None:
+        products, tokens = (gradient.conj() * shift.detach()).real.float().sum(-1), len(self._lane.tokens)
+        if steps and tokens in products.shape:
+            by_token = products.movedim(products.shape.index(tokens), -1).reshape(-1, tokens).sum(0)
+            for step, size in steps:
+                self._by_token[step] += size * by_token

@@ -12,6 +12,7 @@ from gencheck.reference.placement import Placement
 from gencheck.reference.weights import EVERY_ROW, Weights
 
 SLICE_PARAMETERS = 2**24
+_MOST_EMBEDDED = 8192
 
 
 def row_slices(weight: torch.Tensor) -> list[slice]:
@@ -44,6 +45,8 @@ class WeightLoader:
         tensors, names = architecture.tensors(), names_in(weights, architecture)
         self._names = {tensors[name]: found for name, found in names.items() if found}
         self.missing = [name for name, found in names.items() if not found]
+        self._latest: tuple[nn.Module | None, dict[torch.Tensor, torch.Tensor]] = None, {}
+        self._embedded: dict[int, torch.Tensor] = {}
 
     def read(self, tensor: torch.Tensor, rows: slice = EVERY_ROW) -> torch.Tensor:
         name = self._names[tensor]
@@ -61,7 +64,7 @@ class WeightLoader:
         embedding, head, units = self.architecture.embedding, self.architecture.head, _streamed_whole(self.architecture)
         self._set_up(streamed={module for unit in (*units, embedding, head) for module in unit.modules()})
         for unit in units:
-            swap_while_running(unit, lambda _, parameter: self.read(parameter))
+            swap_while_running(unit, partial(self._of_unit, unit))
         if embedding not in units:
             embedding.forward = partial(self._embed, embedding.weight)
         head.forward = partial(self._project, head)
@@ -82,12 +85,29 @@ class WeightLoader:
         """It takes no memory, and a model that uses it out of turn gives NaN rather than wrong numbers."""
         return torch.full((), torch.nan, dtype=self.placement.dtype, device=self.placement.device).expand(empty.shape)
 
-    def _embed(self, weight: nn.Parameter, ids: torch.Tensor) -> torch.Tensor:
+    def _of_unit(self, unit: nn.Module, _: nn.Module, parameter: nn.Parameter) -> torch.Tensor:
+        """A unit stays until another runs, so that it is read once however many packs go through it."""
+        if self._latest[0] is not unit:
+            self._latest = unit, {}
+        if parameter not in (held := self._latest[1]):
+            with torch.inference_mode(False):  # A backward pass may come next.
+                held[parameter] = self.read(parameter)
+        return held[parameter]
+
+    def rows_of(self, weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         vectors = torch.empty(*ids.shape, weight.shape[1], device=ids.device, dtype=self.placement.dtype)
         for rows in row_slices(weight):
             if (inside := (ids >= rows.start) & (ids < rows.stop)).any():
                 vectors[inside] = self.read(weight, rows)[ids[inside] - rows.start]
         return vectors
+
+    def _embed(self, weight: nn.Parameter, ids: torch.Tensor) -> torch.Tensor:
+        tokens = ids.flatten().tolist()
+        if len(self._embedded) > _MOST_EMBEDDED and not self._embedded.keys() >= set(tokens):
+            self._embedded = {}
+        if new := sorted(set(tokens) - self._embedded.keys()):
+            self._embedded |= zip(new, self.rows_of(weight, ids.new_tensor(new)), strict=True)
+        return torch.stack([self._embedded[token] for token in tokens]).view(*ids.shape, -1)
 
     def _project(self, head: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
         if hidden.shape[-2] == 0:

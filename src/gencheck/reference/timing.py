@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gencheck.records.events import Listener, duration
 from gencheck.reference.architecture import Architecture
+from gencheck.reference.blocks import first_of
 from gencheck.reference.placement import Placement
 
 # A modest machine's rates, and the tokens that a healthy quick run replays, simulations and the search included.
@@ -25,22 +26,17 @@ def announce(architecture: Architecture, placement: Placement, listener: Listene
         )
 
 
-class Countdown:
-    """Counts tokens as they pass each layer, since one pass over a large model takes minutes."""
+@contextmanager
+def counting_down(architecture: Architecture, total: int, listener: Listener) -> Iterator[None]:
+    """Counts tokens as they pass each layer, since one sweep over a large model takes minutes."""
+    done, started = 0, time.monotonic()
 
-    def __init__(self, architecture: Architecture, tokens: int, listener: Listener) -> None:
-        self._layers, self._listener = architecture.layers, listener
-        self._total, self._done, self._started = tokens * len(self._layers), 0, time.monotonic()
+    def count(_layer: Any, _args: Any, output: Any) -> None:
+        nonlocal done
+        done += first_of(output).shape[-2]
+        listener.progress(min(1.0, done / total), time.monotonic() - started)
 
-    @contextmanager
-    def during_a_pass(self, tokens: int) -> Iterator[None]:
-        def count(*_: Any) -> None:
-            self._done += tokens
-            self._listener.progress(min(1.0, self._done / self._total), time.monotonic() - self._started)
-
-        hooks = [layer.register_forward_hook(count) for layer in self._layers]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+    with ExitStack() as hooks:
+        for layer in architecture.layers:
+            hooks.enter_context(layer.register_forward_hook(count))
+        yield

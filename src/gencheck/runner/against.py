@@ -11,7 +11,6 @@ from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.run import Difference, Noise, Run, SettingReading, Side
 from gencheck.runner.live import run_engine
-from gencheck.scorers.calibration import OWN_WEIGHTS
 
 _PROMPT_CAUSES = ("bos", "chat-template", "tokenizer")
 _ROOM_BETWEEN_INTERVALS, _ROOM_BETWEEN_LIMITS = 1.02, 1.5
@@ -64,7 +63,6 @@ def _is_cleared(finding: Finding, here: Run, there: Run) -> bool:
 def _is_plainly_quieter(there: Noise | None, here: Noise | None) -> bool:
     if not (there and here):
         return False
-    there = (here.limit_for == OWN_WEIGHTS and there.second_replay) or there
     if here.measured <= here.limit:  # The fault is in a few tokens, which only as tight a limit would show.
         return there.limit <= _ROOM_BETWEEN_LIMITS * here.limit
     return there.left <= max(here.limit, here.measured / 2)

@@ -3,12 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import PurePath
 
 from gencheck.checks import baseline, main_probes, regressions
-from gencheck.checks.base import Check, Judgement
+from gencheck.checks.base import Check
 from gencheck.checks.prober import Probe, Prober, Recorded
 from gencheck.checks.table import named
 from gencheck.records.baseline import RecordedPath, load_baseline
@@ -20,11 +20,13 @@ from gencheck.records.precision import Precision
 from gencheck.records.request import Request, Settings
 from gencheck.records.skips import Skip
 from gencheck.runner import main_rounds
+from gencheck.runner.kind_of_run import KindOfRun
 from gencheck.runner.own_prompts import OwnPrompts
 from gencheck.scorers.baseline import BaselineScorer
-from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.logprobs import has_rivals
-from gencheck.stats.noise import excess_nats
+from gencheck.scorers.measuring import calibrated
+from gencheck.scorers.observations import Observations
+from gencheck.stats.excess import excess
 
 MOST_ROUNDS, MOST_SCRIPT_ROUNDS, MOST_LAUNCHES = 16, 3, 24
 _FIRST_TOKENS, _LATER_TOKENS, _SCRIPT_TOKENS, _PAST_THE_END = 48, 12, 32, 16
@@ -36,21 +38,20 @@ _FEWEST_PARAMETERS, _MOST_PARAMETERS = 0.97, 1.4
 _FILE_SUFFIXES = re.compile(r"([-_.:](gguf|i?q\d\w*|b?fp?\d+|awq|gptq|latest))+$")
 
 
-def _is_hopeless(inputs: JudgeInput) -> bool:
-    return excess_nats(inputs.choices(inputs.main_replies), inputs.calibration.fail_at) > _HOPELESS_NATS
+def _is_hopeless(inputs: Observations) -> bool:
+    return excess(inputs.noise_rows(inputs.greedy), inputs.calibration.fail_at).nats > _HOPELESS_NATS
 
 
 def _bare_name(model: str) -> str:
     return _FILE_SUFFIXES.sub("", PurePath(model).name.lower())
 
 
-class BaselineRun:
-    card, is_first_round = None, False
+class BaselineRun(KindOfRun):
+    recorded: Recorded
 
     def __init__(self, file: str, model: str | None, precision: Precision | None, only: Sequence[str] = ()) -> None:
         self.file, self.baseline, self.precision = file, load_baseline(file), precision
         self.model_name = self.baseline.model
-        self.weights_judgements: Mapping[str, Judgement] = {}
         self._scorer = BaselineScorer(self.baseline, f"the baseline {file}, from {self.baseline.source}")
         probes: dict[str, list[Probe]] = defaultdict(list)
         for probe in self.baseline.probes:
@@ -86,8 +87,8 @@ class BaselineRun:
         if theirs and ours and not _FEWEST_PARAMETERS < theirs / ours < _MOST_PARAMETERS:
             raise self._other_model(f"the engine's model has {theirs:,} parameters, not {ours:,}")
 
-    def inputs(self, prober: Prober) -> JudgeInput:
-        return JudgeInput(tuple(prober.exchanges), prober.info, self._scorer, self._scorer.end_tokens)
+    def inputs(self, prober: Prober) -> Observations:
+        return Observations(tuple(prober.exchanges), prober.info, self._scorer, self._scorer.end_tokens)
 
     def require_support(self, check: Check, prober: Prober) -> None:
         if check.works_from_a_baseline and not self.baseline.chat:
@@ -137,7 +138,7 @@ class BaselineRun:
                 return
 
     def _has_seen_enough(self, prober: Prober, turn: int) -> bool:
-        inputs = self.inputs(prober).calibrated(self.precision)
+        inputs = calibrated(self.inputs(prober), self.precision)
         if turn == 0:
             return bool(baseline.broken_after_forks(inputs))
         return turn + 1 >= _ROUNDS_TO_NAME_A_CAUSE and _is_hopeless(inputs)

@@ -1,28 +1,26 @@
 """A run against a live engine: ask, calibrate, let the checks ask, judge, follow up, conclude."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from gencheck.auditing.second_replay import replay_again
+from gencheck.causes.diagnosis import Diagnosis
 from gencheck.checks import errors, images, text
-from gencheck.checks.base import Check
+from gencheck.checks.base import Check, Judgement, require_steady_replies
 from gencheck.checks.prober import Prober
 from gencheck.checks.table import CHECKS, named, selected
 from gencheck.engines.opening import opened
 from gencheck.engines.registry import model_of
+from gencheck.examination import Source, examine
 from gencheck.followup import fixes, reproduction
-from gencheck.followup.steps import follow_up
 from gencheck.judging.announced import Announced
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import (
     Criteria,
-    calibrate,
     conclude,
     judge,
     list_findings,
-    tally_of_causes,
     with_images_calibrated,
 )
 from gencheck.judging.rerun import Rerun
@@ -38,11 +36,10 @@ from gencheck.records.run import CANCELLED, ONLY_COLLECTED, Run
 from gencheck.records.skips import Skip
 from gencheck.runner import served_model
 from gencheck.runner.baseline_run import BaselineRun
+from gencheck.runner.kind_of_run import KindOfRun
 from gencheck.runner.model_run import ModelRun
 from gencheck.runner.own_prompts import OwnPrompts
-from gencheck.scorers.judge_input import JudgeInput
-
-_Kind = ModelRun | BaselineRun
+from gencheck.scorers.observations import Observations
 
 
 def run_engine(
@@ -55,9 +52,8 @@ def run_engine(
     kind, wanted = _kind_of_run(options, rerun, after or target, listener), options.for_engine
     if after:
         wanted = replace(wanted, key=wanted.key.for_second_server("GENCHECK_AGAINST_API_KEY", target, after))
-    if isinstance(kind, BaselineRun):
-        checks = [check for check in CHECKS if check in (*checks, *named(kind.required_checks))]
-        options = replace(options, only=[*options.only, *kind.required_checks])
+    checks = [check for check in CHECKS if check in (*checks, *named(kind.required_checks))]
+    options = replace(options, only=[*options.only, *kind.required_checks])
     run, checks = options.new_run("run"), [*checks, *kind.own_checks]
     with opened(target, wanted, options.for_launch, listener) as engine:
         engine.info.precision = served_model.declared_precision(engine.info)
@@ -74,18 +70,15 @@ def run_engine(
             if options.collect_only:
                 _collect(run, prober, kind, checks, criteria)
             else:
-                tally = _ask_and_judge(run, prober, kind, checks, criteria, shrink=options.shrink)
-                if isinstance(kind, ModelRun):
-                    prober.calibrated = None  # It holds the first reference.
-                    with _after_everything_is_judged(run):
-                        tally = replay_again(run, tally, kind.loader, criteria, prober, options.shrink)
-                conclude(run, tally, criteria)
+                with prober.until_lost():
+                    kind.ask(prober)
+                examine(_LiveEngine(run, checks, criteria, prober, kind, shrink=options.shrink))
         run.engine = prober.info
         run.seconds = {"total": round(time.monotonic() - started, 1), "engine": round(prober.seconds_waited, 1)}
     return run
 
 
-def _kind_of_run(options: Options, rerun: Rerun, target: object, listener: Listener) -> _Kind:
+def _kind_of_run(options: Options, rerun: Rerun, target: object, listener: Listener) -> KindOfRun:
     if options.baseline:
         return BaselineRun(options.baseline, options.model, options.precision, options.only)
     own, loader = (
@@ -108,58 +101,53 @@ def _model_of_the_engine(engine: EngineInfo, rerun: Rerun, listener: Listener) -
     return None, rerun.but(model=download.name) if download else rerun
 
 
-def _ask_and_judge(
-    run: Run, prober: Prober, kind: _Kind, checks: Sequence[Check], criteria: Criteria, *, shrink: bool
-) -> Tally:
-    listener, not_asked = prober.listener, dict[str, Skip]()
-    with prober.until_lost():
-        kind.ask(prober)
+class _LiveEngine(Source):
+    def __init__(
+        self, run: Run, checks: Sequence[Check], criteria: Criteria, prober: Prober, kind: KindOfRun, *, shrink: bool
+    ) -> None:
+        super().__init__(run, checks, criteria, prober.listener)
+        self._prober, self._kind, self._shrink = prober, kind, shrink
+        self.can_ask_for_more = kind.can_ask_for_more
 
-    diagnosis = calibrate(kind.inputs(prober), criteria, listener, is_last_round=not kind.is_first_round)
-    asked = len(prober.exchanges)
-    with prober.until_lost():
-        if isinstance(kind, ModelRun):
-            kind.ask_more(prober, diagnosis)
-    if len(prober.exchanges) > asked:
-        diagnosis = calibrate(kind.inputs(prober), criteria, listener, diagnosis)
-    with prober.until_lost():
-        fixes.send_neutral_penalty(prober, diagnosis)
-    diagnosis = fixes.with_penalty_settled(diagnosis, prober.exchanges)
-    prober.calibrated = diagnosis.inputs
+    def inputs(self) -> Observations:
+        return self._kind.inputs(self._prober)
 
-    with prober.until_lost():
-        _let_checks_ask(prober, kind, checks, criteria, not_asked)
-    inputs = _with_images(diagnosis.inputs, prober, criteria)
-    tally = judge(inputs, checks, listener, not_asked) + tally_of_causes(diagnosis, kind.weights_judgements)
+    @property
+    def weights(self) -> Mapping[str, Judgement]:
+        return self._kind.weights_judgements
 
-    with prober.until_lost():
-        fixes.send_fixes(prober, tally.findings)
-    tally += judge(inputs.with_exchanges(prober.exchanges[len(inputs.exchanges) :]), (), listener)
-    tally += Tally.of_lost(prober.without_reply)
-    inputs, run.reference = (
-        inputs.with_exchanges(prober.exchanges),
-        inputs.scorer.description if inputs.scorer else None,
-    )
-    if isinstance(kind, BaselineRun):
-        kind.fail_on_regressions(tally.findings)
-    list_findings(run, tally)
-    with _after_everything_is_judged(run):
-        follow_up(run.findings, inputs, criteria.deadline(), listener)
+    def ask_for_more(self, diagnosis: Diagnosis) -> bool:
+        asked = len(self._prober.exchanges)
+        with self._prober.until_lost():
+            self._kind.ask_more(self._prober, diagnosis)
+        return len(self._prober.exchanges) > asked
+
+    def settled(self, diagnosis: Diagnosis) -> Diagnosis:
+        with self._prober.until_lost():
+            fixes.send_neutral_penalty(self._prober, diagnosis)
+        return fixes.with_penalty_settled(diagnosis, self._prober.exchanges)
+
+    def judged(self, diagnosis: Diagnosis, of_causes: Tally) -> tuple[Observations, Tally]:
+        prober, not_asked = self._prober, dict[str, Skip]()
+        prober.calibrated = diagnosis.inputs
         with prober.until_lost():
-            reproduction.confirm(run.findings, inputs, prober, shrink=shrink)
-        run.interrupted = prober.lost
-    return tally
+            _let_checks_ask(prober, self._kind, self.checks, self.criteria, not_asked)
+        inputs = _with_images(diagnosis.inputs, prober, self.criteria)
+        tally = judge(inputs, self.checks, self.listener, not_asked) + of_causes
+        with prober.until_lost():
+            fixes.send_fixes(prober, tally.findings)
+        tally += judge(inputs.with_exchanges(prober.exchanges[len(inputs.exchanges) :]), (), self.listener)
+        tally += Tally.of_lost(prober.without_reply)
+        self._kind.fail_on_regressions(tally.findings)
+        return inputs.with_exchanges(prober.exchanges), tally
+
+    def reproduce(self, inputs: Observations) -> None:
+        with self._prober.until_lost():
+            reproduction.confirm(self.run.findings, inputs, self._prober, shrink=self._shrink)
+        self.run.interrupted = self._prober.lost
 
 
-@contextmanager
-def _after_everything_is_judged(run: Run) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        run.interrupted = f"{CANCELLED}."
-
-
-def _with_images(inputs: JudgeInput, prober: Prober, criteria: Criteria) -> JudgeInput:
+def _with_images(inputs: Observations, prober: Prober, criteria: Criteria) -> Observations:
     """With every exchange so far, and further images until each cause has had its chance to be confirmed."""
     while True:
         inputs = with_images_calibrated(inputs.with_exchanges(prober.exchanges), criteria, prober.listener)
@@ -171,7 +159,7 @@ def _with_images(inputs: JudgeInput, prober: Prober, criteria: Criteria) -> Judg
             return inputs
 
 
-def _collect(run: Run, prober: Prober, kind: _Kind, checks: Sequence[Check], criteria: Criteria) -> None:
+def _collect(run: Run, prober: Prober, kind: KindOfRun, checks: Sequence[Check], criteria: Criteria) -> None:
     with prober.until_lost():
         kind.ask(prober)
         prober.calibrated = kind.inputs(prober)
@@ -183,7 +171,7 @@ def _collect(run: Run, prober: Prober, kind: _Kind, checks: Sequence[Check], cri
 
 
 def _let_checks_ask(
-    prober: Prober, kind: _Kind, checks: Sequence[Check], criteria: Criteria, not_asked: dict[str, Skip]
+    prober: Prober, kind: KindOfRun, checks: Sequence[Check], criteria: Criteria, not_asked: dict[str, Skip]
 ) -> None:
     inputs = prober.calibrated
     writes_garbage = inputs and inputs.scorer and inputs.calibration.is_too_noisy and text.beyond_doubt(inputs)
@@ -191,6 +179,8 @@ def _let_checks_ask(
         try:
             if check.ask:
                 kind.require_support(check, prober)
+                if inputs:
+                    require_steady_replies(inputs)
                 if writes_garbage:
                     raise Skip("the engine writes garbage on ordinary prompts")
                 if list(criteria.only) != [OWN_CASE]:

@@ -1,25 +1,25 @@
-"""Sends the built-in greedy probes: with logprobs a short first round, and the rest only if that leaves a doubt."""
+"""Sends the built-in greedy probes: with logprobs a short first round, and more only if that leaves a doubt."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gencheck.causes.search import Diagnosis
+from gencheck.causes.diagnosis import Diagnosis
 from gencheck.checks import agreement, end_token, text
 from gencheck.checks.base import Check
-from gencheck.checks.main_probes import NAME, SECOND_SEED, probes, text_probes
+from gencheck.checks.main_probes import NAME, SECOND_SEED, opening_probes, probes
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.skips import Skip
 from gencheck.scorers.honesty import share_chosen
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 from gencheck.stats.budget import Budget
 from gencheck.stats.mismatch import MOST_LOGPROBS
-from gencheck.stats.thresholds import FIRST_ROUND_TOKENS, FIRST_TOKENS
+from gencheck.stats.thresholds import FIRST_TOKENS
 
-_SHORT_PROBES, _SHORT_TOKENS = 6, 28
-_LONGER_CHATS, _CHAT_TOKENS = 2, 12
-_CLOSED_TOKENS, _MORE_RAW_PROMPTS = 24, 9
+# Prompts, and tokens for each. A fine precision hides so little that a few will do.
+_OPENINGS, _FEW_OPENINGS, _FINE = (32, 12), (6, 8), ("32", "fp16")
+_LONGER_CHATS, _CLOSED_TOKENS = 2, 24
+_SUSPECTS, _REPEATS = 4, 2
 # Whatever a test would flag at a hundred times its level is worth more probes.
 _SUSPICIOUS = Budget(batches=0.01)
 
@@ -51,41 +51,35 @@ def _cut(probe: Probe, tokens: int) -> Probe:
     return replace(probe, request=probe.request.but(max_tokens=tokens), notes=probe.notes | {"is_cut": True})
 
 
-def _raw_prompts(prober: Prober, seed: int) -> list[Probe]:
-    """They are short and share no system prompt, so they tell the most about the forward pass."""
-    takes_them = prober.info.can("prompt") or prober.info.can("prompt_ids")
-    return [probe for probe in text_probes(seed) if not probe.notes["closed"]] if takes_them else []
+def openings(prober: Prober, number: int, size: tuple[int, int] = _OPENINGS) -> list[Probe]:
+    """Of one round: many short replies to prompts that share nothing. They tell the most about the forward pass."""
+    count, tokens = size
+    made = opening_probes(prober.card, prober.plan.seed + number * SECOND_SEED, prober.info, count)
+    return [_cut(probe, tokens) for probe in made]
 
 
-def send_first_round(prober: Prober, others: Sequence[Probe]) -> None:
+def send_first_round(prober: Prober, others: Sequence[Probe], *, only_to_calibrate: bool) -> None:
     """Every prompt is sent, since a tokenizer or a template may go wrong on one alone."""
     closed, rest = ([p for p in others if p.notes["closed"] == wanted] for wanted in (True, False))
-    prober.send(NAME, closed[:1] + [_cut(probe, _CLOSED_TOKENS) for probe in closed[1:]], to_follow=len(rest))
-    taken = {exchange.probe for exchange in prober.exchanges} | {probe.name for probe in rest}
-    more = [probe for probe in _raw_prompts(prober, prober.plan.seed) if probe.name not in taken]
+    size = _FEW_OPENINGS if only_to_calibrate or prober.info.precision in _FINE else _OPENINGS
     raw, chats = [p for p in rest if not p.request.messages], [p for p in rest if p.request.messages]
-    rest = raw + more[: max(0, _SHORT_PROBES - len(raw))] + chats
-    lengths = [_SHORT_TOKENS] * _SHORT_PROBES + [_CHAT_TOKENS] * _LONGER_CHATS + [FIRST_TOKENS] * len(rest)
-    room = FIRST_ROUND_TOKENS - sum(e.reply.completion_tokens or e.token_limit or 0 for e in prober.sent(NAME))
-    spare = math.ceil(max(0, sum(lengths[: len(rest)]) - room) / _SHORT_PROBES)
-    cut = [_cut(p, max(FIRST_TOKENS, n - spare * (n == _SHORT_TOKENS))) for p, n in zip(rest, lengths, strict=False)]
+    cut = [_cut(probe, size[1]) for probe in (*raw, *chats[:_LONGER_CHATS])] + openings(prober, 0, size)
+    cut += [_cut(probe, FIRST_TOKENS) for probe in chats[_LONGER_CHATS:]]
+    prober.send(NAME, closed[:1] + [_cut(probe, _CLOSED_TOKENS) for probe in closed[1:]], to_follow=len(cut))
     prober.send(NAME, list(map(with_logprobs, cut)))
 
 
-def send_second_round(prober: Prober, diagnosis: Diagnosis) -> None:
-    """Nothing if the first leaves no doubt."""
-    inputs, seed = diagnosis.inputs, prober.plan.seed + SECOND_SEED
-    new, raw = probes(prober.card, seed, prober.info), _raw_prompts(prober, seed)[:_MORE_RAW_PROMPTS]
-    if not _doubts_the_tokens(diagnosis):
-        if diagnosis.is_settled:
-            return
-        chats = [probe for probe in new if probe.request.messages and not probe.notes["closed"]]
-        new = [_cut(probe, _SHORT_TOKENS) for probe in chats[:_LONGER_CHATS]] if raw else chats
-    if not diagnosis.is_settled:
-        new = [*raw, *(probe for probe in new if probe.name not in {other.name for other in raw})]
-    texts = {exchange.request.text for exchange in prober.sent(NAME) if (exchange.token_limit or 0) > FIRST_TOKENS}
-    new = [probe for probe in new if probe.request.text not in texts]
-    prober.send(NAME, list(map(with_logprobs, new)) if inputs.calibration.uses_logprobs else new)
+def send_another_round(prober: Prober, diagnosis: Diagnosis, number: int, *, were_cut: bool) -> None:
+    """Nothing if the rounds so far leave no doubt."""
+    has_logprobs, new = diagnosis.inputs.calibration.uses_logprobs, list[Probe]()
+    if (were_cut and _doubts_the_tokens(diagnosis)) or not (diagnosis.is_settled or has_logprobs):
+        texts = {e.request.text for e in prober.sent(NAME) if (e.token_limit or 0) > FIRST_TOKENS}
+        new = probes(prober.card, prober.plan.seed + number * SECOND_SEED, prober.info)
+        new = [probe for probe in new if probe.request.text not in texts]
+    if has_logprobs:
+        new = list(map(with_logprobs, new + openings(prober, number) * (not diagnosis.is_settled)))
+    suspects = [exchange for exchange in diagnosis.suspect_replies if exchange.check == NAME][:_SUSPECTS]
+    prober.send(NAME, [Probe(e.probe, e.request, e.notes) for e in suspects for _ in range(_REPEATS)] + new)
 
 
 def _doubts_the_tokens(diagnosis: Diagnosis) -> bool:
@@ -96,7 +90,7 @@ def _doubts_the_tokens(diagnosis: Diagnosis) -> bool:
         return True
     if not all(e.answered and not e.reply.retried and not inputs.reference.why_not_scored(e) for e in asked):
         return True
-    is_unstable = inputs.calibration.sensitivity > 1
+    is_unstable = inputs.calibration.instability > 1
     if not is_unstable and any(end_token.stop_problem(inputs, *pair) for pair in inputs.scored(asked)):
         return True
     # An engine that is far off needs more tokens only to tell what is wrong with its text.
@@ -105,7 +99,7 @@ def _doubts_the_tokens(diagnosis: Diagnosis) -> bool:
     return _is_suspicious(inputs.with_exchanges(asked), checks)
 
 
-def _is_suspicious(inputs: JudgeInput, checks: Sequence[Check]) -> bool:
+def _is_suspicious(inputs: Observations, checks: Sequence[Check]) -> bool:
     lenient = replace(inputs, budget=_SUSPICIOUS)
     try:
         return any(f.severity != "info" for check in checks if check.judge for f in check.judge(lenient).findings)

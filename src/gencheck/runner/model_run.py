@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from gencheck.causes.search import Diagnosis
+from gencheck.causes.diagnosis import Diagnosis
 from gencheck.checks import main_probes, text, weights
 from gencheck.checks.base import Check, Judgement
 from gencheck.checks.prober import Probe, Prober
@@ -14,21 +14,21 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import OWN_CASE
 from gencheck.records.skips import Skip
 from gencheck.runner import main_rounds
+from gencheck.runner.kind_of_run import KindOfRun
 from gencheck.runner.own_prompts import OwnPrompts
-from gencheck.scorers.judge_input import JudgeInput
 from gencheck.scorers.logprobs import has_rivals
+from gencheck.scorers.measuring import calibrated
+from gencheck.scorers.observations import Observations
 
 _BETWEEN_LOOKS, _BEFORE_GIVING_UP, _WATCHED = 2, 8, 16
 
 
-class ModelRun:
-    recorded = None
-    is_first_round = False
-
+class ModelRun(KindOfRun):
     def __init__(self, loader: ScorerLoader, own: OwnPrompts, criteria: Criteria, *, collect_only: bool) -> None:
         self.loader, self.own, self.criteria, self.collect_only = loader, own, criteria, collect_only
         self.model_name, self.card = loader.source.model, loader.card
         self._announced: set[str] = set()
+        self._rounds, self._were_cut = 1, False
         self._local_engine: EngineInfo | None = None
 
     @property
@@ -47,7 +47,7 @@ class ModelRun:
         self._local_engine = engine if is_on_this_machine(engine.target) else None
         self.loader.start(engine, is_engine_here=bool(self._local_engine))
 
-    def inputs(self, prober: Prober) -> JudgeInput:
+    def inputs(self, prober: Prober) -> Observations:
         return self.loader.inputs(prober.exchanges, prober.info)
 
     def require_support(self, check: Check, prober: Prober) -> None:
@@ -72,15 +72,20 @@ class ModelRun:
         first = main_rounds.longest_open(probes)
         others = [probe for probe in probes if probe is not first]
         has_logprobs = has_rivals(main_rounds.send_asking_for_logprobs(prober, first, len(others)))
-        if has_logprobs and prober.plan.stops_early and self.card and not self._looks_constant(prober):
-            self.is_first_round = True
-            main_rounds.send_first_round(prober, others)
+        self.can_ask_for_more = bool(prober.plan.stops_early and self.card) and not self._looks_constant(prober)
+        if has_logprobs and self.can_ask_for_more:
+            self._were_cut = True
+            main_rounds.send_first_round(prober, others, only_to_calibrate=self._serve_only_to_calibrate)
         else:
+            others += main_rounds.openings(prober, 0) if has_logprobs else []
             self._send_all(prober, list(map(main_rounds.with_logprobs, others)) if has_logprobs else others)
 
+    @property
+    def _serve_only_to_calibrate(self) -> bool:
+        return bool(only := self.criteria.only) and all(check.depth != "quick" for check in named(only))
+
     def _send_all(self, prober: Prober, probes: list[Probe]) -> None:
-        only = self.criteria.only
-        if only and all(check.depth != "quick" for check in named(only)):  # They then serve only to calibrate.
+        if self._serve_only_to_calibrate:
             probes = probes[: len(probes) // 2 + 1]
         while probes:
             size = len(probes) if prober.info.slow_to_launch else _BETWEEN_LOOKS
@@ -91,8 +96,8 @@ class ModelRun:
                 return
 
     def ask_more(self, prober: Prober, diagnosis: Diagnosis) -> None:
-        if self.is_first_round:
-            main_rounds.send_second_round(prober, diagnosis)
+        main_rounds.send_another_round(prober, diagnosis, self._rounds, were_cut=self._were_cut and self._rounds == 1)
+        self._rounds += 1
 
     def _looks_constant(self, prober: Prober) -> bool:
         defect = text.defect_in(prober.exchanges[-1])
@@ -103,13 +108,13 @@ class ModelRun:
         if self.collect_only or "constant-token" not in self._announced:
             return False
         inputs = self.inputs(prober)
-        return text.writes_one_token(inputs.calibrated(self.criteria.precision) if inputs.scorer else inputs)
+        return text.writes_one_token(calibrated(inputs, self.criteria.precision) if inputs.scorer else inputs)
 
     def _watch(self, prober: Prober) -> None:
         self.loader.catch_up(prober.exchanges)
         # The latest replies are enough, and keep a long list of prompts from being read over and over.
         latest, ends = tuple(prober.exchanges[-_WATCHED:]), self.card.end_tokens if self.card else {}
-        for finding in text.beyond_doubt(JudgeInput(latest, prober.info, end_tokens=ends)):
+        for finding in text.beyond_doubt(Observations(latest, prober.info, end_tokens=ends)):
             if finding.id not in self._announced:
                 self._announced.add(finding.id)
                 prober.listener.found(finding)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gencheck.checks.served_file import served_file
 from gencheck.engines.transport import is_on_this_machine
 from gencheck.model.gguf_file import read_gguf
 from gencheck.model.hub import ADAPTER_CONFIG, cached_folder, cached_models, download_size, has_weights, is_path
@@ -33,6 +34,8 @@ class Download(NamedTuple):
 
 def declared_precision(engine: EngineInfo) -> Precision | None:
     """An engine finds the quantisation in the checkpoint, and computes in 16 bits unless it was told otherwise."""
+    if engine.precision == "bf16" and (file := served_file(engine)):  # Its size does not tell the 16-bit types apart.
+        return file.precision
     folder = _folder(engine, engine.checkpoint) if engine.checkpoint else None
     if engine.precision or not folder or not (folder / "config.json").is_file():
         return engine.precision

@@ -1,18 +1,21 @@
 """The interface between the judges and whatever knows the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 from gencheck.model.card import ModelCard
 from gencheck.records.chat_format import ChatFormat
 from gencheck.records.exchange import Exchange
-from gencheck.records.scores import BlockChange, DeclaredField, Floats, Ints, Scores
+from gencheck.records.precision import Precision
+from gencheck.records.scores import BlockChange, DeclaredField, Floats, Ints, ModelChange, Scores
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
 from gencheck.scorers.logprobs import has_rivals, table_of, with_logprobs, without_penalised
 from gencheck.stats.mismatch import with_factor
 from gencheck.stats.penalties import as_requested
-from gencheck.stats.ranking import Directions
+from gencheck.stats.thresholds import HOTTEST_DEFAULT
 
 _LOOP_CONTEXT = 6
 
@@ -25,13 +28,16 @@ class Scorer(ABC):
     is_chat_model: bool = True
     has_experts: bool = False
     parameters: int = 1
-    uses_engines_weights: bool = False
+    own_precision: Precision | None = None
+    """Of its weights, if they are the engine's own."""
     has_logits: bool = True
     """False for logprobs of the top tokens only, which say too little to estimate a sampler or a penalty."""
     scores_any_text: bool = True
     """False for a baseline, which knows nothing beyond a fork."""
     block_changes: Sequence[BlockChange] = ()
     """Those that it can make."""
+    rope_parameters: Mapping[str | None, Mapping[str, Any]] = {}
+    """If it can change them: for each type of layer that has its own, or else for None."""
 
     @property
     def chat_format(self) -> ChatFormat | None:
@@ -75,11 +81,15 @@ class Scorer(ABC):
         self,
         exchanges: Sequence[Exchange],
         hypothesis: Hypothesis,
-        directions: Sequence[Directions],
-        changes: Sequence[BlockChange],
+        ids: Sequence[Ints],
+        weights: Sequence[Floats],
+        steps: Sequence[ModelChange],
     ) -> Floats | None:
-        """[direction, change, token], from a backward pass. None if there is none."""
+        """[exchange, step]: what each small step adds to a weighted sum of logits. None without a backward pass."""
         return None
+
+    def prepare(self, trials: Iterable[tuple[Sequence[Exchange], Hypothesis]]) -> None:  # noqa: B027
+        """These will be scored, so they can share one sweep over the weights."""
 
     def own_noise(self, exchanges: Sequence[Exchange]) -> float:
         """The τ that the reference's own rounding adds."""
@@ -107,7 +117,7 @@ class Scorer(ABC):
         """Several hypotheses share their passes over the weights."""
         return [
             [
-                scores and with_factor(_penalised(scores, exchange, hypothesis), hypothesis.logprob_factor)
+                scores and _as_drawn(scores, exchange, hypothesis)
                 for scores, exchange in zip(row, exchanges, strict=True)
             ]
             for row, hypothesis in zip(self.logits(exchanges, hypotheses), hypotheses, strict=True)
@@ -134,6 +144,17 @@ def _repeated_rows(output: tuple[int, ...]) -> tuple[int, ...]:
     first: dict[tuple[int, ...], int] = {}
     rows = range(_LOOP_CONTEXT, len(output))
     return tuple(row for row in rows if first.setdefault(output[row - _LOOP_CONTEXT : row], row) != row)
+
+
+def assumed_temperature(exchange: Exchange) -> float:
+    """The highest that a healthy engine may have used."""
+    asked = exchange.request.settings.temperature
+    return 0 if exchange.greedy else HOTTEST_DEFAULT if asked is None else asked
+
+
+def _as_drawn(scores: Scores, exchange: Exchange, hypothesis: Hypothesis) -> Scores:
+    scores = with_factor(_penalised(scores, exchange, hypothesis), hypothesis.logprob_factor)
+    return scores if exchange.greedy else replace(scores, temperature=assumed_temperature(exchange))
 
 
 def _penalised(scores: Scores, exchange: Exchange, hypothesis: Hypothesis) -> Scores:

@@ -1,30 +1,38 @@
 """How much noise a healthy engine may show on this model and these prompts, and how much this engine shows."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from gencheck.records.exchange import Exchange
-from gencheck.records.precision import Precision
-from gencheck.records.scores import ModelChange
+from gencheck.records.precision import Precision, is_quantised
+from gencheck.records.scores import OWN_WEIGHTS, ModelChange, Scores
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.honesty import NONE_GIVEN
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
 from gencheck.stats import thresholds
-from gencheck.stats.mismatch import Mismatch
-from gencheck.stats.noise import Choices, excess_nats, overall_noise
+from gencheck.stats.budget import Budget
+from gencheck.stats.excess import tokens_exceed
+from gencheck.stats.mismatch import Mismatch, mismatch_of
+from gencheck.stats.noise import Choices, overall_noise
 
 ASSUMED_PRECISION = "4"
-OWN_WEIGHTS = "own"
 WORSE_THAN_ANY_PRECISION = "worse than 3-bit"
 
 _USUAL_PRECISIONS = ("8", ASSUMED_PRECISION)
 # These only choose the label in "looks like".
 _BEYOND_THE_COARSEST, _PREFERENCE_FOR_THE_CLAIMED = 1.3, 0.3
+
+
+class Whereabouts(NamedTuple):
+    """What the search learnt of a disagreement that it could not name."""
+
+    layers: Sequence[int] = ()
+    by_layer: Mapping[str, list[float]] = {}
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,8 @@ class Calibration:
     """The noise that each precision gives."""
     precision_limit: float
     """The most noise that the precision explains."""
-    four_bit_limit: float
+    failing_limit: float
+    """That of the precision that was promised. Else that of 4 bits, since a quantised KV cache may add as much."""
     noise: float
     """The engine's own, under the hypothesis. With too few greedy tokens, what its precision gives."""
     own_noise: float
@@ -45,10 +54,10 @@ class Calibration:
     outlier_rate: float
     """The same, or more if this engine makes more outliers on the main replies."""
     why_no_logprobs: str | None = NONE_GIVEN
-    sensitivity: float = 1.0
+    instability: float = 1.0
     """How many times further rounding moves the model under the hypothesis. A damaged model is often less stable."""
-    smallest_gain: float | None = None
-    """If the blocks were ranked: the least factor on the median block's output that would have stood out."""
+    is_intermittent: bool = False
+    whereabouts: Whereabouts = Whereabouts()  # noqa: RUF009 - immutable
     hypothesis: Hypothesis = NO_FAULT
     """The causes that were found."""
     excluded: frozenset[str] = frozenset()
@@ -62,13 +71,19 @@ class Calibration:
     def warn_at(self) -> float:
         """Above this noise a run cannot pass."""
         return math.hypot(
-            self.sensitivity * self.precision_limit, thresholds.CACHE_HEADROOM * self.hypothesis.cache_noise
+            self.instability * self.precision_limit, thresholds.CACHE_HEADROOM * self.hypothesis.cache_noise
         )
 
     @property
     def fail_at(self) -> float:
-        """Above this noise a run fails. Without --precision, a quantised KV cache may add as much as 4-bit weights."""
-        return self.warn_at if self.basis == "promised" else max(self.warn_at, self.four_bit_limit)
+        """Above this noise a run fails."""
+        return max(self.warn_at, self.failing_limit)
+
+    @property
+    def usual_noise(self) -> float:
+        """With no headroom. Where the precision is not known, that of 8 bits: more may be a fault of a finer engine."""
+        expected = self.instability * self.expected["8" if self.basis == "assumed" else self.precision]
+        return math.hypot(expected, self.own_noise, self.hypothesis.cache_noise) + thresholds.NOISE_FLOOR
 
     @property
     def tolerance(self) -> float:
@@ -100,31 +115,35 @@ class Calibration:
     def allowing_for_its_causes(self, scorer: Scorer, exchanges: Sequence[Exchange]) -> "Calibration":
         if self.noise <= self.warn_at or self.hypothesis.model_change == ModelChange():
             return self
-        precision = _simulated(self.precision)
-        noise = scorer.added_noise(changed_model(rounding=precision), exchanges, self.hypothesis) or 0
-        return replace(self, sensitivity=min(max(1, noise / self.expected[precision]), thresholds.MOST_SENSITIVITY))
+        noise = scorer.added_noise(changed_model(rounding=self.precision), exchanges, self.hypothesis) or 0
+        ratio = noise / max(self.expected[self.precision], 1e-9)
+        return replace(self, instability=min(max(1, ratio), thresholds.MOST_INSTABILITY))
 
-    def noise_of(self, choices: Choices, mismatch: Mismatch) -> float:
-        """Logprobs measure it far better, unless the tokens show a fault that they do not."""
-        if not len(mismatch):
-            return overall_noise(choices)
-        noise = mismatch.noise
-        usual = thresholds.TOLERANCE_FACTOR * noise + thresholds.NOISE_FLOOR
-        is_more = excess_nats(choices, usual, spare_a_reply=False) > thresholds.PROMPT_VARIATION_NATS
-        return overall_noise(choices) if is_more else noise
-
-    def measured_on(self, choices: Choices, mismatch: Mismatch) -> "Calibration":
+    def measured_on(self, replies: Sequence[Scores]) -> "Calibration":
+        choices = Choices.of([scores for scores in replies if not scores.temperature])
         is_enough = self.uses_logprobs or len(choices) >= thresholds.TOKENS_TO_MEASURE_NOISE
-        measured = replace(
-            self, noise=self.noise_of(choices, mismatch) if is_enough else self.expected[_simulated(self.precision)]
-        )
+        measured = replace(self, noise=noise_in(replies) if is_enough else self.expected[self.precision])
         seen = float(np.mean(choices.margins > measured.decisive_margin)) if len(choices) else 0.0
         return replace(measured, outlier_rate=max(2 * seen, self.healthy_outlier_rate))
 
 
-def _simulated(precision: str) -> str:
-    """With the engine's own weights, 8 bits cover its activations and 16-bit arithmetic."""
-    return "8" if precision == OWN_WEIGHTS else precision
+def noise_in(replies: Sequence[Scores]) -> float:
+    """Logprobs measure it far better, unless the greedy tokens show a fault that they do not."""
+    if not len(mismatch := mismatch_of(replies)):
+        return overall_noise(Choices.of(replies))
+    tokens = [scores for scores in replies if not scores.temperature]
+    usual = thresholds.TOLERANCE_FACTOR * mismatch.noise + thresholds.NOISE_FLOOR
+    is_more = tokens_exceed(tokens, usual, Budget().level("noise", tests=1))
+    return overall_noise(Choices.of(tokens)) if is_more else mismatch.noise
+
+
+def headroom_for(precision: str) -> float:
+    return thresholds.HEADROOM.get(precision, thresholds.USUAL_HEADROOM)
+
+
+def _precision_to_allow_for(stated: Precision | None, own: Precision | None) -> str:
+    """An engine may round or quantise weights as it loads them, but none that are quantised already."""
+    return OWN_WEIGHTS if own and is_quantised(own) else stated or own or ASSUMED_PRECISION
 
 
 def simulate_limits(
@@ -135,38 +154,36 @@ def simulate_limits(
     mismatch: Mismatch | str,
 ) -> Calibration:
     """`mismatch` is the engine's, or the reason why its logprobs cannot be used."""
-    # An FP8 engine rounds its activations too, so its own weights do not take its noise away.
-    is_own = scorer.uses_engines_weights and reported != "fp8"
-    precision = promised or (OWN_WEIGHTS if is_own else reported or ASSUMED_PRECISION)
-    # The 4-bit limit can decide any verdict. The noise of 8 bits is only a label, which a 4-bit engine does not need.
-    usual = [ASSUMED_PRECISION] if (promised or reported) == precision == ASSUMED_PRECISION else _USUAL_PRECISIONS
-    headroom = defaultdict(lambda: thresholds.USUAL_HEADROOM, thresholds.HEADROOM)
+    precision = _precision_to_allow_for(promised or reported, scorer.own_precision)
+    failing = promised or ASSUMED_PRECISION
+    # The failing limit can decide any verdict. The noise of 8 bits is only a label, which a 4-bit engine does not need.
+    usual = [failing] if (promised or reported) == precision or precision == OWN_WEIGHTS else [failing, "8"]
+    headroom = {name: headroom_for(name) for name in (precision, failing)}
     if scorer.can(changed_model(rounding="8")) and not isinstance(mismatch, str):
         headroom |= {} if promised else thresholds.HEADROOM_WITH_LOGPROBS
-        if mismatch.noise < headroom[precision] * scorer.expected_noise(_simulated(precision), exchanges):
-            # Nothing is in doubt, so a rough figure will do for the others.
-            usual = [] if _simulated(precision) in ("4", "5", "6") else ["8"]
-    names = dict.fromkeys((*usual, _simulated(precision)))
-    simulated, own_noise = {name: scorer.expected_noise(name, exchanges) for name in names}, scorer.own_noise(exchanges)
-    noises = {name: _scaled(name, simulated) for name in thresholds.RELATIVE_NOISE} | simulated
+        if mismatch.noise < headroom[precision] * scorer.expected_noise(precision, exchanges):
+            usual = []  # Nothing is in doubt, so a rough figure will do for the others.
+    simulated = {name: scorer.expected_noise(name, exchanges) for name in dict.fromkeys((*usual, precision))}
+    noises = {name: _scaled(name, simulated) for name in (*thresholds.RELATIVE_NOISE, failing)} | simulated
+    own_noise = scorer.own_noise(exchanges)
 
     def limit(name: str) -> float:
-        return headroom[name] * math.hypot(noises[_simulated(name)], own_noise) + thresholds.NOISE_FLOOR
+        return headroom[name] * math.hypot(noises[name], own_noise) + thresholds.NOISE_FLOOR
 
     rate = thresholds.OUTLIER_RATE_WITH_EXPERTS if scorer.has_experts else thresholds.OUTLIER_RATE
     return Calibration(
         precision=precision,
         basis="promised"
-        if promised
+        if promised == precision
         else "weights"
-        if precision == OWN_WEIGHTS
+        if precision == OWN_WEIGHTS or precision == scorer.own_precision
         else "reported"
         if reported
         else "assumed",
         expected=noises,
         precision_limit=limit(precision),
-        four_bit_limit=limit(ASSUMED_PRECISION),
-        noise=simulated[_simulated(precision)],
+        failing_limit=limit(failing),
+        noise=simulated[precision],
         own_noise=own_noise,
         healthy_outlier_rate=rate,
         outlier_rate=rate,
@@ -175,7 +192,7 @@ def simulate_limits(
 
 
 def _scaled(name: str, simulated: Mapping[str, float]) -> float:
-    relative = thresholds.RELATIVE_NOISE | thresholds.RELATIVE_NOISE_OF_RARER_PRECISIONS
+    relative = thresholds.RELATIVE_NOISE | thresholds.RELATIVE_NOISE_OF_RARER_PRECISIONS | {OWN_WEIGHTS: 1.0}
     known = [other for other in _USUAL_PRECISIONS if other in simulated] or list(simulated)
     nearest = min(known, key=lambda other: abs(math.log(relative[other] / relative[name])))
     return simulated[nearest] * relative[name] / relative[nearest]

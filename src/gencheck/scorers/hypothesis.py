@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from gencheck.model.card import ModelCard
+from gencheck.model.image_files import UnusableImage
+from gencheck.model.template import TemplateRefuses
 from gencheck.records.exchange import Exchange
 from gencheck.records.image import ImageChange, ProcessorInput
 from gencheck.records.scores import ModelChange
@@ -46,9 +48,8 @@ class Hypothesis:
         """Both at once. Where they differ on one value, the second holds."""
         edits = tuple(sorted((*self.edits, *other.edits), key=lambda edit: edit.stage))
         ours, theirs = self.model_change, other.model_change
-        change = replace(
-            _overlaid(ours, theirs), blocks=ours.blocks + theirs.blocks, fields=ours.fields + theirs.fields
-        )
+        joined = {name: getattr(ours, name) + getattr(theirs, name) for name in ("rope", "blocks", "fields")}
+        change = replace(_overlaid(ours, theirs), **joined)
         return _overlaid(self, other).but(model_change=change, edits=edits, images=self.images + other.images)
 
     def but(self, **changes: Any) -> "Hypothesis":
@@ -76,10 +77,19 @@ def edited_prompt(edit: PromptEdit) -> Hypothesis:
 def prompt_with_images(
     card: ModelCard, exchange: Exchange, hypothesis: Hypothesis
 ) -> tuple[tuple[int, ...], ProcessorInput | None]:
-    """The tokens of a request that has images, and what the processor gets. None if no image is left."""
+    """The tokens of a request, and what the processor gets. None if it has no image, or none is left."""
     request = hypothesis.image_swap.apply(exchange) if hypothesis.image_swap else exchange.request
     ids = card.prompt_ids(request, hypothesis.images)
     ids = with_edits(hypothesis.edits, card, exchange.model_copy(update={"request": request}), ids)
     if not request.images:
         return tuple(ids), None
     return tuple(ids), card.processor_input(request, hypothesis.images)
+
+
+def changes_the_input(card: ModelCard, exchange: Exchange, before: Hypothesis, after: Hypothesis) -> bool:
+    """Whether the model then gets other tokens or other pixels."""
+    try:
+        both = [prompt_with_images(card, exchange, each) for each in (before, after)]
+    except (UnusableImage, TemplateRefuses):
+        return False
+    return len({(ids, given and card.processor and card.processor.digest(given)) for ids, given in both}) > 1

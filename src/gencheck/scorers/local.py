@@ -13,14 +13,13 @@ from gencheck.model.quantisation import quantisation_in
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
-from gencheck.records.precision import Precision, precision_of_bits, precision_of_dtype
+from gencheck.records.precision import Precision, precision_of_dtype
 from gencheck.records.request import Request
-from gencheck.records.scores import UNROUNDED, BlockChange, DeclaredField, Floats, Job, ModelChange, Scores
+from gencheck.records.scores import UNROUNDED, DeclaredField, Floats, Ints, Job, ModelChange, Scores
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.sampler import pick_token
 from gencheck.scorers.hypothesis import Hypothesis, changed_model
 from gencheck.scorers.replaying import ReplayScorer
-from gencheck.stats.ranking import Directions
 
 if TYPE_CHECKING:
     from gencheck.reference.replay import Reference
@@ -36,39 +35,45 @@ def load_reference(
     return Reference(card, options, listener, neighbour or Neighbour())
 
 
-class _WithProgress:
-    def __init__(self, reference: "Reference", listener: Listener) -> None:
-        self.reference, self.listener = reference, listener
-
-    def can(self, model_change: ModelChange) -> bool:
-        return self.reference.can(model_change)
-
-    def score(self, jobs: Sequence[Job]) -> list[Scores]:
-        return self.reference.score(jobs, self.listener)
-
-
-def _stored_precision(card: ModelCard, engine: EngineInfo) -> Precision:
-    """Of the reference's weights. A quantised checkpoint is taken for the engine's own, unless that reports another."""
+def _stored_precision(card: ModelCard) -> Precision | None:
+    """None for a checkpoint that is not quantised."""
     if card.gguf:
-        return precision_of_bits(card.gguf.average_bits)
-    stored = quantisation.precision if (quantisation := quantisation_in(card.folder)) else None
-    return stored if stored and engine.precision not in (None, stored) else "32"
+        return card.gguf.precision
+    return quantisation.precision if (quantisation := quantisation_in(card.folder)) else None
 
 
 class LocalScorer(ReplayScorer):
     def __init__(
-        self, reference: "Reference", listener: Listener, *, own_weights: bool, engine: EngineInfo | None = None
+        self,
+        reference: "Reference",
+        listener: Listener,
+        engine: EngineInfo | None = None,
+        own_precision: Precision | None = None,
     ) -> None:
-        card, engine = reference.card, engine or EngineInfo()
-        self.reference = reference
-        self.uses_engines_weights = own_weights or bool(card.gguf and card.gguf.weight_bytes == engine.weight_bytes)
-        rounded = "32" if self.uses_engines_weights else _stored_precision(card, engine)
-        backend, description = _WithProgress(reference, listener), f"transformers, {reference.placement}"
-        super().__init__(card, backend, description, [rounded] * (rounded != "32"))
+        """`own_precision` is given if the reference was loaded from the engine's weight file."""
+        card, engine, stored = reference.card, engine or EngineInfo(), _stored_precision(reference.card)
+        self.reference, self._listener = reference, listener
+        # A quantised checkpoint is taken for the engine's own, unless that reports another precision.
+        is_served = card.gguf.weight_bytes == engine.weight_bytes if card.gguf else engine.precision in (None, stored)
+        self.own_precision = own_precision or (stored if is_served and (card.gguf or engine.precision) else None)
+        rounded = [stored] if stored and stored != "32" and not (own_precision or is_served) else []
+        super().__init__(card, f"transformers, {reference.placement}", rounded)
         self.has_experts |= bool(reference.architecture.experts)
         if precision_of_dtype(reference.placement.dtype) != "32":
             self.unrounded = changed_model(rounding=UNROUNDED)
-        self.block_changes, self.parameters = reference.blocks.changes, reference.parameters
+        self.block_changes, self.rope_parameters = reference.blocks.changes, reference.rotary.declared
+        self.parameters, self.is_streamed = reference.parameters, reference.placement.streamed
+        reference.forget()
+
+    def can(self, hypothesis: Hypothesis) -> bool:
+        return self.reference.can(hypothesis.model_change)
+
+    def replayed(self, jobs: Sequence[Job]) -> Sequence[Scores | None]:
+        return self.reference.try_to_score(jobs, self._listener)
+
+    def forget(self) -> None:
+        super().forget()
+        self.reference.forget()
 
     def config_fields(self) -> Sequence[DeclaredField]:
         return self.reference.fields.declared
@@ -77,12 +82,13 @@ class LocalScorer(ReplayScorer):
         self,
         exchanges: Sequence[Exchange],
         hypothesis: Hypothesis,
-        directions: Sequence[Directions],
-        changes: Sequence[BlockChange],
+        ids: Sequence[Ints],
+        weights: Sequence[Floats],
+        steps: Sequence[ModelChange],
     ) -> Floats | None:
         readings = zip(exchanges, self._read(exchanges), strict=True)
         jobs = [self._jobs(exchange, reading, hypothesis)[0] for exchange, reading in readings if reading]
-        return self.reference.slopes(jobs, [d.ids for d in directions], [d.weights for d in directions], changes)
+        return self.reference.slopes(jobs, ids, weights, steps)
 
     def greedy_paths(self, requests: Sequence[Request], length: int, beyond: int) -> list[tuple[list[int], list[int]]]:
         """The reference's own replies, each with its end token, and what it would write after that token."""

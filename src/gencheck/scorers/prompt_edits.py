@@ -156,25 +156,46 @@ class RawAsChat(PromptEdit):
             return ids
 
 
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_LLAMA3 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+_LLAMA3 += r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+# Patterns at which a text is split in turn, before its pieces are merged.
+PRE_TOKENIZERS = {
+    "llama.cpp's default pre-tokenizer": (r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"),
+    "GPT-2's pre-tokenizer": (_GPT2,),
+    "Llama 3's pre-tokenizer": (_LLAMA3,),
+    "Qwen's pre-tokenizer": (_LLAMA3.replace("{1,3}", ""),),
+}
+
+
 @dataclass(frozen=True)
 class OtherTokenizer(PromptEdit):
-    kind: Literal["no special tokens", "leading space", "no pre-tokenizer"]
+    kind: str
+    """`no special tokens`, `leading space`, `no pre-tokenizer`, or one of PRE_TOKENIZERS."""
     stage = 1
+
+    @property
+    def splits_otherwise(self) -> bool:
+        return self.kind.endswith("pre-tokenizer")
 
     def apply(self, card: ModelCard, exchange: Exchange, ids: list[int]) -> list[int]:
         start = int(card.adds_bos and ids[0] == card.bos_id)
-        text, vocabulary = card.vocabulary.decode(ids[start:]), _vocabulary_for(card.vocabulary, self.kind)
-        if self.kind == "no pre-tokenizer":
+        text, vocabulary = card.vocabulary.decode(ids[start:]), _vocabulary_for(card.vocabulary, self)
+        if self.splits_otherwise:
             return ids[:start] + vocabulary.encode(text)
         return ids[:start] + vocabulary.encode_continuation(" " * (self.kind == "leading space") + text)
 
 
-@lru_cache(maxsize=3)
-def _vocabulary_for(own: Vocabulary, kind: str) -> Vocabulary:
-    if kind == "no pre-tokenizer":
-        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
-        return own.altered(pre_tokenizer=byte_level)
-    return own.altered(added_tokens=[]) if kind == "no special tokens" else own
+@lru_cache(maxsize=3 + len(PRE_TOKENIZERS))
+def _vocabulary_for(own: Vocabulary, edit: OtherTokenizer) -> Vocabulary:
+    if not edit.splits_otherwise:
+        return own.altered(added_tokens=[]) if edit.kind == "no special tokens" else own
+    patterns = PRE_TOKENIZERS.get(edit.kind, ())
+    splits = [
+        {"type": "Split", "pattern": {"Regex": each}, "behavior": "Isolated", "invert": False} for each in patterns
+    ]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    return own.altered(pre_tokenizer={"type": "Sequence", "pretokenizers": [*splits, byte_level]})
 
 
 @dataclass(frozen=True)

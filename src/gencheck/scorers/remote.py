@@ -31,13 +31,7 @@ class _PromptLogprobs:
         self._model = card.name if card.name in served or not served else served[0]
         self._is_sglang = owned_by(transport, "sglang")
 
-    def can(self, model_change: ModelChange) -> bool:
-        return model_change == ModelChange()
-
-    def score(self, jobs: Sequence[Job]) -> list[Scores]:
-        return [self._score(replay) for replay, _ in jobs]
-
-    def _score(self, replay: Replay) -> Scores:
+    def score(self, replay: Replay) -> Scores:
         # One more token is appended, to learn what would follow the reply.
         ids = [*replay.prompt, *replay.output, next(iter(self._card.end_tokens), 0)]
         try:
@@ -89,8 +83,16 @@ class RemoteScorer(ReplayScorer):
     # vLLM reserves no memory for prompt logprobs, and dies if they do not fit. So requests also go one at a time.
     longest_replay = 2048
 
+    def __init__(self, card: ModelCard, transport: Transport) -> None:
+        # The deployment is taken to run at 16 bits.
+        super().__init__(card, f"prompt logprobs of {transport.url}", ["bf16"])
+        self._deployment = _PromptLogprobs(transport, card)
+
     def can(self, hypothesis: Hypothesis) -> bool:
-        return super().can(hypothesis) and hypothesis.hidden_penalty is None
+        return hypothesis.model_change == ModelChange() and hypothesis.hidden_penalty is None
+
+    def replayed(self, jobs: Sequence[Job]) -> Sequence[Scores | None]:
+        return [self._deployment.score(replay) for replay, _ in jobs]
 
     def _first_reading(self, exchange: Exchange) -> AlignedReply | str:
         if exchange.request.images:
@@ -103,6 +105,4 @@ class RemoteScorer(ReplayScorer):
 
 
 def remote_scorer(url: str, card: ModelCard, timeout: float, key: ApiKey) -> RemoteScorer:
-    transport = Transport(url, timeout, key)
-    # The deployment is taken to run at 16 bits.
-    return RemoteScorer(card, _PromptLogprobs(transport, card), f"prompt logprobs of {transport.url}", ["bf16"])
+    return RemoteScorer(card, Transport(url, timeout, key))

@@ -1,9 +1,9 @@
 """Scores from replaying each reply through a reference, here or remote."""
 
 import math
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
-from typing import Protocol
 
 import numpy as np
 
@@ -23,34 +23,28 @@ from gencheck.scorers.prompt_edits import has_engines_prompt, with_edits
 from gencheck.scorers.written_text import has_markup, leave_out_guesses, written_text
 from gencheck.stats.mismatch import mismatch_of
 from gencheck.stats.noise import noise_between
-from gencheck.stats.thresholds import FEWEST_TOKENS, UNSIMULATED_NOISE
+from gencheck.stats.thresholds import FEWEST_TOKENS, TOKENS_TO_SEARCH_ON_GREEDY, UNSIMULATED_NOISE
 
 MAX_REPLAYED_TOKENS = 32_768
-_WORTH_ITS_PROMPT = 24  # Tokens.
-_SIMULATED_TOKENS = 130, 360  # Half of them, within these bounds.
+_SIMULATED_TOKENS = 2560  # With their prompts.
 _END_OF_A_PROMPT = 32  # Tokens. They show whether it opens the reasoning.
-
-
-class Backend(Protocol):
-    def score(self, jobs: Sequence[Job]) -> list[Scores]: ...
-
-    def can(self, model_change: ModelChange) -> bool: ...
 
 
 class ReplayScorer(Scorer):
     card: ModelCard
     unrounded: Hypothesis = NO_FAULT
-    """What makes the backend compute in float32."""
+    """What makes it compute in float32."""
+    is_streamed = False
     longest_replay = MAX_REPLAYED_TOKENS
 
-    def __init__(self, card: ModelCard, backend: Backend, description: str, own_precisions: Sequence[str] = ()) -> None:
-        self.card, self.backend, self.description = card, backend, description
+    def __init__(self, card: ModelCard, description: str, own_precisions: Sequence[str] = ()) -> None:
+        self.card, self.description = card, description
         self.end_tokens, self.pad_id = card.end_tokens, card.pad_id
         self.is_chat_model = card.template is not None
         self.has_experts = bool(card.declared("num_local_experts", "num_experts", "n_routed_experts"))
         self._own_precisions = own_precisions
         self._aligner = Aligner(card.vocabulary, list(card.end_tokens), self._score_plainly)
-        self._scores: dict[Job, Scores] = {}
+        self._scores: dict[Job, Scores | None] = {}
         self._readings: dict[tuple[object, ...], AlignedReply | str] = {}
         """By an exchange's content: its tokens, or why it has none."""
 
@@ -60,13 +54,19 @@ class ReplayScorer(Scorer):
     def id_printed_as(self, text: str) -> int | None:
         return self.card.vocabulary.id_printed_as(text)
 
-    def can(self, hypothesis: Hypothesis) -> bool:
-        return self.backend.can(hypothesis.model_change)
+    @abstractmethod
+    def replayed(self, jobs: Sequence[Job]) -> Sequence[Scores | None]:
+        """None for a change with which the model cannot be run."""
 
     def forget(self) -> None:
         super().forget()
         self._scores.clear()
         self._readings.clear()
+
+    def prepare(self, trials: Iterable[tuple[Sequence[Exchange], Hypothesis]]) -> None:
+        pairs = [(exchange, hypothesis) for exchanges, hypothesis in trials for exchange in exchanges]
+        readings = zip(pairs, self._read([exchange for exchange, _ in pairs]), strict=True)
+        self._run([job for (exchange, each), read in readings if read for job in self._jobs(exchange, read, each)])
 
     def logits(self, exchanges: Sequence[Exchange], hypotheses: Sequence[Hypothesis]) -> list[list[Scores | None]]:
         readings = self._read(exchanges)
@@ -80,7 +80,9 @@ class ReplayScorer(Scorer):
         self._run([job for plan in plans for jobs in plan for job in jobs])
         return [
             [
-                self._with_logprobs(self._of_reading(reading, jobs, hypothesis), exchange) if reading and jobs else None
+                self._with_logprobs(self._of_reading(reading, jobs, hypothesis), exchange)
+                if reading and jobs and all(self._scores[job] for job in jobs)
+                else None
                 for exchange, reading, jobs in zip(exchanges, readings, plan, strict=True)
             ]
             for hypothesis, plan in zip(hypotheses, plans, strict=True)
@@ -128,28 +130,22 @@ class ReplayScorer(Scorer):
         self, change: Hypothesis, exchanges: Sequence[Exchange], under: Hypothesis
     ) -> tuple[list[Scores], list[Scores]]:
         """Some of the replies in float32 arithmetic, and under the change. None if they have no tokens to compare."""
-        scored = [(e, self.noise_rows(s)) for e, s in zip(exchanges, self.score(exchanges), strict=True) if s]
+        scored = [(e, self.noise_rows(s)) for e, s in zip(exchanges, self.score(exchanges, under), strict=True) if s]
         with_logprobs = [(e, scores) for e, scores in scored if scores.logprobs is not None]
-        scored = with_logprobs if len(mismatch_of([s for _, s in scored])) >= _SIMULATED_TOKENS[0] else scored
-        wanted = np.clip(sum(scores.usable.sum() for _, scores in scored) / 2, *_SIMULATED_TOKENS)
-        sample: list[tuple[Exchange, Scores]] = []
-        scored = sorted(scored, key=lambda pair: -pair[1].usable.sum() / len(pair[1].prompt) ** 0.2)
-        for exchange, scores in _in_proportion(scored) if len(with_logprobs) == len(scored) else scored:
-            if sum(kept.usable.sum() for _, kept in sample) < wanted:
-                sample.append((exchange, scores))
-        if not any(scores.usable.any() for _, scores in sample):
-            return [], []
-        exact, rounded = self.logits([e for e, _ in sample], [under + self.unrounded, under + change])
-        return [self.noise_rows(s) for s in exact if s], [s for s in rounded if s]
+        is_enough = len(mismatch_of([scores for _, scores in scored])) >= TOKENS_TO_SEARCH_ON_GREEDY
+        sample = most_telling(with_logprobs if is_enough else scored, _SIMULATED_TOKENS)
+        pairs = zip(*self.logits(sample, [under + self.unrounded, under + change]), strict=True)
+        both = [(self.noise_rows(exact), rounded) for exact, rounded in pairs if exact and rounded]
+        return [exact for exact, _ in both], [rounded for _, rounded in both]
 
     def _run(self, jobs: list[Job]) -> None:
         if missing := [job for job in dict.fromkeys(jobs) if job not in self._scores]:
-            self._scores.update(zip(missing, self.backend.score(missing), strict=True))
+            self._scores.update(zip(missing, self.replayed(missing), strict=True))
 
     def _score_plainly(self, replays: list[Replay]) -> list[Scores]:
         jobs = [(replay, ModelChange()) for replay in replays]
         self._run(jobs)
-        return [self._scores[job] for job in jobs]
+        return [scores for job in jobs if (scores := self._scores[job])]
 
     def _jobs(self, exchange: Exchange, reading: AlignedReply, hypothesis: Hypothesis) -> list[Job]:
         if exchange.request.images:
@@ -167,7 +163,7 @@ class ReplayScorer(Scorer):
         return [(self._within_context(replay), hypothesis.model_change) for replay in replays]
 
     def _assembled(self, jobs: list[Job], slot: WrongSlot | None) -> Scores:
-        whole, *heads = (self._scores[job] for job in jobs)
+        whole, *heads = filter(None, map(self._scores.get, jobs))
         if not slot:
             return whole
         arrays = {f.name: a.copy() for f in fields(whole) if isinstance(a := getattr(whole, f.name), np.ndarray)}
@@ -192,8 +188,9 @@ class ReplayScorer(Scorer):
         unread = {key: exchange for key, exchange in zip(keys, exchanges, strict=True) if key not in self._readings}
         new = {key: self._first_reading(exchange) for key, exchange in unread.items()}
         aligned = {key: reading for key, reading in new.items() if isinstance(reading, AlignedReply)}
-        self._score_plainly([reading.replay for reading in aligned.values()])
-        self._aligner.settle([reading for key, reading in aligned.items() if not unread[key].reply.token_ids])
+        if texts := [reading for key, reading in aligned.items() if not unread[key].reply.token_ids]:
+            self._score_plainly([reading.replay for reading in aligned.values()])
+            self._aligner.settle(texts)
         parsed = {key: reading for key, reading in aligned.items() if has_markup(unread[key], self.card)}
         for key, scores in zip(parsed, self._score_plainly([each.replay for each in parsed.values()]), strict=True):
             leave_out_guesses(parsed[key], scores, unread[key], self.card.vocabulary)
@@ -268,11 +265,11 @@ class ReplayScorer(Scorer):
         return None
 
 
-def _in_proportion(scored: list[tuple[Exchange, Scores]]) -> list[tuple[Exchange, Scores]]:
-    """Rounding may move chats twice as far as raw prompts, so any first part of this order has its share of each."""
-    tokens = np.array([scores.usable.sum() for _, scores in scored])
-    is_chat, is_short = np.array([bool(e.request.messages) for e, _ in scored], bool), tokens < _WORTH_ITS_PROMPT
-    used_up = np.zeros(len(scored))
-    for kind in (is_chat, ~is_chat):
-        used_up[kind] = (np.cumsum(tokens[kind]) - tokens[kind] / 2) / max(1, tokens[kind].sum())
-    return [scored[place] for place in np.argsort(np.where(is_short, 1, used_up), kind="stable")]
+def most_telling(scored: Sequence[tuple[Exchange, Scores]], tokens: float) -> list[Exchange]:
+    """Those with the most usable rows for their length, until they come to so many tokens with their prompts."""
+    sample = []
+    for exchange, scores in sorted(scored, key=lambda pair: -pair[1].usable.sum() / pair[1].length):
+        if tokens > 0 and scores.usable.any():
+            sample.append(exchange)
+            tokens -= scores.length
+    return sample

@@ -9,7 +9,7 @@ import numpy as np
 
 from gencheck.records.errors import GencheckError
 from gencheck.records.request import DEFAULT_MAX_TOKENS, Request, Settings
-from gencheck.records.scores import ModelChange, Replay
+from gencheck.records.scores import ModelChange, Replay, RopeChange
 from gencheck.reference.decoder import Decoder
 from gencheck.reference.replay import Reference
 from gencheck.reference.sampler import pick_token
@@ -17,6 +17,7 @@ from gencheck.server.text_stream import TextStream
 
 _TOP_LOGPROBS = 20
 _CACHED_FROM = 48
+_ROPE = {"rope-base": "rope_theta", "rope-scale": "scale"}
 _DEFAULTS = {"top-k": "top_k", "top-p": "top_p", "min-p": "min_p", "repetition-penalty": "repetition_penalty"}
 
 
@@ -34,13 +35,9 @@ class Generator:
 
     def __init__(self, reference: Reference, faults: Mapping[str, Any] | None = None) -> None:
         self.reference, self.card, self.faults = reference, reference.card, dict(faults or {})
-        scale = self.faults.get("rope-scale")
-        self._model_change = ModelChange(
-            rope_base=self.faults.get("rope-base"),
-            rope_scale=None if scale == 1 else scale,
-            rope_scaling="none" if scale == 1 else None,
-            window=self.faults.get("attention-window"),
-        )
+        rope = [RopeChange(name, self.faults[fault]) for fault, name in _ROPE.items() if fault in self.faults]
+        rope += [RopeChange("rope_type", "default")] * (self.faults.get("rope-scale") == 1)
+        self._model_change = ModelChange(tuple(rope), window=self.faults.get("attention-window"))
         if not reference.can(self._model_change):
             raise GencheckError(f"That fault does not apply to {self.card.name}; choose another.")
         self._last_prompt: list[int] = []

@@ -6,10 +6,13 @@ of tests that it makes, and an audit divides it again by its number of batches (
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 WHOLE_RUN = 0.01
-ROUNDS_OF_PROBES = 2
-"""A run may stop after either, so a cause has two chances to be named falsely. The checks judge only once."""
+ROUNDS_OF_PROBES = 3
+"""A run may stop after any, so a cause has as many chances to be named falsely. The checks judge only once."""
+WORTH_MORE_PROBES = 0.15
+"""The share of healthy runs that go on to a further round, because some slope stands out by chance."""
 
 SHARES = {
     "cause": 0.003,
@@ -39,8 +42,17 @@ class Level:
         """As a log-likelihood ratio, which a true null exceeds with probability e^-nats at most."""
         return -math.log(self.p_value)
 
+    @property
+    def deviations(self) -> float:
+        """As a normal deviate, to either side."""
+        return -NormalDist().inv_cdf(self.p_value / 2)
+
     def shared_by(self, tests: int) -> "Level":
         return Level(self.p_value / max(1, tests))
+
+
+LIKELIER = Level(0.05)
+"""Odds of 20 to 1, for choices that accuse nobody by themselves: where to search, and which of two causes it is."""
 
 
 @dataclass(frozen=True)

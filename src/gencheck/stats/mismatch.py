@@ -18,18 +18,17 @@ MOST_LOGPROBS = 20
 NOISE_PER_MISMATCH = 6**0.5 / np.pi
 """The gap between two logits moves by √2 times the mismatch, and softmax at τ moves it by τπ/√3."""
 
-_FEWEST_LOGPROBS = 4
-_STEEPEST_SLOPE = 1.5
+FEWEST_LOGPROBS = 4
+STEEPEST_SLOPE = 1.5
 _STORED_FOR_EACH_COMPARED = 1.6  # The engine's best tokens then nearly always lie among the stored ones.
 _FLOOR = 0.002  # Logits. Nothing finer is a fault, and a logarithm needs a floor.
-_NEIGHBOURS_THAT_GO_TOGETHER = 4
 
 
 def compared_width(stored: int) -> int:
     return min(MOST_LOGPROBS, int(stored / _STORED_FOR_EACH_COMPARED))
 
 
-def _centred(values: Floats, known: Mask) -> Floats:
+def centred(values: Floats, known: Mask) -> Floats:
     values = np.where(known, values, 0)
     return np.where(known, values - values.sum(1, keepdims=True) / np.maximum(known.sum(1, keepdims=True), 1), 0)
 
@@ -51,19 +50,22 @@ class Residuals:
         known = np.ones(scores.logprobs.shape, bool)
         for each in (scores, *others):
             known &= each.usable[:, None] & (False if each.logprobs is None else np.isfinite(each.logprobs))
-        known &= known.sum(1, keepdims=True) >= _FEWEST_LOGPROBS
-        return cls(_centred(scores.logprobs, known), _centred(scores.logits_of(scores.logprob_ids), known), known)
+        known &= known.sum(1, keepdims=True) >= FEWEST_LOGPROBS
+        return cls(centred(scores.logprobs, known), centred(scores.logits_of(scores.logprob_ids), known), known)
 
     @property
     def rows(self) -> Mask:
         return self.known.sum(axis=1) > 0
 
     @cached_property
-    def differences(self) -> Floats:
-        slopes = np.clip(self._slopes(self.engine), 1 / _STEEPEST_SLOPE, _STEEPEST_SLOPE)
-        return self.engine - slopes * self.reference
+    def slopes(self) -> Floats:
+        return np.clip(self._along(self.engine), 1 / STEEPEST_SLOPE, STEEPEST_SLOPE)
 
-    def _slopes(self, values: Floats) -> Floats:
+    @cached_property
+    def differences(self) -> Floats:
+        return self.engine - self.slopes * self.reference
+
+    def _along(self, values: Floats) -> Floats:
         lengths = np.maximum((self.reference**2).sum(1, keepdims=True), 1e-9)
         return (values * self.reference).sum(1, keepdims=True) / lengths
 
@@ -78,8 +80,8 @@ class Residuals:
         return np.log(self.squares[self.rows]) / 2
 
     def beyond_offset_and_slope(self, values: Floats) -> Floats:
-        centred = _centred(values, self.known)
-        return centred - self._slopes(centred) * self.reference
+        values = centred(values, self.known)
+        return values - self._along(values) * self.reference
 
 
 @dataclass(frozen=True)
@@ -104,13 +106,6 @@ class Mismatch:
     @property
     def noise(self) -> float:
         return NOISE_PER_MISMATCH * self.size
-
-    def excess_nats(self, limit: float) -> float:
-        """The evidence that the noise exceeds `limit`."""
-        if len(self) <= _NEIGHBOURS_THAT_GO_TOGETHER or self.noise <= limit:
-            return 0.0
-        independent = len(self) / _NEIGHBOURS_THAT_GO_TOGETHER
-        return float(independent * np.log(self.noise / limit) ** 2 / (2 * self.logarithms.var() + 1e-3))
 
 
 def mismatch_of(replies: Sequence[Scores]) -> Mismatch:

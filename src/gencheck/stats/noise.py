@@ -15,12 +15,11 @@ from gencheck.stats.thresholds import BREAK_NATS
 SMALLEST_SCALE, LARGEST_SCALE = 0.002, 20.0
 
 # No token is less likely than this, so that one token never decides anything.
-_OUTLIER_PROBABILITY = 1e-4
-_SAMPLED_OUTLIER_PROBABILITY = 1e-8
+OUTLIER_PROBABILITY = 1e-4
+SAMPLED_OUTLIER_PROBABILITY = 1e-8
 _RIVALS = 12
 _CLOSE_CALL = 2.0
 _TIE = 1e-4
-_FEWEST_REPLIES_TO_SPARE_ONE = 4
 _TOKENS_BESIDE_A_BREAK = 16
 
 
@@ -58,10 +57,13 @@ class Choices:
     def agreement(self) -> float:
         return float(np.mean(self.margins < _TIE)) if len(self) else 1.0
 
-    def log_likelihoods(self, scale: float, floor: float | None = None) -> Floats:
-        floor = floor or (_OUTLIER_PROBABILITY if self.rivals.shape[1] <= _RIVALS else _SAMPLED_OUTLIER_PROBABILITY)
+    def log_likelihoods(self, scale: float | Floats, floor: float | None = None) -> Floats:
+        """A column of scales gives a row for each."""
+        floor = floor or (OUTLIER_PROBABILITY if self.rivals.shape[1] <= _RIVALS else SAMPLED_OUTLIER_PROBABILITY)
         chosen = np.exp(np.maximum(-self.margins / scale, -50))
-        total = (np.exp(np.maximum(self.rivals / scale, -50)) * self.counts).sum(axis=1)
+        total = (np.exp(np.maximum(self.rivals / np.asarray(scale, np.float32)[..., None], -50)) * self.counts).sum(
+            axis=-1
+        )
         # The engine's token may lie outside the stored rivals.
         return np.log(chosen / np.maximum(total, chosen + (self.margins > 0)) + floor)
 
@@ -101,15 +103,6 @@ def overall_noise(choices: Choices) -> float:
     scale = fit_noise(choices).scale
     outliers = int((choices.margins > max(10 * scale, _CLOSE_CALL)).sum()) if choices.rivals.shape[1] <= _RIVALS else 0
     return fit_noise(choices, floor=1e-30).scale if outliers >= max(3, 0.01 * len(choices)) else scale
-
-
-def excess_nats(choices: Choices, limit: float, *, spare_a_reply: bool = True) -> float:
-    """The evidence that τ exceeds `limit`. With enough replies, the worst one does not count."""
-    fit = fit_noise(choices)
-    if fit.scale <= limit:
-        return 0.0
-    gains = choices.by_reply(choices.log_likelihoods(fit.scale) - choices.log_likelihoods(limit))
-    return float(gains.sum() - (gains.max() if spare_a_reply and len(gains) >= _FEWEST_REPLIES_TO_SPARE_ONE else 0))
 
 
 def outlier_chance(choices: Choices, margin: float, rate: float) -> float:

@@ -19,8 +19,8 @@ FEWEST_FAILURES_IN_A_GROUP = 3
 
 HEADROOM = {"2": 1.35, "3": 1.35, "4": 1.35, "32": 2.6, "fp16": 2.6, "bf16": 2.6}
 USUAL_HEADROOM = 1.8
-"""For 5 to 8 bits. Healthy Q8_0 shows 1.3 times its simulated noise."""
-MOST_SENSITIVITY = 6
+"""For 5 to 8 bits, and for the engine's own weights. Healthy Q8_0 shows 1.3 times its simulated noise."""
+MOST_INSTABILITY = 6
 """By which a named cause may raise the limit. Granite with half its experts is four times as sensitive to rounding."""
 CACHE_HEADROOM = 1.5
 """For a quantised KV cache."""
@@ -42,10 +42,6 @@ LEAST_SHARE_CHOSEN = 0.7
 """Of greedy tokens, to be first in the engine's own logprobs. A strong penalty turns a quarter of them."""
 LEAST_NOISE_FOR_A_MISMATCH, DISHONEST_NATS = 0.25, 6
 """Noise is over half the mismatch. Tokens that rule this share out, by so many nats, come from other logits."""
-FIRST_ROUND_TOKENS = 340
-"""The most that the first round of probes generates."""
-FAR_OVER_THE_LIMIT = 1.5
-"""In multiples of the limit. More logprobs would then add nothing."""
 BREAK_RATIO, BREAK_NATS = 2.0, 15
 """To say "from position N": the disagreement after it over that before, and the evidence, all positions being tried."""
 
@@ -64,8 +60,8 @@ FEWEST_DRAWS = 100
 
 TOLERANCE_FACTOR, TOLERANCE_FLOOR = 1.5, 0.08
 """Noise differs between prompts by up to half, and a near-exact engine still rounds."""
-PROMPT_VARIATION_NATS = 8
-"""Added to the test of a single prompt, whose tokens are not independent draws."""
+PROMPT_SPREAD, POSITION_SPREAD = 0.2, 0.3
+"""Of the noise's logarithm in a healthy engine, between prompts and between positions. Measured: 0.14, 0.3."""
 DECISIVE_TOLERANCES, DECISIVE_FLOOR = 4, 0.5
 """A lead of this many tolerances, plus the floor in logits, is not overturned by noise."""
 
@@ -80,8 +76,8 @@ OUTLIER_RATE_WITH_EXPERTS = 0.02
 """A routing tie moves single tokens by tens of nats."""
 OUTLIER_RATE_IN_BROKEN_TEXT = 0.01
 """Broken text tokenises differently more often."""
-OUTLIER_NOISES = 8
-"""An outlier's margin, in multiples of τ. Noise gives it to one token in 3,000."""
+OUTLIER_NOISES, OUTLIER_LIMITS = 8, 5
+"""An outlier's margin, in multiples of τ and of its limit. Noise gives it to one token in 3,000."""
 LEAST_OUTLIER_MARGIN = 1.5
 """Logits, however exact the engine."""
 LEAST_OUTLIER_MARGIN_AT_A_FORK = 2.0
@@ -91,59 +87,23 @@ FIRST_TOKENS = 3
 LEAST_COPIED_CHARACTERS = 16
 """Two prompts may well get the same shorter reply."""
 
-# Causes. Shares are the noise under a cause, over the noise without it.
+# Causes.
 
+LEAST_EFFECT = NOISE_FLOOR
+"""By which a cause has to move the logits, to be named."""
+WEIGHT_OF_SHARED_ERRORS = 2
+"""Errors that all prompts share, as those of rounded weights, have about twice a normal variance in their tails."""
+LOGPROBS_THAT_ERR_TOGETHER = 2.5
+"""Along the direction of a cause, as measured on SmolLM2 and Granite. It sizes a first step, and the sensitivity."""
 MOST_CAUSES = 4
-MOST_NOISE_LEFT, MOST_NOISE_LEFT_IF_FAR_OFF = 0.94, 0.85
-"""To be confirmed. Against a large fault, many candidates gain a little by resembling it."""
-CLEAR_CAUSE_NOISE_LEFT = 0.5
-"""No quantisation error favours a candidate this much."""
-SECOND_REPLAY_NOISE_LEFT = 0.7
-"""To fail an engine that passed against the source model, a cause has to explain half of the variance."""
-SETTLING_NOISE_LEFT = 0.1
-"""No slow candidate could do better, even if what is left is over the limit."""
-CLEAR_CAUSE_NATS = 100
-"""With that fall, no later candidate needs to be waited for."""
-PARTIAL_CAUSE_NOISE_LEFT, APPROXIMATE_CAUSE_NOISE_LEFT = 0.55, 0.35
-"""To be named although the noise stays over the limit."""
-CAUSE_OF_GARBAGE_NOISE_LEFT = 0.4
-"""Below this, outliers do not count against a cause. Garbage has special tokens, which its text does not show."""
-LEAST_SHARE, LEAST_SHARE_OF_A_BLOCK = 0.1, 0.03
-"""Of the squared mismatch, to be confirmed with logprobs. Rounding leans towards one block less than towards RoPE."""
-LEAST_SHARE_ON_CHATS = 0.28
-"""For a block, without raw prompts. In a healthy 4-bit Granite, one explains 0.18 of the chats' mismatch."""
-WORTH_A_TRIAL_SHARE, LEAD_SHARE = 0.025, 0.04
-"""A block that seems to explain the first is replayed. One that then explains the second is worth more probes."""
-QUIET_RATIO = 1.1
-"""Of the noise that 8-bit weights give. Within it, no fault is large enough to be named, and none is looked for."""
-LEAST_GAIN_CHANGE, LEAST_EFFECT = 0.12, 0.015
-"""To name a block: how far its gain is from 1, and the noise that this makes, in logits. Kernels differ by less."""
-NOISE_LEFT_TO_STOP = 0.8
-"""A cause that leaves less needs neither more probes nor the slow candidates."""
-LEAST_LOGPROB_FACTOR = 0.05
-"""As a logarithm, beyond what the noise explains."""
-CACHE_LEAD, CACHE_NATS = 0.05, 7
-"""By which the engine's errors correlate more with one KV cache's than with another layout's, and the evidence."""
-WORTH_CONFIRMING_NATS = 2.0
-"""On the replies on which a candidate was chosen."""
-ROUNDING_GAIN_FACTOR = 1.5
-"""A gain must exceed this many times what a simulated quantisation gives the same candidate."""
-SAMPLED_NATS_TO_CONFIRM, SAMPLED_NATS_TO_NAME = 0.03, 0.05
-"""For each sampled token, on top of the budget's. An unknown sampler favours some candidates."""
-WIDE_SEARCH_LIMIT_SHARE, WIDE_SEARCH_NOISE = 0.77, 0.15
-"""Unlikely values are tried from this share of the limit, or from this noise if the precision is unknown."""
+MOST_LEFT_BY_A_LIKENESS = 0.35
+"""Of the noise, for a cause that can only resemble the fault, such as the one RoPE base that a baseline holds."""
 SAME_PENALTY = 0.03
 """A fitted penalty this near to the one in generation_config.json is that one."""
 FORCED_PENALTY_NATS = 5
 """For a penalty that remains when the request turns it off."""
-WRONG_START_SHARE, WRONG_POSITION_SHARE = 0.4, 0.7
-"""Of the replies: those that start wrongly, to try a wrong position, and those that it explains, to name it."""
-WRONG_START_MARGIN, EXPLAINED_START_MARGIN = 3.0, 1.0
-"""Logits: the first token's margin without a wrong position, and under it."""
-FEWEST_WRONG_STARTS = 4
-"""Prompts."""
-CHAT_NOISE_RATIO, MISCOUNTED_CHAT_NOISE_RATIO = 3, 1.5
-"""Chats against raw prompts, to name a chat template that no candidate matches. A wrong token count lowers it."""
+WRONG_POSITION_SHARE, FEWEST_WRONG_STARTS = 0.7, 4
+"""Of the replies: those whose wrong first token another position has to predict, for that alone to name it."""
 DATE_TOKENS = 2
 """By which another date in the chat template may change a prompt's length."""
 
@@ -200,10 +160,6 @@ IMAGE_NOISE_FLOOR = 0.04
 """Logits. Two JPEG decoders differ by this."""
 IMAGE_HEADROOM = 1.5
 """For the simulated resampler and vision tower."""
-WORTH_A_SEARCH_NATS = 1.0
-"""The evidence that one reply is over the limit."""
-IMAGE_NOISE_LEFT = 0.8
-"""For a cause that brings a reply within the limit."""
 
 # Baselines.
 

@@ -26,6 +26,7 @@ class Attempt(Record):
     checks: list[CheckResult] = Field(default_factory=list)
     not_checked: list[str] = Field(default_factory=list)
     noise: Noise | None = None
+    sensitivity: dict[str, float] = Field(default_factory=dict)
     next_command: str | None = None
     run: Run | None = None
     """Kept where it failed."""
@@ -87,6 +88,7 @@ def _record(result: Attempt, run: Run, follow: str | None) -> None:
     run.findings = bad + [finding for finding in run.findings if finding not in bad]
     trial, result.checks, result.run = result.trial, run.checks, run if bad else None
     result.not_checked, result.noise, result.next_command = run.not_checked, run.noise, run.next_command
+    result.sensitivity = run.sensitivity
     trial.note = "" if bad else _doubt(run, follow)
     trial.findings = list(dict.fromkeys(finding.id for finding in bad))
     trial.outcome = "fail" if bad else "inconclusive" if trial.note else "pass"
@@ -124,8 +126,8 @@ def blame(sweep: Run, failure: Attempt, culprit: list[str], reason: str) -> None
 
 def _not_checked(passed: list[Attempt]) -> list[str]:
     """Each line once, and one bound for all."""
-    lines = [line for each in passed for line in each.not_checked if line not in too_small_to_see([each.noise])]
-    return [*dict.fromkeys(lines), *too_small_to_see(each.noise for each in passed)]
+    lines = [line for each in passed for line in each.not_checked if line not in too_small_to_see([each])]
+    return [*dict.fromkeys(lines), *too_small_to_see(passed)]
 
 
 def close(sweep: Run, attempts: list[Attempt]) -> None:

@@ -26,7 +26,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.run import Run
 from gencheck.runner.served_model import declared_precision
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 from gencheck.watch import runs
 from gencheck.watch.replays import Replays
 from gencheck.watch.settings import Watch
@@ -50,7 +50,7 @@ def _has_a_cause(run: Run) -> bool:
 
 class _Audited(NamedTuple):
     run: Run
-    inputs: JudgeInput
+    inputs: Observations
     """With the calibration, and the causes that were found."""
     shown_sound: set[str]
     """The replies that were replayed, and that no finding holds against the engine."""
@@ -233,12 +233,12 @@ class Investigator:
         held = [
             f for f in audit.tally.findings if f.blame == "unknown" or (f.severity == "error" and f.blame != "model")
         ]
-        replayed = {e.id for e, outcome in ledger.entries(run.exchanges, audit.inputs.scorer) if outcome == JUDGED}
-        return _Audited(run, audit.inputs, replayed - {name for finding in held for name in finding.exchanges})
+        replayed = {e.id for e, outcome in ledger.entries(run.exchanges, audit.kept.scorer) if outcome == JUDGED}
+        return _Audited(run, audit.kept, replayed - {name for finding in held for name in finding.exchanges})
 
-    def text_inputs(self, exchanges: Sequence[Exchange]) -> JudgeInput:
+    def text_inputs(self, exchanges: Sequence[Exchange]) -> Observations:
         card = self.loader.card
-        return JudgeInput(tuple(exchanges), self.engine, end_tokens=card.end_tokens if card else {})
+        return Observations(tuple(exchanges), self.engine, end_tokens=card.end_tokens if card else {})
 
     def _of_the_text_alone(self, traffic: Sequence[Seen]) -> Run:
         exchanges = [seen.exchange.model_copy(deep=True) for seen in traffic[-MOST_AUDITED:]]

@@ -14,8 +14,11 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
 from gencheck.records.scores import Scores
-from gencheck.scorers.judge_input import JudgeInput, assumed_temperature
+from gencheck.scorers.base import assumed_temperature
+from gencheck.scorers.measuring import calibrated
+from gencheck.scorers.observations import Observations
 from gencheck.stats import alarms, thresholds
+from gencheck.stats.excess import excess
 from gencheck.stats.mismatch import mismatch_of
 from gencheck.stats.noise import Choices
 from gencheck.watch.traffic import MOST_KEPT, MOST_KEPT_BYTES, Scored, Seen
@@ -58,7 +61,7 @@ class Replays:
         self._loader, self._promised, self._raw = loader, promised, raw
         self._for_the_limit: list[Exchange] | None = []
         """None once they were enough."""
-        self.inputs: JudgeInput | None = None
+        self.inputs: Observations | None = None
         """With the noise limits, simulated on the first replies. Nothing in them is learnt from the engine."""
         self.allows_for_a_cache = False
         self.tokens = 0
@@ -82,7 +85,7 @@ class Replays:
     def start_afresh(self) -> None:
         self.inputs, self._for_the_limit, self.allows_for_a_cache = None, [], False
 
-    def allow_for(self, found: JudgeInput) -> bool:
+    def allow_for(self, found: Observations) -> bool:
         """For causes that are only warnings. False if they were allowed for already."""
         assert self.inputs
         before = [side.hypothesis for side in self.inputs.sides]
@@ -91,12 +94,12 @@ class Replays:
         )
         return before != [side.hypothesis for side in self.inputs.sides]
 
-    def _calibrated(self, plain: JudgeInput) -> JudgeInput:
+    def _calibrated(self, plain: Observations) -> Observations:
         if self._for_the_limit is not None:
             self._for_the_limit = known = [*self._for_the_limit, *plain.exchanges]
             inputs = plain.with_exchanges(known)
             side = inputs if inputs.main_replies else inputs.on_images
-            limits = side.calibrated(self._promised).calibration
+            limits = calibrated(side, self._promised).calibration
             # What the engine shows may be the fault, so stopping is judged by the limit alone.
             self.inputs = replace(plain, exchanges=(), _calibration=replace(limits, noise=limits.warn_at))
             tokens = sum(scores.count for _, scores in side.scored(side.main_replies))
@@ -105,15 +108,15 @@ class Replays:
         assert self.inputs
         return self.inputs.with_exchanges(plain.exchanges)
 
-    def _score(self, inputs: JudgeInput, exchange: Exchange, scores: Scores) -> float:
-        calibration, rows = inputs.calibration, inputs.reference.noise_rows(scores)
+    def _score(self, inputs: Observations, exchange: Exchange, scores: Scores) -> float:
+        calibration, rows = inputs.calibration, inputs.rows_to_judge(scores)
         limit = calibration.fail_at if self.allows_for_a_cache else calibration.warn_at
         limit = math.hypot(limit, _USUAL_IMAGE_NOISE * bool(exchange.request.images))
         self.tokens += scores.count
         problem = stop_problem(inputs, exchange, scores)
         if problem and problem.chance <= thresholds.SUREST_REPLY:
             return 1.0
-        if calibration.uses_logprobs and mismatch_of([rows]).excess_nats(limit) > thresholds.PROMPT_VARIATION_NATS:
+        if len(mismatch_of([rows])) and excess([rows], limit).is_over(inputs.budget.level("noise", tests=1)):
             return 1.0
         if not exchange.greedy and rows.tail_logits is None:  # Among the top tokens alone, the odds are still exact.
             rows = rows.only(rows.chosen >= rows.top_logits[:, : Choices.of([rows]).rivals.shape[1]].min(axis=1))

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from gencheck.auditing.batch_judge import checks_for
 from gencheck.checks.base import Judgement, finding
-from gencheck.followup.steps import follow_up
-from gencheck.judging.pipeline import conclude, judge, list_findings
+from gencheck.examination import Source, examine
+from gencheck.judging.pipeline import conclude, list_findings
 from gencheck.judging.tally import Tally
 from gencheck.judging.verdict import COVERAGE, Doubt
 from gencheck.records.coverage import SAVED_REPLIES, Coverage
@@ -15,7 +15,7 @@ from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.run import Run
 from gencheck.reports.redaction import redacted
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 from gencheck.watch.metrics import Counts
 from gencheck.watch.settings import Watch
 
@@ -23,12 +23,19 @@ COMMAND = "watch"
 MOST_ALARMS_KEPT = 8
 
 
-def of_the_text_alone(inputs: JudgeInput, watch: Watch) -> Run:
-    run, criteria = watch.options.new_run(COMMAND), watch.options.for_judging()
+class _TextAlone(Source):
+    def __init__(self, run: Run, inputs: Observations, watch: Watch) -> None:
+        super().__init__(run, checks_for(run.exchanges), watch.options.for_judging(), Listener())
+        self._inputs = inputs
+
+    def inputs(self) -> Observations:
+        return self._inputs
+
+
+def of_the_text_alone(inputs: Observations, watch: Watch) -> Run:
+    run = watch.options.new_run(COMMAND)
     run.engine, run.exchanges = inputs.engine, list(inputs.exchanges)
-    list_findings(run, tally := judge(inputs, checks_for(run.exchanges), Listener()))
-    follow_up(run.findings, inputs, criteria.deadline(), Listener())
-    return conclude(run, tally, criteria)
+    return examine(_TextAlone(run, inputs, watch))
 
 
 def with_unexplained(run: Run, watch: Watch) -> Run:

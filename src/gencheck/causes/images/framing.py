@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
+from gencheck.causes.cause import Cause
+from gencheck.causes.fitting import best_of
 from gencheck.causes.images import counts
-from gencheck.causes.search_round import Cause, SearchRound
+from gencheck.causes.trials import Trials
 from gencheck.records.exchange import Exchange
-from gencheck.records.finding import PromptDifference
+from gencheck.records.finding import Evidence, PromptDifference
 from gencheck.scorers.hypothesis import Hypothesis, edited_prompt, prompt_with_images
 from gencheck.scorers.image_prompts import AroundImages, Moved, WithoutMarkers
 
@@ -38,24 +41,31 @@ def _forms() -> Iterator[Cause]:
         yield _cause(summary, edited_prompt(WithoutMarkers(are_outer_kept=are_kept)), is_minor=False)
 
 
-def forms_for(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
+def forms_for(trials: Trials, exchange: Exchange) -> Iterator[Cause]:
     """Each that gives another prompt, and the engine's count if that is known."""
-    assert search.card
-    seen = {prompt_with_images(search.card, exchange, search.current)[0]}
-    is_counted = counts.says_something(search, exchange)
+    assert trials.card
+    seen = {prompt_with_images(trials.card, exchange, trials.current)[0]}
+    is_counted = counts.says_something(trials, exchange)
     for cause in _forms():
-        ids = prompt_with_images(search.card, exchange, search.current + cause.change)[0]
+        ids = prompt_with_images(trials.card, exchange, trials.current + cause.change)[0]
         if ids not in seen and not (is_counted and len(ids) != exchange.reply.prompt_tokens):
             seen.add(ids)
             yield cause
 
 
-def prompts(search: SearchRound, exchange: Exchange, cause: Cause) -> PromptDifference:
+def by_count(trials: Trials) -> Iterator[Cause]:
+    """Even within the limit. It stays only if the replay bears it out, once the other causes are known."""
+    counted = next((e for e in trials.replies if counts.surplus(trials, e) and counts.fits(trials, e)), None)
+    if counted and (cause := best_of(trials, list(forms_for(trials, counted)))):
+        yield replace(cause, is_counted=True, refit=lambda others: next(by_count(others), None))
+
+
+def illustrate(trials: Trials, exchange: Exchange, cause: Cause, evidence: Evidence) -> None:
     def shown(hypothesis: Hypothesis) -> str:
-        assert search.card
-        text = search.inputs.reference.text(prompt_with_images(search.card, exchange, hypothesis)[0])
+        assert trials.card
+        text = trials.inputs.reference.text(prompt_with_images(trials.card, exchange, hypothesis)[0])
         return re.sub(
             rf"([<\[][^<\[]{{1,40}}?)\1{{{_SHORTEST_RUN},}}", lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", text
         )
 
-    return PromptDifference(expected=shown(search.current), seen=shown(search.current + cause.change))
+    evidence.prompts = PromptDifference(expected=shown(trials.current), seen=shown(trials.current + cause.change))

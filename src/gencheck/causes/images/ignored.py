@@ -1,11 +1,14 @@
 """The model gets no image, or another one than was sent."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 
-from gencheck.causes.search_round import Cause, SearchRound
+from gencheck.causes.cause import Cause
+from gencheck.causes.images.counts import shown_by
+from gencheck.causes.trials import Trials
 from gencheck.records.exchange import Exchange
 from gencheck.scorers.hypothesis import Hypothesis
 from gencheck.scorers.image_prompts import Dropped, Replaced
@@ -50,16 +53,16 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def dropped(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
+def dropped(trials: Trials, exchange: Exchange) -> Iterator[Cause]:
     yield Cause(ID, "The model gets the text without the image.", Hypothesis(image_swap=Dropped()), {"kind": "dropped"})
     if len(exchange.request.images) > 1:
         summary = "The model gets only the first image of a request."
         yield Cause(ID, summary, Hypothesis(image_swap=Dropped(kept=1)), {"kind": "dropped"})
 
 
-def stale(search: SearchRound, exchange: Exchange) -> Iterator[Cause]:
+def stale(trials: Trials, exchange: Exchange) -> Iterator[Cause]:
     """Every rule that gives this request another image."""
-    sent = [e for e in search.inputs.exchanges if e.request.images and e.answered]
+    sent = [e for e in trials.inputs.exchanges if e.request.images and e.answered]
     for name, rule in _RULES.items():
         images = {e.id: seen for place, e in enumerate(sent) if (seen := rule(e, sent[:place])) != e.request.images}
         if exchange.id in images:
@@ -73,19 +76,15 @@ def _are_the_same(first: Exchange, second: Exchange) -> bool:
     return first.reply.text == second.reply.text and is_alike
 
 
-def same_replies(exchanges: Sequence[Exchange]) -> list[Exchange]:
+def same_replies(trials: Trials, _found: Sequence[Cause]) -> Iterator[Cause]:
     """Greedy replies that are those to the same text with another image."""
-    pairs = combinations([exchange for exchange in exchanges if exchange.greedy], 2)
-    alike = [
-        (a, b)
+    pairs = combinations([exchange for exchange in trials.replies if exchange.greedy], 2)
+    alike = {
+        exchange.id
         for a, b in pairs
         if a.request.text == b.request.text and a.request.images != b.request.images and _are_the_same(a, b)
-    ]
-    return list({exchange.id: exchange for pair in alike for exchange in pair}.values())
-
-
-BY_SYMPTOM = Cause(
-    ID,
-    "The engine gives the same reply to the same text whatever the image, and the model does not.",
-    params={"kind": "stale"},
-)
+        for exchange in (a, b)
+    }
+    summary = "The engine gives the same reply to the same text whatever the image, and the model does not."
+    for cause in shown_by(trials, Cause(ID, summary, params={"kind": "stale"}), alike):
+        yield cause if cause.is_unconfirmed else replace(cause, excludes=frozenset(e.id for e in trials.off))

@@ -16,7 +16,7 @@ from gencheck.records.chat_format import CallFormat
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.message import ToolCall
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 _TOOL_TAG = re.compile(r"[<\[][^<>\s]*(?:tool|function)", re.I)
 _UNESCAPED = re.compile(r"""[^\\<&"']*""")
@@ -33,7 +33,7 @@ def format_written(text: str, exchange: Exchange) -> CallFormat | None:
 
 @dataclass(frozen=True)
 class CallJudge:
-    inputs: JudgeInput
+    inputs: Observations
 
     @cached_property
     def _parsed(self) -> list[Exchange]:

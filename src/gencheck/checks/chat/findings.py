@@ -6,12 +6,12 @@ from typing import Any
 from gencheck.checks.base import finding
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Parsing
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 _LONGEST_SHOWN, _MOST_NAMED = 2000, 8
 
 
-def raw_text(inputs: JudgeInput, exchange: Exchange) -> str | None:
+def raw_text(inputs: Observations, exchange: Exchange) -> str | None:
     """What the model wrote, without its end token, if the engine shows it."""
     reply, card = exchange.reply, inputs.card
     if reply.raw_text is None and reply.token_ids and card:
@@ -20,7 +20,7 @@ def raw_text(inputs: JudgeInput, exchange: Exchange) -> str | None:
 
 
 def about_parsing(
-    inputs: JudgeInput, exchange: Exchange, finding_id: str, summary: str, kind: str, **fields: Any
+    inputs: Observations, exchange: Exchange, finding_id: str, summary: str, kind: str, **fields: Any
 ) -> Finding:
     """It shows what the model wrote beside what the client got."""
     reply, wrote = exchange.reply, raw_text(inputs, exchange)

@@ -13,7 +13,7 @@ from gencheck.records.chat_format import ReasoningFormat
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.message import Message
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 
 def _bare(text: str, marks: ReasoningFormat) -> str:
@@ -61,7 +61,7 @@ def difference(expected: Message, got: Message, marks: ReasoningFormat) -> tuple
     return None
 
 
-def forced_problems(inputs: JudgeInput, exchanges: Sequence[Exchange]) -> Iterator[Finding]:
+def forced_problems(inputs: Observations, exchanges: Sequence[Exchange]) -> Iterator[Finding]:
     """Of exchanges that `was_forced`. A stream is held to the same parse as the whole reply."""
     failing = set()
     for exchange in sorted(exchanges, key=lambda exchange: bool(exchange.request.settings.stream)):
@@ -72,7 +72,7 @@ def forced_problems(inputs: JudgeInput, exchanges: Sequence[Exchange]) -> Iterat
                 yield made.model_copy(update={"severity": "warning"}) if exchange.probe == CALL_IN_REASONING else made
 
 
-def _problems(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
+def _problems(inputs: Observations, exchange: Exchange) -> Iterator[Finding]:
     expected, forced = Message.model_validate(exchange.notes["expected"]), exchange.request.forced
     opening = "In a stream, the engine" if exchange.request.settings.stream else "The engine"
     if not exchange.answered:

@@ -10,18 +10,18 @@ from gencheck.model.markup import TAG, words
 from gencheck.records.chat_format import ReasoningFormat
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 
-def marks_of(inputs: JudgeInput) -> ReasoningFormat:
+def marks_of(inputs: Observations) -> ReasoningFormat:
     return (inputs.chat_format and inputs.chat_format.reasoning) or ReasoningFormat()
 
 
-def _prompt(inputs: JudgeInput, exchange: Exchange) -> str:
+def _prompt(inputs: Observations, exchange: Exchange) -> str:
     return engines_prompt(inputs, exchange) or models_prompt(inputs, exchange) or ""
 
 
-def split_reasoning(inputs: JudgeInput, exchange: Exchange, text: str, *, was_parsed: bool) -> tuple[str | None, str]:
+def split_reasoning(inputs: Observations, exchange: Exchange, text: str, *, was_parsed: bool) -> tuple[str | None, str]:
     """The reasoning in a text, or None if it has none, and what follows it."""
     marks = marks_of(inputs)
     opening, closing, start = marks.opening.strip(), marks.closing.strip(), text.lstrip()
@@ -35,7 +35,7 @@ def split_reasoning(inputs: JudgeInput, exchange: Exchange, text: str, *, was_pa
     return reasoning, answer
 
 
-def unparsed_reasoning(inputs: JudgeInput, exchange: Exchange) -> Finding:
+def unparsed_reasoning(inputs: Observations, exchange: Exchange) -> Finding:
     summary = "The engine leaves the model's reasoning in the content."
     if any(other.reply.reasoning for other in inputs.exchanges):
         return about_parsing(inputs, exchange, "reasoning", summary, "unparsed")
@@ -46,7 +46,7 @@ def unparsed_reasoning(inputs: JudgeInput, exchange: Exchange) -> Finding:
     )
 
 
-def reasoning_problems(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
+def reasoning_problems(inputs: Observations, exchange: Exchange) -> Iterator[Finding]:
     reply, marks, raw = exchange.reply, marks_of(inputs), raw_text(inputs, exchange)
     closing, wrote = (
         marks.closing.strip(),
@@ -69,7 +69,7 @@ def reasoning_problems(inputs: JudgeInput, exchange: Exchange) -> Iterator[Findi
         )
 
 
-def _was_an_answer(inputs: JudgeInput, exchange: Exchange, wrote: tuple[str | None, str] | None) -> bool:
+def _was_an_answer(inputs: Observations, exchange: Exchange, wrote: tuple[str | None, str] | None) -> bool:
     """Special tokens may be missing from a raw text, so only ids or a closed block show that there was no reasoning."""
     is_closed = marks_of(inputs).is_closed_after(_prompt(inputs, exchange))
     if wrote is None:
@@ -80,7 +80,7 @@ def _was_an_answer(inputs: JudgeInput, exchange: Exchange, wrote: tuple[str | No
     return bool(answer) and answer in (exchange.reply.reasoning or "")
 
 
-def _lost_words(inputs: JudgeInput, exchange: Exchange, reasoning: str | None, answer: str) -> bool:
+def _lost_words(inputs: Observations, exchange: Exchange, reasoning: str | None, answer: str) -> bool:
     """A server may withhold all of the reasoning, and may hold back the last word of a reply that is cut off."""
     reply, format = exchange.reply, inputs.chat_format
     if reasoning is None or (exchange.request.tools and (reply.calls or was_cut(exchange))):

@@ -20,7 +20,9 @@ from gencheck.records.chat_format import ChatFormat
 from gencheck.records.exchange import Exchange, Rendering
 from gencheck.records.finding import Finding, PromptDifference
 from gencheck.records.request import Request
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.measuring import exceeds_noise
+from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import worst_spot
 from gencheck.stats import thresholds
 from gencheck.stats.budget import Level
 
@@ -32,25 +34,25 @@ _MOST_TRIED = 4
 _HARMLESS = "The engine renders this chat with other spacing, quotes or order of keys than the model's template"
 
 
-def engines_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
+def engines_prompt(inputs: Observations, exchange: Exchange) -> str | None:
     return _without_bos(inputs, _engines_whole_prompt(inputs, exchange))
 
 
-def models_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
+def models_prompt(inputs: Observations, exchange: Exchange) -> str | None:
     return _without_bos(inputs, _models_whole_prompt(inputs, exchange))
 
 
-def _without_bos(inputs: JudgeInput, prompt: str | None) -> str | None:
+def _without_bos(inputs: Observations, prompt: str | None) -> str | None:
     """For comparing: some engines add it only as they tokenise."""
     return prompt and prompt.removeprefix(_format(inputs).bos_token)
 
 
-def _engines_whole_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
+def _engines_whole_prompt(inputs: Observations, exchange: Exchange) -> str | None:
     reply, card = exchange.reply, inputs.card
     return reply.rendered_prompt or (card.vocabulary.decode(reply.prompt_ids) if card and reply.prompt_ids else None)
 
 
-def _models_whole_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
+def _models_whole_prompt(inputs: Observations, exchange: Exchange) -> str | None:
     """Spelled as the engine's is: decoding may move a space."""
     request, card = exchange.request, inputs.card
     text: str | None = exchange.notes.get("prompt")
@@ -63,11 +65,11 @@ def _models_whole_prompt(inputs: JudgeInput, exchange: Exchange) -> str | None:
     return text
 
 
-def _format(inputs: JudgeInput) -> ChatFormat:
+def _format(inputs: Observations) -> ChatFormat:
     return inputs.chat_format or ChatFormat()
 
 
-def rendering_of(inputs: JudgeInput, exchange: Exchange) -> Rendering | None:
+def rendering_of(inputs: Observations, exchange: Exchange) -> Rendering | None:
     seen = _engines_whole_prompt(inputs, exchange)
     if not exchange.request.messages or not (prompt := seen or _models_whole_prompt(inputs, exchange)):
         return None
@@ -75,7 +77,7 @@ def rendering_of(inputs: JudgeInput, exchange: Exchange) -> Rendering | None:
     return Rendering(prompt=prompt, is_engines=bool(seen), dropped=dropped)
 
 
-def judge_prompts(inputs: JudgeInput, exchanges: Sequence[Exchange], level: Level) -> list[Finding]:
+def judge_prompts(inputs: Observations, exchanges: Sequence[Exchange], level: Level) -> list[Finding]:
     by_id = {exchange.id: exchange for exchange in exchanges}
     shown = [e for e in exchanges if engines_prompt(inputs, e) and "shorter" not in e.notes]
     findings = [made for exchange in shown if (made := _by_text(inputs, exchange))]
@@ -101,7 +103,7 @@ def _dropped(exchange: Exchange, kinds: Sequence[str], **fields: Any) -> Finding
     return _finding(summary, exchange, kinds[0], kind="dropped", **fields)
 
 
-def _added(inputs: JudgeInput, exchange: Exchange, kinds: Sequence[str]) -> Finding:
+def _added(inputs: Observations, exchange: Exchange, kinds: Sequence[str]) -> Finding:
     if OLD_REASONING not in kinds:
         summary = f"The engine renders {_listed(kinds)}, for which the model's template has no place."
         return _finding(summary, exchange, kinds[0], kind="added", severity="info")
@@ -113,7 +115,7 @@ def _added(inputs: JudgeInput, exchange: Exchange, kinds: Sequence[str]) -> Find
     return made
 
 
-def _by_text(inputs: JudgeInput, exchange: Exchange) -> Finding | None:
+def _by_text(inputs: Observations, exchange: Exchange) -> Finding | None:
     seen, expected = engines_prompt(inputs, exchange) or "", models_prompt(inputs, exchange)
     parts = parts_of(exchange.request, _format(inputs).reasoning)
     if expected is None:
@@ -180,7 +182,7 @@ def growth(shorter: Exchange, longer: Exchange) -> bool:
     return not all(counts) or counts[1] - counts[0] >= thresholds.FEWEST_GROWN_TOKENS
 
 
-def _by_growth(inputs: JudgeInput, shorter: Exchange, longer: Exchange) -> Finding | None:
+def _by_growth(inputs: Observations, shorter: Exchange, longer: Exchange) -> Finding | None:
     part, grows = longer.notes["part"], growth(shorter, longer)
     if "prompt_tokens" not in longer.notes or "prompt_tokens" not in shorter.notes:
         return _without_a_model(longer, [] if grows else [part])
@@ -197,7 +199,7 @@ def _by_growth(inputs: JudgeInput, shorter: Exchange, longer: Exchange) -> Findi
 
 
 def _raise_if_the_output_changes(
-    inputs: JudgeInput, findings: list[Finding], by_id: dict[str, Exchange], level: Level
+    inputs: Observations, findings: list[Finding], by_id: dict[str, Exchange], level: Level
 ) -> None:
     harmless = [made for made in findings if made.params["part"] == "spacing"]
     replies = replayable(inputs, [by_id[made.exchanges[0]] for made in harmless])
@@ -218,12 +220,12 @@ def _without_a_part(request: Request) -> Iterator[tuple[str, Request]]:
         yield CALLS, request.but(messages=[message.model_copy(update={"tool_calls": None}) for message in messages])
 
 
-def _by_replay(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> list[Finding]:
+def _by_replay(inputs: Observations, exchanges: list[Exchange], level: Level) -> list[Finding]:
     """For an engine that does not show its prompt."""
     miscounted = [exchange for exchange in exchanges if inputs.has_other_prompt(exchange)]
     uncounted = [e for e in exchanges if not e.request.is_plain and not e.reply.prompt_tokens]
     replies = replayable(inputs, [*miscounted, *uncounted])
-    is_off = bool(replies) and not inputs.calibration.is_too_noisy and inputs.exceeds_noise(replies, level)
+    is_off = bool(replies) and not inputs.calibration.is_too_noisy and exceeds_noise(inputs, replies, level)
     for exchange in [*replies, *miscounted][:_MOST_TRIED]:
         for part, request in _without_a_part(exchange.request):
             if _is_rendered_as(inputs, exchange, request, level, by_count=part == TOOLS, by_replay=is_off):
@@ -237,12 +239,12 @@ def _by_replay(inputs: JudgeInput, exchanges: list[Exchange], level: Level) -> l
     if is_off:
         made.severity = "error" if is_far_off(inputs, replies, level) else "warning"
         made.summary += " The replay shows that this changes the output."
-        made.exchanges, made.evidence.spot = [e.id for e in replies], inputs.worst_spot(replies)
+        made.exchanges, made.evidence.spot = [e.id for e in replies], worst_spot(inputs, replies)
     return [made]
 
 
 def _is_rendered_as(
-    inputs: JudgeInput, exchange: Exchange, request: Request, level: Level, *, by_count: bool, by_replay: bool
+    inputs: Observations, exchange: Exchange, request: Request, level: Level, *, by_count: bool, by_replay: bool
 ) -> bool:
     """Only the tools are so long that a count which fits cannot be chance."""
     other = exchange.model_copy(update={"request": request})
@@ -253,4 +255,4 @@ def _is_rendered_as(
     if not by_replay or not replayable(inputs, [exchange]):
         return False
     other = with_prompt_of(inputs, exchange, request)
-    return fits_better(inputs, [exchange], [other], level) and not inputs.exceeds_noise([other], level)
+    return fits_better(inputs, [exchange], [other], level) and not exceeds_noise(inputs, [other], level)

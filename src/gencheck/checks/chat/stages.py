@@ -14,12 +14,12 @@ from gencheck.records.coverage import JUDGED
 from gencheck.records.exchange import TRANSIENT_STATUSES, Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.skips import Skip
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 
 @dataclass(frozen=True)
 class Asked:
-    inputs: JudgeInput
+    inputs: Observations
     check: str
 
     @cached_property

@@ -10,12 +10,12 @@ from gencheck.model.markup import without_space
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.texts import is_subsequence
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 _HELD_BACK = 16  # Characters. At the limit a stream may keep what could start a tag.
 
 
-def stream_problems(inputs: JudgeInput, exchanges: Sequence[Exchange]) -> Iterator[Finding]:
+def stream_problems(inputs: Observations, exchanges: Sequence[Exchange]) -> Iterator[Finding]:
     by_id, marks = {exchange.id: exchange for exchange in exchanges}, marks_of(inputs)
     again = {exchange.notes.get("after_stream"): exchange for exchange in exchanges if exchange.answered}
     for streamed in exchanges:
@@ -43,7 +43,7 @@ def _flat(exchange: Exchange) -> str:
     return without_space("".join([reply.reasoning or "", reply.text, *map(str, reply.calls or ())]))
 
 
-def _is_no_fork(inputs: JudgeInput, whole: Exchange, streamed: Exchange, *, was_repeated: bool) -> bool:
+def _is_no_fork(inputs: Observations, whole: Exchange, streamed: Exchange, *, was_repeated: bool) -> bool:
     """It is the same text, filed otherwise or with something missing; or the model leaves no doubt about any token."""
     ours, theirs = _flat(whole), _flat(streamed)
     if was_cut(whole) and ours.startswith(theirs) and 0 < len(ours) - len(theirs) <= _HELD_BACK:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gencheck.checks.chat.findings import about_parsing
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
-from gencheck.scorers.judge_input import JudgeInput
+from gencheck.scorers.observations import Observations
 
 
 def was_cut(exchange: Exchange) -> bool:
@@ -13,7 +13,7 @@ def was_cut(exchange: Exchange) -> bool:
     return reply.finish_reason == "length" or (reply.completion_tokens or 0) >= (exchange.token_limit or 10**9)
 
 
-def broken_rules(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
+def broken_rules(inputs: Observations, exchange: Exchange) -> Iterator[Finding]:
     reply, calls = exchange.reply, exchange.reply.calls or []
     if not all(call.name.strip() for call in calls) and not was_cut(exchange):
         yield about_parsing(inputs, exchange, "tool-call", "The engine sends a call with no name.", "no name")
@@ -33,7 +33,7 @@ def broken_rules(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
         yield about_parsing(inputs, exchange, "tool-call", summary, "lost")
 
 
-def cut_reported_as_complete(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
+def cut_reported_as_complete(inputs: Observations, exchange: Exchange) -> Iterator[Finding]:
     """For a reply whose limit lay in the middle of a call."""
     if exchange.reply.finish_reason in ("stop", "tool_calls") and was_cut(exchange):
         summary = (
@@ -42,7 +42,7 @@ def cut_reported_as_complete(inputs: JudgeInput, exchange: Exchange) -> Iterator
         yield about_parsing(inputs, exchange, "finish-reason", summary, "cut")
 
 
-def ignored_choice(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
+def ignored_choice(inputs: Observations, exchange: Exchange) -> Iterator[Finding]:
     """A call that stayed in the content still counts as made: that is the parser's fault, and found apart."""
     request, reply = exchange.request, exchange.reply
     settings, names = request.settings, [call.name for call in reply.calls or ()]
@@ -58,7 +58,7 @@ def ignored_choice(inputs: JudgeInput, exchange: Exchange) -> Iterator[Finding]:
         yield _ignored(inputs, exchange, "parallel_tool_calls", "parallel_tool_calls false", "false")
 
 
-def _ignored(inputs: JudgeInput, exchange: Exchange, parameter: str, what: str, kind: str) -> Finding:
+def _ignored(inputs: Observations, exchange: Exchange, parameter: str, what: str, kind: str) -> Finding:
     """What an engine is known to lack no flag can cure, so it fails only a request of the user's own."""
     engine = inputs.engine
     is_known = bool(engine.offers and not engine.can(parameter)) or (kind == "named" and parameter in engine.remedies)

@@ -9,7 +9,7 @@ from gencheck.checks.base import finding
 from gencheck.checks.defects.markers import NEEDS_A_PARSER
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding, Severity
-from gencheck.scorers.judge_input import text_spot
+from gencheck.scorers.spots import text_spot
 
 # A tag that opens a call, or a call as bare JSON.
 _CALL = re.compile(

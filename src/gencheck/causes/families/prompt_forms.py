@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from gencheck.causes.search_round import Cause
+from gencheck.causes.cause import Cause
 from gencheck.model.card import ModelCard
 from gencheck.scorers.hypothesis import edited_prompt
 from gencheck.scorers.prompt_edits import (
     NO_TEMPLATE,
+    PRE_TOKENIZERS,
     TEMPLATE_FAMILIES,
     FirstToken,
     OtherTemplate,
@@ -38,6 +39,7 @@ _TOKENIZER_FAULTS = {
     OtherTokenizer("no special tokens"): "splits the template's special tokens into plain text",
     OtherTokenizer("leading space"): "puts a space before the prompt",
     OtherTokenizer("no pre-tokenizer"): "splits words by other rules than the model's tokenizer",
+    **{OtherTokenizer(name): f"splits words by the rules of {name}, not the model's own" for name in PRE_TOKENIZERS},
 }
 
 
@@ -116,5 +118,5 @@ def bos_forms(card: ModelCard) -> Iterator[Cause]:
 def tokenizer_forms(card: ModelCard) -> Iterator[Cause]:
     is_byte_level = "ByteLevel" in repr(card.vocabulary.tokenizer.pre_tokenizer)
     for edit, what in _TOKENIZER_FAULTS.items():
-        if is_byte_level or edit.kind != "no pre-tokenizer":
+        if is_byte_level or not edit.splits_otherwise:
             yield Cause("tokenizer", f"The engine {what}.", edited_prompt(edit), {"kind": what})

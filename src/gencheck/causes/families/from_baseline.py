@@ -3,38 +3,36 @@
 from collections.abc import Sequence
 from statistics import mode
 
-from gencheck.causes.prompt_forms import BOS_SUMMARIES, first_token_change
-from gencheck.causes.search_round import Cause, SearchRound
+from gencheck.causes.cause import Cause, Family
+from gencheck.causes.families.position import is_most
+from gencheck.causes.families.prompt_forms import BOS_SUMMARIES, first_token_change
+from gencheck.causes.trials import Trials
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import PromptDifference
 from gencheck.scorers.baseline import BaselineScorer
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
 from gencheck.stats import thresholds
 
-_FEWEST_PROMPTS = 6
 
-
-def propose(search: SearchRound) -> list[Cause]:
-    scorer = search.inputs.reference
-    if not isinstance(scorer, BaselineScorer):
+def _recorded(trials: Trials) -> list[Cause]:
+    scorer = trials.inputs.reference
+    if not isinstance(scorer, BaselineScorer) or trials.current.recorded:
         return []
-    causes = [
-        Cause(c.id, c.summary, Hypothesis(recorded=c.name), c.params, is_approximate=True)
-        for c in scorer.baseline.causes
+    return [
+        Cause(c.id, c.summary, Hypothesis(recorded=c.name), c.params, is_likeness=True) for c in scorer.baseline.causes
     ]
-    return search.best_of(causes)
 
 
-def by_symptom(search: SearchRound, found: Sequence[Cause]) -> list[Cause]:
-    if not isinstance(scorer := search.inputs.reference, BaselineScorer):
+def _symptoms(trials: Trials, found: Sequence[Cause]) -> list[Cause]:
+    if not isinstance(scorer := trials.inputs.reference, BaselineScorer):
         return []
-    causes = _changed_chats(search, scorer) + _wrong_starts(search, scorer)
-    return causes if any(cause.id == "bos" for cause in found) else causes + _changed_first_token(search, scorer)
+    causes = _changed_chats(trials, scorer) + _wrong_starts(trials, scorer)
+    return causes if any(cause.id == "bos" for cause in found) else causes + _changed_first_token(trials, scorer)
 
 
-def _changed_first_token(search: SearchRound, scorer: BaselineScorer) -> list[Cause]:
+def _changed_first_token(trials: Trials, scorer: BaselineScorer) -> list[Cause]:
     """It may move the logits too little for the replay to show it."""
-    firsts = [e for e in search.inputs.main_replies if e.notes.get("row") == 0 and e.reply.prompt_ids]
+    firsts = [e for e in trials.inputs.main_replies if e.notes.get("row") == 0 and e.reply.prompt_ids]
     pairs = [(e, scorer.paths[e.notes["path"]].prompt_ids, e.reply.prompt_ids or []) for e in firsts]
     changes = {e.id: change for e, ids, seen in pairs if ids and (change := first_token_change(ids, seen))}
     if len(changes) < 2:
@@ -50,10 +48,10 @@ def _changed_first_token(search: SearchRound, scorer: BaselineScorer) -> list[Ca
     return [Cause("bos", BOS_SUMMARIES[kind].format(name), NO_FAULT, params, excludes=frozenset(changes))]
 
 
-def _changed_chats(search: SearchRound, scorer: BaselineScorer) -> list[Cause]:
-    if not search.inputs.engine.counts_are_exact:
+def _changed_chats(trials: Trials, scorer: BaselineScorer) -> list[Cause]:
+    if not trials.inputs.engine.counts_are_exact:
         return []
-    plain = [e for e in search.inputs.main_replies if e.request.messages and e.request.is_plain and "path" in e.notes]
+    plain = [e for e in trials.inputs.main_replies if e.request.messages and e.request.is_plain and "path" in e.notes]
     chats = [(e, scorer.paths[e.notes["path"]]) for e in plain]
     counted = [(e, path) for e, path in chats if e.reply.prompt_tokens and path.prompt_ids]
     other = [
@@ -80,8 +78,8 @@ def _changed_chats(search: SearchRound, scorer: BaselineScorer) -> list[Cause]:
     ]
 
 
-def _wrong_starts(search: SearchRound, scorer: BaselineScorer) -> list[Cause]:
-    firsts = [exchange for exchange in search.inputs.main_replies if exchange.notes.get("row") == 0]
+def _wrong_starts(trials: Trials, scorer: BaselineScorer) -> list[Cause]:
+    firsts = [exchange for exchange in trials.inputs.main_replies if exchange.notes.get("row") == 0]
 
     def starts_wrongly(exchange: Exchange) -> bool:
         path, reply = scorer.paths[exchange.notes["path"]], exchange.reply
@@ -90,9 +88,11 @@ def _wrong_starts(search: SearchRound, scorer: BaselineScorer) -> list[Cause]:
         is_right = reply.text.startswith(scorer.text(path.top_ids[0][:1]))
         return not is_right and any(reply.text.startswith(scorer.text([token]) or "\0") for token in path.wrong_starts)
 
-    if len(firsts) < _FEWEST_PROMPTS or sum(map(starts_wrongly, firsts)) < thresholds.WRONG_POSITION_SHARE * len(
-        firsts
-    ):
+    if not is_most(sum(map(starts_wrongly, firsts)), len(firsts)):
         return []
     summary = "The engine picks tokens from the logits of a padding slot or a neighbour, not of the last real token."
-    return [Cause("wrong-position", summary, NO_FAULT, excludes=frozenset(e.id for e in search.inputs.main_replies))]
+    return [Cause("wrong-position", summary, NO_FAULT, excludes=frozenset(e.id for e in trials.inputs.main_replies))]
+
+
+_IDS = ("bos", "rope-base", "rope-scale", "chat-template", "wrong-position")
+FAMILY = Family("a cause in the baseline", _IDS, likely=_recorded, symptoms=_symptoms)

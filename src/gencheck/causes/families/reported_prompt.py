@@ -5,8 +5,8 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from typing import Any
 
-from gencheck.causes.prompt_forms import ANOTHER_DATE, bos_cause, first_token_change
-from gencheck.causes.search_round import Cause
+from gencheck.causes.cause import Cause
+from gencheck.causes.families.prompt_forms import ANOTHER_DATE, bos_cause, first_token_change
 from gencheck.model.card import ModelCard
 from gencheck.model.markup import without_date
 from gencheck.records.exchange import Exchange

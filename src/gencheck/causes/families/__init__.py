@@ -1,0 +1,1 @@
+"""The families of causes: each is a file of forms and wording."""

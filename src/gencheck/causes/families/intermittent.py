@@ -1,0 +1,40 @@
+"""Some replies disagree with the model and others do not, as when one replica of several is broken."""
+
+from collections.abc import Iterator, Sequence
+
+from gencheck.causes.cause import Cause, Family
+from gencheck.causes.trials import Trials, unit_of
+from gencheck.records.exchange import Exchange
+from gencheck.stats.budget import LIKELIER
+
+ID = "intermittent"
+
+
+def _symptoms(trials: Trials, found: Sequence[Cause]) -> Iterator[Cause]:
+    """A bad replica is told from a bad prompt by a second reply to it. In a log, by sound replies to its like."""
+    inputs, level = trials.inputs, trials.inputs.budget.level("noise", tests=1)
+    off = [exchange for exchange in trials.off if exchange in inputs.measured]
+    sound = [exchange for exchange in trials.replies if exchange not in trials.off]
+    if not off or trials.excess.uneven_nats < level.nats or any(cause.on_some_replies for cause in found):
+        return
+    if any(exchange.check for exchange in off):
+        twice = [exchange for exchange in sound if unit_of(exchange) in set(map(unit_of, off))]
+        again = [exchange for exchange in off if unit_of(exchange) in set(map(unit_of, twice))]
+        is_shown = bool(twice) and not trials.excess_over(inputs.calibration.warn_at, twice).is_over(LIKELIER)
+        is_shown = is_shown and trials.excess_over(inputs.calibration.warn_at, again).is_over(LIKELIER)
+    else:
+        alike = [exchange for exchange in off if any(_is_as_hard(trials, other, exchange) for other in sound)]
+        is_shown = len(alike) > max(1, len(off) / 2)
+        is_shown = is_shown and trials.excess_over(inputs.calibration.fail_at, off).is_over(level)
+    if is_shown:
+        summary = f"{len(off):,} of {len(trials.replies):,} replies disagree with the model, and the others do not."
+        share = round(len(off) / len(trials.replies), 3)
+        yield Cause(ID, summary, params={"value": share}, excludes=frozenset(exchange.id for exchange in off))
+
+
+def _is_as_hard(trials: Trials, first: Exchange, second: Exchange) -> bool:
+    is_same_kind = bool(first.request.messages) == bool(second.request.messages)
+    return is_same_kind and trials.rows[first.id].length >= trials.rows[second.id].length
+
+
+FAMILY = Family("a fault in some replies", (ID,), symptoms=_symptoms)

@@ -1,0 +1,170 @@
+"""From many forms to a few, on more and more tokens; and their values. Each step is one sweep for all of them."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gencheck.causes.cause import Cause, Dial, Family, Values
+from gencheck.causes.trials import Trials
+from gencheck.records.exchange import Exchange
+from gencheck.records.scores import Floats
+from gencheck.scorers.hypothesis import NO_FAULT
+from gencheck.stats.budget import LIKELIER
+from gencheck.stats.comparison import Comparison, best_step
+
+# These only size the work.
+_HEATS = ((32, 12), (160, 4))  # The tokens for each form, and the forms that go on.
+_MOST_STEPS, _WORTH_A_REPLAY_NATS, _FAR_BEHIND = 7, 1.0, 0.5
+_FURTHEST, _PROBE = 30, 0.04  # In multiples of the last step, and as a share of a value.
+_ERRORS_TO_A_ROUND_VALUE = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Suspect:
+    cause: Cause
+    family: Family
+    dial: Dial | None = None
+    values: Values = ()
+
+    @classmethod
+    def at(cls, family: Family, dial: Dial, values: float | Values) -> "Suspect":
+        values = values if isinstance(values, tuple) else (float(values),)
+        return cls(dial.at(*values), family, dial, values)
+
+
+_Fit = Generator[tuple[list[Cause], float], None, Suspect]
+"""It yields the causes that it needs replayed next, with the share of the noise that it expects to explain."""
+
+
+def race(trials: Trials, suspects: Sequence[Suspect], least_share: float) -> list[Suspect]:
+    """The best few, with one value for each dial. The first heat spares the best of each family."""
+    for heat, (tokens, kept) in enumerate(_HEATS):
+        if len(suspects) <= kept and len({each.dial or each for each in suspects}) == len(suspects):
+            continue
+        samples = {each: sample for each in suspects if (sample := trials.sample(each.cause, tokens))}
+        trials.prepare([(sample, each.cause.replayed) for each, sample in samples.items()])
+        shares = {each: trials.compare(each.cause, sample, in_part=True).share for each, sample in samples.items()}
+        ranked = sorted((each for each in samples if shares[each] > least_share), key=lambda each: -shares[each])
+        ranked = list({each.dial or each: each for each in reversed(ranked)}.values())
+        ranked.sort(key=lambda each: -shares[each])
+        firsts = {each.family: each for each in reversed(ranked)}.values() if not heat else ()
+        suspects = list(dict.fromkeys([*ranked[:kept], *firsts]))
+    return list(suspects)
+
+
+def helpful(trials: Trials, suspects: Sequence[Suspect]) -> list[Suspect]:
+    """Those that do not make a few replies plainly less likely."""
+    samples = {each: trials.sample(each.cause, _HEATS[-1][0]) for each in suspects}
+    trials.prepare([(sample, each.cause.replayed) for each, sample in samples.items()])
+    return [each for each, sample in samples.items() if trials.compare(each.cause, sample).gain > -LIKELIER.nats]
+
+
+def best_of(trials: Trials, causes: Sequence[Cause]) -> Cause | None:
+    """For forms of which the engine's own report leaves several. It takes little, so it has no deadline."""
+    if len(causes) > 1:
+        trials = replace(trials, deadline=math.inf)
+        samples = {cause: trials.sample(cause, _HEATS[-1][0]) for cause in causes}
+        trials.prepare([(sample, cause.replayed) for cause, sample in samples.items()])
+        return max(causes, key=lambda cause: trials.compare(cause, samples[cause]).share)
+    return next(iter(causes), None)
+
+
+def fit(trials: Trials, suspects: Sequence[Suspect], tokens: float) -> list[Suspect]:
+    """Each at its best value, on so many tokens. Those that fall far behind are dropped."""
+    samples = {each: sample for each in suspects if (sample := trials.sample(each.cause, tokens))}
+    fits = {each: (_turned if each.dial else _climbed)(trials, each, sample) for each, sample in samples.items()}
+    done: dict[Suspect, float] = {}
+    while fits:
+        wanted = {}
+        for each, steps in fits.items():
+            try:
+                wanted[each] = next(steps)
+            except StopIteration as end:
+                done[end.value] = trials.compare(end.value.cause, samples[each]).share
+        best = max([*done.values(), *(share for _, share in wanted.values() if share < math.inf)], default=0)
+        fits = {each: fits[each] for each, (_, share) in wanted.items() if share >= _FAR_BEHIND * best}
+        trials.prepare([(samples[each], cause.replayed) for each in fits for cause in wanted[each][0]])
+    return [each for each, share in done.items() if share > max(0, _FAR_BEHIND * max(done.values()))]
+
+
+def _climbed(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
+    """From a form to the best of its neighbours, for as long as that helps."""
+    yield [best := suspect.cause], math.inf
+    share = trials.compare(best, sample).share
+    for _ in range(_MOST_STEPS):
+        neighbours = [cause for cause in best.neighbours() if trials.can(cause.replayed)]
+        if not neighbours or (not best.noise and trials.under(best, sample).is_explained):
+            break
+        yield neighbours, max(share, trials.compare(best, sample, in_part=True).share)
+        shares = [trials.compare(cause, sample).share for cause in neighbours]
+        if max(shares) <= share:
+            break
+        best, share = neighbours[int(np.argmax(shares))], max(shares)
+    return replace(suspect, cause=best)
+
+
+def _turned(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
+    """Gauss-Newton steps. Between replayed values the logits are taken to move in a straight line."""
+    assert suspect.dial
+    dial = suspect.dial
+    causes: dict[Values, Cause] = {dial.declared: replace(suspect.cause, change=NO_FAULT)}
+    found: dict[Values, Comparison] = {}
+    values, hope, is_plain = suspect.values, math.inf, len(dial.declared) == 1
+    for _ in range(_MOST_STEPS):
+        probes = [] if is_plain else _probes(dial, values)
+        causes |= {each: dial.at(*each) for each in (values, *probes) if each not in causes}
+        yield [causes[each] for each in (values, *probes)], hope
+        found |= {each: trials.compare(cause, sample) for each, cause in causes.items() if each not in found}
+        origin = max(found, key=lambda each: found[each].share) if is_plain else values
+        others = probes or sorted(found, key=lambda each: abs(dial.point_of(each) - dial.point_of(origin))[0])[1:2]
+        _, observed, (_, start, *ends) = trials.table(sample, *(causes[each].change for each in (origin, *others)))
+        if not (others and len(observed)):
+            break
+        step = best_step(observed, start, [end - start for end in ends], -_FURTHEST, _FURTHEST)
+        basis = np.array([dial.point_of(each) - dial.point_of(origin) for each in others])
+        errors = np.sqrt(np.abs(np.diag(basis.T @ step.covariance @ basis)))
+        values = _roundest(dial, dial.point_of(origin) + step.lengths @ basis, _ERRORS_TO_A_ROUND_VALUE * errors)
+        hope = 1 - (1 - found[origin].share) * (1 - step.share)
+        is_rounder = len(repr(values)) < len(repr(origin))
+        if values in found or (step.gain < _WORTH_A_REPLAY_NATS and not is_rounder):
+            break
+    best = max(found, key=lambda each: found[each].share)
+    is_as_good = values in found and found[values].gain > found[best].gain - _ERRORS_TO_A_ROUND_VALUE**2
+    best = values if is_as_good and len(repr(values)) < len(repr(best)) else best
+    curve = sorted((each[0], round(found[each].gain, 1)) for each in found) if is_plain else []
+    return Suspect(replace(causes[best], curve=curve), suspect.family, dial, best)
+
+
+def _probes(dial: Dial, values: Values) -> list[Values]:
+    """One value at a time, a little further."""
+    steps = _PROBE * np.maximum(values, dial.declared)
+    return [tuple((values + step).tolist()) for step in np.diag(steps)]
+
+
+def _roundest(dial: Dial, point: Floats, errors: Floats) -> Values:
+    """The shortest numbers that the replies cannot tell from these."""
+
+    def roundings(value: float) -> Iterator[float]:
+        return (float(f"{value:.{digits}g}") for digits in range(1, 7))
+
+    ranges = zip(*(dial.values_at(point + way * errors) for way in (0, -1, 1)), strict=True)
+    return tuple(next((each for each in roundings(value) if low <= each <= high), value) for value, low, high in ranges)
+
+
+def fitted_together(trials: Trials, suspects: Sequence[Suspect], tokens: float) -> list[Suspect]:
+    """Each was fitted without those that were found after it. `trials` are under none of them."""
+    dials = [each.dial for each in suspects if each.dial]
+    ends = np.cumsum([0, *(len(dial.declared) for dial in dials)])
+
+    def each_at(values: Values) -> list[Suspect]:
+        parts = zip(suspects, dials, ends, ends[1:], strict=False)
+        return [Suspect.at(each.family, dial, values[start:end]) for each, dial, start, end in parts]
+
+    def at(*values: float) -> Cause:
+        return Cause("", "", sum((each.cause.change for each in each_at(values)), NO_FAULT))
+
+    joint = Dial("together", sum((dial.declared for dial in dials), ()), at)
+    start = Suspect.at(suspects[0].family, joint, sum((each.values for each in suspects), ()))
+    return next((each_at(best.values) for best in fit(trials, [start], tokens)), list(suspects))

@@ -1,0 +1,74 @@
+"""The noise of some replies, and how it stands to its limits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gencheck.records.exchange import Exchange
+from gencheck.records.precision import Precision
+from gencheck.scorers.calibration import noise_in, simulate_limits
+from gencheck.scorers.honesty import why_unusable
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.scorers.observations import Observations, distinct
+from gencheck.stats import noise
+from gencheck.stats.budget import Level
+from gencheck.stats.excess import excess
+from gencheck.stats.mismatch import NOISE_PER_MISMATCH, Residuals, mismatch_of
+from gencheck.stats.thresholds import BREAK_RATIO, FAR_FORK
+
+_ORDINARY_SURPRISE, _MOST_SURPRISE = 0.5, 4  # Margins, in multiples of the limit.
+
+
+def calibrated(inputs: Observations, promised: Precision | None) -> Observations:
+    """With the limits simulated and the noise measured, for a model without a fault."""
+    greedy, replies = [exchange for exchange, _ in inputs.scored(inputs.greedy)], distinct(inputs.main_replies)
+    rows = [(exchange, inputs.reference.noise_rows(scores)) for exchange, scores in inputs.scored(replies)]
+    mismatch = why_unusable(rows) or mismatch_of([scores for _, scores in rows])
+    simulated_on = greedy or inputs.main_replies
+    limits = simulate_limits(inputs.reference, simulated_on, promised, inputs.engine.precision, mismatch)
+    return under(replace(inputs, _calibration=limits), NO_FAULT)
+
+
+def under(inputs: Observations, hypothesis: Hypothesis, excluded: frozenset[str] = frozenset()) -> Observations:
+    """With the same limits, and the noise that these causes leave."""
+    other = inputs.knowing(hypothesis=hypothesis, excluded=excluded, instability=1)
+    measured = other.calibration.measured_on(other.noise_rows(other.measured))
+    return replace(other, _calibration=measured.allowing_for_its_causes(inputs.reference, other.measured))
+
+
+def noise_of(inputs: Observations, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> float:
+    return noise_in(inputs.noise_rows(exchanges, hypothesis))
+
+
+def break_point(inputs: Observations, exchanges: Sequence[Exchange]) -> int | None:
+    """The position from which the noise is over its limit, if it is clearly lower before."""
+    replies, limit = inputs.noise_rows(exchanges), inputs.calibration.warn_at
+    if len(mismatch := mismatch_of(replies)):
+        rows = [np.flatnonzero(Residuals.of(scores).rows) for scores in replies]
+        values, ordinary, rise = mismatch.logarithms, math.log(limit / NOISE_PER_MISMATCH), math.log(BREAK_RATIO)
+    else:
+        rows = [np.flatnonzero(scores.usable) for scores in replies]
+        values = np.minimum(noise.Choices.of(replies).margins / limit, _MOST_SURPRISE)
+        ordinary = rise = _ORDINARY_SURPRISE
+    positions = [len(scores.prompt) + own for scores, own in zip(replies, rows, strict=True)]
+    return noise.break_point(np.concatenate(positions), np.concatenate(rows), values, ordinary, rise) if rows else None
+
+
+def exceeds_noise(
+    inputs: Observations, exchanges: Sequence[Exchange], level: Level, hypothesis: Hypothesis | None = None
+) -> bool:
+    """Whether these greedy replies differ from the reference by more than the engine's own noise explains."""
+    replies, calibration = inputs.noise_rows(distinct(exchanges), hypothesis), inputs.calibration
+    # A baseline sees one fork of a reply at most, so one that is far beyond any rounding has to do.
+    if (
+        not inputs.reference.scores_any_text
+        and far_forks(inputs, noise.Choices.of(replies)) > inputs.reference.has_experts
+    ):
+        return True
+    return excess(replies, calibration.tolerance, calibration.outlier_rate).is_over(level.shared_by(2))
+
+
+def far_forks(inputs: Observations, choices: noise.Choices) -> int:
+    return int((choices.margins > FAR_FORK * inputs.calibration.decisive_margin).sum())
