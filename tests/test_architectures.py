@@ -25,7 +25,7 @@ from gencheck.runner.linting import lint_model
 from rig.paths import llama_cpp_program, require
 from rig.servers import llama_server
 from tests.families import FAMILIES, folder_of, gguf_of, make_family
-from tests.tiny import problems, reference_of
+from tests.tiny import problems, reference_of, with_rope
 
 REPLAYS = [Replay(tuple(range(1000, 1020)), tuple(range(2000, 2020))), Replay((1000, 1001, 7), (8, 9))]
 WITH_EXPERTS = [
@@ -108,7 +108,10 @@ def test_a_bfloat16_reference_can_compute_in_float32(family):
 
 @every_family
 def test_a_rope_base_can_be_changed(family, tmp_path):
-    reference, change = reference_of(folder_of(family)), ModelChange(rope_base=300.0)
+    reference, change = (
+        reference_of(folder_of(family)),
+        with_rope("full_attention" if "gemma3" in family else None, rope_theta=300.0),
+    )
     assert reference.can(change) == (family not in WITHOUT_ROPE)
     if family not in WITHOUT_ROPE:
         other = shutil.copytree(folder_of(family), tmp_path / "other")
@@ -118,9 +121,7 @@ def test_a_rope_base_can_be_changed(family, tmp_path):
         )
         np.testing.assert_allclose(top_logits(reference, change), plain_top_logits(other), atol=3e-3)
         assert not np.allclose(plain_top_logits(other), plain_top_logits(folder_of(family)), atol=3e-3)
-    for other_change in filter(
-        reference.can, (ModelChange(yarn_factor=4), ModelChange(rope_scale=2), ModelChange(window=4))
-    ):
+    for other_change in filter(reference.can, (with_rope(yarn=4), with_rope(scale=2), ModelChange(window=4))):
         assert np.isfinite(top_logits(reference, other_change)).all()
 
 
@@ -174,7 +175,7 @@ def test_saved_buffers_are_loaded(streamed, tmp_path):
     make_family(tmp_path, "gemma4_text", shape | {"rope_parameters": None, "global_head_dim": 32})
     reference = reference_of(tmp_path)
     np.testing.assert_allclose(top_logits(reference), plain_top_logits(tmp_path), atol=3e-3)
-    for change in filter(reference.can, (ModelChange(yarn_factor=4), ModelChange(rope_base=300))):
+    for change in filter(reference.can, (with_rope(yarn=4), with_rope(rope_theta=300))):
         assert np.isfinite(top_logits(reference, change)).all()
 
 

@@ -120,7 +120,7 @@ def test_check_takes_token_ids(tiny_reference, tiny):
 def test_a_marked_token_is_widened_to_whole_characters(tiny_reference, row, begun):
     output = [tiny_reference.card.vocabulary.id_of(piece) for piece in ("a", "ð", "Ł", "ĺ", "Ģ", "b")]
     exchange = Exchange(id="1", request=Request.raw("Hi"), reply=Reply(token_ids=output))
-    inputs = Observations([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener(), own_weights=False))
+    inputs = Observations([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener()))
     spot = inputs.spot(exchange, inputs.scores(exchange), row)
     assert (spot.before, spot.marked, spot.after) == ("a", "😀", "b")
     assert spot.expected.startswith(begun + " ")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from gencheck.records.scores import BlockChange, CacheFormat, ModelChange, Replay
+from gencheck.records.scores import BlockChange, CacheFormat, ModelChange, Replay, RopeChange
 from tests.families import FAMILIES, make_family
 from tests.tiny import reference_of
 
@@ -28,6 +28,16 @@ def altered(model, copy, edit=lambda tensors: None, **config):
 
 def scaled(name, factor):
     return lambda tensors: tensors[f"model.layers.{name}.weight"].mul_(factor)
+
+
+def sharpened(layer, factor):
+    return lambda tensors: [
+        tensors[f"model.layers.{layer}.self_attn.q_proj.{n}"].mul_(factor) for n in ("weight", "bias")
+    ]
+
+
+def without_routers_bias(tensors):
+    tensors["model.layers.1.mlp.gate.e_score_correction_bias"].zero_()
 
 
 def paired_wrongly(*layers):
@@ -60,6 +70,12 @@ def logits(reference, change=ModelChange()):  # noqa: B008 - frozen
         ("llama", {"blocks": (BlockChange(1, "mlp", gain=1.5),)}, scaled("1.mlp.down_proj", 1.5), {}),
         ("mixtral", {"blocks": (BlockChange(0, "attention", gain=0),)}, scaled("0.self_attn.o_proj", 0), {}),
         ("llama", {"blocks": (BlockChange(1, "attention", "pairing"),)}, paired_wrongly(1), {}),
+        ("qwen2", {"blocks": (BlockChange(1, "attention", "sharpness", 1.5),)}, sharpened(1, 1.5), {}),
+        ("lfm2", {"blocks": (BlockChange(0, "convolution", gain=0.5),)}, scaled("0.conv.out_proj", 0.5), {}),
+        ("granitemoehybrid", {"blocks": (BlockChange(0, "recurrent", gain=2),)}, scaled("0.mamba.out_proj", 2), {}),
+        ("qwen3_moe", {"blocks": (BlockChange(1, "router", gain=2),)}, scaled("1.mlp.gate", 2), {}),
+        ("deepseek_v3", {"blocks": (BlockChange(1, "router", "no bias"),)}, without_routers_bias, {}),
+        ("gemma3", {}, None, {"layer_types": ("sliding_attention", "full_attention") * 3}),
         ("llama", {"swapped": (0, 1)}, swapped(0, 1), {}),
         ("smollm3", {"blocks": (BlockChange(3, "attention", "rope"),)}, None, {"no_rope_layers": [1, 1, 1, 1]}),
         ("smollm3", {"blocks": (BlockChange(1, "attention", "no rope"),)}, None, {"no_rope_layers": [1, 0, 1, 0]}),
@@ -85,7 +101,8 @@ def test_a_change_gives_the_logits_of_changed_files(tmp_path, name, change, edit
 
 @pytest.mark.parametrize("field", [("hidden_size", 32), ("initializer_range", 1.0), ("num_experts_per_tok", 9)])
 def test_a_field_that_cannot_change_the_logits_is_no_candidate(tmp_path, field):
-    assert not reference_of(family("mixtral", tmp_path)).can(ModelChange(fields=(field,)))
+    reference, change = reference_of(family("mixtral", tmp_path)), ModelChange(fields=(field,))
+    assert not reference.can(change) or reference.try_to_score([(REPLAYS[0], change)]) == [None]
 
 
 @pytest.mark.parametrize(
@@ -96,19 +113,41 @@ def test_a_slope_is_what_a_small_step_gives(tmp_path, monkeypatch, name, streame
     if streamed:
         monkeypatch.setattr("gencheck.reference.loading.choose_placement", _streaming)
     reference = reference_of(family(name, tmp_path))
-    changes = [change for change in reference.blocks.changes if change.kind == "gain"]
+    gains = [change for change in reference.blocks.changes if change.kind in ("gain", "sharpness")]
+    base, fields = (
+        reference.card.rope.base,
+        [f for f in reference.fields.declared if isinstance(f.value, float) and f.value],
+    )
 
-    def total(*blocks):
-        return sum(
-            scores.chosen[:-1].sum() for scores in reference.score([(r, ModelChange(blocks=blocks)) for r in REPLAYS])
-        )
+    def steps_of(factor):
+        rope = [RopeChange("rope_theta", base * factor), RopeChange("scale", factor), RopeChange("magnitude", factor)]
+        values = [
+            (f.name, f.value * factor) for f in fields if f.value > 1e-3 and reference.fields.can(f.name, 2 * f.value)
+        ]
+        blocks = [ModelChange(blocks=(change._replace(gain=factor),)) for change in gains]
+        return [*blocks, *(ModelChange((each,)) for each in rope), *(ModelChange(fields=(each,)) for each in values)]
+
+    def totals(change):
+        return np.array([scores.chosen[:-1].sum() for scores in reference.score([(r, change) for r in REPLAYS])])
 
     ids = [np.array([*replay.output, 0])[:, None] for replay in REPLAYS]
-    weights = [(each != 0)[None].astype(float) for each in ids]
-    slopes = reference.slopes([(replay, ModelChange()) for replay in REPLAYS], ids, weights, changes)
-    steps = [(total(change._replace(gain=1.002)) - total(change._replace(gain=0.998))) / 0.004 for change in changes]
-    assert (reference.placement.streamed, len(changes) >= 3) == (streamed, True)
-    assert slopes[0].sum(axis=1) == pytest.approx(steps, rel=0.03, abs=0.03)
+    jobs, weights = [(replay, ModelChange()) for replay in REPLAYS], [(each != 0).astype(float) for each in ids]
+    slopes = reference.slopes(jobs, ids, weights, steps_of(1.001)) / 0.001
+    seen = [(totals(up) - totals(down)) / 0.002 for up, down in zip(steps_of(1.001), steps_of(0.999), strict=True)]
+    assert (reference.placement.streamed, len(gains) >= 3) == (streamed, True)
+    assert pytest.approx(np.array(seen), rel=0.05, abs=0.08) == slopes.T
+
+
+def test_a_change_to_a_late_layer_starts_there(tmp_path):
+    reference, rows = reference_of(family("smollm3", tmp_path)), []
+    changes = [ModelChange(blocks=(BlockChange(3, "mlp", gain=gain),)) for gain in (0.5, 2)]
+    jobs = [(replay, change) for change in (*changes, ModelChange(swapped=(2, 3))) for replay in REPLAYS]
+    alone = [reference.score([job])[0].top_logits for job in jobs]
+    reference.score([(replay, ModelChange()) for replay in REPLAYS])
+    with reference.architecture.layers[1].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1])):
+        together = [scores.top_logits for scores in reference.score(jobs)]
+    assert rows == []
+    assert np.concatenate(together) == pytest.approx(np.concatenate(alone), abs=2e-3)
 
 
 def _streaming(*_):

@@ -248,7 +248,7 @@ def test_a_saved_log_with_images_is_judged(server, tmp_path):
 def test_the_tower_runs_once_for_each_image_and_gives_what_a_plain_pass_gives(family):
     def scores(reference, requests):
         exchanges = [Exchange(id="1", request=each, reply=Reply(token_ids=[1000, 1001])) for each in requests]
-        return LocalScorer(reference, Listener(), own_weights=False).score(exchanges)
+        return LocalScorer(reference, Listener()).score(exchanges)
 
     requests, reference = list(probes(Random(0)).values()), reference_of(tiny_vision.folder_of(family))
     *_, two_images = scores(reference, requests)

@@ -23,7 +23,7 @@ from gencheck.scorers.local import LocalScorer, load_reference
 from gencheck.server.generator import Generator
 from rig.ggufs import gguf_file
 from rig.paths import GPT2, SMOLLM
-from tests.tiny import SHAPE, make_model, problems, reference_of, save_model
+from tests.tiny import SHAPE, make_model, problems, reference_of, save_model, with_rope
 from tests.tiny_decoder import TinyDecoder
 
 SHARED = (5, 1200, 1300, 1400)
@@ -71,10 +71,11 @@ def test_streamed_weights_give_the_same_scores(name):
 
 def test_alterations_share_a_pass_and_equal_an_altered_model(tiny_reference, tmp_path):
     other = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, rope={"rope_theta": 500.0}))
-    assert_like_the_plain_pass(tiny_reference, other, ModelChange(rope_base=500))
-    jobs = [(REPLAYS[0], change) for change in (ModelChange(), ModelChange(rope_scale=3), ModelChange(window=4))]
+    assert_like_the_plain_pass(tiny_reference, other, with_rope(rope_theta=500))
+    jobs = [(REPLAYS[0], change) for change in (ModelChange(), with_rope(scale=3), ModelChange(window=4))]
     passes = []
-    with tiny_reference.model.register_forward_pre_hook(lambda *_: passes.append(1)):
+    tiny_reference.score(jobs[:1])  # The first plain replays get a pack of their own, which is kept.
+    with tiny_reference.architecture.layers[0].register_forward_pre_hook(lambda *_: passes.append(1)):
         scores = tiny_reference.score(jobs)
     assert len(passes) == 1
     for job, together in zip(jobs, scores, strict=True):
@@ -118,12 +119,12 @@ def test_weights_that_cannot_be_compared_do_not_pass(tiny, tmp_path):
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "bloom"])
 def test_paths_decoded_together_equal_those_decoded_alone(tmp_path, architecture):
     reference = reference_of(make_model(tmp_path, architecture, **ARCHITECTURES[architecture][0]))
-    scorer = LocalScorer(reference, Listener(), own_weights=False)
+    scorer = LocalScorer(reference, Listener())
     requests = [Request.raw("Once"), Request.chat("Tell me about the sea, and about ships.")]
     assert scorer.greedy_paths(requests, 20, 4) == [scorer.greedy_paths([each], 20, 4)[0] for each in requests]
 
 
-@pytest.mark.parametrize("change", [ModelChange(), ModelChange(rope_base=500.0, rope_scale=1.5)])
+@pytest.mark.parametrize("change", [ModelChange(), with_rope(rope_theta=500.0, scale=1.5)])
 def test_the_tests_own_decoder_equals_the_real_one(tiny_reference, change):
     quick, real = TinyDecoder(tiny_reference, change), Decoder(tiny_reference, change)
     for rows in ([SHARED], [[2000]], [[2001]]):
@@ -218,6 +219,7 @@ def test_choosing_a_device_opens_no_context_on_another(monkeypatch, device, has_
 def test_progress_is_reported_layer_by_layer(tiny_reference):
     shares, listener = [], Listener()
     listener.progress = lambda share, _: shares.append(share)
+    tiny_reference.forget()
     tiny_reference.score([(replay, ModelChange()) for replay in REPLAYS], listener)
     assert shares == [0.5, 1.0]
 
@@ -239,7 +241,8 @@ def test_tf32_is_off_during_a_pass_and_put_back(tiny_reference):
         return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
 
     seen = []
-    with tiny_reference.model.register_forward_pre_hook(lambda *_: seen.append(is_on())), tf32(on=True):
+    layer = tiny_reference.architecture.layers[0]
+    with layer.register_forward_pre_hook(lambda *_: seen.append(is_on())), tf32(on=True):
         tiny_reference.score([(REPLAYS[0], ModelChange())])
         assert (seen, is_on()) == ([False], True)
 

@@ -11,7 +11,8 @@ from gencheck.records.scores import NO_TOKEN, Scores
 from gencheck.reference.sampler import pick_token
 from gencheck.reference.summaries import summarise
 from gencheck.stats import budget
-from gencheck.stats.noise import Choices, break_point, excess_nats, fit_noise, outlier_chance
+from gencheck.stats.excess import excess
+from gencheck.stats.noise import Choices, break_point, fit_noise
 from gencheck.stats.penalties import REACHES, repeats
 from gencheck.stats.sampling import Sampler, departures, gain_without_truncation
 
@@ -25,26 +26,25 @@ def logits_like_a_models(random, rows):
     ).astype("f")
 
 
-def choices_of(logits, picks, *, sampled=False, replies=10):
+def replies_of(logits, picks, *, sampled=False, replies=10):
     parts = []
     for rows in np.array_split(np.arange(len(logits)), replies):
         tokens = np.array([*picks[rows], NO_TOKEN])
         fields = summarise(torch.tensor(logits[[*rows, 0]]), tokens.tolist(), [], sampled)
         parts.append(Scores(prompt=(0,), tokens=tokens, usable=tokens != NO_TOKEN, **fields))
-    return Choices.of(parts)
+    return parts
 
 
 def noisy_greedy(random, scale, rows=900):
     logits = logits_like_a_models(random, rows)
-    return choices_of(logits, (logits + random.gumbel(0, scale, logits.shape)).argmax(1))
+    return replies_of(logits, (logits + random.gumbel(0, scale, logits.shape)).argmax(1))
 
 
 def drawn(random, noise=0.0, rows=500, **applied):
     logits = logits_like_a_models(random, rows)
     seen = logits + random.normal(0, 1.28 * noise, logits.shape)
-    return choices_of(
-        logits, np.array([pick_token(row, Settings(**applied), [0], [], random) for row in seen]), sampled=True
-    )
+    picks = np.array([pick_token(row, Settings(**applied), [0], [], random) for row in seen])
+    return Choices.of(replies_of(logits, picks, sampled=True))
 
 
 def test_the_shares_add_up_to_the_budget():
@@ -53,21 +53,22 @@ def test_the_shares_add_up_to_the_budget():
 
 @given(seeds, st.floats(0.15, 0.6))
 def test_the_noise_scale_is_recovered(seed, scale):
-    assert fit_noise(noisy_greedy(np.random.default_rng(seed), scale)).scale == pytest.approx(scale, rel=0.3)
+    assert fit_noise(Choices.of(noisy_greedy(np.random.default_rng(seed), scale))).scale == pytest.approx(
+        scale, rel=0.3
+    )
 
 
 def test_an_engine_right_at_its_limit_is_not_accused():
     random = np.random.default_rng(0)
     runs = [noisy_greedy(random, 0.3) for _ in range(200)]
-    assert sum(excess_nats(choices, 0.3) > NOISE_NATS for choices in runs) == 0
-    assert sum(excess_nats(choices, 0.15) > NOISE_NATS for choices in runs) > 190
+    assert sum(excess(replies, 0.3).nats > NOISE_NATS for replies in runs) == 0
+    assert sum(excess(replies, 0.15).nats > NOISE_NATS for replies in runs) > 190
 
 
 def test_one_token_never_fails_an_engine():
-    choices = noisy_greedy(np.random.default_rng(1), 0.01)
-    choices.margins[5] = 40
-    assert excess_nats(choices, 0.05) == 0
-    assert outlier_chance(choices, 2, 0.003) == 1
+    replies = noisy_greedy(np.random.default_rng(1), 0.01)
+    replies[0].chosen[5] -= 40
+    assert excess(replies, 0.05, outlier_rate=0.003).nats == 0
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from functools import cache
 
 from gencheck.model.card import read_card
 from gencheck.records.events import Listener
+from gencheck.records.scores import ModelChange, RopeChange
 from gencheck.reference.options import ReferenceOptions
 from gencheck.scorers.local import load_reference
 from gencheck.server.faults import parse_faults
@@ -86,6 +87,10 @@ def built_in(reference, *faults):
 
     with serving_in_background(generator_of(reference, parse_faults(faults))) as url:
         yield url
+
+
+def with_rope(layer_type=None, **values):
+    return ModelChange(tuple(RopeChange(name, value, layer_type) for name, value in values.items()))
 
 
 def problems(run):

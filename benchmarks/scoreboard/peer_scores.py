@@ -84,7 +84,7 @@ def _by_text(top_five: TopFive, exchanges: Sequence[Exchange]) -> Scored:
 def _by_replay(card: ModelCard, exchanges: Sequence[Exchange], max_memory: int | None) -> Scored:
     started = time.perf_counter()
     reference = load_reference(card, ReferenceOptions(max_memory=max_memory), Listener())
-    replies = list(filter(None, LocalScorer(reference, Listener(), own_weights=False).score(exchanges)))
+    replies = list(filter(None, LocalScorer(reference, Listener()).score(exchanges)))
     seconds = time.perf_counter() - started
     margins = [margin for reply in replies for margin in reply.margins[reply.usable].tolist()] or [0.0]
     peers = {TOKEN_DIFR: {f"clipped at {clip}": fmean(min(margin, clip) for margin in margins) for clip in _CLIPS}}

@@ -9,11 +9,12 @@ import numpy as np
 from gencheck.causes.fitting import Suspect
 from gencheck.causes.trials import Trials, by_unit, shows_in_tokens
 from gencheck.records.exchange import Exchange
+from gencheck.records.scores import ModelChange
 from gencheck.scorers.hypothesis import Hypothesis
 from gencheck.stats.budget import LIKELIER, Level
 from gencheck.stats.comparison import Comparison, best_step
 from gencheck.stats.likelihood import Observed
-from gencheck.stats.thresholds import LEAST_EFFECT
+from gencheck.stats.thresholds import NOISE_FLOOR
 
 _TWINS = 3
 _WORTH_OF_A_FITTED_VALUE = 0.03  # Of the gain. Errors that all prompts share draw a value a little off the true one.
@@ -25,7 +26,7 @@ class Finalist(NamedTuple):
     found: Comparison
 
     def stands_out(self, level: Level, inflation: float = 1.0) -> bool:
-        return self.found.effect >= LEAST_EFFECT and self.found.gain / inflation > level.deviations**2 / 2
+        return self.found.has_an_effect and self.found.gain / inflation > level.deviations**2 / 2
 
     @property
     def prompts(self) -> int:
@@ -57,11 +58,11 @@ def ranked(finalists: Sequence[Finalist]) -> list[Finalist]:
 def has_the_same_effect(trials: Trials, first: Finalist, second: Finalist) -> bool:
     changes = (finalist.suspect.cause.replayed for finalist in (first, second))
     _, observed, (_, ours, theirs) = trials.table(first.exchanges, *changes)
-    return observed.size_of(ours - theirs, ours) < LEAST_EFFECT
+    return observed.size_of(ours - theirs, ours) < NOISE_FLOOR
 
 
 def inflation_by_twins(trials: Trials, finalist: Finalist) -> float:
-    """Rounded weights make the same errors on every prompt, and more of them towards some causes than towards others.
+    """Rounded weights or a rounded cache err alike on every prompt, and more towards some causes than others.
 
     Twins are healthy engines, simulated with other errors of that size. This is twice what they gain by the same cause.
     """
@@ -69,9 +70,11 @@ def inflation_by_twins(trials: Trials, finalist: Finalist) -> float:
     rounds_weights = calibration.precision == "fp8" or (
         calibration.precision.isdigit() and calibration.precision != "32"
     )
-    if not rounds_weights or finalist.found.effect > calibration.warn_at or shows_in_tokens(cause):
+    cache = trials.current.cache.keys or trials.current.cache.values
+    if not (rounds_weights or cache) or finalist.found.effect > calibration.warn_at or shows_in_tokens(cause):
         return 1.0
-    rounded = replace(trials.current.cache, rounding=calibration.precision)
+    # A cache's type may have been found for its keys alone.
+    rounded = ModelChange(rounding=calibration.precision, keys=cache, values=cache)
     twins = [Hypothesis(replace(rounded, dither=number)) for number in range(_TWINS)]
     if not trials.can(twins[0]):
         return 1.0

@@ -61,16 +61,17 @@ def diagnose(
         findings.append(_between_rivals(search))
     is_uneven = trials.is_over and trials.excess.uneven_nats > LIKELIER.nats
     calibration, sifted = trials.inputs.calibration, search.latest_sift
+    has_a_fault = trials.is_over or any(finding.severity == "error" for finding in findings)
     is_marginal = calibration.noise > calibration.warn_at and not trials.is_over
     return Diagnosis(
         trials.inputs.knowing(whereabouts=_whereabouts(search), is_intermittent=is_intermittent),
         tuple(findings),
         tuple(_not_tried(search)),
-        sifted.sensitivity(search.level_of_each) if sifted and not search.untried else {},
+        sifted.sensitivity(search.level_of_each) if sifted and not (search.untried or has_a_fault) else {},
         is_settled=bool(search.untried) or not (search.wants_more_prompts or is_marginal or is_uneven),
         suspect_replies=tuple(trials.off) if is_uneven else (),
         certain=tuple(each for each in named if not each.cause.is_reported and not each.cause.excludes),
-        has_tried_every_form=search.has_tried_every_form and trials.is_mostly_over,
+        has_tried_every_form=search.has_tried_every_form and not (search.rivals or is_uneven),
     )
 
 

@@ -16,7 +16,7 @@ from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.measuring import noise_of, under
 from gencheck.scorers.observations import Observations
 from gencheck.stats.budget import LIKELIER, WORTH_MORE_PROBES, Level
-from gencheck.stats.thresholds import MOST_CAUSES, MOST_LEFT_BY_A_LIKENESS
+from gencheck.stats.thresholds import MOST_CAUSES, MOST_LEFT_BY_A_LIKENESS, WEIGHT_OF_SHARED_ERRORS
 
 # These only size the work.
 _TOKENS_TO_FIT_ON, _MOST_LEADS = 480, 3
@@ -114,25 +114,47 @@ class Search:
             return False
         self.listener.stage("Looking for a cause")
         finalists: list[Finalist] = []
-        for entrants, leads in self._waves(trials):
+        for number, (entrants, leads) in enumerate(self._waves(trials)):
             finalists = ranked([*finalists, *self._finalists(trials, entrants, leads)])
-            if finalists and finalists[0].stands_out(self.level_of_each):
-                if trials.under(finalists[0].suspect.cause, finalists[0].exchanges).is_explained:
+            if finalists and self._is_promising(trials, finalists[0]):
+                if self._leaves_nothing(trials, finalists[0]):
                     break
-            elif not trials.is_suspect:
+            elif not (trials.is_over or (trials.is_suspect and not number)):
                 break
-        else:
-            self.has_tried_every_form = not self._guessed or self.has_tried_every_form
+        self.has_tried_every_form |= not self._guessed and trials.is_suspect
         best = self._confirmed(trials, finalists) if finalists else None
         if best:
             self._accept(trials, best)
         return bool(best)
 
+    def _is_promising(self, trials: Trials, finalist: Finalist) -> bool:
+        inflation = 1.0 if trials.is_over else self._inflation(trials, finalist)
+        return finalist.stands_out(self.level_of_each, inflation)
+
+    def _inflation(self, trials: Trials, finalist: Finalist) -> float:
+        """By which chance could have swollen its gain. Each step costs replays, and is taken only if it counts."""
+        level, sifted = self.level_of_each, self._sift(trials)
+        inflation = sifted.leans.usual_square if sifted and not trials.is_over else 1.0
+        if sifted and finalist.stands_out(level, inflation):
+            after = self._sift(trials.under(finalist.suspect.cause, finalist.exchanges))
+            inflation = after.leans.inflation if after else inflation
+        if finalist.stands_out(level, inflation):
+            inflation = max(inflation, inflation_by_twins(trials, finalist))
+        return inflation
+
+    def _leaves_nothing(self, trials: Trials, finalist: Finalist) -> bool:
+        """No other form could then be the better one. Where the precision is unknown, only the slopes can tell."""
+        after = trials.under(finalist.suspect.cause, finalist.exchanges)
+        if after.is_explained or after.is_over or trials.inputs.calibration.basis != "assumed":
+            return after.is_explained
+        return bool((sifted := self._sift(after)) and not sifted.leads(self.level_of_each))
+
     def _waves(self, trials: Trials) -> Iterator[tuple[list[Suspect], list[Suspect]]]:
         """The forms to be raced, and the dials that the slopes lead to."""
         likely = [Suspect(cause, family) for family in self.families for cause in family.likely(trials)]
         yield likely, [] if trials.is_suspect else self._leads(trials)
-        if self.has_tried_every_form and not self._guessed:
+        if self.has_tried_every_form and not self._guessed and trials.is_suspect:
+            yield [], self._leads(trials)
             return
         leads, dials = self._leads(trials) if trials.is_suspect else [], self._all_dials(trials)
         families = [family for family in self.families if not (family.is_tried_once and self._guessed)]
@@ -150,7 +172,8 @@ class Search:
         # Over the limit, any slope is worth a look.
         level = LIKELIER if trials.is_over else Level(WORTH_MORE_PROBES).shared_by(len(sifted.dials))
         leads = [(dial, values) for dial, values in sifted.leads(level) if dial in dials]
-        if leads and self.can_ask_for_more and not trials.is_suspect and not sifted.leads(self.level_of_each):
+        is_by_chance = sifted.leans.usual_square < WEIGHT_OF_SHARED_ERRORS and not sifted.leads(self.level_of_each)
+        if leads and is_by_chance and self.can_ask_for_more and not trials.is_suspect:
             self.wants_more_prompts = True
             return []
         return [Suspect.at(dials[dial], dial, values) for dial, values in leads[:_MOST_LEADS]]
@@ -197,12 +220,10 @@ class Search:
         if not best.stands_out(worth_more):
             return None
         cause, after = best.suspect.cause, trials.under(best.suspect.cause, best.exchanges)
-        sifted = self._sift(after) if best.stands_out(self.level_of_each) and self.latest_sift else self.latest_sift
-        inflation = sifted.leans.inflation if sifted else 1.0
-        if best.stands_out(self.level_of_each, inflation):
-            inflation = max(inflation, inflation_by_twins(trials, best))
+        inflation = self._inflation(trials, best)
         if not best.stands_out(self.level_of_each, inflation):
-            self.wants_more_prompts |= best.stands_out(worth_more, inflation)
+            # More prompts do not thin out the errors that they share.
+            self.wants_more_prompts |= best.stands_out(worth_more, inflation**2)
             self.guesses += [cause] * trials.is_over
             return None
         if not (best.holds_on_other_prompts or cause.is_counted or cause.severity == "info"):

@@ -15,7 +15,7 @@ from gencheck.scorers.replaying import most_telling
 from gencheck.stats.budget import Level
 from gencheck.stats.leans import Leans, evened_out
 from gencheck.stats.likelihood import Likelihood, Observed
-from gencheck.stats.thresholds import LEAST_EFFECT, LOGPROBS_THAT_ERR_TOGETHER
+from gencheck.stats.thresholds import LEAST_EFFECT, LOGPROBS_THAT_ERR_TOGETHER, NOISE_FLOOR
 
 # The pass keeps the input of every layer, and shares no prefix. So a prompt has to be worth its length.
 _LONGEST, _MOST_TOKENS, _MOST_TOKENS_A_ROW, _PLENTY_OF_PROMPTS, _FEWEST_PROMPTS = 1024, 5000, 8, 16, 3
@@ -28,10 +28,15 @@ class Sifted:
     leans: Leans
     noise: float
 
+    @property
+    def _least(self) -> float:
+        """The least effect, as a share of the noise."""
+        return max(LEAST_EFFECT, NOISE_FLOOR / self.noise)
+
     def leads(self, level: Level) -> list[tuple[Dial, Values]]:
         """The dials that stand out, the clearest first, each with the value that its slope points to."""
-        deviates, effects = self.leans.deviates, self.noise * np.sqrt(self.leans.shares)
-        places = [n for n in np.argsort(-deviates) if deviates[n] > level.deviations and effects[n] > LEAST_EFFECT / 2]
+        deviates, effects = self.leans.deviates, np.sqrt(self.leans.shares)
+        places = [n for n in np.argsort(-deviates) if deviates[n] > level.deviations and effects[n] > self._least / 2]
         return [(self.dials[place], self.start_of(place)) for place in places]
 
     def start_of(self, place: int) -> Values:
@@ -50,7 +55,7 @@ class Sifted:
     def sensitivity(self, level: Level) -> dict[str, float]:
         """For each kind of dial, the change that would be named five times in six, as a share of the declared value."""
         smallest, by_kind = (
-            self.leans.smallest_steps(level.deviations + 1, LEAST_EFFECT / self.noise),
+            self.leans.smallest_steps(level.deviations + 1, self._least),
             defaultdict(list),
         )
         for dial, steps in zip(self.dials, smallest, strict=True):

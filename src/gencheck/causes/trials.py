@@ -23,7 +23,7 @@ from gencheck.stats.excess import Excess, excess
 from gencheck.stats.likelihood import Observed, Rounding
 
 # These only size the work. Tokens count with their prompts.
-_MOST_TOKENS, _TOKENS_FOR_A_LOGPROB = 6000, 3
+_MOST_TOKENS, _TOKENS_FOR_A_LOGPROB, _TELLING_ROWS = 6000, 3, 16
 _PLENTY_OF_NATS, _PLENTY_OF_PROMPTS, _FEWEST_PROMPTS, _PLENTY_OF_TOKENS = 200, 8, 3, 1000
 _SHARES_OF_A_TWIN = (0, 0.2, 0.4, 0.7, 1)
 
@@ -78,7 +78,10 @@ class Trials:
     def replies(self) -> list[Exchange]:
         """Those that can be scored. The worst for their length come first, and then those with the most rows."""
         nats = dict(zip(self.rows, self.excess.by_reply, strict=True))
-        worth = {name: (nats[name] + rows.usable.sum() / 100) / rows.length for name, rows in self.rows.items()}
+        worth = {}
+        for name, rows in self.rows.items():  # With logprobs, the start of a reply will do.
+            count = min(rows.count, _TELLING_ROWS if rows.logprobs is not None else rows.count)
+            worth[name] = (nats[name] + min(count, rows.usable.sum()) / 100) / (len(rows.prompt) + count)
         return sorted((e for e in self.given if e.id in worth), key=lambda exchange: -worth[exchange.id])
 
     @cached_property

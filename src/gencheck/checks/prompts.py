@@ -101,7 +101,7 @@ def headed_texts(random: Random, count: int) -> list[tuple[str, str]]:
     """Each with a heading of its own. Prompts that open alike share their rounding, and would count as one."""
     firsts, texts = random.sample((*NOUNS, *PLACES, *_SUBJECTS), count), list[str]()
     while len(texts) < count:
-        texts += open_texts(random).values()
+        texts += [text for name, text in open_texts(random).items() if name != "answer"]  # That often stays empty.
     headings = (f"{first.capitalize()} and {random.choice(NOUNS)}" for first in firsts)
     return list(zip(headings, texts, strict=False))
 

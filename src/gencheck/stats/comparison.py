@@ -9,6 +9,7 @@ import numpy as np
 from gencheck.records.scores import Floats, Scores
 from gencheck.stats.likelihood import Likelihood, Observed
 from gencheck.stats.mismatch import NOISE_PER_MISMATCH
+from gencheck.stats.thresholds import LEAST_EFFECT, NOISE_FLOOR
 
 _NEGLIGIBLE_NATS = 0.2
 
@@ -21,6 +22,10 @@ class Comparison(NamedTuple):
     share: float
     """Of the squared noise: what the second hypothesis explains. It ranks hypotheses that were tried on other rows."""
     rows: int
+
+    @property
+    def has_an_effect(self) -> bool:
+        return self.effect >= NOISE_FLOOR and self.share >= LEAST_EFFECT**2
 
     @property
     def gain(self) -> float:

@@ -14,7 +14,7 @@ _FEWEST_TELLING = 5  # Prompts. Without logprobs, only a near tie has a slope.
 
 
 def evened_out(slopes: Floats) -> Floats:
-    """A long reply with a large slope would swell the variance as much as the mean. It takes errors that are symmetric."""
+    """One long reply would swell the variance as much as the mean. It is for errors that are symmetric."""
     most = _HUBERS_BOUND * np.median(np.abs(slopes), axis=0) / _MEDIAN_DEVIATE
     return np.clip(slopes, -most, most)
 

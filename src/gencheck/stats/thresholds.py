@@ -89,8 +89,8 @@ LEAST_COPIED_CHARACTERS = 16
 
 # Causes.
 
-LEAST_EFFECT = NOISE_FLOOR
-"""By which a cause has to move the logits, to be named."""
+LEAST_EFFECT = 0.1
+"""By which a cause has to move the logits, as a share of the noise that is left. And by NOISE_FLOOR at least."""
 WEIGHT_OF_SHARED_ERRORS = 2
 """Errors that all prompts share, as those of rounded weights, have about twice a normal variance in their tails."""
 LOGPROBS_THAT_ERR_TOGETHER = 2.5

@@ -52,7 +52,7 @@ def _form(formats: _Formats) -> Cause:
 
 def _forms(trials: Trials) -> Iterator[Cause]:
     calibration = trials.inputs.calibration
-    if trials.current.cache_noise or not calibration.uses_logprobs or not trials.is_over:
+    if trials.current.cache_noise or not calibration.uses_logprobs:
         return
     if calibration.noise > headroom_for("4") * calibration.expected["4"]:  # Whatever its cause, so much must not pass.
         return

@@ -11,7 +11,7 @@ from gencheck.causes.families.config_field import ID, LOGIT_FIELDS, cause_of
 from gencheck.causes.trials import Trials
 from gencheck.scorers.hypothesis import Hypothesis
 from gencheck.stats.mismatch import STEEPEST_SLOPE, logprob_factor, mismatch_of, spread, with_factor
-from gencheck.stats.thresholds import LEAST_EFFECT, WEIGHT_OF_SHARED_ERRORS
+from gencheck.stats.thresholds import NOISE_FLOOR, WEIGHT_OF_SHARED_ERRORS
 
 
 def _measured(trials: Trials, least: float) -> Iterator[Cause]:
@@ -39,7 +39,7 @@ def _measured(trials: Trials, least: float) -> Iterator[Cause]:
 
 def _small(trials: Trials, _found: Sequence[Cause]) -> Iterator[Cause]:
     """Other faults change the spread of the logits too, so they come first."""
-    return iter(()) if trials.is_over else _measured(trials, LEAST_EFFECT)
+    return iter(()) if trials.is_over else _measured(trials, NOISE_FLOOR)
 
 
 def _large(trials: Trials) -> Iterator[Cause]:
