@@ -36,10 +36,14 @@ def llama(
     model: str = SMOLLM,
     build: int | None = None,
     own_weights: bool = False,
+    sound_weights: bool = False,
     projector: dict[str, list[float]] | None = None,
     **options: Any,
 ) -> Setup:
-    """`projector` holds other values for the keys of SmolVLM's projector file."""
+    """`projector` holds other values for the keys of SmolVLM's projector file.
+
+    With `sound_weights`, gencheck reads the file without the damage, which then stands for a fault of the engine.
+    """
 
     def file() -> Path:
         return gguf_file(quantisation, damage, model)
@@ -55,7 +59,11 @@ def llama(
         expect,
         value,
         model,
-        lambda: options | ({"weights": str(file())} if own_weights else {}),
+        lambda: (
+            options
+            | ({"weights": str(gguf_file(quantisation, "", model))} if sound_weights else {})
+            | ({"weights": str(file())} if own_weights else {})
+        ),
     )
 
 

@@ -17,6 +17,7 @@ from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
 from gencheck.scorers.local import LocalScorer
 from gencheck.scorers.observations import Observations
+from gencheck.scorers.spots import spot_at
 from gencheck.server.faults import parse_faults
 from gencheck.server.generator import Generator
 from tests.tiny import built_in, problems
@@ -121,7 +122,7 @@ def test_a_marked_token_is_widened_to_whole_characters(tiny_reference, row, begu
     output = [tiny_reference.card.vocabulary.id_of(piece) for piece in ("a", "ð", "Ł", "ĺ", "Ģ", "b")]
     exchange = Exchange(id="1", request=Request.raw("Hi"), reply=Reply(token_ids=output))
     inputs = Observations([exchange], EngineInfo(), LocalScorer(tiny_reference, Listener()))
-    spot = inputs.spot(exchange, inputs.scores(exchange), row)
+    spot = spot_at(inputs, exchange, inputs.scores(exchange), row)
     assert (spot.before, spot.marked, spot.after) == ("a", "😀", "b")
     assert spot.expected.startswith(begun + " ")
 
@@ -193,8 +194,8 @@ def test_a_temperature_is_no_reason_for_the_slow_search(tiny, tiny_reference, tm
     log = written(tmp_path / "log.jsonl", ({**reply, "temperature": temperature} for reply in sampled))
     run = audit_files([str(log)], Request(), Options(model=tiny, precision="fp16"), stages := Stages(), Rerun())
     assert [finding.id for finding in run.findings if finding.is_cause] == causes
-    assert any("the RoPE scale" in stage for stage in stages)
-    assert not any("each block left out" in stage for stage in stages)
+    assert "Looking for a cause" in stages
+    assert not any("two layers swapped" in stage for stage in stages)
 
 
 def test_replies_that_only_a_very_high_temperature_would_explain_do_not_pass(tiny, tiny_reference, tmp_path):

@@ -119,7 +119,7 @@ def test_a_fix_is_called_a_cure_only_if_it_is_one(obeys):
 def test_little_of_the_path_is_no_pass():
     number = count()
     busy = Playback(spoil=lambda _, pieces: pieces if next(number) < 2 else Reply(error="HTTP 400: no", refused=True))
-    runs = [gencheck.run(engine, baseline=RECORDED) for engine in (busy, Playback(1.5, takes=["messages"]))]
+    runs = [gencheck.run(engine, baseline=RECORDED) for engine in (busy, Playback(1.5, takes=["messages"], seed=1))]
     assert [run.verdict for run in runs] == ["inconclusive"] * 2
     assert all(any(c.name == "path" and c.status == "skipped" for c in run.checks) for run in runs)
 

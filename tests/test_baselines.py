@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import gencheck
-from gencheck.causes.prompt_forms import first_token_change
+from gencheck.causes.families.prompt_forms import first_token_change
 from gencheck.records.errors import GencheckError
 from tests.tiny import built_in, make_model, problems, reference_of
 

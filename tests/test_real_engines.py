@@ -52,7 +52,7 @@ def test_a_healthy_llama_server_passes():
         run = gencheck.run(
             url, SMOLLM, prompts=["Name three rivers.", "What is a tide?"], only="case", temperature=0, max_tokens=32
         )
-    assert (run.verdict, problems(run), run.noise.limit_for) == ("pass", [], "8")
+    assert (run.verdict, problems(run), run.noise.limit_for) == ("pass", [], "own")
     assert run.exchanges[0].rendering.prompt.startswith("<|im_start|>system\n")  # That token is also its BOS.
 
 

@@ -85,6 +85,10 @@ class Dial:
         return tuple((np.exp(np.clip(point, -40, 40)) if self.is_logarithmic else np.maximum(point, 0)).tolist())
 
     @property
+    def nearby(self) -> Values:
+        return tuple(value * (1 + self.step) for value in self.declared)
+
+    @property
     def steps(self) -> Floats:
         """`step`, between points."""
         return np.array([math.log1p(self.step) if self.is_logarithmic else self.step * each for each in self.declared])

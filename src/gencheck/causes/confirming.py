@@ -1,5 +1,6 @@
 """The one test for a cause: it gains more than chance does, on other prompts too, and more than any rival."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -61,10 +62,11 @@ def has_the_same_effect(trials: Trials, first: Finalist, second: Finalist) -> bo
     return observed.size_of(ours - theirs, ours) < NOISE_FLOOR
 
 
-def inflation_by_twins(trials: Trials, finalist: Finalist) -> float:
+def inflation_by_twins(trials: Trials, finalist: Finalist, inflation: float) -> float:
     """Rounded weights or a rounded cache err alike on every prompt, and more towards some causes than others.
 
-    Twins are healthy engines, simulated with other errors of that size. This is twice what they gain by the same cause.
+    Twins are healthy engines, simulated with other errors of that size. How far they all lean towards this cause is
+    taken off the engine's lean, and how far they differ adds to the `inflation` that is known.
     """
     cause, calibration = finalist.suspect.cause, trials.inputs.calibration
     rounds_weights = calibration.precision == "fp8" or (
@@ -72,18 +74,21 @@ def inflation_by_twins(trials: Trials, finalist: Finalist) -> float:
     )
     cache = trials.current.cache.keys or trials.current.cache.values
     if not (rounds_weights or cache) or finalist.found.effect > calibration.warn_at or shows_in_tokens(cause):
-        return 1.0
+        return inflation
     # A cache's type may have been found for its keys alone.
     rounded = ModelChange(rounding=calibration.precision, keys=cache, values=cache)
     twins = [Hypothesis(replace(rounded, dither=number)) for number in range(_TWINS)]
     if not trials.can(twins[0]):
-        return 1.0
+        return inflation
     hypotheses = [trials.current + change for change in (Hypothesis(), cause.replayed, *twins)]
     scored = zip(*trials.inputs.reference.score_under(finalist.exchanges, hypotheses), strict=True)
     rows = [[trials.inputs.rows_to_judge(s) for s in reply if s] for reply in scored if all(reply)]
-    gains = []
+    leans = []
     for number in range(2, len(hypotheses)):
         before, after = ([reply[side].as_answered_by(reply[number]) for reply in rows] for side in (0, 1))
         start = (observed := Observed(before, after)).logits(before)
-        gains.append(best_step(observed, start, [observed.logits(after) - start], -np.inf, np.inf).gain)
-    return 2 * float(np.mean(gains))
+        step = best_step(observed, start, [observed.logits(after) - start], -np.inf, np.inf)
+        leans.append(math.copysign(math.sqrt(2 * step.gain), step.lengths[0]))
+    own = math.sqrt(2 * finalist.found.gain)
+    beyond = max(own - abs(float(np.mean(leans))), 1e-9)
+    return (inflation + float(np.var(leans, ddof=1))) * (own / beyond) ** 2

@@ -54,7 +54,7 @@ def diagnose(
     announced = {finding.id for finding in earlier.findings} if earlier else ()
     for finding in (finding for finding in findings if finding.id not in announced):
         listener.found(finding)
-    is_intermittent = any(finding.id == INTERMITTENT for finding in findings)
+    share = next((finding.params["value"] for finding in findings if finding.id == INTERMITTENT), 0.0)
     search.found = named  # A reply whose cause was not confirmed is judged as it is.
     trials = search.trials()
     if search.rivals and not trials.is_over:
@@ -64,7 +64,7 @@ def diagnose(
     has_a_fault = trials.is_over or any(finding.severity == "error" for finding in findings)
     is_marginal = calibration.noise > calibration.warn_at and not trials.is_over
     return Diagnosis(
-        trials.inputs.knowing(whereabouts=_whereabouts(search), is_intermittent=is_intermittent),
+        search.explained.knowing(whereabouts=_whereabouts(search), intermittent_share=share),
         tuple(findings),
         tuple(_not_tried(search)),
         sifted.sensitivity(search.level_of_each) if sifted and not (search.untried or has_a_fault) else {},

@@ -57,17 +57,18 @@ def finding_of(search: Search, suspect: Suspect) -> Finding:
         exchanges=[exchange.id for exchange in shown],
         evidence=evidence,
     )
-    return (
-        _on_some_replies(finding, len(spoiled), len(trials.replies), inputs.is_about_images)
-        if cause.on_some_replies
-        else finding
-    )
-
-
-def _on_some_replies(finding: Finding, spoiled: int, replies: int, is_about_images: bool) -> Finding:
-    if is_about_images:  # The fault may well go with the kind of image.
-        finding.evidence.notes.append("Not every image is affected.")
+    if not cause.on_some_replies:
         return finding
+    kinds = {bool(exchange.request.messages) for exchange in spoiled}
+    sound = [e for e in trials.replies if e.id not in cause.excludes and bool(e.request.messages) in kinds]
+    if sound and not inputs.is_about_images and trials.compare(tried, sound).gain < -search.level.nats:
+        return _intermittent(finding, len(spoiled), len(trials.replies))
+    # The fault goes with the kind of prompt, or may well go with the kind of image.
+    finding.evidence.notes.append(f"Not every {'image' if inputs.is_about_images else 'prompt'} is affected.")
+    return finding
+
+
+def _intermittent(finding: Finding, spoiled: int, replies: int) -> Finding:
     finding.evidence.seen, finding.evidence.out_of = spoiled, replies
     summary = f"{spoiled:,} of {replies:,} replies disagree with the model, and the others do not. In those: "
     params = {"value": round(spoiled / replies, 3), "cause": finding.id, "gain": finding.params.pop("gain")}

@@ -71,7 +71,7 @@ def best_of(trials: Trials, causes: Sequence[Cause]) -> Cause | None:
     return next(iter(causes), None)
 
 
-def fit(trials: Trials, suspects: Sequence[Suspect], tokens: float) -> list[Suspect]:
+def fit(trials: Trials, suspects: Sequence[Suspect], tokens: float, least_share: float = 0.0) -> list[Suspect]:
     """Each at its best value, on so many tokens. Those that fall far behind are dropped."""
     samples = {each: sample for each in suspects if (sample := trials.sample(each.cause, tokens))}
     fits = {each: (_turned if each.dial else _climbed)(trials, each, sample) for each, sample in samples.items()}
@@ -84,7 +84,9 @@ def fit(trials: Trials, suspects: Sequence[Suspect], tokens: float) -> list[Susp
             except StopIteration as end:
                 done[end.value] = trials.compare(end.value.cause, samples[each]).share
         best = max([*done.values(), *(share for _, share in wanted.values() if share < math.inf)], default=0)
-        fits = {each: fits[each] for each, (_, share) in wanted.items() if share >= _FAR_BEHIND * best}
+        fits = {
+            each: fits[each] for each, (_, share) in wanted.items() if share >= max(least_share, _FAR_BEHIND * best)
+        }
         trials.prepare([(samples[each], cause.replayed) for each in fits for cause in wanted[each][0]])
     return [each for each, share in done.items() if share > max(0, _FAR_BEHIND * max(done.values()))]
 
@@ -125,7 +127,11 @@ def _turned(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
         step = best_step(observed, start, [end - start for end in ends], -_FURTHEST, _FURTHEST)
         basis = np.array([dial.point_of(each) - dial.point_of(origin) for each in others])
         errors = np.sqrt(np.abs(np.diag(basis.T @ step.covariance @ basis)))
-        values = _roundest(dial, dial.point_of(origin) + step.lengths @ basis, _ERRORS_TO_A_ROUND_VALUE * errors)
+        move, errors = step.lengths @ basis, _ERRORS_TO_A_ROUND_VALUE * errors
+        is_moving = step.gain > LIKELIER.nats  # Rounding must then not undo the step.
+        values = _roundest(
+            dial, dial.point_of(origin) + move, np.minimum(errors, abs(move) / 4) if is_moving else errors
+        )
         hope = 1 - (1 - found[origin].share) * (1 - step.share)
         is_rounder = len(repr(values)) < len(repr(origin))
         if values in found or (step.gain < _WORTH_A_REPLAY_NATS and not is_rounder):

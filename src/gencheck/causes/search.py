@@ -44,7 +44,9 @@ class Search:
         self.rivals: list[Cause] = []
         """One of them is the cause, and the replies do not tell which."""
         self.lacks_slopes = False
-        self._tests = 0
+        self.left_over = frozenset[str]()
+        """Replies that a likeness explains only in part. They are not judged further."""
+        self._tests, self._has_looked_widely = 0, False
         self._trials: dict[object, Trials] = {}
         self._sifted: dict[object, Sifted | None] = {}
         self._dials: dict[Dial, Family] | None = None
@@ -57,10 +59,16 @@ class Search:
             self.untried = []
         except OutOfTime:
             pass
+        self.has_tried_every_form |= self._has_looked_widely
         self.deadline, self._trials = math.inf, {}  # What is left is to weigh what was found.
         self._drop_what_is_not_needed()
         self._drop_what_does_not_settle_it()
         self.found = [*self.found, *self._symptoms()]
+        if (
+            any(each.cause.is_likeness and each.cause.severity == "error" for each in self.found)
+            and self.trials().is_over
+        ):
+            self.left_over = frozenset(exchange.id for exchange in self.trials().replies)
         return self
 
     def trials(self, without: Sequence[Suspect] = ()) -> Trials:
@@ -70,6 +78,12 @@ class Search:
         if (key := (hypothesis, excluded)) not in self._trials:
             self._trials[key] = Trials(under(self.inputs, *key), self.replies, self.deadline)
         return self._trials[key]
+
+    @property
+    def explained(self) -> Observations:
+        """Under the causes that were found."""
+        inputs = self.trials().inputs
+        return under(inputs, inputs.hypothesis, inputs.excluded | self.left_over) if self.left_over else inputs
 
     @property
     def latest_sift(self) -> Sifted | None:
@@ -121,7 +135,7 @@ class Search:
                     break
             elif not (trials.is_over or (trials.is_suspect and not number)):
                 break
-        self.has_tried_every_form |= not self._guessed and trials.is_suspect
+        self._has_looked_widely |= not self.found and trials.is_suspect
         best = self._confirmed(trials, finalists) if finalists else None
         if best:
             self._accept(trials, best)
@@ -139,7 +153,7 @@ class Search:
             after = self._sift(trials.under(finalist.suspect.cause, finalist.exchanges))
             inflation = after.leans.inflation if after else inflation
         if finalist.stands_out(level, inflation):
-            inflation = max(inflation, inflation_by_twins(trials, finalist))
+            inflation = inflation_by_twins(trials, finalist, inflation)
         return inflation
 
     def _leaves_nothing(self, trials: Trials, finalist: Finalist) -> bool:
@@ -162,21 +176,37 @@ class Search:
             wave = list(members)
             self.listener.stage(f"Looking for a cause: {', '.join(family.name for family in wave)}")
             forms = [Suspect(cause, family) for family in wave for cause in family.forms(trials)]
-            yield forms + [Suspect.at(f, d, v) for d, f in dials.items() if f in wave for v in d.coarse], leads
+            own = {dial: family for dial, family in dials.items() if family in wave}
+            # No grid covers several values, so those are fitted in any case.
+            leads += [Suspect.at(family, dial, dial.nearby) for dial, family in own.items() if dial.declared[1:]]
+            yield (
+                forms + [Suspect.at(family, dial, each) for dial, family in own.items() for each in dial.coarse],
+                leads,
+            )
             self.untried, leads = [family for family in self.untried if family not in wave], []
 
     def _leads(self, trials: Trials) -> list[Suspect]:
-        if not (sifted := self._sift(trials)):
+        if not (sifted := self._sift(trials)) or not self._could_gain_enough(trials):
             return []
         dials = self._all_dials(trials)
-        # Over the limit, any slope is worth a look.
-        level = LIKELIER if trials.is_over else Level(WORTH_MORE_PROBES).shared_by(len(sifted.dials))
-        leads = [(dial, values) for dial, values in sifted.leads(level) if dial in dials]
+        # The slopes of a large fault mislead, and those of tokens rest on a few near ties. So they only rank the dials.
+        if trials.is_over or not trials.inputs.calibration.uses_logprobs:
+            leads = [(dial, values) for dial, values in sifted.leads(Level(0.5)) if dial in dials]
+            by_family = groupby(sorted(leads, key=lambda lead: dials[lead[0]].name), lambda lead: dials[lead[0]])
+            return [Suspect.at(family, *lead) for family, own in by_family for lead in list(own)[: _MOST_LEADS - 1]]
+        leads = sifted.leads(Level(WORTH_MORE_PROBES).shared_by(len(sifted.dials)))
+        leads = [(dial, values) for dial, values in leads if dial in dials]
         is_by_chance = sifted.leans.usual_square < WEIGHT_OF_SHARED_ERRORS and not sifted.leads(self.level_of_each)
         if leads and is_by_chance and self.can_ask_for_more and not trials.is_suspect:
             self.wants_more_prompts = True
             return []
         return [Suspect.at(dials[dial], dial, values) for dial, values in leads[:_MOST_LEADS]]
+
+    def _could_gain_enough(self, trials: Trials) -> bool:
+        """Tokens that are nearly all the reference's first choice leave too little to gain."""
+        _, observed, (logits,) = trials.table(trials.exchanges)
+        most = -observed.likelihood(logits).values.sum()
+        return bool(observed.has_logprobs.any() or most > self.level_of_each.deviations**2 / 2)
 
     def _finalists(self, trials: Trials, entrants: list[Suspect], leads: list[Suspect]) -> list[Finalist]:
         entrants = [each for each in entrants if trials.can(each.cause.replayed)]
@@ -189,7 +219,7 @@ class Search:
             return finalists_of(trials, fit(trials, self._with_their_like(trials, best + leads), _TOKENS_TO_FIT_ON))
         best = [each for each in fit(trials, best, _TOKENS_TO_FIT_ON) if self._share_of(trials, each) > least]
         best = list({each.dial or each: each for each in (*leads, *best)}.values())
-        return finalists_of(trials, fit(trials, self._with_their_like(trials, best), math.inf))
+        return finalists_of(trials, fit(trials, self._with_their_like(trials, best), math.inf, least))
 
     def _share_of(self, trials: Trials, suspect: Suspect) -> float:
         return trials.compare(suspect.cause, trials.sample(suspect.cause, _TOKENS_TO_FIT_ON)).share
@@ -271,7 +301,9 @@ class Search:
             return suspect
         changed = [exchange for exchange in trials.replies if trials.changes(cause, exchange)]
         gains = trials.compare(cause, changed).by_reply
-        spoiled = [exchange for exchange, gain in zip(changed, gains, strict=True) if gain > 0]
+        spoiled = [
+            exchange for exchange, gain in zip(changed, gains, strict=True) if gain > 0 or exchange in trials.off
+        ]
         sound = [exchange for exchange in changed if exchange not in spoiled]
         if not sound or not trials.under(cause, sound).is_over or Trials(trials.inputs, sound).is_mostly_over:
             return suspect
@@ -293,11 +325,6 @@ class Search:
         dropped = [each for each in self._guessed if not self._settles(each)]
         self.guesses += [each.cause for each in dropped]
         self.found = [each for each in self.found if each not in (*dropped, *symptoms)]
-        likenesses = [each for each in self.found if each.cause.is_likeness]
-        if likenesses and (trials := self.trials()).is_over:
-            ids = frozenset(exchange.id for exchange in trials.replies)
-            first = replace(likenesses[0], cause=replace(likenesses[0].cause, excludes=ids))
-            self.found[self.found.index(likenesses[0])] = first
 
     def _settles(self, suspect: Suspect) -> bool:
         trials, without = self.trials(), self.trials(without=[suspect])

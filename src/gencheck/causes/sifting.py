@@ -78,7 +78,7 @@ class Sifted:
 
 def sift(trials: Trials, dials: Sequence[Dial]) -> Sifted | None:
     """None if there is no backward pass, or too few prompts for a test."""
-    steps = {dial: dial.at(dial.declared[0] * (1 + dial.step)).change for dial in dials if len(dial.declared) == 1}
+    steps = {dial: dial.at(*dial.nearby).change for dial in dials if len(dial.declared) == 1}
     steps = {dial: change for dial, change in steps.items() if change.images == trials.current.images}
     scored = [(e, rows) for e in trials.exchanges if (rows := trials.rows[e.id]).length <= _LONGEST]
     cheap = [(exchange, rows) for exchange, rows in scored if rows.length <= _MOST_TOKENS_A_ROW * rows.usable.sum()]

@@ -57,6 +57,7 @@ class Check:
     needs_reference: bool = True
     works_from_a_baseline: bool = False
     """For a check that asks, with no more than the chat format that a baseline holds."""
+    explains_intermittent_faults: bool = False
     probes: Callable[[Recipe], list[Probe]] | None = None
     """Those that a baseline records for it."""
 
@@ -89,14 +90,15 @@ def finding(
 
 
 def require_steady_replies(inputs: Observations) -> None:
-    if inputs.scorer and inputs.calibration.is_intermittent:
+    if inputs.scorer and inputs.calibration.intermittent_share:
         raise Skip("some replies are wrong whatever is asked")
 
 
-def require_low_noise(inputs: Observations) -> None:
+def require_low_noise(inputs: Observations, *, in_every_reply: bool = True) -> None:
     if inputs.scorer and inputs.calibration.is_too_noisy:
         raise Skip("the noise on the main prompts is already too high")
-    require_steady_replies(inputs)
+    if in_every_reply:
+        require_steady_replies(inputs)
     if inputs.hypothesis.recorded:
         raise Skip("the baseline holds the fault that was found only for the main prompts")
 

@@ -14,6 +14,7 @@ from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.measuring import exceeds_noise
 from gencheck.scorers.observations import Observations
 from gencheck.scorers.spots import worst_spot
+from gencheck.stats.budget import LIKELIER, binomial_tail
 from gencheck.stats.noise import overall_noise
 
 NAME = "cache"
@@ -85,15 +86,21 @@ def _was_a_hit(reply: Reply, cold: Reply) -> bool:
 
 def judge(inputs: Observations) -> Judgement:
     exchanges = [exchange for exchange in answered_by(inputs, NAME) if not exchange.request.abort_after]
-    require_low_noise(inputs)
+    require_low_noise(inputs, in_every_reply=False)
     cold = [exchange for exchange in exchanges if exchange.probe == _COLD]
     warm = [exchange for exchange in exchanges if exchange.probe != _COLD]
     level = inputs.budget.level(NAME, tests=len(exchanges) + 2)
     if not cold or not warm:
         raise Skip("the engine did not answer both with a cold cache and with a warm one")
+    inputs.scored(exchanges)  # In one sweep.
     if any(exceeds_noise(inputs, group, level) for group in (cold, *([exchange] for exchange in cold))):
         raise Inconclusive("the engine is wrong on its prompt even with a cold cache")
     bad = [exchange for exchange in warm if exceeds_noise(inputs, [exchange], level)]
+    # A broken cache spoils some of the main replies too. A broken replica spoils as many here as there.
+    if (share := inputs.calibration.intermittent_share) and binomial_tail(
+        len(bad), len(warm), share
+    ) > LIKELIER.p_value:
+        raise Skip("some replies are wrong whatever is asked")
     hits = sum(_was_a_hit(exchange.reply, cold[-1].reply) for exchange, _ in inputs.scored(warm))
     checked = f"{len(warm)} requests that share a prefix with an earlier one, of which {hits} hit the cache"
     if not bad and not exceeds_noise(inputs, warm, level):
@@ -114,4 +121,4 @@ def judge(inputs: Observations) -> Judgement:
     return Judgement(checked, [problem])
 
 
-CHECK = Check(NAME, ("cache",), judge, ask, probes=probes)
+CHECK = Check(NAME, ("cache",), judge, ask, probes=probes, explains_intermittent_faults=True)

@@ -78,6 +78,7 @@ def judge(inputs: Observations) -> Judgement:
     if not findings:
         require_low_noise(inputs)
         level = inputs.budget.level(NAME, tests=len(together) + 2)
+        inputs.scored(exchanges)  # In one sweep.
         if exceeds_noise(inputs, alone, level):
             raise Inconclusive("the engine is wrong on its prompts even when they are sent alone")
         findings = _wrong_under_load(inputs, together, level)

@@ -126,14 +126,12 @@ def _trial(resent: list[Exchange], *, cured: bool) -> FixTrial:
 
 
 def send_neutral_penalty(prober: Prober, diagnosis: Diagnosis) -> None:
-    for finding in diagnosis.findings:
-        is_a_default = finding.id == _PENALTY and finding.severity == "warning"
-        if (
-            is_a_default
-            and diagnosis.inputs.hypothesis.hidden_penalty
-            and (_is_generic(prober) or prober.info.can(finding.params["parameter"]))
-        ):
-            _resend(prober, finding, {finding.params["parameter"]: NEUTRAL[finding.params["parameter"]]})
+    """With any other that fits the tokens alike."""
+    for finding in diagnosis.findings if diagnosis.inputs.hypothesis.hidden_penalty else ():
+        if finding.id == _PENALTY and finding.severity == "warning":
+            names = [finding.params["parameter"], *finding.params.get("alike", ())]
+            if _is_generic(prober) or prober.info.can(*names):
+                _resend(prober, finding, {name: NEUTRAL[name] for name in names})
 
 
 def with_penalty_settled(diagnosis: Diagnosis, exchanges: Sequence[Exchange]) -> Diagnosis:

@@ -80,6 +80,8 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
             first.exchanges = list(dict.fromkeys(first.exchanges + finding.exchanges))
             if first.evidence.seen and first.evidence.out_of:
                 first.evidence.seen = min(max(first.evidence.seen, len(first.exchanges)), first.evidence.out_of)
+    if ("cache", None) in merged:  # That is why some replies were wrong.
+        merged.pop(("intermittent", None), None)
     kept = list(merged.values())
     unexplained = merged.get(("unexplained", None))
     if unexplained and any(map(_accounts_for_noise, kept)):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gencheck.records.errors import GencheckError
-from gencheck.records.precision import Precision, precision_of_bits
+from gencheck.records.precision import Precision, is_quantised, precision_of_bits
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -74,9 +74,10 @@ class GgufFile:
 
     @property
     def precision(self) -> Precision:
-        kinds = {tensor.kind for tensor in self.tensors.values()}
         by_size = precision_of_bits(self.average_bits)
-        return "fp16" if by_size == "bf16" and kinds <= {_F32, _F16} else by_size
+        if quantised := [tensor.bits for tensor in self.tensors.values() if tensor.block > 1]:
+            return by_size if is_quantised(by_size) else precision_of_bits(min(quantised))
+        return "fp16" if by_size == "bf16" and {t.kind for t in self.tensors.values()} <= {_F32, _F16} else by_size
 
     def values(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         """Dequantised. Read rather than mapped, so that the file does not pile up in memory."""

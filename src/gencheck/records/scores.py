@@ -144,6 +144,8 @@ class Scores:
     """Rows whose special token the text did not show, and which were inferred."""
     known_rows: int | None = None
     """A baseline knows nothing past a fork: the rows from here on only fill the place."""
+    known_rivals: int | None = None
+    """Under one of its causes, a baseline knows only so many of the best tokens."""
     logprob_ids: Ints | None = None
     logprobs: Floats | None = None
     """The engine's own, for its best tokens. NaN where it gave none."""

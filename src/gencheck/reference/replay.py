@@ -228,7 +228,8 @@ class Reference:
         self.can_pack = _is_near(packed.states, states, relative, absolute) and not self.architecture.is_recurrent
         if head := self.head:
             self.head = None
-            logits = plain.after_the_layers(plain.hidden) if self.stages else plain.forward()[plain.slots]
+            with self.fields.noting_reads():
+                logits = plain.after_the_layers(plain.hidden) if self.stages else plain.forward()[plain.slots]
             self.head = head if _is_near(head.logits(states, None), logits, relative, absolute) else None
         self.can_pack &= bool(self.head)
 

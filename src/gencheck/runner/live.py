@@ -179,7 +179,7 @@ def _let_checks_ask(
         try:
             if check.ask:
                 kind.require_support(check, prober)
-                if inputs:
+                if inputs and not check.explains_intermittent_faults:
                     require_steady_replies(inputs)
                 if writes_garbage:
                     raise Skip("the engine writes garbage on ordinary prompts")

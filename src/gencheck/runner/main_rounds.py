@@ -11,6 +11,7 @@ from gencheck.checks.prober import Probe, Prober
 from gencheck.records.exchange import Exchange
 from gencheck.records.skips import Skip
 from gencheck.scorers.honesty import share_chosen
+from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.observations import Observations
 from gencheck.stats.budget import Budget
 from gencheck.stats.mismatch import MOST_LOGPROBS
@@ -72,7 +73,12 @@ def send_first_round(prober: Prober, others: Sequence[Probe], *, only_to_calibra
 def send_another_round(prober: Prober, diagnosis: Diagnosis, number: int, *, were_cut: bool) -> None:
     """Nothing if the rounds so far leave no doubt."""
     has_logprobs, new = diagnosis.inputs.calibration.uses_logprobs, list[Probe]()
-    if (were_cut and _doubts_the_tokens(diagnosis)) or not (diagnosis.is_settled or has_logprobs):
+    has_rival_penalties = any("alike" in finding.params for finding in diagnosis.findings)
+    if (
+        (were_cut and _doubts_the_tokens(diagnosis))
+        or has_rival_penalties
+        or not (diagnosis.is_settled or has_logprobs)
+    ):
         texts = {e.request.text for e in prober.sent(NAME) if (e.token_limit or 0) > FIRST_TOKENS}
         new = probes(prober.card, prober.plan.seed + number * SECOND_SEED, prober.info)
         new = [probe for probe in new if probe.request.text not in texts]
@@ -86,7 +92,7 @@ def _doubts_the_tokens(diagnosis: Diagnosis) -> bool:
     """Only tokens show what happens between the logits and the reply, and it takes many."""
     inputs = diagnosis.inputs
     asked = [exchange for exchange in inputs.exchanges if exchange.check == NAME]
-    if not inputs.calibration.uses_logprobs or share_chosen(inputs.noise_rows(asked)) < 1:
+    if not inputs.calibration.uses_logprobs or share_chosen(inputs.noise_rows(asked, NO_FAULT)) < 1:
         return True
     if not all(e.answered and not e.reply.retried and not inputs.reference.why_not_scored(e) for e in asked):
         return True

@@ -127,6 +127,7 @@ class BaselineScorer(Scorer):
         if scores.logprobs is not None and scores.logprob_ids is not None:
             is_shifted = (scores.logprob_ids[:, :, None] == scores.top_ids[:, None, : shifts.shape[1]]).any(axis=2)
             scores = replace(scores, logprobs=np.where(is_shifted, scores.logprobs, np.nan))
+        scores = replace(scores, known_rivals=shifts.shape[1])
         return scores.with_logits(logits, np.where(is_chosen.any(axis=1), chosen, scores.chosen)).only(
             is_chosen.any(axis=1)
         )

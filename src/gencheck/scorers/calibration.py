@@ -22,6 +22,7 @@ from gencheck.stats.noise import Choices, overall_noise
 ASSUMED_PRECISION = "4"
 WORSE_THAN_ANY_PRECISION = "worse than 3-bit"
 
+_SURELY = Budget().level("noise", tests=1)
 _USUAL_PRECISIONS = ("8", ASSUMED_PRECISION)
 # These only choose the label in "looks like".
 _BEYOND_THE_COARSEST, _PREFERENCE_FOR_THE_CLAIMED = 1.3, 0.3
@@ -56,7 +57,8 @@ class Calibration:
     why_no_logprobs: str | None = NONE_GIVEN
     instability: float = 1.0
     """How many times further rounding moves the model under the hypothesis. A damaged model is often less stable."""
-    is_intermittent: bool = False
+    intermittent_share: float = 0.0
+    """Of the main replies: those that were wrong, if the others were right."""
     whereabouts: Whereabouts = Whereabouts()  # noqa: RUF009 - immutable
     hypothesis: Hypothesis = NO_FAULT
     """The causes that were found."""
@@ -133,7 +135,7 @@ def noise_in(replies: Sequence[Scores]) -> float:
         return overall_noise(Choices.of(replies))
     tokens = [scores for scores in replies if not scores.temperature]
     usual = thresholds.TOLERANCE_FACTOR * mismatch.noise + thresholds.NOISE_FLOOR
-    is_more = tokens_exceed(tokens, usual, Budget().level("noise", tests=1))
+    is_more = tokens_exceed(tokens, usual, _SURELY)
     return overall_noise(Choices.of(tokens)) if is_more else mismatch.noise
 
 

@@ -63,6 +63,10 @@ class Budget:
         return Level(SHARES[family] / self.batches).shared_by(tests)
 
 
+def binomial_tail(count: int, trials: int, chance: float) -> float:
+    return sum(math.comb(trials, k) * chance**k * (1 - chance) ** (trials - k) for k in range(count, trials + 1))
+
+
 def poisson_tail(count: int, mean: float) -> float:
     """The chance of `count` events or more."""
     if count <= mean:

@@ -139,7 +139,8 @@ def _table(hypotheses: Sequence[Scores], by_tokens: bool) -> _Table:
         if len(rows := np.flatnonzero(usable & (known.sum(axis=1) >= FEWEST_LOGPROBS))):
             ids, logprobs = _widened(first.logprob_ids[:length], NO_TOKEN), _widened(listed[0], np.nan)
             return _Table(ids, rows, _widened(known, False), logprobs)
-    tops = [scores.top_ids[:length, : MOST_LOGPROBS // len(hypotheses[:2])] for scores in hypotheses[:2]]
+    width = min(scores.known_rivals or MOST_LOGPROBS // len(hypotheses[:2]) for scores in hypotheses)
+    tops = [scores.top_ids[:length, :width] for scores in hypotheses[:2]]
     ids = _widened(np.column_stack([first.tokens[:length], *tops]), NO_TOKEN)
     is_repeated = np.tril(ids[:, :, None] == ids[:, None, :], -1).any(axis=2)
     return _Table(ids, np.flatnonzero(usable), ~is_repeated & (ids != NO_TOKEN), np.full(ids.shape, np.nan))

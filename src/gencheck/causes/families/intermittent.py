@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from gencheck.causes.cause import Cause, Family
 from gencheck.causes.trials import Trials, unit_of
 from gencheck.records.exchange import Exchange
-from gencheck.stats.budget import LIKELIER
+from gencheck.stats.budget import LIKELIER, ROUNDS_OF_PROBES
 
 ID = "intermittent"
 
 
 def _symptoms(trials: Trials, found: Sequence[Cause]) -> Iterator[Cause]:
     """A bad replica is told from a bad prompt by a second reply to it. In a log, by sound replies to its like."""
-    inputs, level = trials.inputs, trials.inputs.budget.level("noise", tests=1)
-    off = [exchange for exchange in trials.off if exchange in inputs.measured]
+    inputs, level = trials.inputs, trials.inputs.budget.level("cause", tests=ROUNDS_OF_PROBES)
+    # Where no temperature is known, tokens that stray may have been drawn at a low one.
+    off = [e for e in trials.off if e.request.settings.greedy or trials.rows[e.id].logprobs is not None]
     sound = [exchange for exchange in trials.replies if exchange not in trials.off]
     if not off or trials.excess.uneven_nats < level.nats or any(cause.on_some_replies for cause in found):
         return

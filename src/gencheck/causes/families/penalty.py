@@ -11,6 +11,7 @@ from gencheck.causes.trials import Trials
 from gencheck.records.request import NEUTRAL, PENALTIES
 from gencheck.records.scores import Scores
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
+from gencheck.stats.budget import LIKELIER
 from gencheck.stats.comparison import gain_in_tokens
 from gencheck.stats.mismatch import Residuals
 from gencheck.stats.penalties import REACHES, PenaltyFit, fit_penalty
@@ -81,12 +82,21 @@ def _from_its_logprobs(trials: Trials) -> Iterator[Cause]:
     replies = list(filter(None, map(_as_the_engine_saw_it, plain)))
     if not trials.inputs.reference.has_logits or (passed_over := _passed_over(replies)) < 2:
         return
-    name = max(PENALTIES, key=lambda name: fit_penalty(replies, name).log_likelihood)
+    fits, defaults = (
+        {name: fit_penalty(replies, name).log_likelihood for name in PENALTIES},
+        trials.inputs.engine.defaults,
+    )
+    alike = [
+        name for name in sorted(fits, key=lambda name: -fits[name]) if fits[name] > max(fits.values()) - LIKELIER.nats
+    ]
+    name = next((name for name in alike if defaults.get(name, NEUTRAL[name]) != NEUTRAL[name]), alike[0])
     fit = fit_penalty(replies, name, with_interval=True)
     penalised = list(map(fit.penalty.applied, replies))
     is_likelier = gain_in_tokens(replies, penalised) > trials.inputs.budget.level("cause", len(PENALTIES)).nats
     if is_likelier and 2 * _passed_over(penalised) < passed_over:
-        yield replace(_of_fit(trials, name, fit), is_reported=True)
+        cause = replace(_of_fit(trials, name, fit), is_reported=True)
+        others = [other for other in alike if other != name and defaults.get(name, NEUTRAL[name]) == NEUTRAL[name]]
+        yield replace(cause, params=cause.params | {"alike": others}) if others else cause
 
 
 def _reported(trials: Trials, _found: Sequence[Cause]) -> Iterator[Cause]:

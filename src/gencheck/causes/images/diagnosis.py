@@ -31,5 +31,7 @@ def diagnose_images(
         listener.found(finding)
     doubts = [(min(each.cause.excludes), each.cause.summary) for each in search.found if each.cause.is_unconfirmed]
     trials = search.trials()
-    inputs = limit.allowing_for_a_coarse_tower(trials.inputs, trials.off) if families and trials.off else trials.inputs
+    inputs = search.explained
+    if families and trials.off and not search.left_over:
+        inputs = limit.allowing_for_a_coarse_tower(inputs, trials.off)
     return ImageDiagnosis(inputs.calibration, tuple(findings), tuple(doubts), bool(search.untried))
