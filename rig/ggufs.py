@@ -21,8 +21,8 @@ _SCALES = {"Q8_0": (0, 2), "Q5_0": (0, 2), "Q4_0": (0, 2), "Q4_K": (0, 4), "Q5_K
 def gguf_file(quantisation: str = "Q8_0", damage: str = "", model: str = SMOLLM) -> Path:
     """The path of the file, which is built on first use.
 
-    `damage` is no-stop, unpermuted, nan, zeroed or swapped, with any layers after it, as in swapped.2.11. One block is
-    scaled by a percentage with mlp.7.150 or attention.7.0.
+    `damage` is no-stop, unpermuted, nan, zeroed, heads or swapped, with any layers after it, as in swapped.2.11. One
+    block is scaled by so many thousandths with mlp.7.1500 or attention.7.0.
     """
     path = HOME / "gguf" / f"{model.split('/')[-1]}{'-' + damage if damage else ''}-{quantisation}.gguf"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -104,11 +104,14 @@ def _damage(path: Path, kind: str, *layers: str) -> None:
         tensors[blocks[0] + "ffn_down.weight"][:] = 0
     elif kind in _LAST_MATRICES:
         name = next(name for name in _LAST_MATRICES[kind] if blocks[0] + name in tensors)
-        _scale(next(tensor for tensor in reader.tensors if tensor.name == blocks[0] + name), int(layers[1]) / 100)
+        _scale(next(tensor for tensor in reader.tensors if tensor.name == blocks[0] + name), int(layers[1]) / 1000)
     elif kind == "swapped":
         for name in [name for name in tensors if name.startswith(blocks[0])]:
             first, second = tensors[name], tensors[name.replace(*blocks)]
             first[:], second[:] = second.copy(), first.copy()
+    elif kind == "heads":  # Each key goes with another head's values, in this layer and the one before.
+        for rows in (tensors[f"blk.{int(layers[0]) - back}.attn_v.weight"] for back in (0, 1)):
+            rows[:] = np.roll(rows, len(rows) // 3, axis=0)
     elif kind == "unpermuted":
         for ending, field in (("attn_q.weight", "head_count"), ("attn_k.weight", "head_count_kv")):
             heads = reader.fields[f"{reader.fields['general.architecture'].contents()}.attention.{field}"].contents()

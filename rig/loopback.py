@@ -61,3 +61,7 @@ def rewriting(url: str, field: str, asked: object, served: object) -> contextlib
 def gateway(url: str) -> contextlib.AbstractContextManager[str]:
     """A proxy with only OpenAI's routes, so that the engine and its precision are hidden."""
     return proxy(url, hides_the_engine=True)
+
+
+def without_logprobs(url: str) -> contextlib.AbstractContextManager[str]:
+    return proxy(url, lambda body: [body.pop(name, None) for name in ("logprobs", "top_logprobs", "n_probs")])

@@ -8,7 +8,7 @@ from typing import Any
 
 from rig.exports import exported
 from rig.ggufs import gguf_file, projector_file
-from rig.loopback import rewriting
+from rig.loopback import proxy, rewriting
 from rig.paths import SMOLLM, SMOLVLM, llama_cpp_program, ollama_program, python_of
 from rig.python_servers import llama_cpp_python_server
 from rig.servers import THREADS, llama_server, ollama_server
@@ -35,7 +35,6 @@ def llama(
     damage: str = "",
     model: str = SMOLLM,
     build: int | None = None,
-    own_weights: bool = False,
     sound_weights: bool = False,
     projector: dict[str, list[float]] | None = None,
     **options: Any,
@@ -48,9 +47,13 @@ def llama(
     def file() -> Path:
         return gguf_file(quantisation, damage, model)
 
-    def start() -> AbstractContextManager[str]:
+    @contextmanager
+    def start() -> Iterator[str]:
         tower = ("--mmproj", str(projector_file(model, **projector or {}))) if model == SMOLVLM else ()
-        return llama_server(file(), *tower, *flags, build=build)
+        with llama_server(served := file(), *tower, *flags, build=build) as url:
+            yield url
+        if "." in damage:  # Drawn values seldom come again, and would fill the disk.
+            served.unlink(missing_ok=True)
 
     return Setup(
         start,
@@ -59,11 +62,7 @@ def llama(
         expect,
         value,
         model,
-        lambda: (
-            options
-            | ({"weights": str(gguf_file(quantisation, "", model))} if sound_weights else {})
-            | ({"weights": str(file())} if own_weights else {})
-        ),
+        lambda: options | ({"weights": str(gguf_file(quantisation, "", model))} if sound_weights else {}),
     )
 
 
@@ -75,7 +74,7 @@ def in_process(
     value: float | None = None,
     damage: str = "",
     model: str = SMOLLM,
-    own_weights: bool = False,
+    sound_weights: bool = False,
     **options: Any,
 ) -> Setup:
     """llama-cpp-python, which is built for this CPU."""
@@ -93,7 +92,7 @@ def in_process(
         expect,
         value,
         model,
-        lambda: options | ({"weights": str(file())} if own_weights else {}),
+        lambda: options | ({"weights": str(gguf_file(quantisation, "", model))} if sound_weights else {}),
     )
 
 
@@ -144,6 +143,17 @@ def behind(front: Callable[[str], AbstractContextManager[str]], setup: Setup) ->
             yield front_url
 
     return replace(setup, start=start)
+
+
+def one_bad_replica(sound: Setup, bad: Setup, among: int) -> Setup:
+    @contextmanager
+    def start() -> Iterator[str]:
+        with sound.start() as sound_url, bad.start() as bad_url:
+            urls = [sound_url] * (among - 1) + [bad_url]
+            with proxy({f"replica-{number}": url for number, url in enumerate(urls)}) as url:
+                yield url
+
+    return replace(sound, start=start, expect="intermittent")
 
 
 def overridden_temperature(asked: float, served: float) -> Setup:

@@ -230,6 +230,6 @@ def test_an_fp8_checkpoint_sets_the_limit_as_weights_and_widens_it_as_the_model(
         loader.start(engine := EngineInfo(precision=precision))
         return loader.inputs([], engine)
 
-    assert inputs(str(folder_of("llama")), folder, None).engine.precision == "fp8"
+    assert inputs(str(folder_of("llama")), folder, None).reference.own_precision == "fp8"
     own_noise = [inputs(folder, None, precision).reference.own_noise([]) for precision in ("fp8", "bf16")]
     assert own_noise[0] == 0 < own_noise[1]

@@ -10,7 +10,7 @@ from benchmarks.scoreboard.healthy import ON_LLAMA_CPP, ON_OTHER_ENGINES
 from gencheck.records.run import Depth
 from rig.setups import Setup
 
-_HINTS = ("only", "precision", "weights")
+_HINTS = ("only", "precision")
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def _drawn(random: Random, low: float, high: float) -> float:
 
 
 def _library_base(quantisation: str, value: float) -> Setup:
-    return in_process(quantisation, {"rope_freq_base": value}, expect="rope-base", value=value, own_weights=True)
+    return in_process(quantisation, {"rope_freq_base": value}, expect="rope-base", value=value)
 
 
 def _library_scale(quantisation: str, value: float) -> Setup:
@@ -69,13 +69,13 @@ def _yarn_and_shift(factor: float) -> Faulty:
 
 
 def _nan(random: Random, model: str = SMOLLM) -> dict[str, Any]:
-    return {"damage": f"nan.{random.randrange(1, _LAYERS[model])}", "model": model, "own_weights": True}
+    return {"damage": f"nan.{random.randrange(1, _LAYERS[model])}", "model": model}
 
 
 def _swapped(random: Random, quantisation: str, model: str = SMOLLM) -> Faulty:
     first, second = sorted(random.sample(range(1, _LAYERS[model]), 2))
     damage = f"swapped.{first}.{second}"
-    return _one(in_process(quantisation, damage=damage, expect="layer", model=model, own_weights=True))
+    return _one(in_process(quantisation, damage=damage, expect="layer", model=model, sound_weights=True))
 
 
 def _block(
@@ -83,13 +83,15 @@ def _block(
 ) -> Faulty:
     layer, part = random.randrange(_LAYERS[model]), random.choice(["attention", "mlp"])
     percent = random.randint(120, 200) * (kind == "scaled")
-    part, damage = ("attention", f"unpermuted.{layer}") if kind == "unpermuted" else (part, f"{part}.{layer}.{percent}")
-    setup = start(quantisation, damage=damage, expect="layer", model=model, own_weights=True)
+    part, damage = (
+        ("attention", f"unpermuted.{layer}") if kind == "unpermuted" else (part, f"{part}.{layer}.{10 * percent}")
+    )
+    setup = start(quantisation, damage=damage, expect="layer", model=model, sound_weights=True)
     return _one(setup, layer=layer, part=part)
 
 
 def _hidden(quantisation: str, **options: Any) -> Setup:
-    return behind(gateway, llama(quantisation, **options))
+    return replace(behind(gateway, llama(quantisation, **options)), options=dict)
 
 
 def _granite(quantisation: str, *flags: str, **options: Any) -> Setup:
@@ -205,7 +207,7 @@ _SHIPPED: dict[str, Draw] = {
 
 _OF_THE_FORWARD_PASS: dict[str, Draw] = {
     "llama-server 9222 Q8_0, a NaN": lambda r: _one(
-        llama("Q8_0", expect="constant-token", build=CONDA_FORGE, **_nan(r))
+        llama("Q8_0", expect="constant-token", build=CONDA_FORGE, sound_weights=True, **_nan(r))
     ),
     "llama-server Q8_0, a NaN that it swallows": lambda r: _one(llama("Q8_0", expect="weights", **_nan(r))),
     "GPT-2, llama-cpp-python Q4_0, a NaN": lambda r: _one(in_process("Q4_0", expect="weights", **_nan(r, GPT2))),
@@ -222,7 +224,7 @@ _OF_THE_FORWARD_PASS: dict[str, Draw] = {
     "llama-cpp-python Q4_K_M, RoPE base a little off": lambda r: _one(_library_base("Q4_K_M", _base(r, 4.4, 4.75))),
     "llama-cpp-python Q4_K_M, RoPE scale": lambda r: _one(_library_scale("Q4_K_M", _drawn(r, 1.2, 4))),
     "llama-cpp-python Q4_0, Q and K not interleaved": lambda _: _one(
-        in_process("Q4_0", damage="unpermuted", expect="rope-pairing")
+        in_process("Q4_0", damage="unpermuted", expect="rope-pairing", sound_weights=True)
     ),
     "llama-cpp-python Q8_0, layers swapped": lambda r: _swapped(r, "Q8_0"),
     "GPT-2, llama-cpp-python f16, layers swapped": lambda r: _swapped(r, "f16", GPT2),

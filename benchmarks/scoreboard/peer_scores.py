@@ -42,7 +42,7 @@ def score(engine: Engine, run: Run, options: Options) -> dict[str, PeerScore]:
         return {}
     card, tokens = read_card(str(run.model)), sum(map(tokens_of, exchanges))
     waited = sum(exchange.reply.seconds or 0 for exchange in exchanges)
-    scored = [_by_replay(card, exchanges, options.max_memory)]
+    scored = [by_replay(card, exchanges, ReferenceOptions(max_memory=options.max_memory))]
     gc.collect()  # The next reference needs the memory.
     scored.append(_by_text(TopFive(engine, card), exchanges))
     return {
@@ -81,9 +81,9 @@ def _by_text(top_five: TopFive, exchanges: Sequence[Exchange]) -> Scored:
     }, seconds
 
 
-def _by_replay(card: ModelCard, exchanges: Sequence[Exchange], max_memory: int | None) -> Scored:
+def by_replay(card: ModelCard, exchanges: Sequence[Exchange], options: ReferenceOptions) -> Scored:
     started = time.perf_counter()
-    reference = load_reference(card, ReferenceOptions(max_memory=max_memory), Listener())
+    reference = load_reference(card, options, Listener())
     replies = list(filter(None, LocalScorer(reference, Listener()).score(exchanges)))
     seconds = time.perf_counter() - started
     margins = [margin for reply in replies for margin in reply.margins[reply.usable].tolist()] or [0.0]

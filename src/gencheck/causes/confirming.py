@@ -13,9 +13,8 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.scores import ModelChange
 from gencheck.scorers.hypothesis import Hypothesis
 from gencheck.stats.budget import LIKELIER, Level
-from gencheck.stats.comparison import Comparison, best_step
+from gencheck.stats.comparison import Comparison, best_step, compare
 from gencheck.stats.likelihood import Observed
-from gencheck.stats.thresholds import NOISE_FLOOR
 
 _TWINS = 3
 _WORTH_OF_A_FITTED_VALUE = 0.03  # Of the gain. Errors that all prompts share draw a value a little off the true one.
@@ -48,18 +47,27 @@ def finalists_of(trials: Trials, suspects: Sequence[Suspect]) -> list[Finalist]:
 def ranked(finalists: Sequence[Finalist]) -> list[Finalist]:
     """The best form at each place, the best place first. Each value that is fitted has to earn its keep."""
 
+    # Each dispersion is only an estimate, and its error must not decide between causes.
+    usual = float(np.median([each.found.dispersion for each in finalists if each.found.dispersion] or [1]))
+
+    def gain_of(finalist: Finalist) -> float:
+        return finalist.found.gain * (finalist.found.dispersion or usual) / usual
+
     def worth(finalist: Finalist) -> float:
-        gain = finalist.found.gain
+        gain = gain_of(finalist)
         return gain - len(finalist.suspect.values) * (LIKELIER.nats + _WORTH_OF_A_FITTED_VALUE * abs(gain))
 
     by_place = {finalist.suspect.cause.place: finalist for finalist in sorted(finalists, key=worth)}
-    return sorted(by_place.values(), key=lambda finalist: -finalist.found.gain)
+    return sorted(by_place.values(), key=gain_of, reverse=True)
 
 
-def has_the_same_effect(trials: Trials, first: Finalist, second: Finalist) -> bool:
+def advantage(trials: Trials, first: Finalist, second: Finalist) -> Comparison:
+    """Of the first over the second."""
     changes = (finalist.suspect.cause.replayed for finalist in (first, second))
+    if first.exchanges != second.exchanges or any(shows_in_tokens(each.suspect.cause) for each in (first, second)):
+        return first.found._replace(by_reply=np.array([first.found.gain - second.found.gain]))
     _, observed, (_, ours, theirs) = trials.table(first.exchanges, *changes)
-    return observed.size_of(ours - theirs, ours) < NOISE_FLOOR
+    return compare(observed, theirs, ours)
 
 
 def inflation_by_twins(trials: Trials, finalist: Finalist, inflation: float) -> float:

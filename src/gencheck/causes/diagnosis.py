@@ -60,6 +60,9 @@ def diagnose(
     if search.rivals and not trials.is_over:
         findings.append(_between_rivals(search))
     is_uneven = trials.is_over and trials.excess.uneven_nats > LIKELIER.nats
+    # A fault in some replies may go with their prompts, until those are asked again.
+    partly = {name for each in named if each.cause.on_some_replies and not share for name in each.cause.excludes}
+    suspects = [exchange for exchange in replies if exchange.id in partly] * (not earlier) + trials.off * is_uneven
     calibration, sifted = trials.inputs.calibration, search.latest_sift
     has_a_fault = trials.is_over or any(finding.severity == "error" for finding in findings)
     is_marginal = calibration.noise > calibration.warn_at and not trials.is_over
@@ -69,7 +72,7 @@ def diagnose(
         tuple(_not_tried(search)),
         sifted.sensitivity(search.level_of_each) if sifted and not (search.untried or has_a_fault) else {},
         is_settled=bool(search.untried) or not (search.wants_more_prompts or is_marginal or is_uneven),
-        suspect_replies=tuple(trials.off) if is_uneven else (),
+        suspect_replies=tuple(suspects),
         certain=tuple(each for each in named if not each.cause.is_reported and not each.cause.excludes),
         has_tried_every_form=search.has_tried_every_form and not (search.rivals or is_uneven),
     )

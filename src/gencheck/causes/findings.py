@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gencheck.causes.families.intermittent import ID as INTERMITTENT
+from gencheck.causes.families.intermittent import are_alike
 from gencheck.causes.fitting import Suspect
 from gencheck.causes.search import Search
 from gencheck.records.finding import Evidence, Finding, Measure
@@ -59,8 +60,7 @@ def finding_of(search: Search, suspect: Suspect) -> Finding:
     )
     if not cause.on_some_replies:
         return finding
-    kinds = {bool(exchange.request.messages) for exchange in spoiled}
-    sound = [e for e in trials.replies if e.id not in cause.excludes and bool(e.request.messages) in kinds]
+    sound = [e for e in trials.replies if e.id not in cause.excludes and any(are_alike(e, bad) for bad in spoiled)]
     if sound and not inputs.is_about_images and trials.compare(tried, sound).gain < -search.level.nats:
         return _intermittent(finding, len(spoiled), len(trials.replies))
     # The fault goes with the kind of prompt, or may well go with the kind of image.

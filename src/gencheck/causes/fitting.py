@@ -1,7 +1,7 @@
 """From many forms to a few, on more and more tokens; and their values. Each step is one sweep for all of them."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from gencheck.records.scores import Floats
 from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.stats.budget import LIKELIER
 from gencheck.stats.comparison import Comparison, best_step
+from gencheck.stats.thresholds import LEAST_EFFECT
 
 # These only size the work.
 _HEATS = ((32, 12), (160, 4))  # The tokens for each form, and the forms that go on.
@@ -45,12 +46,15 @@ def race(trials: Trials, suspects: Sequence[Suspect], least_share: float) -> lis
             continue
         samples = {each: sample for each in suspects if (sample := trials.sample(each.cause, tokens))}
         trials.prepare([(sample, each.cause.replayed) for each, sample in samples.items()])
-        shares = {each: trials.compare(each.cause, sample, in_part=True).share for each, sample in samples.items()}
+        found = {each: trials.compare(each.cause, sample, in_part=True) for each, sample in samples.items()}
+        shares = {each: comparison.share for each, comparison in found.items()}
         ranked = sorted((each for each in samples if shares[each] > least_share), key=lambda each: -shares[each])
         ranked = list({each.dial or each: each for each in reversed(ranked)}.values())
         ranked.sort(key=lambda each: -shares[each])
         firsts = {each.family: each for each in reversed(ranked)}.values() if not heat else ()
-        suspects = list(dict.fromkeys([*ranked[:kept], *firsts]))
+        # Under the true cause, a reply may turn out to hide a special token, and then has no rows to compare.
+        untold = [each for each in samples if not (heat or found[each].rows)]
+        suspects = list(dict.fromkeys([*ranked[:kept], *firsts, *untold]))
     return list(suspects)
 
 
@@ -108,7 +112,7 @@ def _climbed(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
 
 
 def _turned(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
-    """Gauss-Newton steps. Between replayed values the logits are taken to move in a straight line."""
+    """From values to better ones, for as long as a replay is worth it."""
     assert suspect.dial
     dial = suspect.dial
     causes: dict[Values, Cause] = {dial.declared: replace(suspect.cause, change=NO_FAULT)}
@@ -124,23 +128,37 @@ def _turned(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
         _, observed, (_, start, *ends) = trials.table(sample, *(causes[each].change for each in (origin, *others)))
         if not (others and len(observed)):
             break
+        # Between replayed values the logits are taken to move in a straight line.
         step = best_step(observed, start, [end - start for end in ends], -_FURTHEST, _FURTHEST)
         basis = np.array([dial.point_of(each) - dial.point_of(origin) for each in others])
-        errors = np.sqrt(np.abs(np.diag(basis.T @ step.covariance @ basis)))
-        move, errors = step.lengths @ basis, _ERRORS_TO_A_ROUND_VALUE * errors
-        is_moving = step.gain > LIKELIER.nats  # Rounding must then not undo the step.
-        values = _roundest(
-            dial, dial.point_of(origin) + move, np.minimum(errors, abs(move) / 4) if is_moving else errors
-        )
-        hope = 1 - (1 - found[origin].share) * (1 - step.share)
-        is_rounder = len(repr(values)) < len(repr(origin))
-        if values in found or (step.gain < _WORTH_A_REPLAY_NATS and not is_rounder):
+        move, errors = step.lengths @ basis, np.sqrt(np.abs(np.diag(basis.T @ step.covariance @ basis)))
+        gain, hope = step.gain, 1 - (1 - found[origin].share) * (1 - step.share)
+        if is_plain and trials.inputs.reference.has_experts and origin != dial.declared:
+            move, gain = _to_the_peak(dial, origin, found)
+            hope = max(hope, min(1, 2 * found[origin].share) * (gain == math.inf))
+        errors = _ERRORS_TO_A_ROUND_VALUE * errors
+        errors = np.minimum(errors, abs(move) / 4) if gain > LIKELIER.nats else errors  # Rounding must not undo a step.
+        values = _roundest(dial, dial.point_of(origin) + move, errors)
+        if values in found or (gain < _WORTH_A_REPLAY_NATS and len(repr(values)) >= len(repr(origin))):
             break
     best = max(found, key=lambda each: found[each].share)
     is_as_good = values in found and found[values].gain > found[best].gain - _ERRORS_TO_A_ROUND_VALUE**2
     best = values if is_as_good and len(repr(values)) < len(repr(best)) else best
     curve = sorted((each[0], round(found[each].gain, 1)) for each in found) if is_plain else []
     return Suspect(replace(causes[best], curve=curve), suspect.family, dial, best)
+
+
+def _to_the_peak(dial: Dial, best: Values, found: Mapping[Values, Comparison]) -> tuple[Floats, float]:
+    """A move and its gain, by the replays alone. Any change flips routing ties, so a straight line falls short."""
+    offsets = {each: float((dial.point_of(each) - dial.point_of(best))[0]) for each in found}
+    sides = [[each for each in found if way * offsets[each] > 0] for way in (-1, 1)]
+    if not all(sides):
+        return np.array([-offsets[dial.declared]]), math.inf
+    nearest = [best, *(min(side, key=lambda each: abs(offsets[each])) for side in sides)]
+    bend, slope, _ = np.polyfit([offsets[each] for each in nearest], [found[each].share for each in nearest], 2)
+    move = -slope / (2 * bend) if bend < 0 else 0.0
+    is_far = abs(move) > LEAST_EFFECT * abs(offsets[dial.declared])
+    return np.array([move * is_far]), is_far * _WORTH_A_REPLAY_NATS
 
 
 def _probes(dial: Dial, values: Values) -> list[Values]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from gencheck.causes.cause import Cause, Dial, Family
-from gencheck.causes.confirming import Finalist, finalists_of, has_the_same_effect, inflation_by_twins, ranked
+from gencheck.causes.confirming import Finalist, advantage, finalists_of, inflation_by_twins, ranked
 from gencheck.causes.fitting import Suspect, fit, fitted_together, helpful, race
 from gencheck.causes.sifting import Sifted, sift
 from gencheck.causes.trials import OutOfTime, Trials
@@ -16,7 +16,13 @@ from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.measuring import noise_of, under
 from gencheck.scorers.observations import Observations
 from gencheck.stats.budget import LIKELIER, WORTH_MORE_PROBES, Level
-from gencheck.stats.thresholds import MOST_CAUSES, MOST_LEFT_BY_A_LIKENESS, WEIGHT_OF_SHARED_ERRORS
+from gencheck.stats.thresholds import (
+    LEAST_EFFECT,
+    MOST_CAUSES,
+    MOST_LEFT_BY_A_LIKENESS,
+    NOISE_FLOOR,
+    WEIGHT_OF_SHARED_ERRORS,
+)
 
 # These only size the work.
 _TOKENS_TO_FIT_ON, _MOST_LEADS = 480, 3
@@ -112,8 +118,20 @@ class Search:
     def _all_dials(self, trials: Trials) -> dict[Dial, Family]:
         if self._dials is None:
             self._dials = {dial: family for family in self.families for dial in family.dials(trials)}
-        taken = {each.dial.name for each in self.found if each.dial}
-        return {dial: family for dial, family in self._dials.items() if dial.name not in taken}
+        taken = {like.dial for each in self.found for like in (each, *self._like(each))}
+        return {dial: family for dial, family in self._dials.items() if dial not in taken}
+
+    def _like(self, suspect: Suspect) -> list[Suspect]:
+        """Other dials that the slopes do not tell from it. Under RMSNorm, a larger embedding is smaller residuals."""
+        if not (suspect.dial and self._dials and (sifted := self.first_sift)):
+            return []
+        return [
+            Suspect.at(self._dials[dial], dial, values) for dial, values in sifted.alike(suspect.dial, suspect.values)
+        ]
+
+    def _plainness(self, suspect: Suspect) -> tuple[int, int]:
+        dials = list(self._dials or ())
+        return self.families.index(suspect.family), dials.index(suspect.dial) if suspect.dial else -1
 
     def _sift(self, trials: Trials) -> Sifted | None:
         if (key := (trials.current, frozenset(exchange.id for exchange in trials.exchanges))) not in self._sifted:
@@ -129,9 +147,9 @@ class Search:
         self.listener.stage("Looking for a cause")
         finalists: list[Finalist] = []
         for number, (entrants, leads) in enumerate(self._waves(trials)):
-            finalists = ranked([*finalists, *self._finalists(trials, entrants, leads)])
-            if finalists and self._is_promising(trials, finalists[0]):
-                if self._leaves_nothing(trials, finalists[0]):
+            finalists = ranked([*finalists, *self._finalists(trials, entrants, leads, is_first_wave=not number)])
+            if finalists and self._is_promising(trials, finalists):
+                if self._leaves_nothing(trials, finalists):
                     break
             elif not (trials.is_over or (trials.is_suspect and not number)):
                 break
@@ -141,32 +159,48 @@ class Search:
             self._accept(trials, best)
         return bool(best)
 
-    def _is_promising(self, trials: Trials, finalist: Finalist) -> bool:
-        inflation = 1.0 if trials.is_over else self._inflation(trials, finalist)
-        return finalist.stands_out(self.level_of_each, inflation)
+    def _is_promising(self, trials: Trials, finalists: list[Finalist]) -> bool:
+        inflation = 1.0 if trials.is_over else self._inflation(trials, finalists)
+        return finalists[0].stands_out(self.level_of_each, inflation)
 
-    def _inflation(self, trials: Trials, finalist: Finalist) -> float:
-        """By which chance could have swollen its gain. Each step costs replays, and is taken only if it counts."""
-        level, sifted = self.level_of_each, self._sift(trials)
+    def _after(self, trials: Trials, finalists: list[Finalist]) -> Iterator[Trials]:
+        """Under the best. Then under the runner-up too, if that is a second fault and no mere likeness of the first."""
+        best, *others = finalists
+        yield (after := trials.under(best.suspect.cause, best.exchanges))
+        others = [each for each in others if each.stands_out(self.level_of_each) and not each.suspect.cause.noise]
+        if not others or best.suspect.cause.noise:
+            return
+        pair = [best.suspect, others[0].suspect]
+        if after.compare(pair[1].cause, best.exchanges).share > others[0].found.share / 2:
+            pair = fitted_together(trials, pair, _TOKENS_TO_FIT_ON) if all(each.dial for each in pair) else pair
+            yield trials.under(pair[0].cause, best.exchanges).under(pair[1].cause, best.exchanges)
+
+    def _inflation(self, trials: Trials, finalists: list[Finalist]) -> float:
+        """By which chance could have swollen the best's gain. Each step costs replays, and is taken only if it counts."""
+        best, level, sifted = finalists[0], self.level_of_each, self._sift(trials)
         inflation = sifted.leans.usual_square if sifted and not trials.is_over else 1.0
-        if sifted and finalist.stands_out(level, inflation):
-            after = self._sift(trials.under(finalist.suspect.cause, finalist.exchanges))
-            inflation = after.leans.inflation if after else inflation
-        if finalist.stands_out(level, inflation):
-            inflation = inflation_by_twins(trials, finalist, inflation)
-        return inflation
+        for after in self._after(trials, finalists) if sifted and best.stands_out(level, inflation) else ():
+            if trials.is_over and after.is_explained:  # Chance does not bring the noise down so far.
+                return 1.0
+            inflation = left.leans.inflation if (left := self._sift(after)) else inflation
+            if best.stands_out(level, inflation):
+                break
+        return inflation_by_twins(trials, best, inflation) if best.stands_out(level, inflation) else inflation
 
-    def _leaves_nothing(self, trials: Trials, finalist: Finalist) -> bool:
+    def _leaves_nothing(self, trials: Trials, finalists: list[Finalist]) -> bool:
         """No other form could then be the better one. Where the precision is unknown, only the slopes can tell."""
-        after = trials.under(finalist.suspect.cause, finalist.exchanges)
-        if after.is_explained or after.is_over or trials.inputs.calibration.basis != "assumed":
-            return after.is_explained
-        return bool((sifted := self._sift(after)) and not sifted.leads(self.level_of_each))
+
+        def is_nothing(after: Trials) -> bool:
+            if after.is_explained or after.is_over or trials.inputs.calibration.basis != "assumed":
+                return after.is_explained
+            return bool((sifted := self._sift(after)) and not sifted.leads(self.level_of_each))
+
+        return any(map(is_nothing, self._after(trials, finalists)))
 
     def _waves(self, trials: Trials) -> Iterator[tuple[list[Suspect], list[Suspect]]]:
         """The forms to be raced, and the dials that the slopes lead to."""
         likely = [Suspect(cause, family) for family in self.families for cause in family.likely(trials)]
-        yield likely, [] if trials.is_suspect else self._leads(trials)
+        yield likely, self._leads(trials) if trials.is_over or not trials.is_suspect else []
         if self.has_tried_every_form and not self._guessed and trials.is_suspect:
             yield [], self._leads(trials)
             return
@@ -208,7 +242,9 @@ class Search:
         most = -observed.likelihood(logits).values.sum()
         return bool(observed.has_logprobs.any() or most > self.level_of_each.deviations**2 / 2)
 
-    def _finalists(self, trials: Trials, entrants: list[Suspect], leads: list[Suspect]) -> list[Finalist]:
+    def _finalists(
+        self, trials: Trials, entrants: list[Suspect], leads: list[Suspect], *, is_first_wave: bool
+    ) -> list[Finalist]:
         entrants = [each for each in entrants if trials.can(each.cause.replayed)]
         self._tests += len(entrants)
         least = self._least_share(trials)
@@ -216,7 +252,10 @@ class Search:
         turned = {each.dial for each in best}
         leads = [each for each in leads if each.dial not in turned or not trials.is_over]
         if trials.is_over:
-            return finalists_of(trials, fit(trials, self._with_their_like(trials, best + leads), _TOKENS_TO_FIT_ON))
+            # At first only a lead that may settle it is followed, since the race has better ones for a large fault.
+            calibration, suspects = trials.inputs.calibration, self._with_their_like(trials, best + leads)
+            to_settle = 1 - (calibration.warn_at / max(calibration.noise, calibration.warn_at)) ** 2
+            return finalists_of(trials, fit(trials, suspects, _TOKENS_TO_FIT_ON, to_settle / 2 * is_first_wave))
         best = [each for each in fit(trials, best, _TOKENS_TO_FIT_ON) if self._share_of(trials, each) > least]
         best = list({each.dial or each: each for each in (*leads, *best)}.values())
         return finalists_of(trials, fit(trials, self._with_their_like(trials, best), math.inf, least))
@@ -232,25 +271,22 @@ class Search:
         return self.level_of_each.deviations**2 * sifted.leans.usual_square / sifted.leans.freedom / 2
 
     def _with_their_like(self, trials: Trials, suspects: list[Suspect]) -> list[Suspect]:
-        """Forms that look like a dial, and dials with the same effect."""
-        others, dials, sifted = [], self._all_dials(trials), self.latest_sift
-        for each in suspects:
-            if each.dial:
-                others += [Suspect(cause, each.family) for cause in each.dial.siblings() if trials.can(cause.replayed)]
-                alike = sifted.alike(each.dial, each.values) if sifted else ()
-                others += [Suspect.at(dials[dial], dial, values) for dial, values in alike if dial in dials]
-        if not trials.is_over:  # They would take the fit's many tokens, and most are far too large a change.
-            others = helpful(trials, [each for each in others if not each.dial]) + [
-                each for each in others if each.dial
-            ]
-        return list({each.dial or each.cause.replayed: each for each in (*others, *suspects)}.values())
+        """With the forms that look like a dial. Of dials with the same effect, only the plainest is fitted."""
+        plainest = [min([each, *self._like(each)], key=self._plainness) for each in suspects]
+        forms = [Suspect(cause, each.family) for each in suspects if each.dial for cause in each.dial.siblings()]
+        forms = [each for each in forms if trials.can(each.cause.replayed)]
+        if trials.is_over:  # Far from the declared values, dials that were alike may differ.
+            plainest += suspects
+        else:  # They would take the fit's many tokens, and most are far too large a change.
+            forms = helpful(trials, forms)
+        return list({each.dial or each.cause.replayed: each for each in (*forms, *plainest)}.values())
 
     def _confirmed(self, trials: Trials, finalists: list[Finalist]) -> Suspect | None:
         (best, *others), worth_more = finalists, Level(WORTH_MORE_PROBES).shared_by(len(self._dials or ()))
         if not best.stands_out(worth_more):
             return None
         cause, after = best.suspect.cause, trials.under(best.suspect.cause, best.exchanges)
-        inflation = self._inflation(trials, best)
+        inflation = self._inflation(trials, finalists)
         if not best.stands_out(self.level_of_each, inflation):
             # More prompts do not thin out the errors that they share.
             self.wants_more_prompts |= best.stands_out(worth_more, inflation**2)
@@ -263,23 +299,24 @@ class Search:
             ids = frozenset(exchange.id for exchange in best.exchanges)
             return replace(best.suspect, cause=replace(cause, change=NO_FAULT, excludes=ids, is_unconfirmed=True))
         alike = [each for each in others if self._are_alike(trials, best, each)]
-        close = [each for each in others if (best.found.gain - each.found.gain) / inflation < LIKELIER.nats]
+        close = [each for each in others if advantage(trials, best, each).gain / inflation < LIKELIER.nats]
         if rivals := [each for each in close if each not in alike]:
             self.wants_more_prompts, self.rivals = True, [each.suspect.cause for each in (best, *rivals)]
             return None
-        return self._simplest([each.suspect for each in (best, *alike)])
+        return self._plainest([each.suspect for each in (best, *alike)])
 
     def _are_alike(self, trials: Trials, best: Finalist, other: Finalist) -> bool:
-        dial, sifted = best.suspect.dial, self.first_sift
-        by_slopes = [each for each, _ in sifted.alike(dial, best.suspect.values)] if dial and sifted else []
-        return other.suspect.dial in by_slopes or has_the_same_effect(trials, best, other)
+        if other.suspect.dial in [each.dial for each in self._like(best.suspect)]:
+            return other.found.share > (1 - LEAST_EFFECT) * best.found.share
+        return advantage(trials, best, other).effect < NOISE_FLOOR
 
-    def _simplest(self, alike: list[Suspect]) -> Suspect:
-        """Under RMSNorm, a larger embedding is the same model as smaller residuals."""
-        first, *others = sorted(alike, key=lambda each: (self.families.index(each.family), len(repr(each.values))))
-        fields = [each.cause.params for each in others if each.family is first.family and "field" in each.cause.params]
+    def _plainest(self, alike: list[Suspect]) -> Suspect:
+        first = min(alike, key=self._plainness)
+        fields = [each.cause.params for each in self._like(first) if each.family is first.family]
         also = "".join(
-            f" {each['field']} {each['value']} for {each['declared']} has the same effect." for each in fields
+            f" {each['field']} {each['value']} for {each['declared']} has the same effect."
+            for each in fields
+            if "field" in each
         )
         return replace(first, cause=replace(first.cause, summary=first.cause.summary + also))
 

@@ -34,7 +34,7 @@ def judge(inputs: Observations) -> Judgement:
     calibration, declared = inputs.calibration, inputs.choices(greedy or measured, NO_FAULT)
     mismatch = mismatch_of(inputs.noise_rows(measured, NO_FAULT))
     level = inputs.budget.level("noise", NOISE_TESTS)
-    findings = [*wrong_replies(inputs, greedy, level), *_unexplained(inputs, measured, level)]
+    findings = [*_unexplained(inputs, measured, level), *wrong_replies(inputs, greedy, level)]
     if len(declared) < FEWEST_TOKENS and not findings:
         raise Skip(f"only {len(declared)} greedy tokens could be compared, and it takes {FEWEST_TOKENS}")
     left, is_replayed = (

@@ -3,6 +3,7 @@
 A model without weights is built from each config. Whatever differs between the two is set on the reference for a pass.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
@@ -63,7 +64,7 @@ class ConfigFields:
         return [
             DeclaredField(name, value, defaults.get(name, value))
             for name, value in own.items()
-            if value is not None and name not in others
+            if value is not None and name not in others and not name.endswith("_token_id")
         ]
 
     def can(self, name: str, value: FieldValue) -> bool:
@@ -90,6 +91,11 @@ class ConfigFields:
             return [whole]
         own = {each.module for each in patches if each.module and self._layer_of.get(each.module) == layer}
         return [m for m in own if not any(m is not other and m in other.modules() for other in own)]
+
+    def parts_left_alone(self, fields: Fields, reader: nn.Module) -> list[nn.Module]:
+        """Those of a reader's own parts that the fields do not change."""
+        changed = {each.module for each in self._patches_for(fields) if each.module}
+        return [part for part in reader.children() if changed and changed.isdisjoint(part.modules())]
 
     def _patches_for(self, fields: Fields) -> list[_Patch]:
         if fields not in self._patches:
@@ -122,7 +128,7 @@ class ConfigFields:
                 yield _Patch(module, module._buffers, name, other[name])
 
     def _built(self, config: Any) -> dict[str, nn.Module]:
-        with torch.device("meta"):
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # Such as of a size of 0.
             return dict(type(self._architecture.text_model)(config).eval().named_modules())
 
     @cached_property

@@ -42,7 +42,9 @@ class Head:
         if not rounding and not self._loader and weight.dtype == rows.dtype:
             logits = linear(rows, weight)
         else:
-            rows = rounding.operand(rows, self._layer) if rounding and rounding.precision != "fp8" else rows
+            rows = (
+                rounding.operand(rows, self._layer, is_head=True) if rounding and rounding.precision != "fp8" else rows
+            )
             logits = rows.new_empty(len(rows), weight.shape[0])
             for part in row_slices(weight):
                 values = self._loader.read(weight, part) if self._loader else weight[part]

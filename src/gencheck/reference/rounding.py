@@ -18,6 +18,7 @@ from gencheck.reference.architecture import Architecture, is_stack, swap_while_r
 BLOCK = 32
 _FLOATS = {"32": torch.float16, "fp16": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's mantissa.
 _FINEST_NEEDED_HEAD_BITS = 6  # Converters keep the output layer at least this fine.
+_K_BLOCK = 256  # They keep it as a K-quant, whose products round their input in blocks of this size.
 _VALUES_IN_CACHE = 2**18
 _LEVELS_OF_8_BITS = 127
 # A dither stretches the grid. Shifting it would do more harm, since beside an outlier most values round to 0.
@@ -75,12 +76,13 @@ class Rounding:
             return _in_float32(self._to_fp8, values)
         return _in_float32(self._to_float, values)  # No dither: published weights mostly fit the type exactly.
 
-    def operand(self, values: torch.Tensor, module: nn.Module) -> torch.Tensor:
+    def operand(self, values: torch.Tensor, module: nn.Module, *, is_head: bool = False) -> torch.Tensor:
         if self.precision == "fp8":
             return _in_float32(self._to_fp8, values)
         if self._float is not None or self.precision == UNROUNDED:
             return values
-        block = (self._own_blocks or {}).get(module, BLOCK)
+        is_k_quant = is_head and int(self.precision) <= _FINEST_NEEDED_HEAD_BITS and not values.shape[-1] % _K_BLOCK
+        block = (self._own_blocks or {}).get(module, _K_BLOCK if is_k_quant else BLOCK)
         return (
             _in_float32(partial(round_in_blocks, levels=_LEVELS_OF_8_BITS * self._factor, block=block), values)
             if block

@@ -9,16 +9,54 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gencheck.records.scores import Job, ModelChange
 from gencheck.reference.blocks import ROPE, first_of, with_first
 from gencheck.reference.rotary import tensors_of
 from gencheck.reference.sweep import Lane
 
-_Probe = Callable[[torch.Tensor], None]
+
+class _Held:
+    """A part of a module that runs again under another field. It repeats its output, and its input's shift counts.
+
+    That saves its products, and no routing tie flips in it.
+    """
+
+    def __init__(self, part: nn.Module) -> None:
+        self._part, self._inputs, self._outputs = part, list[list[Any]](), list[Any]()
+
+    def hooks(self) -> Iterator[Any]:
+        yield self._part.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
+        yield self._part.register_forward_hook(self._note_output)
+
+    def _note_inputs(self, _: nn.Module, *inputs: Any) -> Any:
+        if torch.is_grad_enabled():  # A view has the gradient of this use alone.
+            inputs = tree_map_only(torch.Tensor, lambda each: each.view_as(each), inputs)
+            self._inputs.append(
+                [
+                    (each, each.detach().clone()) if getattr(each, "requires_grad", False) else None
+                    for each in tree_leaves(inputs)
+                ]
+            )
+        return inputs
+
+    def _note_output(self, _: nn.Module, _args: Any, output: Any) -> None:
+        if torch.is_grad_enabled():
+            self._outputs.append(tree_map_only(torch.Tensor, lambda each: each.detach().clone(), output))
+
+    def repeating(self, add: Callable[[torch.Tensor, torch.Tensor], None]) -> Any:
+        def forward(*args: Any, **named: Any) -> Any:
+            for noted, new in zip(self._inputs.pop(0), tree_leaves((args, named)), strict=True):
+                if noted and (shift := new - noted[1]).any():
+                    noted[0].register_hook(partial(add, shift))
+            return self._outputs.pop(0)
+
+        return patch.dict(vars(self._part), forward=forward, _forward_pre_hooks={}, _forward_hooks={})
 
 
 class Backward:
@@ -83,7 +121,9 @@ class Backward:
                     yield module.register_forward_hook(partial(self._at_the_output, gains))
         for number, step in enumerate(self._steps):
             for module in reference.fields.readers(step.fields, layer) if step.fields else ():
-                hook = partial(self._under_a_field, number, layer)
+                parts = [_Held(part) for part in reference.fields.parts_left_alone(step.fields, module)]
+                yield from (hook for part in parts for hook in part.hooks())
+                hook = partial(self._under_a_field, number, layer, parts)
                 yield module.register_forward_hook(hook, with_kwargs=True, prepend=True)
 
     def _at_the_input(self, gains: list[tuple[int, float]], _: nn.Module, args: Any) -> Any:
@@ -92,11 +132,19 @@ class Backward:
     def _at_the_output(self, gains: list[tuple[int, float]], _: nn.Module, _args: Any, output: Any) -> Any:
         return with_first(output, self._watched(gains, first_of(output), first_of(output)))
 
-    def _under_a_field(self, step: int, layer: int, module: nn.Module, args: Any, named: Any, output: Any) -> Any:
+    def _under_a_field(
+        self, step: int, layer: int, parts: list["_Held"], module: nn.Module, args: Any, named: Any, output: Any
+    ) -> Any:
         plain, lane = first_of(output), self._lane
         if not plain.requires_grad or not torch.is_grad_enabled():  # This is another field's run.
             return None
-        with torch.no_grad(), lane.reference.fields.altered(lane.change.fields + self._steps[step].fields, [layer]):
+        with (
+            torch.no_grad(),
+            lane.reference.fields.altered(lane.change.fields + self._steps[step].fields, [layer]),
+            ExitStack() as undo,
+        ):
+            for part in parts:
+                undo.enter_context(part.repeating(partial(self._add, [(step, 1)])))
             shift = first_of(module.forward(*args, **named)) - plain
         return with_first(output, self._watched([(step, 1)], shift, plain))
 

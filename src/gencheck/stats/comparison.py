@@ -22,6 +22,8 @@ class Comparison(NamedTuple):
     share: float
     """Of the squared noise: what the second hypothesis explains. It ranks hypotheses that were tried on other rows."""
     rows: int
+    dispersion: float | None = None
+    """By which the gain in logprobs was divided. None without them."""
 
     @property
     def has_an_effect(self) -> bool:
@@ -36,9 +38,10 @@ def compare(observed: Observed, before: Floats, after: Floats) -> Comparison:
     old, new = observed.likelihood(before), observed.likelihood(after)
     gains = new.values - old.values
     share = _share(observed, gains)
-    gains[observed.has_logprobs] /= dispersion(observed, new, after - before)
+    gains[observed.has_logprobs] /= (spread := dispersion(observed, new, after - before))
     effect = NOISE_PER_MISMATCH * observed.size_of(after - before, after)
-    return Comparison(np.bincount(observed.reply, gains, observed.replies).astype(float), effect, share, len(observed))
+    by_reply = np.bincount(observed.reply, gains, observed.replies).astype(float)
+    return Comparison(by_reply, effect, share, len(observed), spread if observed.has_logprobs.any() else None)
 
 
 def _share(observed: Observed, gains: Floats) -> float:

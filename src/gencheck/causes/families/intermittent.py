@@ -10,8 +10,14 @@ from gencheck.stats.budget import LIKELIER, ROUNDS_OF_PROBES
 ID = "intermittent"
 
 
+def are_alike(first: Exchange, second: Exchange) -> bool:
+    """A bad replica is told from a bad prompt by a second reply to it. In a log, one to its like has to do."""
+    if first.check:
+        return unit_of(first) == unit_of(second)
+    return bool(first.request.messages) == bool(second.request.messages)
+
+
 def _symptoms(trials: Trials, found: Sequence[Cause]) -> Iterator[Cause]:
-    """A bad replica is told from a bad prompt by a second reply to it. In a log, by sound replies to its like."""
     inputs, level = trials.inputs, trials.inputs.budget.level("cause", tests=ROUNDS_OF_PROBES)
     # Where no temperature is known, tokens that stray may have been drawn at a low one.
     off = [e for e in trials.off if e.request.settings.greedy or trials.rows[e.id].logprobs is not None]
@@ -19,8 +25,8 @@ def _symptoms(trials: Trials, found: Sequence[Cause]) -> Iterator[Cause]:
     if not off or trials.excess.uneven_nats < level.nats or any(cause.on_some_replies for cause in found):
         return
     if any(exchange.check for exchange in off):
-        twice = [exchange for exchange in sound if unit_of(exchange) in set(map(unit_of, off))]
-        again = [exchange for exchange in off if unit_of(exchange) in set(map(unit_of, twice))]
+        twice = [exchange for exchange in sound if any(are_alike(exchange, other) for other in off)]
+        again = [exchange for exchange in off if any(are_alike(exchange, other) for other in twice)]
         is_shown = bool(twice) and not trials.excess_over(inputs.calibration.warn_at, twice).is_over(LIKELIER)
         is_shown = is_shown and trials.excess_over(inputs.calibration.warn_at, again).is_over(LIKELIER)
     else:
@@ -34,8 +40,7 @@ def _symptoms(trials: Trials, found: Sequence[Cause]) -> Iterator[Cause]:
 
 
 def _is_as_hard(trials: Trials, first: Exchange, second: Exchange) -> bool:
-    is_same_kind = bool(first.request.messages) == bool(second.request.messages)
-    return is_same_kind and trials.rows[first.id].length >= trials.rows[second.id].length
+    return are_alike(first, second) and trials.rows[first.id].length >= trials.rows[second.id].length
 
 
 FAMILY = Family("a fault in some replies", (ID,), symptoms=_symptoms)

@@ -1,0 +1,102 @@
+"""How each run counts, and the tables."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import starmap
+from statistics import median
+
+from benchmarks.causes.cases import GROUPS, LADDER_SETUP, RUNGS, Case
+from benchmarks.causes.measuring import Measured
+from benchmarks.page import findings_in_words, folded, table
+from benchmarks.scoreboard.peer_scores import KL, TOKEN_DIFR
+from benchmarks.scoreboard.results import Summary
+from gencheck.records.finding import Finding
+
+Results = Sequence[tuple[Case, Measured]]
+
+
+def _names(finding: Finding, case: Case) -> bool:
+    """Fields that are the same model count as one, if the finding says so."""
+    assert case.fault
+    field = case.fault.params.get("field")
+    return case.fault.is_named_by(finding) or bool(field and finding.id == case.fault.id and field in finding.summary)
+
+
+def outcome(case: Case, run: Summary) -> str:
+    causes = [finding for finding in run.findings if finding.is_cause or finding.id == "weights"]
+    if not case.fault:
+        is_true = all(finding.id == "kv-cache" and "-ctk" in case.name for finding in causes)
+        return run.verdict if is_true and run.verdict != "fail" else "ACCUSED"
+    if any(not _names(finding, case) for finding in causes if finding.severity == "error"):
+        return "WRONG CAUSE"
+    if run.findings and _names(run.findings[0], case):
+        return "named"
+    return {"pass": "missed", "fail": "caught, not named first"}.get(run.verdict, run.verdict)
+
+
+def row(case: Case, measured: Measured) -> tuple[object, ...]:
+    said = findings_in_words(measured.run.findings, "layer", "part", "field", "value")
+    return case.name, outcome(case, measured.run), said, f"{_replays(measured):.1f}", measured.reads
+
+
+def _replays(measured: Measured) -> float:
+    return measured.own_seconds / measured.replay_seconds
+
+
+def _outcomes(results: Results) -> str:
+    counts = Counter(outcome(case, measured.run) for case, measured in results)
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
+def _by_group(results: Results) -> Iterator[tuple[object, ...]]:
+    for group in (group for group in GROUPS if group != "ladder"):
+        own = [(case, measured) for case, measured in results if case.group == group]
+        costs = [_replays(m) for _, m in own], [m.reads for _, m in own], [m.run.tokens for _, m in own]
+        yield (
+            group,
+            len(own),
+            _outcomes(own),
+            *(f"{median(each):,.{n}f}; {max(each):,.{n}f}" for each, n in zip(costs, (1, 0, 0), strict=True)),
+        )
+
+
+def _by_healthy_setup(results: Results) -> Iterator[tuple[object, ...]]:
+    setups = defaultdict(list)
+    for case, measured in results:
+        setups[case.name] += [(case, measured)] * (not case.fault)
+    for name, own in ((name, own) for name, own in setups.items() if own):
+        seen = ([m.sensitivity[kind] for _, m in own if kind in m.sensitivity] for kind in ("rope-base", "layer"))
+        yield name, _outcomes(own), *(f"{median(each):.1%}" if each else "" for each in seen)
+
+
+def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
+    """A peer's threshold is its highest score on the healthy runs, and any of its statistics may cross it."""
+    healthy = [measured.peers for case, measured in results if case.name == LADDER_SETUP]
+
+    def alarms(peer: str, measured: Measured) -> bool:
+        return any(score > max(each[peer][name] for each in healthy) for name, score in measured.peers[peer].items())
+
+    for rung in ((kind, size) for kind, sizes in RUNGS.items() for size in sizes):
+        own = [(case, measured) for case, measured in results if case.rung == rung]
+        named = sum(outcome(case, measured.run) == "named" for case, measured in own)
+        peers = (sum(alarms(peer, measured) for _, measured in own) for peer in (TOKEN_DIFR, KL))
+        yield f"{rung[0]}, {rung[1]:.1%}", *(f"{count} of {len(own)}" for count in (named, *peers))
+
+
+def section(seed: int, results: Results) -> str:
+    costs = (f"{name}: median; most" for name in ("Own time in plain replays", "Reads", "Engine tokens"))
+    faults = starmap(row, ((case, measured) for case, measured in results if case.fault))
+    parts = (
+        f"Seed {seed}.",
+        table(("Group", "Runs", "Outcomes", *costs), _by_group(results)),
+        table(
+            ("Fault, and how far off", "gencheck names it", f"{TOKEN_DIFR} sees it", f"The {KL} sees it"),
+            _ladder(results),
+        ),
+        folded("Every fault", table(("Set-up", "Outcome", "Findings", "Plain replays", "Reads"), faults)),
+        folded(
+            "Every healthy set-up, with its median sensitivity",
+            table(("Set-up", "Outcomes", "RoPE base", "Block"), _by_healthy_setup(results)),
+        ),
+    )
+    return "\n\n".join(parts)
