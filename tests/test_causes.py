@@ -101,12 +101,14 @@ def test_one_bad_replica_in_ten_is_intermittent(model, tmp_path, fault, cause):
     assert run.findings[0].params["value"] == pytest.approx(0.1, abs=0.06)
 
 
-def log_of(path, urls, **settings):
+def log_of(path, urls, change=len, **settings):
     bodies = [{"prompt": f"Day {day} began", "max_tokens": 24, "seed": day, **settings} for day in range(len(urls))]
     answers = (
         httpx2.post(f"{url}/v1/completions", json=b, trust_env=False) for url, b in zip(urls, bodies, strict=True)
     )
-    lines = ({"request": body, "response": answer.json()} for body, answer in zip(bodies, answers, strict=True))
+    lines = [{"request": body, "response": answer.json()} for body, answer in zip(bodies, answers, strict=True)]
+    for line in lines:
+        change(line["response"]["choices"][0].get("logprobs") or {})
     path.write_text("\n".join(map(json.dumps, lines)))
     return path
 
@@ -134,3 +136,24 @@ def test_a_streamed_model_is_read_a_few_times(model, tmp_path, monkeypatch, gain
         run = gencheck.run(url, str(altered(model, tmp_path / "source")), depth="quick")
     assert problems(run) == expected
     assert 2 <= max(reads.count(name) for name in reads if ".layers." in name) <= most_reads
+
+
+def chosen_alone(logprobs):
+    del logprobs["top_logprobs"]
+
+
+def shifted_by_one(logprobs):
+    chosen_alone(logprobs)
+    logprobs["token_logprobs"].append(logprobs["token_logprobs"].pop(0))
+
+
+@pytest.mark.parametrize(
+    ("gain", "change", "expected"),
+    [(1.05, chosen_alone, ["layer"]), (1.05, dict.clear, []), (1, chosen_alone, []), (1, shifted_by_one, [])],
+)
+def test_the_logprob_of_the_chosen_token_shows_what_the_tokens_do_not(model, tmp_path, gain, change, expected):
+    with built_in(reference_of(altered(model, tmp_path / "served", scaled("1.mlp.down_proj", gain)))) as url:
+        file = log_of(tmp_path / "log.jsonl", [url] * 16, change, temperature=1, logprobs=1)
+    run = gencheck.audit(file, model=str(model), precision="32")
+    assert problems(run) == expected
+    assert [(f.params["layer"], f.params["value"]) for f in run.findings if f.is_cause] == [(1, gain)] * len(expected)

@@ -128,6 +128,12 @@ def test_a_faulty_proxy_is_named(server, change, expected, is_hidden):
     assert next(c.status for c in run.checks if c.name == "images") == "fail"
 
 
+@pytest.mark.slow
+def test_a_fault_in_the_text_and_one_in_the_image_are_both_named():
+    with serving(QWEN, "--rope-freq-base", "20000") as engine, proxy(engine, image_faults.swap_channels) as url:
+        assert sorted(errors(check(url))) == [("image-preprocessing", "channel order"), ("rope-base", None)]
+
+
 def test_a_cause_is_named_though_another_fault_spoils_the_images_that_should_confirm_it(server):
     small = open_image(*probes(Random(0))["tiny"].images).size
     change = image_faults.editing(lambda image: ImageOps.grayscale(image) if image.size == small else image)

@@ -78,6 +78,13 @@ class Dial:
     siblings: Callable[[], Iterable[Cause]] = tuple
     """Forms that look like it."""
 
+    def __eq__(self, other: object) -> bool:
+        """Each round of probes makes its dials anew."""
+        return isinstance(other, Dial) and self.name == other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def point_of(self, values: Values) -> Floats:
         return np.log(values) if self.is_logarithmic else np.array(values, float)
 

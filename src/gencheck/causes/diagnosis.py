@@ -36,6 +36,8 @@ class Diagnosis:
     """They are over the limit and the others are not, so they are worth asking for again."""
     certain: tuple[Suspect, ...] = ()
     """The causes that a search on more prompts can start from."""
+    hunches: tuple[Suspect, ...] = ()
+    """The causes of some replies, which it has to find again."""
     has_tried_every_form: bool = False
 
 
@@ -45,10 +47,12 @@ def diagnose(
     """`earlier` is that of the round of probes before."""
     # Temperature and noise have the same form, so sampled replies serve when there are too few greedy ones.
     has_greedy = len(inputs.choices(inputs.greedy)) >= TOKENS_TO_SEARCH_ON_GREEDY
+    has_greedy &= not inputs.calibration.uses_chosen_logprobs
     replies = inputs.measured if has_greedy or inputs.calibration.uses_logprobs else distinct(inputs.main_replies)
     search = Search(inputs, replies, FAMILIES, _LEVEL, deadline, listener, can_ask_for_more=not is_last_round)
     if earlier and inputs.calibration.uses_logprobs and earlier.inputs.calibration.uses_logprobs:
         search.found, search.has_tried_every_form = list(earlier.certain), earlier.has_tried_every_form
+    search.hunches = earlier.hunches if earlier else ()
     named = [each for each in search.run().found if not each.cause.is_unconfirmed]
     findings = sorted((finding_of(search, each) for each in named), key=lambda made: -made.params["gain"])
     announced = {finding.id for finding in earlier.findings} if earlier else ()
@@ -74,7 +78,12 @@ def diagnose(
         is_settled=bool(search.untried) or not (search.wants_more_prompts or is_marginal or is_uneven),
         suspect_replies=tuple(suspects),
         certain=tuple(each for each in named if not each.cause.is_reported and not each.cause.excludes),
-        has_tried_every_form=search.has_tried_every_form and not (search.rivals or is_uneven),
+        hunches=tuple(
+            replace(each, cause=replace(each.cause, change=change, on_some_replies=None, excludes=frozenset()))
+            for each in named
+            if (change := each.cause.on_some_replies)
+        ),
+        has_tried_every_form=search.has_tried_every_form and not (search.rivals or is_uneven or partly),
     )
 
 

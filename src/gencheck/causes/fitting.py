@@ -133,7 +133,7 @@ def _turned(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
         basis = np.array([dial.point_of(each) - dial.point_of(origin) for each in others])
         move, errors = step.lengths @ basis, np.sqrt(np.abs(np.diag(basis.T @ step.covariance @ basis)))
         gain, hope = step.gain, 1 - (1 - found[origin].share) * (1 - step.share)
-        if is_plain and trials.inputs.reference.has_experts and origin != dial.declared:
+        if is_plain and trials.inputs.reference.has_experts and origin != dial.declared and step.share < _FAR_BEHIND:
             move, gain = _to_the_peak(dial, origin, found)
             hope = max(hope, min(1, 2 * found[origin].share) * (gain == math.inf))
         errors = _ERRORS_TO_A_ROUND_VALUE * errors

@@ -41,6 +41,8 @@ class Search:
     can_ask_for_more: bool = False
     found: list[Suspect] = field(default_factory=list)
     has_tried_every_form: bool = False
+    hunches: Sequence[Suspect] = ()
+    """They are tried first."""
 
     def __post_init__(self) -> None:
         self.wants_more_prompts = False
@@ -176,7 +178,7 @@ class Search:
             yield trials.under(pair[0].cause, best.exchanges).under(pair[1].cause, best.exchanges)
 
     def _inflation(self, trials: Trials, finalists: list[Finalist]) -> float:
-        """By which chance could have swollen the best's gain. Each step costs replays, and is taken only if it counts."""
+        """By which chance could have swollen the best's gain. Each step costs replays, so it is taken if it counts."""
         best, level, sifted = finalists[0], self.level_of_each, self._sift(trials)
         inflation = sifted.leans.usual_square if sifted and not trials.is_over else 1.0
         for after in self._after(trials, finalists) if sifted and best.stands_out(level, inflation) else ():
@@ -200,7 +202,8 @@ class Search:
     def _waves(self, trials: Trials) -> Iterator[tuple[list[Suspect], list[Suspect]]]:
         """The forms to be raced, and the dials that the slopes lead to."""
         likely = [Suspect(cause, family) for family in self.families for cause in family.likely(trials)]
-        yield likely, self._leads(trials) if trials.is_over or not trials.is_suspect else []
+        hunches = [] if self._guessed else list(self.hunches)
+        yield likely + hunches, self._leads(trials) if trials.is_over or not trials.is_suspect else []
         if self.has_tried_every_form and not self._guessed and trials.is_suspect:
             yield [], self._leads(trials)
             return
@@ -240,7 +243,9 @@ class Search:
         """Tokens that are nearly all the reference's first choice leave too little to gain."""
         _, observed, (logits,) = trials.table(trials.exchanges)
         most = -observed.likelihood(logits).values.sum()
-        return bool(observed.has_logprobs.any() or most > self.level_of_each.deviations**2 / 2)
+        return bool(
+            (observed.has_logprobs | observed.has_chosen_logprob).any() or most > self.level_of_each.deviations**2 / 2
+        )
 
     def _finalists(
         self, trials: Trials, entrants: list[Suspect], leads: list[Suspect], *, is_first_wave: bool

@@ -149,6 +149,8 @@ class Scores:
     logprob_ids: Ints | None = None
     logprobs: Floats | None = None
     """The engine's own, for its best tokens. NaN where it gave none."""
+    chosen_logprobs: Floats | None = None
+    """Likewise for its own token, if it gave no others."""
     temperature: float = 0.0
     """The highest at which a healthy engine may have drawn these tokens."""
 
@@ -195,6 +197,10 @@ class Scores:
     def as_answered_by(self, other: Self) -> Self:
         """The same contexts, had a greedy engine computed the other's logits."""
         answered = replace(self.choosing(other.top_ids[:, 0]), temperature=0.0)
+        if self.chosen_logprobs is not None:
+            return replace(
+                answered, chosen_logprobs=other.top_logits[:, 0] - other.log_total + 0 * self.chosen_logprobs
+            )
         if self.logprobs is None:
             return answered
         top = np.s_[:, : self.logprobs.shape[1]]

@@ -12,7 +12,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
 from gencheck.records.scores import BlockChange, DeclaredField, Floats, Ints, ModelChange, Scores
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
-from gencheck.scorers.logprobs import has_rivals, table_of, with_logprobs, without_penalised
+from gencheck.scorers.logprobs import has_rivals, table_of, with_chosen_logprobs, with_logprobs, without_penalised
 from gencheck.stats.mismatch import with_factor
 from gencheck.stats.penalties import as_requested
 from gencheck.stats.thresholds import HOTTEST_DEFAULT
@@ -105,7 +105,7 @@ class Scorer(ABC):
 
     def _with_logprobs(self, scores: Scores, exchange: Exchange) -> Scores:
         if not has_rivals(exchange):
-            return scores
+            return with_chosen_logprobs(scores, exchange, self.id_printed_as)
         if (key := (exchange.content, scores.tokens.tobytes())) not in self._tables:
             self._tables[key] = table_of(exchange.reply.logprobs or (), scores, self.id_printed_as)
         return with_logprobs(scores, exchange, self._tables[key])

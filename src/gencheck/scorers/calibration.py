@@ -55,6 +55,7 @@ class Calibration:
     outlier_rate: float
     """The same, or more if this engine makes more outliers on the main replies."""
     why_no_logprobs: str | None = NONE_GIVEN
+    uses_chosen_logprobs: bool = False
     instability: float = 1.0
     """How many times further rounding moves the model under the hypothesis. A damaged model is often less stable."""
     intermittent_share: float = 0.0

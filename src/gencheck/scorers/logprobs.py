@@ -1,12 +1,13 @@
 """Puts an engine's logprobs beside the rows of the reference's scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 
 import numpy as np
 
 from gencheck.records.exchange import Exchange, TokenLogprob
+from gencheck.records.request import NEUTRAL
 from gencheck.records.scores import NO_TOKEN, Floats, Ints, Scores
 from gencheck.stats.mismatch import compared_width, logprob_factor, with_factor
 
@@ -29,19 +30,37 @@ def tokens_listed(exchange: Exchange, id_of: IdOf) -> list[int]:
     return [token for entry in exchange.reply.logprobs or () if (token := id_of(entry.text)) is not None]
 
 
-def table_of(entries: Sequence[TokenLogprob], scores: Scores, id_of: IdOf) -> tuple[Ints, Floats]:
-    """Ids and logprobs for each row. Engines leave out the entries of special tokens and of parts of a character."""
-    shape = len(scores.tokens), compared_width(scores.top_ids.shape[1])
-    ids, values = np.full(shape, NO_TOKEN), np.full(shape, np.nan, np.float32)
+def _by_row(entries: Sequence[TokenLogprob], scores: Scores, id_of: IdOf) -> Iterator[tuple[int, TokenLogprob]]:
+    """Engines leave out the entries of special tokens and of parts of a character."""
     matcher = SequenceMatcher(None, scores.output, [id_of(entry.text) for entry in entries], autojunk=False)
     for first_row, first_entry, count in matcher.get_matching_blocks():
-        for row, entry in enumerate(entries[first_entry : first_entry + count], first_row):
-            best = [(id_of(text), value) for text, value in _known(entry)[: shape[1]]]
-            listed = [token for token, _ in best]
-            for column, (token, value) in enumerate(best):
-                if token is not None and listed.count(token) == 1:  # Two tokens may print alike.
-                    ids[row, column], values[row, column] = token, value
+        yield from enumerate(entries[first_entry : first_entry + count], first_row)
+
+
+def table_of(entries: Sequence[TokenLogprob], scores: Scores, id_of: IdOf) -> tuple[Ints, Floats]:
+    """Ids and logprobs for each row."""
+    shape = len(scores.tokens), compared_width(scores.top_ids.shape[1])
+    ids, values = np.full(shape, NO_TOKEN), np.full(shape, np.nan, np.float32)
+    for row, entry in _by_row(entries, scores, id_of):
+        best = [(id_of(text), value) for text, value in _known(entry)[: shape[1]]]
+        listed = [token for token, _ in best]
+        for column, (token, value) in enumerate(best):
+            if token is not None and listed.count(token) == 1:  # Two tokens may print alike.
+                ids[row, column], values[row, column] = token, value
     return ids, values
+
+
+def with_chosen_logprobs(scores: Scores, exchange: Exchange, id_of: IdOf) -> Scores:
+    """Only where they are the same before the sampler and after it. A logprob of 0 is one after it."""
+    settings = exchange.request.settings
+    is_cut = any(getattr(settings, name) not in (None, NEUTRAL[name]) for name in ("top_k", "top_p", "min_p"))
+    if not exchange.reply.logprobs or settings.temperature not in (0, 1) or settings.penalised or is_cut:
+        return scores
+    values = np.full(len(scores.tokens), np.nan, np.float32)
+    for row, entry in _by_row(exchange.reply.logprobs, scores, id_of):
+        if entry.logprob and entry.logprob > _LOWEST_LOGPROB:
+            values[row] = entry.logprob
+    return replace(scores, chosen_logprobs=values)
 
 
 def with_logprobs(scores: Scores, exchange: Exchange, table: tuple[Ints, Floats]) -> Scores:
@@ -55,7 +74,7 @@ def with_logprobs(scores: Scores, exchange: Exchange, table: tuple[Ints, Floats]
 def without_penalised(before: Scores, after: Scores) -> Scores:
     """Engines give logprobs before a penalty or after it, so the tokens that it lowers are not compared."""
     if before.logprobs is None or before.logprob_ids is None:
-        return after
+        return replace(after, chosen_logprobs=None)
     ids = before.logprob_ids
     is_kept = before.logits_of(ids) == after.logits_of(ids)
     return replace(after, logprobs=np.where(is_kept, before.logprobs, np.nan))

@@ -15,6 +15,7 @@ from gencheck.scorers.observations import Observations, distinct
 from gencheck.stats import noise
 from gencheck.stats.budget import Level
 from gencheck.stats.excess import excess
+from gencheck.stats.likelihood import chosen_noise
 from gencheck.stats.mismatch import NOISE_PER_MISMATCH, Residuals, mismatch_of
 from gencheck.stats.thresholds import BREAK_RATIO, FAR_FORK
 
@@ -28,6 +29,8 @@ def calibrated(inputs: Observations, promised: Precision | None) -> Observations
     mismatch = why_unusable(rows) or mismatch_of([scores for _, scores in rows])
     simulated_on = greedy or inputs.main_replies
     limits = simulate_limits(inputs.reference, simulated_on, promised, inputs.engine.precision, mismatch)
+    # Further off than any rounding, they may belong to other tokens. So large a fault shows in the tokens anyway.
+    limits = replace(limits, uses_chosen_logprobs=chosen_noise([scores for _, scores in rows]) < limits.expected["4"])
     return under(replace(inputs, _calibration=limits), NO_FAULT)
 
 

@@ -146,7 +146,10 @@ class Observations:
     def rows_to_judge(self, scores: Scores) -> Scores:
         """Those that measure noise, without logprobs that cannot be trusted."""
         rows = self.reference.noise_rows(scores)
-        return replace(rows, logprobs=None) if self._calibration and not self._calibration.uses_logprobs else rows
+        if not (calibration := self._calibration):
+            return rows
+        rows = rows if calibration.uses_logprobs else replace(rows, logprobs=None)
+        return rows if calibration.uses_chosen_logprobs else replace(rows, chosen_logprobs=None)
 
 
 def distinct(exchanges: Sequence[Exchange]) -> list[Exchange]:

@@ -10,8 +10,12 @@ from gencheck.records.scores import NO_TOKEN, Floats, Ints, Mask, Scores
 from gencheck.stats.mismatch import FEWEST_LOGPROBS, MOST_LOGPROBS, Residuals, centred
 from gencheck.stats.noise import LARGEST_SCALE, OUTLIER_PROBABILITY, SAMPLED_OUTLIER_PROBABILITY, SMALLEST_SCALE
 from gencheck.stats.search import maximise
+from gencheck.stats.thresholds import FEWEST_TOKENS
 
 _WIDTH = 1 + MOST_LOGPROBS
+_CUT_OFF = 0.05  # Of the probability: what a server's own top-p may take away before it gives a logprob.
+_LOG_SCALES = math.log(SMALLEST_SCALE), math.log(LARGEST_SCALE)
+_TAILS = 4  # The degrees of freedom of Student's t.
 
 
 class Likelihood(NamedTuple):
@@ -43,6 +47,8 @@ class Observed:
         self.known = self.known.astype(bool)
         self.replies, self.reply = len(tables), np.repeat(np.arange(len(tables)), list(map(len, self._rows)))
         self.has_logprobs = np.isfinite(self.logprobs).any(axis=1)
+        self._chosen = np.concatenate([np.zeros(0), *(table.chosen[table.rows] for table in tables)])
+        self.has_chosen_logprob = np.isfinite(self._chosen)
         self._temperatures = np.array([scores.temperature for scores in hypotheses[0]])[self.reply]
         self._offset: Floats | float = 0.0
         if rounding and rounding.share:
@@ -57,8 +63,11 @@ class Observed:
         return float(np.where(self.has_logprobs, self.known.sum(axis=1) - 2, 1).sum())
 
     def logits(self, replies: Sequence[Scores]) -> Floats:
+        """Less each position's total, which makes them logprobs."""
         places = zip(replies, self._ids, self._rows, strict=True)
-        return self._offset + _joined([scores.logits_of(_fitted(ids, scores))[rows] for scores, ids, rows in places])
+        return self._offset + _joined(
+            [(s.logits_of(_fitted(ids, s)) - s.log_total[:, None])[r] for s, ids, r in places]
+        )
 
     def for_each_reply(self, values: Floats, replies: Sequence[Scores]) -> tuple[list[Ints], list[Floats]]:
         """The ids and these values, with a row for each of the scores' own."""
@@ -76,8 +85,11 @@ class Observed:
         parts = []
         if (rows := self.has_logprobs).any():
             parts.append((rows, _of_logprobs(logits[rows], self.logprobs[rows], self.known[rows])))
-        for temperature in np.unique(self._temperatures[~self.has_logprobs]):
-            rows = ~self.has_logprobs & (self._temperatures == temperature)
+        if (rows := self.has_chosen_logprob).any():
+            parts.append((rows, _of_chosen(np.where(self.known[rows], logits[rows], -np.inf), self._chosen[rows])))
+        is_bare = ~self.has_logprobs & ~self.has_chosen_logprob
+        for temperature in np.unique(self._temperatures[is_bare]):
+            rows = is_bare & (self._temperatures == temperature)
             floor = SAMPLED_OUTLIER_PROBABILITY if temperature else OUTLIER_PROBABILITY
             parts.append((rows, _of_tokens(np.where(self.known[rows], logits[rows], -np.inf), floor)))
         values, gradient = np.zeros(len(self)), np.zeros_like(logits)
@@ -104,6 +116,47 @@ def _of_logprobs(logits: Floats, logprobs: Floats, known: Mask) -> Likelihood:
     )
 
 
+def _spreads(chosen: Floats) -> Floats:
+    """Of a logprob's error, for one logit of noise. That of a sure token hardly moves."""
+    return np.hypot(-np.expm1(chosen) * math.sqrt(2), _CUT_OFF)
+
+
+def _of_chosen(logits: Floats, chosen: Floats) -> Likelihood:
+    """The engine's token is in the first column. An offset and a slope are fitted over all positions."""
+    chances = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+    spreads, towards = _spreads(chosen), np.eye(1, _WIDTH) - chances
+    forms = (
+        np.column_stack([np.ones(len(chosen)), (towards * np.nan_to_num(logits, neginf=0)).sum(1)]) / spreads[:, None]
+    )
+
+    def beyond_the_forms(values: Floats) -> Floats:
+        return values / spreads - forms @ np.linalg.lstsq(forms, values / spreads)[0]
+
+    errors = beyond_the_forms(chosen - logits[:, 0])
+
+    def values_at(log_scale: float) -> Floats:
+        return -log_scale - (_TAILS + 1) / 2 * np.log1p((errors / math.exp(log_scale)) ** 2 / _TAILS)
+
+    log_scale, _ = maximise(lambda x: float(values_at(x).sum()), *_LOG_SCALES, grid=10, steps=7)
+    weights = (_TAILS + 1) / (_TAILS * math.exp(2 * log_scale) + errors**2)
+    return Likelihood(
+        values_at(log_scale),
+        beyond_the_forms(weights * errors * spreads)[:, None] / spreads[:, None] * towards,
+        lambda shift: np.eye(1, _WIDTH) * (np.sqrt(weights) * beyond_the_forms((towards * shift).sum(1)))[:, None],
+    )
+
+
+def chosen_noise(replies: Sequence[Scores]) -> float:
+    """As the logprobs of the chosen tokens show it. Infinite if there are too few."""
+    pairs = [
+        (s.chosen_logprobs[s.usable], (s.chosen - s.log_total)[s.usable])
+        for s in replies
+        if s.chosen_logprobs is not None
+    ]
+    errors = np.concatenate([np.zeros(0), *((engine - model) / _spreads(engine) for engine, model in pairs)])
+    return math.sqrt(np.nanmean(errors**2)) if np.isfinite(errors).sum() >= FEWEST_TOKENS else math.inf
+
+
 def _of_tokens(logits: Floats, floor: float) -> Likelihood:
     """The engine's token is in the first column. Noise and a temperature have the same form, and are fitted as one."""
     behind = logits - logits.max(axis=1, keepdims=True)
@@ -112,8 +165,7 @@ def _of_tokens(logits: Floats, floor: float) -> Likelihood:
         weights = np.exp(behind / math.exp(log_scale))
         return weights / weights.sum(axis=1, keepdims=True)
 
-    bounds = math.log(SMALLEST_SCALE), math.log(LARGEST_SCALE)
-    log_scale, _ = maximise(lambda x: float(np.log(chances_at(x)[:, 0] + floor).sum()), *bounds, grid=10, steps=7)
+    log_scale, _ = maximise(lambda x: float(np.log(chances_at(x)[:, 0] + floor).sum()), *_LOG_SCALES, grid=10, steps=7)
     chances, scale = chances_at(log_scale), math.exp(log_scale)
     is_no_outlier = chances[:, :1] / (chances[:, :1] + floor)
     return Likelihood(
@@ -128,6 +180,7 @@ class _Table(NamedTuple):
     rows: Ints
     known: Mask
     logprobs: Floats
+    chosen: Floats
 
 
 def _table(hypotheses: Sequence[Scores], by_tokens: bool) -> _Table:
@@ -138,12 +191,14 @@ def _table(hypotheses: Sequence[Scores], by_tokens: bool) -> _Table:
         known = np.logical_and.reduce(np.isfinite(listed))
         if len(rows := np.flatnonzero(usable & (known.sum(axis=1) >= FEWEST_LOGPROBS))):
             ids, logprobs = _widened(first.logprob_ids[:length], NO_TOKEN), _widened(listed[0], np.nan)
-            return _Table(ids, rows, _widened(known, False), logprobs)
+            return _Table(ids, rows, _widened(known, False), logprobs, np.full(length, np.nan))
     width = min(scores.known_rivals or MOST_LOGPROBS // len(hypotheses[:2]) for scores in hypotheses)
     tops = [scores.top_ids[:length, :width] for scores in hypotheses[:2]]
     ids = _widened(np.column_stack([first.tokens[:length], *tops]), NO_TOKEN)
     is_repeated = np.tril(ids[:, :, None] == ids[:, None, :], -1).any(axis=2)
-    return _Table(ids, np.flatnonzero(usable), ~is_repeated & (ids != NO_TOKEN), np.full(ids.shape, np.nan))
+    given = [scores.chosen_logprobs[:length] for scores in hypotheses if scores.chosen_logprobs is not None]
+    chosen = given[0] if len(given) == len(hypotheses) and not by_tokens else np.full(length, np.nan)
+    return _Table(ids, np.flatnonzero(usable), ~is_repeated & (ids != NO_TOKEN), np.full(ids.shape, np.nan), chosen)
 
 
 def _widened(values: np.ndarray, filler: float) -> np.ndarray:
