@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from filelock import FileLock
 
-from rig.paths import GPT2, HOME, SMOLLM, converter, llama_cpp_program, model_folder, require
+from rig.paths import DISTILGPT2, GPT2, HOME, SMOLLM, converter, llama_cpp_program, model_folder, require
 
 _USUAL_LAYERS = {"nan": [1], "zeroed": [7], "swapped": [4, 9]}
 _LAST_MATRICES = {"attention": ["attn_output.weight"], "mlp": ["ffn_down.weight", "ffn_down_exps.weight"]}
@@ -78,7 +78,10 @@ def _run(*command: str | Path) -> None:
 def _convert(model: str, path: Path, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = model_folder(model)
-        if model == GPT2:  # Its checkpoint holds attention masks, which the converter rejects and transformers drops.
+        if model in (
+            GPT2,
+            DISTILGPT2,
+        ):  # They hold attention masks, which the converter rejects and transformers drops.
             from transformers import AutoModelForCausalLM
 
             AutoModelForCausalLM.from_pretrained(folder).save_pretrained(scratch)

@@ -1,15 +1,20 @@
 """The set-ups that the tests run, by name."""
 
-from rig.paths import CONDA_FORGE, GPT2
+from rig.loopback import gateway
+from rig.paths import CONDA_FORGE, DISTILGPT2, GPT2, GRANITE
 from rig.setups import (
+    behind,
+    config_field,
     in_process,
     llama,
     ollama,
+    one_bad_replica,
     overridden_temperature,
     penalty,
     python_server,
     rope_base,
     rope_scale,
+    scaled_block,
     transformers,
 )
 
@@ -21,7 +26,7 @@ SYSTEM You are a helpful AI assistant named SmolLM, trained by Hugging Face
 '''
 SOUND_MODELFILE = OWN_TEMPLATE + "PARAMETER repeat_penalty 1.0\n"
 ADD_BOS = ("--override-kv", "tokenizer.ggml.add_bos_token=bool:true")
-_EPSILON = "llama.attention.layer_norm_rms_epsilon=float:0.0084"
+_SHORT = ("-c", "2048", "-np", "1")
 
 HEALTHY = {
     "f16": llama("f16"),
@@ -31,6 +36,10 @@ HEALTHY = {
     "q8-4-slots": llama("Q8_0", "-np", "4", "-c", "16384"),
     "gpt2-q8": llama("Q8_0", model=GPT2),
     "gpt2-q4": llama("Q4_0", model=GPT2),
+    "q4km-gateway": behind(gateway, llama("Q4_K_M")),
+    "granite-q4km": llama("Q4_K_M", *_SHORT, model=GRANITE),
+    **{f"distilgpt2-{name.lower()}": llama(name, model=DISTILGPT2) for name in ("f16", "Q8_0", "Q4_K_M", "Q4_0")},
+    "distilgpt2-gateway": behind(gateway, llama("Q4_0", model=DISTILGPT2)),
     "lib-gpt2-q4_0": in_process("Q4_0", model=GPT2),
     "hf-f32": transformers("float32"),
     "hf-bf16": transformers("bfloat16"),
@@ -60,7 +69,20 @@ FAULTY = {
     "q4km-no-system": llama("Q4_K_M", "--no-jinja", expect="chat-template"),
     "q4km-penalty": penalty("Q4_K_M", 1.1),
     "q4km-base-50k": rope_base("Q4_K_M", 50_000),
-    "epsilon": llama("Q8_0", "--override-kv", _EPSILON, expect="config-field", value=0.0084),
+    "epsilon": config_field("Q8_0", "rms_norm_eps", "llama.attention.layer_norm_rms_epsilon", 0.0084),
+    "q4km-attention": scaled_block("Q4_K_M", "attention", 17, 1.12),
+    "q4km-replica": one_bad_replica(llama("Q4_K_M"), rope_scale("Q4_K_M", 2), among=10),
+    "q8-gateway-base": behind(gateway, rope_base("Q8_0", 60_000)),
+    "gpt2-mlp": scaled_block("Q8_0", "mlp", 5, 1.2, model=GPT2),
+    "granite-attention-scale": config_field(
+        "Q4_K_M", "attention_multiplier", "granitemoe.attention.scale", 0.0169, *_SHORT, model=GRANITE
+    ),
+    "distilgpt2-mlp": scaled_block("Q4_K_M", "mlp", 2, 0.85, model=DISTILGPT2),
+    "distilgpt2-attention": scaled_block("Q4_0", "attention", 4, 1.15, model=DISTILGPT2),
+    "distilgpt2-epsilon": config_field(
+        "Q8_0", "layer_norm_epsilon", "gpt2.attention.layer_norm_epsilon", 0.003, model=DISTILGPT2
+    ),
+    "distilgpt2-bos": llama("Q8_0", *ADD_BOS, expect="bos", model=DISTILGPT2),
     "q4-cache": llama("Q8_0", "-ctk", "q4_0", "-ctv", "q4_0", "-fa", "on", expect="kv-cache"),
     "gemma": llama("Q8_0", "--no-jinja", "--chat-template", "gemma", expect="chat-template"),
     "hot": overridden_temperature(0.7, 1.0),

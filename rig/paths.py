@@ -10,6 +10,7 @@ from gencheck.records.events import Listener
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -25,6 +25,8 @@ class Setup:
     value: float | None = None
     model: str = SMOLLM
     options: Callable[[], dict[str, Any]] = field(default=dict)
+    params: dict[str, Any] = field(default_factory=dict)
+    """Those that the finding has to have."""
 
 
 def llama(
@@ -163,6 +165,17 @@ def overridden_temperature(asked: float, served: float) -> Setup:
 
 def rope_base(quantisation: str, value: float, **options: Any) -> Setup:
     return llama(quantisation, "--rope-freq-base", str(value), expect="rope-base", value=value, **options)
+
+
+def scaled_block(quantisation: str, part: str, layer: int, gain: float, *flags: str, model: str = SMOLLM) -> Setup:
+    damage = f"{part}.{layer}.{1000 * gain:.0f}"
+    setup = llama(quantisation, *flags, expect="layer", value=gain, damage=damage, model=model, sound_weights=True)
+    return replace(setup, params={"layer": layer, "part": part})
+
+
+def config_field(quantisation: str, name: str, key: str, value: float, *flags: str, model: str = SMOLLM) -> Setup:
+    flags += "--override-kv", f"{key}={type(value).__name__}:{value}"
+    return replace(llama(quantisation, *flags, expect="config-field", value=value, model=model), params={"field": name})
 
 
 def rope_scale(quantisation: str, value: float) -> Setup:

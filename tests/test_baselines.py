@@ -41,13 +41,13 @@ def test_the_whole_path_is_checked(baseline, healthy, kind):
     assert run.noise.tokens > 800
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_baseline_names_a_cause_that_it_holds(wordy_reference, command, tmp_path):
     command("record", "--model", wordy_reference.card.name, "--out", path := tmp_path / "baseline.json")
     with built_in(wordy_reference, "rope-base=10000") as url:
         for kind in ("", "openai:"):
-            found = gencheck.run(kind + url, baseline=path, precision="8").findings[0]
-            assert (found.id, "--model fits" in found.evidence.notes[-1]) == ("rope-base", True)
+            run = gencheck.run(kind + url, baseline=path, precision="8")
+            assert (problems(run), "--model fits" in run.findings[0].evidence.notes[-1]) == (["rope-base"], True)
 
 
 def test_a_baseline_needs_neither_torch_nor_transformers(baseline, healthy):

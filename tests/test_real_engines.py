@@ -11,6 +11,7 @@ import gencheck
 from rig.ggufs import gguf_file
 from rig.known_setups import FAULTY, HEALTHY, SETUPS
 from rig.paths import SAVED_RUNS, SMOLLM, require
+from rig.save_runs import judge_again
 from rig.servers import llama_server
 from tests.playback import RECORDED
 from tests.tiny import problems
@@ -33,6 +34,7 @@ def assert_as_expected(run, setup):
         assert not {"unexplained", "prompt-truncated", "attention-window"} & set(problems(run))
     if run.depth == "quick" and not setup.options().get("only"):
         assert problems(run)[0] == setup.expect
+    assert setup.params.items() <= run.finding(setup.expect).params.items()
     if setup.value:
         tolerance = {"abs": 0.02} if setup.expect == "repetition-penalty" else {"rel": 0.2}
         assert run.finding(setup.expect).params["value"] == pytest.approx(setup.value, **tolerance)
@@ -76,7 +78,7 @@ def test_the_snippet_in_a_bug_report_shows_the_fault(tmp_path):
 )
 def test_saved_replies(name):
     setup = SETUPS[name.partition(".")[0]]
-    assert_as_expected(gencheck.audit(SAVED_RUNS / f"{name}.json.gz", model=setup.model), setup)
+    assert_as_expected(judge_again(SAVED_RUNS / f"{name}.json.gz", setup), setup)
 
 
 @pytest.mark.long
@@ -92,7 +94,7 @@ def test_a_zeroed_tensor_does_not_pass(command, layer):
     with llama_server(gguf_file(damage=f"zeroed.{layer}")) as url:
         runs = [gencheck.run(url, SMOLLM, depth="quick"), gencheck.run(url, baseline=RECORDED)]
     assert not any(run.passed for run in runs)
-    assert (runs[0].findings[0].id, runs[0].findings[0].params["layer"]) == ("layer", layer)
+    assert runs[0].findings[0].params["tensors"] == [f"blk.{layer}.ffn_down.weight"]
     for next_command in {run.next_command for run in runs if run.verdict == "inconclusive"}:
         status, out, _ = command(*shlex.split(next_command)[1:])
         assert (status, f"blk.{layer}.ffn_down.weight" in out) == (1, True)
