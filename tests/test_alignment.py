@@ -43,3 +43,11 @@ def test_a_restored_space_is_not_held_against_the_engine_under_another_prompt(ti
     (scores,) = score([reading.replay])
     usable = [list(reading.restrict(scores, after_another_prompt=other).usable[:2]) for other in (False, True)]
     assert (reading.replay.output, usable) == ((spaced, spaced), [[True, True], [False, True]])
+
+
+@pytest.mark.parametrize(("wanted", "is_split_known", "usable"), [("t", False, 0), ("t", True, 2), ("x", False, 2)])
+def test_under_a_fault_another_split_of_the_same_text_is_no_outlier(tiny, wanted, is_split_known, usable):
+    vocabulary = read_card(tiny).vocabulary
+    reading = AlignedReply(Replay((5,), tuple(vocabulary.encode("the end"))), 0, is_split_known=is_split_known)
+    (scores,) = (score := always_wanting(*vocabulary.encode(wanted)))([reading.replay])
+    assert Aligner(vocabulary, [2], score).until_another_reading(reading, scores).usable.sum() == usable

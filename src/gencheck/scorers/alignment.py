@@ -72,11 +72,16 @@ class Aligner:
             if offer := self._next_offer(reading, scores):
                 reading.known_until = offer[0]
 
-    def until_a_hidden_token(self, reading: AlignedReply, scores: Scores) -> Scores:
-        """For scores under a fault. It may make the model write a special token that was not put back."""
-        best = scores.top_ids[:, 0]
-        is_hidden = np.isin(best, list(self._unseen - self._ends)) & (scores.margins > _WORTH_A_REPLAY) & scores.usable
-        return scores.only(np.cumsum(is_hidden) == 0) if reading.may_hide and is_hidden.any() else scores
+    def until_another_reading(self, reading: AlignedReply, scores: Scores) -> Scores:
+        """For scores under a fault. With it, the model may write the same text in other tokens than were settled on."""
+        piece, best = self._vocabulary.piece, scores.top_ids[:, 0].tolist()
+        for row in np.flatnonzero((scores.margins > _WORTH_A_REPLAY) & scores.usable):
+            rest, wanted = b"".join(map(piece, scores.tokens[row:-1][:_LOOKAHEAD])), piece(best[row])
+            rest = rest.lstrip() if row in reading.restored_spaces else rest
+            is_unseen = best[row] not in self._ends and (best[row] in self._unseen or not _is_text(wanted))
+            if (is_unseen and reading.may_hide) or (not reading.is_split_known and rest.startswith(wanted)):
+                return scores.only(np.arange(len(best)) < row)
+        return scores
 
     def _next_offer(self, reading: AlignedReply, scores: Scores) -> tuple[int, tuple[int, ...]] | None:
         """The first row that may have been the reference's own choice after all, and the tokens if it was."""

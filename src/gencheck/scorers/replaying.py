@@ -91,7 +91,7 @@ class ReplayScorer(Scorer):
     def _of_reading(self, reading: AlignedReply, jobs: list[Job], hypothesis: Hypothesis) -> Scores:
         scores = reading.restrict(self._assembled(jobs, hypothesis.slot), after_another_prompt=bool(hypothesis.edits))
         was_aligned_on = jobs == [(reading.replay, ModelChange())]
-        return scores if was_aligned_on else self._aligner.until_a_hidden_token(reading, scores)
+        return scores if was_aligned_on else self._aligner.until_another_reading(reading, scores)
 
     def why_not_scored(self, exchange: Exchange) -> str | None:
         if has_markup(exchange, self.card):  # Only the replay tells whether it was put back rightly.
@@ -230,7 +230,7 @@ class ReplayScorer(Scorer):
             return "too-long"
         reading = AlignedReply(replay, why_partial="too-long" if replay.output != output else None)
         if reply.token_ids:
-            return replace(reading, spare_tokens=0)
+            return replace(reading, spare_tokens=0, is_split_known=True)
         reading.is_split_known = is_listed
         spare = reply.completion_tokens - len(output) if reply.completion_tokens else None
         if spare and spare > 8 + len(output) / 4 and request.messages:  # The engine counts far more than it shows.
