@@ -63,10 +63,10 @@ def ranked(finalists: Sequence[Finalist]) -> list[Finalist]:
 
 def advantage(trials: Trials, first: Finalist, second: Finalist) -> Comparison:
     """Of the first over the second."""
-    changes = (finalist.suspect.cause.replayed for finalist in (first, second))
-    if first.exchanges != second.exchanges or any(shows_in_tokens(each.suspect.cause) for each in (first, second)):
+    causes = first.suspect.cause, second.suspect.cause
+    if first.exchanges != second.exchanges or any(cause.noise or shows_in_tokens(cause) for cause in causes):
         return first.found._replace(by_reply=np.array([first.found.gain - second.found.gain]))
-    _, observed, (_, ours, theirs) = trials.table(first.exchanges, *changes)
+    _, observed, (_, ours, theirs) = trials.table(first.exchanges, *(cause.change for cause in causes))
     return compare(observed, theirs, ours)
 
 

@@ -103,7 +103,8 @@ def _climbed(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
         neighbours = [cause for cause in best.neighbours() if trials.can(cause.replayed)]
         if not neighbours or (not best.noise and trials.under(best, sample).is_explained):
             break
-        yield neighbours, max(share, trials.compare(best, sample, in_part=True).share)
+        # Of rounding, a replay repeats only a part. So its share does not say how much it accounts for.
+        yield neighbours, math.inf if best.noise else max(share, trials.compare(best, sample, in_part=True).share)
         shares = [trials.compare(cause, sample).share for cause in neighbours]
         if max(shares) <= share:
             break

@@ -56,7 +56,7 @@ def _likely(trials: Trials) -> Iterator[Cause]:
         return
     for name in PENALTIES:
         fit = fit_penalty(_without_one(trials, name), name, REACHES[::3])
-        if fit.value > NEUTRAL[name]:
+        if round(fit.value, 2) > NEUTRAL[name]:
             yield replace(_of_fit(trials, name, fit), refit=partial(_refit, name))
 
 
