@@ -26,12 +26,13 @@ def handled_by(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
 def proxy(
     url: str | Mapping[str, str], change: Callable[[Body], object] = lambda _: None, *, hides_the_engine: bool = False
 ) -> contextlib.AbstractContextManager[str]:
-    """`change` alters each request's body in place. Several URLs, by the names of their replicas, answer in turn."""
-    replicas = cycle([("", url)] if isinstance(url, str) else url.items())
+    """`change` alters each request's body in place. Several URLs, by the names of their replicas, generate in turn."""
+    replicas = [("", url)] if isinstance(url, str) else list(url.items())
+    in_turn = cycle(replicas)
 
     class Proxy(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            replica, upstream = next(replicas)
+            replica, upstream = next(in_turn) if "completion" in self.path else replicas[0]
             if body := json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null"):
                 change(body)
             if hides_the_engine and self.path not in ("/v1/completions", "/v1/chat/completions"):

@@ -20,7 +20,9 @@ def save(name: str, run: gencheck.Run) -> None:
 
 def judge_again(file: Path, setup: Setup) -> gencheck.Run:
     """With the engine's own weights, if the saved run had them."""
-    has_weights = any(check.name == "weights" for check in gencheck.load_run(file).checks)
+    has_weights = any(
+        check.name == "weights" for check in gencheck.Run.model_validate_json(gzip.decompress(file.read_bytes())).checks
+    )
     weights = str(gguf_file(setup.weights, model=setup.model)) if has_weights else None
     return gencheck.audit(file, model=setup.model, weights=weights)
 

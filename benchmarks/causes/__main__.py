@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import click
 from filelock import FileLock, Timeout
 
 from benchmarks.causes.cases import Case, draw
-from benchmarks.causes.measuring import Measured, measure
+from benchmarks.causes.measuring import Measured, measure, rates_of
 from benchmarks.causes.tables import row, section
 from benchmarks.kept import results_folder
 from benchmarks.page import write_section
+from gencheck import load_run
 
 PUBLISHED_SEED = 1
 
@@ -33,6 +35,7 @@ def main(words: tuple[str, ...], seed: int) -> None:
     folder = results_folder("causes", seed)
     cases = [case for case in draw(seed) if not words or any(word in case.key for word in words)]
     files = [folder / (re.sub(r"\W+", "-", case.key) + ".json") for case in cases]
+    import_module("transformers.models.llama.modeling_llama")  # No run's time holds the imports.
     for timeout in (0, -1):  # First what nobody else is running, and then the rest.
         for case, file in zip(cases, files, strict=True):
             with suppress(Timeout), FileLock(file.with_suffix(".lock"), timeout):
@@ -41,7 +44,11 @@ def main(words: tuple[str, ...], seed: int) -> None:
                     process.join()
     if not words:
         results = [Measured.model_validate_json(file.read_text()) for file in files]
-        write_section("causes", section(seed, list(zip(cases, results, strict=True))))
+        healthy = {
+            case.setup.model: file for case, file in zip(cases[::-1], files[::-1], strict=True) if not case.fault
+        }
+        rates = {model: rates_of(load_run(file.with_suffix(".run.json"))) for model, file in healthy.items()}
+        write_section("causes", section(seed, list(zip(cases, results, strict=True)), rates))
 
 
 main()

@@ -80,10 +80,10 @@ def _off(random: Random, least: float, most: float) -> float:
 
 
 def _small(random: Random) -> Iterator[Case]:
-    for number, field in zip(range(10), cycle(_MULTIPLIERS)):
-        model = GRANITE if number % 3 == 1 else SMOLLM
+    for model in [SMOLLM] * 9 + [GRANITE] * 2:
         yield _base(model, "Q4_K_M", _off(random, 0.3, 0.4))
         yield _block(random, model, "Q4_K_M", _off(random, 0.1, 0.2))
+    for field in [*_MULTIPLIERS] * 2:  # SmolLM2 has none.
         yield _multiplier("Q4_K_M", field, _off(random, 0.05, 0.1))
 
 
@@ -144,7 +144,7 @@ def _healthy(_: Random) -> Iterator[Case]:
         return _case(model, weights, "-ctk", keys, "-ctv", values, "-fa", "on")
 
     setups = [
-        (_case(SMOLLM, "Q4_K_M"), 20),
+        (_case(SMOLLM, "Q4_K_M"), 21),
         *((_case(SMOLLM, weights), 4) for weights in ("f16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_0")),
         *((_case(SMOLLM, weights).behind(front), 2) for weights, front in product(("Q8_0", "Q4_K_M", "Q4_0"), _FRONTS)),
         *((cached(weights, cache, cache), 2) for weights, cache in product(("Q8_0", "Q4_K_M"), ("q8_0", "q4_0"))),
@@ -152,7 +152,7 @@ def _healthy(_: Random) -> Iterator[Case]:
         *((_case(GPT2, weights), 5) for weights in ("f16", "Q8_0", "Q4_K_M", "Q4_0")),
         *((_case(GPT2, weights).behind(front), 2) for weights, front in product(("Q8_0", "Q4_K_M", "Q4_0"), _FRONTS)),
         (_case(GRANITE, "Q8_0"), 1),
-        (_case(GRANITE, "Q4_K_M"), 3),
+        (_case(GRANITE, "Q4_K_M"), 2),
         (_case(GRANITE, "Q4_K_M").behind("gateway"), 1),
         (cached("Q8_0", "q8_0", "f16", GRANITE), 1),  # llama-server aborts on it with the values quantised too.
     ]

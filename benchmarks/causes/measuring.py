@@ -1,7 +1,5 @@
 """Runs gencheck on one case, and measures it against a plain replay and the peers."""
 
-import gc
-import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,11 +10,15 @@ import gencheck
 from benchmarks.causes.cases import LADDER_SETUP, Case
 from benchmarks.scoreboard.peer_scores import by_replay
 from benchmarks.scoreboard.results import Summary
+from benchmarks.speed.measuring import fastest
 from gencheck.model.card import ModelCard, read_card
 from gencheck.records.base import Record
+from gencheck.records.events import Listener
 from gencheck.records.run import Run
+from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference import replay
 from gencheck.reference.options import ReferenceOptions
+from gencheck.scorers.local import load_reference
 from rig.ggufs import gguf_file
 
 _BATCH = 16
@@ -27,10 +29,18 @@ class Measured(Record):
     sensitivity: dict[str, float]
     own_seconds: float
     """All but the waiting for the engine."""
-    replay_seconds: float
+    tokens: int
+    """Of all prompts and replies."""
     reads: int
     """Passes over the layers, forward or back. Each would read a streamed model once."""
     peers: dict[str, dict[str, float]]
+
+
+class Rates(Record):
+    """Seconds a token, to replay a run."""
+
+    plain: float
+    own: float
 
 
 def measure(case: Case, run_file: Path) -> Measured:
@@ -41,9 +51,6 @@ def measure(case: Case, run_file: Path) -> Measured:
         patch.object(reference, "_backward", autospec=True, side_effect=reference._backward) as backward,
     ):
         run = gencheck.run(url, setup.model, depth="quick", seed=case.seed, out=run_file, **setup.options())
-    reads = backward.call_count + sum(bool(call.args[0]) for call in forward.call_args_list)
-    del forward, backward
-    gc.collect()
     card, peers = read_card(setup.model), {}
     if case.rung or case.name == LADDER_SETUP:
         greedy = [exchange for exchange in run.exchanges if exchange.greedy and exchange.answered]
@@ -52,23 +59,32 @@ def measure(case: Case, run_file: Path) -> Measured:
         run=Summary.of(run),
         sensitivity=run.sensitivity,
         own_seconds=run.seconds["total"] - run.seconds["engine"],
-        replay_seconds=_plain_replay(card, run),
-        reads=reads,
+        tokens=sum(len(each.prompt + each.output) for each in _replays(card, run)),
+        reads=backward.call_count + sum(bool(call.args[0]) for call in forward.call_args_list),
         peers=peers,
     )
 
 
-def _plain_replay(card: ModelCard, run: Run) -> float:
-    """The seconds of transformers' forward pass over every prompt and reply, in padded batches of like lengths."""
-    model = AutoModelForCausalLM.from_pretrained(card.name, dtype=torch.float32)
-    texts = [
-        card.prompt_ids(e.request) + (e.reply.token_ids or card.vocabulary.encode_continuation(e.reply.text))
-        for e in run.exchanges
-        if e.answered
+def _replays(card: ModelCard, run: Run) -> list[Replay]:
+    encode, answered = card.vocabulary.encode_continuation, (e for e in run.exchanges if e.answered)
+    return [
+        Replay(tuple(card.prompt_ids(e.request)), tuple(e.reply.token_ids or encode(e.reply.text))) for e in answered
     ]
-    rows, started = [torch.tensor(ids) for ids in sorted(texts, key=len)], time.perf_counter()
-    with torch.inference_mode():
+
+
+def rates_of(run: Run) -> Rates:
+    """The plain replay is transformers' forward pass in float32, on padded batches of like lengths."""
+    replays = _replays(card := read_card(str(run.model)), run)
+    rows = sorted((torch.tensor(each.prompt + each.output) for each in replays), key=len)
+    model = AutoModelForCausalLM.from_pretrained(card.name, dtype=torch.float32)
+    reference = load_reference(card, ReferenceOptions(device="cpu"), Listener())
+
+    def plainly() -> None:
         for start in range(0, len(rows), _BATCH):
             batch = torch.nn.utils.rnn.pad_sequence(rows[start : start + _BATCH], batch_first=True)
             model(batch, use_cache=False).logits.log_softmax(-1)
-    return time.perf_counter() - started
+
+    with torch.inference_mode():
+        plain = fastest(plainly, 2)
+    own, tokens = fastest(lambda: reference.score([(each, ModelChange()) for each in replays]), 2), sum(map(len, rows))
+    return Rates(plain=plain / tokens, own=own / tokens)

@@ -1,12 +1,12 @@
 """How each run counts, and the tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import starmap
 from statistics import median
 
 from benchmarks.causes.cases import GROUPS, LADDER_SETUP, RUNGS, Case
-from benchmarks.causes.measuring import Measured
+from benchmarks.causes.measuring import Measured, Rates
 from benchmarks.page import findings_in_words, folded, table
 from benchmarks.scoreboard.peer_scores import KL, TOKEN_DIFR
 from benchmarks.scoreboard.results import Summary
@@ -36,11 +36,7 @@ def outcome(case: Case, run: Summary) -> str:
 
 def row(case: Case, measured: Measured) -> tuple[object, ...]:
     said = findings_in_words(measured.run.findings, "layer", "part", "field", "value")
-    return case.name, outcome(case, measured.run), said, f"{_replays(measured):.1f}", measured.reads
-
-
-def _replays(measured: Measured) -> float:
-    return measured.own_seconds / measured.replay_seconds
+    return case.name, outcome(case, measured.run), said, f"{measured.own_seconds:.0f}", measured.reads
 
 
 def _outcomes(results: Results) -> str:
@@ -51,13 +47,15 @@ def _outcomes(results: Results) -> str:
 def _by_group(results: Results) -> Iterator[tuple[object, ...]]:
     for group in (group for group in GROUPS if group != "ladder"):
         own = [(case, measured) for case, measured in results if case.group == group]
-        costs = [_replays(m) for _, m in own], [m.reads for _, m in own], [m.run.tokens for _, m in own]
-        yield (
-            group,
-            len(own),
-            _outcomes(own),
-            *(f"{median(each):,.{n}f}; {max(each):,.{n}f}" for each, n in zip(costs, (1, 0, 0), strict=True)),
-        )
+        yield group, len(own), _outcomes(own), f"{median(measured.run.tokens for _, measured in own):,.0f}"
+
+
+def _costs(results: Results, rates: Mapping[str, Rates]) -> Iterator[tuple[object, ...]]:
+    for group in (group for group in GROUPS if group != "ladder"):
+        own = [(measured, rates[case.setup.model]) for case, measured in results if case.group == group]
+        plain = [each.own_seconds / each.tokens / rate.plain for each, rate in own]
+        ours = [each.own_seconds / each.tokens / rate.own for each, rate in own]
+        yield group, *(f"{median(each):.3g}; {max(each):.3g}" for each in (plain, ours, [m.reads for m, _ in own]))
 
 
 def _by_healthy_setup(results: Results) -> Iterator[tuple[object, ...]]:
@@ -83,17 +81,17 @@ def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
         yield f"{rung[0]}, {rung[1]:.1%}", *(f"{count} of {len(own)}" for count in (named, *peers))
 
 
-def section(seed: int, results: Results) -> str:
-    costs = (f"{name}: median; most" for name in ("Own time in plain replays", "Reads", "Engine tokens"))
+def section(seed: int, results: Results, rates: Mapping[str, Rates]) -> str:
     faults = starmap(row, ((case, measured) for case, measured in results if case.fault))
     parts = (
         f"Seed {seed}.",
-        table(("Group", "Runs", "Outcomes", *costs), _by_group(results)),
+        table(("Group", "Runs", "Outcomes", "Median engine tokens"), _by_group(results)),
+        table(("Median; most", "Own time, in plain replays", "In gencheck's replays", "Reads"), _costs(results, rates)),
         table(
             ("Fault, and how far off", "gencheck names it", f"{TOKEN_DIFR} sees it", f"The {KL} sees it"),
             _ladder(results),
         ),
-        folded("Every fault", table(("Set-up", "Outcome", "Findings", "Plain replays", "Reads"), faults)),
+        folded("Every fault", table(("Set-up", "Outcome", "Findings", "Own seconds", "Reads"), faults)),
         folded(
             "Every healthy set-up, with its median sensitivity",
             table(("Set-up", "Outcomes", "RoPE base", "Block"), _by_healthy_setup(results)),

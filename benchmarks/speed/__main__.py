@@ -13,7 +13,7 @@ from benchmarks.speed.measuring import Figure
 # Whole processes come first, while this one is still small.
 WHOLE = ("start_up", "large_log", "live_run", "four_bit_run", "audit_against_generation", "scaling", "large_models")
 BY_NAME_ONLY = ("granite", "smollm3")
-IN_PROCESS = ("replay", "diagnosis")
+IN_PROCESS = ("replay",)
 
 
 def figures(name: str) -> Iterator[Figure]:

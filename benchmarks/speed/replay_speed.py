@@ -6,17 +6,15 @@ from functools import partial
 import torch
 from transformers import AutoModelForCausalLM
 
-import gencheck
 from benchmarks.speed.jobs import chats, generate_batch
 from benchmarks.speed.measuring import Figure, fastest
-from benchmarks.speed.stopwatch import Stopwatch
 from gencheck.model.card import read_card
 from gencheck.records.events import Listener
 from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.matmul import linear
 from gencheck.reference.options import ReferenceOptions
 from gencheck.scorers.local import load_reference
-from rig.paths import SAVED_RUNS, SMOLLM
+from rig.paths import SMOLLM
 
 
 def replay() -> Iterator[Figure]:
@@ -46,12 +44,3 @@ def replay() -> Iterator[Figure]:
     yield Figure("gencheck's replay", f"{ours:.2f} s")
     yield Figure("… against the multiplications: default, oneDNN", f"{ours / limit:.2f}×, {ours / best_limit:.2f}×")
     yield Figure("… faster than `generate`", f"{generating / ours:.1f}×")
-
-
-def diagnosis() -> Iterator[Figure]:
-    for name in ("scale-2", "f16-base-70k", "swapped"):
-        watch = Stopwatch()
-        gencheck.audit(SAVED_RUNS / f"{name}.0.quick.json.gz", model=SMOLLM, listener=watch)
-        replaying, looking = watch.between("Replaying", "Looking"), watch.between("Looking", "Judging")
-        measured = f"{looking / replaying:.1f} replays, {looking:.0f} s"
-        yield Figure(f"Diagnosis of the saved run `{name}`", measured)

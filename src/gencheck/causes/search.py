@@ -182,7 +182,8 @@ class Search:
         best, level, sifted = finalists[0], self.level_of_each, self._sift(trials)
         inflation = sifted.leans.usual_square if sifted and not trials.is_over else 1.0
         for after in self._after(trials, finalists) if sifted and best.stands_out(level, inflation) else ():
-            if trials.is_over and after.is_explained:  # Chance does not bring the noise down so far.
+            # Chance does not bring the noise down so far. A cache only raises the limit, which shows nothing.
+            if trials.is_over and after.is_explained and not best.suspect.cause.noise:
                 return 1.0
             inflation = left.leans.inflation if (left := self._sift(after)) else inflation
             if best.stands_out(level, inflation):

@@ -3,7 +3,7 @@
 Rounding turns on the last digits of each key, so a replay repeats only a part of the engine's errors.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -61,9 +61,4 @@ def _forms(trials: Trials) -> Iterator[Cause]:
             yield _form({part: CacheFormat(name, is_rotated, is_interleaved)})
 
 
-def _likely(trials: Trials) -> Iterable[Cause]:
-    """It is the commonest reason for too much noise."""
-    return _forms(trials) if trials.is_over else ()
-
-
-FAMILY = Family("a quantised KV cache", (ID,), facts=_declared, likely=_likely, forms=_forms, wave=1)
+FAMILY = Family("a quantised KV cache", (ID,), facts=_declared, forms=_forms, wave=1)
