@@ -161,7 +161,7 @@ def test_a_fault_that_no_candidate_has_is_unexplained_and_does_not_pass(server):
     ("key", "values"),
     [
         pytest.param("image_mean", [0.3] * 3, marks=pytest.mark.long),
-        pytest.param("image_std", [0.41] * 3, marks=pytest.mark.long),
+        pytest.param("image_std", [0.41] * 3, marks=pytest.mark.slow),
         ("image_mean", [0.6, 0.45, 0.25]),
     ],
 )

@@ -161,9 +161,9 @@ def _healthy(_: Random) -> Iterator[Case]:
 
 GROUPS = {
     "small faults": _small,
-    "large faults": _large,
     "a bad replica": _replicas,
     "unknown faults": _unknown,
+    "large faults": _large,
     "healthy": _healthy,
     "ladder": _ladder,
 }

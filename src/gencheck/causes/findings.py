@@ -42,7 +42,7 @@ def finding_of(search: Search, suspect: Suspect) -> Finding:
         spot=worst_spot(inputs, shown[:_SPOTTED_AMONG]),
         measures=measures,
         prompts=cause.prompts,
-        fit=cause.curve,
+        fit=[] if isinstance(cause.params.get("value"), list) else cause.curve,
         by_layer=search.first_sift.by_layer() if cause.id == "layer" and search.first_sift else {},
         notes=list(cause.notes),
     )

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from gencheck.causes.cause import Cause, Dial
+from gencheck.causes.cause import Cause, Dial, Family
+from gencheck.causes.fitting import Suspect, fit
 from gencheck.causes.images.preprocessing import ID, settings_of, with_settings
 from gencheck.causes.trials import Trials
 from gencheck.records.scores import Floats, Mask
@@ -20,7 +22,7 @@ _USUAL = np.array(
         [[0.5, 0.5, 0.5], [0.5, 0.5, 0.5]],
     ]
 )
-_LEAST = 0.01
+_LEAST, _TOKENS = 0.01, 480
 _SHIFTS, _FACTORS = (-0.3, -0.15, 0.15, 0.4), (0.45, 0.7, 1.5, 2.2)
 
 
@@ -63,7 +65,14 @@ def _dial(declared: Floats, name: str, is_free: Mask, starts: Sequence[Floats]) 
     def at(*values: float) -> Cause:
         changed = declared.copy()
         changed[is_free] = values if size > 1 else declared[is_free] + values[0] - declared[is_free][0]
-        return replace(_cause(np.maximum(changed, _LEAST * (declared > 0)), declared), is_likeness=True)
+        cause = _cause(np.maximum(changed, _LEAST * (declared > 0)), declared)
+        is_rough = size == 1 and np.ptp(declared[is_free]) > 0  # The engine may have one value for all channels.
+        return replace(cause, refit=partial(by_channel, changed)) if is_rough else cause
+
+    def by_channel(start: Floats, trials: Trials) -> Cause | None:
+        dial = _dial(declared, "each channel", is_free, [])
+        suspect = Suspect.at(Family(name, (ID,)), dial, tuple(start[is_free].tolist()))
+        return next((each.cause for each in fit(trials, [suspect], _TOKENS)), None)
 
     coarse = [
         tuple(each[is_free][:size].tolist()) for each in starts if not np.allclose(each[is_free], declared[is_free])
