@@ -32,6 +32,8 @@ class Case:
     setup: Setup
     fault: Fault | None = None
     """What the first finding has to be."""
+    value: float | None = None
+    """The engine's own, which the finding has to come near."""
     group: str = ""
     seed: int = 0
     rung: tuple[str, float] | None = None
@@ -47,32 +49,39 @@ class Case:
         )
 
 
-def _case(model: str, weights: str, *flags: str, fault: Fault | None = None, damage: str = "") -> Case:
+def _case(
+    model: str, weights: str, *flags: str, fault: Fault | None = None, value: float | None = None, damage: str = ""
+) -> Case:
     """Damage stands for a fault of the engine, so gencheck reads the sound file."""
     setup = llama(weights, *_SERVER, *flags, model=model, damage=damage, sound_weights=bool(damage))
     words = (_NAMES[model], weights, damage, *(flag for flag in flags if flag != "--override-kv"))
-    return Case(" ".join(filter(None, words)), setup, fault)
+    return Case(" ".join(filter(None, words)), setup, fault, value)
 
 
 def _base(model: str, weights: str, ratio: float) -> Case:
-    return _case(model, weights, "--rope-freq-base", f"{_BASES[model] * ratio:.0f}", fault=Fault("rope-base"))
+    base = round(_BASES[model] * ratio)
+    return _case(model, weights, "--rope-freq-base", str(base), fault=Fault("rope-base"), value=base)
 
 
 def _block(random: Random, model: str, weights: str, gain: float | None) -> Case:
     """With no gain, its Q and K are paired wrongly."""
     layer, part = random.randrange(_LAYERS[model]), "attention" if gain is None else random.choice(["attention", "mlp"])
     damage = f"unpermuted.{layer}" if gain is None else f"{part}.{layer}.{1000 * gain:.0f}"
-    return _case(model, weights, fault=Fault("layer", {"layer": layer, "part": part}), damage=damage)
+    return _case(model, weights, fault=Fault("layer", {"layer": layer, "part": part}), value=gain, damage=damage)
 
 
 def _field(model: str, weights: str, field: str, key: str, value: float) -> Case:
     flags = "--override-kv", f"{key}={type(value).__name__}:{value}"
-    return _case(model, weights, *flags, fault=Fault("config-field", {"field": field}))
+    return _case(model, weights, *flags, fault=Fault("config-field", {"field": field}), value=value)
 
 
 def _multiplier(weights: str, field: str, ratio: float) -> Case:
     key, declared = _MULTIPLIERS[field]
     return _field(GRANITE, weights, field, f"granitemoe.{key}", float(f"{declared * ratio:.4g}"))
+
+
+def _penalty(weights: str, value: float) -> Case:
+    return _case(SMOLLM, weights, "--repeat-penalty", f"{value:.2f}", fault=Fault("repetition-penalty"), value=value)
 
 
 def _off(random: Random, least: float, most: float) -> float:
@@ -95,7 +104,7 @@ def _large(random: Random) -> Iterator[Case]:
         weights = cycle(random.sample(["Q8_0", "Q4_K_M"], 2))
         cases = [
             _base(SMOLLM, next(weights), 10 ** random.uniform(-1.3, -0.6)),
-            _case(SMOLLM, next(weights), "--rope-scale", scale, fault=Fault("rope-scale")),
+            _case(SMOLLM, next(weights), "--rope-scale", scale, fault=Fault("rope-scale"), value=float(scale)),
             _case(SMOLLM, next(weights), damage="unpermuted", fault=Fault("rope-pairing")),
             _case(SMOLLM, "Q8_0", damage=f"swapped.{first}.{second}", fault=Fault("layer", {"kind": "swapped"})),
             _block(random, SMOLLM, next(weights), 0),
@@ -105,13 +114,7 @@ def _large(random: Random) -> Iterator[Case]:
             _field(SMOLLM, "Q8_0", "rms_norm_eps", "llama.attention.layer_norm_rms_epsilon", epsilon),
             _case(SMOLLM, next(weights), "--no-jinja", fault=Fault("chat-template")),
             _case(SMOLLM, next(weights), *ADD_BOS, fault=Fault("bos")),
-            _case(
-                SMOLLM,
-                next(weights),
-                "--repeat-penalty",
-                f"{random.uniform(1.1, 1.3):.2f}",
-                fault=Fault("repetition-penalty"),
-            ),
+            _penalty(next(weights), round(random.uniform(1.1, 1.3), 2)),
         ]
         yield from (case.behind(front) if front else case for case in cases)
     yield _block(random, GRANITE, "Q4_K_M", 0)

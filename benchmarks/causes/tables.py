@@ -13,6 +13,7 @@ from benchmarks.scoreboard.results import Summary
 from gencheck.records.finding import Finding
 
 Results = Sequence[tuple[Case, Measured]]
+_SAME_VALUE = 0.1
 
 
 def _names(finding: Finding, case: Case) -> bool:
@@ -20,6 +21,14 @@ def _names(finding: Finding, case: Case) -> bool:
     assert case.fault
     field = case.fault.params.get("field")
     return case.fault.is_named_by(finding) or bool(field and finding.id == case.fault.id and field in finding.summary)
+
+
+def _has_the_value(finding: Finding, case: Case) -> bool:
+    assert case.fault
+    if case.value is None or not case.fault.is_named_by(finding):  # A field with the same effect has another value.
+        return True
+    fitted = finding.params.get("value")
+    return fitted is not None and abs(fitted - case.value) <= _SAME_VALUE * case.value
 
 
 def outcome(case: Case, run: Summary) -> str:
@@ -30,7 +39,7 @@ def outcome(case: Case, run: Summary) -> str:
     if any(not _names(finding, case) for finding in causes if finding.severity == "error"):
         return "WRONG CAUSE"
     if run.findings and _names(run.findings[0], case):
-        return "named"
+        return "named" if _has_the_value(run.findings[0], case) else "named, value off"
     return {"pass": "missed", "fail": "caught, not named first"}.get(run.verdict, run.verdict)
 
 
@@ -76,7 +85,7 @@ def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
 
     for rung in ((kind, size) for kind, sizes in RUNGS.items() for size in sizes):
         own = [(case, measured) for case, measured in results if case.rung == rung]
-        named = sum(outcome(case, measured.run) == "named" for case, measured in own)
+        named = sum(outcome(case, measured.run).startswith("named") for case, measured in own)
         peers = (sum(alarms(peer, measured) for _, measured in own) for peer in (TOKEN_DIFR, KL))
         yield f"{rung[0]}, {rung[1]:.1%}", *(f"{count} of {len(own)}" for count in (named, *peers))
 
