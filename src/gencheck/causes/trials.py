@@ -167,7 +167,9 @@ class Trials:
 
     def table(self, exchanges: Sequence[Exchange], *changes: Hypothesis, by_tokens: bool = False) -> Table:
         hypotheses = [self.current, *(self.current + change for change in changes)]
-        is_twinned = bool(self._share_of_the_twin) and not by_tokens
+        # The twin also makes up for the current replay's routing ties. Any change flips those, and would lose by it.
+        flips_ties = bool(changes) and self.inputs.reference.has_experts
+        is_twinned = not (by_tokens or flips_ties) and bool(self._share_of_the_twin)
         scored = self.inputs.reference.score_under(exchanges, hypotheses + [self._twin] * is_twinned)
         kept = [place for place in range(len(exchanges)) if all(row[place] for row in scored)]
         rows = [[self.inputs.rows_to_judge(scores) for place in kept if (scores := row[place])] for row in scored]
