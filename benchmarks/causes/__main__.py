@@ -16,7 +16,7 @@ from benchmarks.kept import results_folder
 from benchmarks.page import write_section
 from gencheck import load_run
 
-PUBLISHED_SEED = 1472
+PUBLISHED_SEED = 8096
 
 
 def _make(case: Case, file: Path) -> None:

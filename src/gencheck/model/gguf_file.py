@@ -79,23 +79,21 @@ class GgufFile:
             return by_size if is_quantised(by_size) else precision_of_bits(min(quantised))
         return "fp16" if by_size == "bf16" and {t.kind for t in self.tensors.values()} <= {_F32, _F16} else by_size
 
-    def values(self, name: str, rows: slice = slice(None)) -> np.ndarray:
-        """Dequantised. Read rather than mapped, so that the file does not pile up in memory."""
-        import gguf
-
+    def blocks(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        """[block, byte]. Read rather than mapped, so that the file does not pile up in memory."""
         tensor = self.tensors[name]
         start, stop, _ = rows.indices(tensor.shape[0])
-        shape = tensor.shape if len(tensor.shape) == 1 else (stop - start, *tensor.shape[1:])
-        size = math.prod(shape[:-1]) * tensor.row_bytes
-        offset = self.data_start + tensor.offset + start * (tensor.size // tensor.shape[0])
-        raw = np.fromfile(self.path, np.uint8, size, offset=offset)
-        if raw.size < size:
+        first, last = (row * tensor.size // tensor.shape[0] for row in (start, stop))
+        raw = np.fromfile(self.path, np.uint8, last - first, offset=self.data_start + tensor.offset + first)
+        if raw.size < last - first:
             raise GencheckError(f"{self.path} ends inside the tensor {name}; download it again.")
-        try:
-            flat = gguf.dequantize(raw.reshape(-1, tensor.row_bytes), gguf.GGMLQuantizationType(tensor.kind))
-        except NotImplementedError:
-            raise GencheckError(f"The gguf package cannot read {name} in {self.path}; upgrade it.") from None
-        return flat.reshape(shape)
+        return raw.reshape(-1, tensor.row_bytes * tensor.block // tensor.shape[-1])
+
+    def values(self, name: str) -> np.ndarray:
+        """Of a vector. Converters leave those unquantised."""
+        import gguf
+
+        return gguf.dequantize(self.blocks(name), gguf.GGMLQuantizationType(self.tensors[name].kind)).ravel()
 
 
 def is_gguf(name: str) -> bool:

@@ -14,6 +14,7 @@ from gencheck.reference.weights import Weights
 _ROOM = 2.5
 _UNQUANTISED_BITS, _SIXTEEN_BIT_ERROR = 16, 0.01
 _MOST_ERROR_OF_ANY_QUANTISER = 0.8
+_ROWS_TO_ROUND = 64
 BEYOND_ANY_CONVERTER = ("NaN", "zeroed")
 
 
@@ -28,6 +29,17 @@ class Damage:
     """For `swapped`: the tensor whose values it has."""
     experts: tuple[int, ...] = ()
     """Those that are damaged, if not all of the tensor's are."""
+
+
+def _dot(first: torch.Tensor, second: torch.Tensor) -> float:
+    return first.flatten().dot(second.flatten()).item()
+
+
+def _allowed_error(values: torch.Tensor, bits: float) -> float:
+    if bits >= _UNQUANTISED_BITS:
+        return _SIXTEEN_BIT_ERROR
+    rounding = relative_error(round_in_blocks(values, levels_of(max(2, int(bits - 0.4)))), values)
+    return min(_SIXTEEN_BIT_ERROR + _ROOM * rounding, _MOST_ERROR_OF_ANY_QUANTISER)
 
 
 def relative_error(seen: torch.Tensor, expected: torch.Tensor) -> float:
@@ -55,20 +67,14 @@ def damage_in(source: Weights, name: str, engine: Weights, their_name: str, rows
 def _damage(seen: torch.Tensor, expected: torch.Tensor, bits: float) -> Damage | None:
     if torch.equal(seen, expected):
         return None
-    if not seen.isfinite().all():
+    difference, size = seen - expected, max(_dot(expected, expected), 1e-24)
+    error = math.sqrt(_dot(difference, difference) / size)
+    if not math.isfinite(error) and not seen.isfinite().all():
         return Damage("", "NaN")
-    rounding = (
-        relative_error(round_in_blocks(expected, levels_of(max(2, int(bits - 0.4)))), expected)
-        if bits < _UNQUANTISED_BITS
-        else 0
-    )
-    error, allowed = (
-        relative_error(seen, expected),
-        min(_SIXTEEN_BIT_ERROR + _ROOM * rounding, _MOST_ERROR_OF_ANY_QUANTISER),
-    )
-    if error <= allowed:
+    some_rows = torch.atleast_2d(expected)[:: 1 + len(expected) // _ROWS_TO_ROUND]  # They mostly settle it.
+    if error <= _allowed_error(some_rows, bits) or error <= (allowed := _allowed_error(expected, bits)):
         # Rounding shrinks a tensor by about the square of its error, so a factor on the whole shows far below that.
-        factor = ((seen * expected).sum() / expected.square().sum().clamp_min(1e-24)).item()
+        factor = 1 + _dot(difference, expected) / size
         most = _SIXTEEN_BIT_ERROR + _ROOM * (error**2 - (factor - 1) ** 2 + error / math.sqrt(seen.numel()))
         return Damage("", "scaled", abs(factor - 1), most) if abs(factor - 1) > most and expected.any() else None
     # A tensor of the model may be two of the file's, of which one is zeroed.

@@ -9,6 +9,7 @@ import torch
 from gencheck.model.gguf_file import GgufFile
 from gencheck.records.errors import GencheckError
 from gencheck.reference.architecture import Architecture, is_stack
+from gencheck.reference.ggml import dequantise
 from gencheck.reference.weights import EVERY_ROW, Weights
 
 
@@ -84,7 +85,12 @@ class GgufWeights(Weights):
         return next((way for way in ways if all(part in self.file.tensors for part in way)), [])
 
     def stored(self, stored_name: str, rows: slice = EVERY_ROW) -> torch.Tensor:
-        return torch.from_numpy(self.file.values(stored_name, rows)).float()
+        tensor = self.file.tensors[stored_name]
+        try:
+            values = dequantise(torch.from_numpy(self.file.blocks(stored_name, rows)), tensor.kind)
+        except NotImplementedError:
+            raise GencheckError(f"The gguf package cannot read {stored_name} in {self.path}; upgrade it.") from None
+        return values.float().view(-1, *tensor.shape[1:])
 
     def heads_of(self, name: str) -> int | None:
         """For a tensor whose rows the converter pairs within each head."""

@@ -1,6 +1,7 @@
 """Float32 matrix products: the fastest that this torch has on a CPU, and without TF32 on a GPU."""
 
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -8,14 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
+_TIMED_SIZE = 512
 _FEWEST_ROWS = 32  # Below this the product is bound by memory, and oneDNN's set-up costs more than it gains.
 
 
 @cache
-def _has_onednn() -> bool:
+def _is_onednn_faster() -> bool:
+    """Than torch's default BLAS. Which one is depends on the processor, by up to twice."""
+    rows = torch.ones(_TIMED_SIZE, _TIMED_SIZE)
+
+    def seconds(product: Callable[..., torch.Tensor]) -> float:
+        return min(timeit.repeat(partial(product, rows, rows), number=1, repeat=8))
+
     try:
-        ones = torch.ones(_FEWEST_ROWS, 4)
-        return bool(torch.equal(torch.ops.mkldnn._linear_pointwise(ones, ones, None, "none", [], ""), ones @ ones.T))
+        return seconds(_product) < seconds(nn.functional.linear)
     except (AttributeError, RuntimeError):
         return False
 
@@ -38,9 +45,8 @@ class _Product(torch.autograd.Function):
 
 
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
-    """torch's default BLAS runs well below oneDNN's rate on processors that are not Intel's."""
     suits = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and rows.shape[:-1].numel() >= _FEWEST_ROWS
-    if suits and _has_onednn():
+    if suits and _is_onednn_faster():
         return _Product.apply(rows, weight, bias) if rows.requires_grad else _product(rows, weight, bias)
     return nn.functional.linear(rows, weight, bias)
 
