@@ -7,9 +7,9 @@ _VALUES_IN_CACHE = 2**19
 _EACH_BYTE = 0x0101
 
 
-def dequantise(blocks: torch.Tensor, kind: int) -> torch.Tensor:
+def dequantise(blocks: torch.Tensor, number: int) -> torch.Tensor:
     """From bytes to float32, with a row for each block."""
-    kind = gguf.GGMLQuantizationType(kind)
+    kind = gguf.GGMLQuantizationType(number)
     if kind.name in _FLOATS:
         return blocks.view(_FLOATS[kind.name]).float()
     if kind.name not in _FILLERS:
