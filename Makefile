@@ -12,7 +12,7 @@ OF_THE_REFERENCE := $(addprefix tests/test_,$(addsuffix .py,reference architectu
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	-$(BIN)/pip install -q $(TORCH)
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q -e ".[dev,compressed-tensors]"
 	touch $@
 
 demo: $(INSTALLED)

@@ -54,6 +54,12 @@ install_infer-check() {
     pip install infer-check==0.2.6
 }
 
+# The tools that write tests/data/quantised. AutoAWQ and AutoGPTQ would bring a torch of their own.
+install_quantisers() {
+    pip install "$torch" transformers==5.27.1 compressed-tensors==0.21.0 nvidia-modelopt==0.49.0 "mlx[cpu]" mlx-lm==0.32.2
+    pip install --no-deps --no-build-isolation autoawq==0.2.9 auto-gptq==0.7.1
+}
+
 # An old interpreter and an old release, whose prompt lookup runs past the end token.
 create_transformers-4() {
     micromamba create -q -y -p "$environment" -c conda-forge python=3.10 pip 'pytorch-cpu=2.4.1' 'numpy<2'

@@ -20,6 +20,8 @@ from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.scores import UNROUNDED, ModelChange, Replay
 from gencheck.reference import gguf_weights, loading
+from gencheck.reference.architecture import is_matrix
+from gencheck.reference.on_disk import OnDisk
 from gencheck.reference.placement import Placement
 from gencheck.runner.linting import lint_model
 from rig.paths import llama_cpp_program, require
@@ -93,7 +95,7 @@ def test_in_memory_and_under_rounding(family):
 @every_family
 def test_streamed(streamed, family):
     reference = reference_of(folder_of(family))
-    assert all(p.untyped_storage().nbytes() == 4 for layer in reference.architecture.layers for p in layer.parameters())
+    assert all(isinstance(p, OnDisk) == is_matrix(p.shape) for p in reference.architecture.layers[1].parameters())
     assert 0 < np.abs(top_logits(reference, ModelChange(rounding="8")) - top_logits(reference)).mean() < 0.3
     assert_is_the_model(reference, family)
 

@@ -126,9 +126,9 @@ def test_a_fault_in_every_third_reply_of_a_log_is_not_blamed_on_the_temperature(
 def test_a_streamed_model_is_read_a_few_times(model, tmp_path, monkeypatch, gain, expected, most_reads):
     served, reads, read = altered(model, tmp_path / "served", scaled("2.mlp.down_proj", gain)), [], WeightLoader.read
 
-    def counted(loader, tensor, *rows):
-        reads.append(loader._names[tensor])
-        return read(loader, tensor, *rows)
+    def counted(loader, name, *rows):
+        reads.append(name)
+        return read(loader, name, *rows)
 
     with built_in(reference_of(served)) as url:
         monkeypatch.setattr("gencheck.reference.loading.choose_placement", _streaming)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,39 +71,33 @@ def to_mxfp4(name, weight):
     }
 
 
-def to_awq(name, weight):
-    packed = {"qweight": torch.zeros(4, 4, dtype=torch.int32), "scales": torch.ones(4)}
-    return (
-        {name.removesuffix("weight") + part: t for part, t in packed.items()} if is_projection(name) else {name: weight}
-    )
-
-
 @pytest.mark.parametrize(
     ("family", "change", "quantisation"),
-    [("llama", to_fp8, FP8), ("qwen3_moe", to_fp8, FP8), ("gpt_oss", to_mxfp4, {"quant_method": "mxfp4"})],
+    [
+        ("llama", to_fp8, FP8),
+        ("llama", partial(to_fp8, scale_name="_scale"), FP8),
+        ("qwen3_moe", to_fp8, FP8),
+        ("gpt_oss", to_mxfp4, {"quant_method": "mxfp4"}),
+    ],
 )
 def test_a_quantised_checkpoint_is_dequantised(family, change, quantisation, tmp_path):
     folder = rewritten(family, tmp_path / "quantised", change, quantisation)
-    comparison = compare_tensors(read_card(str(folder_of(family))), str(folder), Listener())
+    comparison = compare_tensors(read_card(str(folder_of(family))), str(folder))
     assert (comparison.damages, comparison.not_compared) == ([], [])
     as_weights = top_logits(reference_of(folder_of(family), weights=str(folder)))
     np.testing.assert_allclose(top_logits(reference_of(folder)), as_weights, atol=1e-4)
     assert 1e-3 < np.median(np.abs(as_weights - plain_top_logits(folder_of(family)))) < 1
 
 
-@pytest.mark.parametrize("option", ["model", "weights"])
-@pytest.mark.parametrize(
-    ("change", "quantisation", "precision"),
-    [
-        (to_awq, {"quant_method": "awq", "bits": 4}, "4"),
-        (to_awq, {"quant_method": "gptq", "bits": 3}, "3"),
-        (lambda *pair: to_fp8(*pair, "_scale"), {"quant_method": "fp8", "activation_scheme": "static"}, "fp8"),
-    ],
-)
-def test_a_format_that_cannot_be_read_names_the_next_step(healthy, option, change, quantisation, precision, tmp_path):
-    folder = rewritten("llama", tmp_path / "quantised", change, quantisation)
-    with pytest.raises(GencheckError, match=f"it was made from as --model, with --precision {precision} "):
-        gencheck.run(healthy, **{"model": folder_of("llama"), option: folder}, **ONE_PROMPT)
+def test_scales_that_a_calibration_moved_are_no_damage(tmp_path):
+    def smoothed(name, weight):
+        factor = {"post_attention_layernorm": 2, "gate_proj": 0.5, "up_proj": 0.5}.get(name.split(".")[-2], 1)
+        return to_fp8(name, weight * factor, "_scale")
+
+    folder = rewritten("llama", tmp_path / "quantised", smoothed, {"quant_algo": "FP8"})
+    with built_in(reference_of(folder)) as url:
+        run = gencheck.run(url, folder_of("llama"), weights=folder, **ONE_PROMPT)
+    assert (run.verdict, run.noise.limit_for) == ("pass", "own")
 
 
 def _groups(weights, activations=None):

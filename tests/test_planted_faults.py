@@ -141,7 +141,7 @@ def test_yarn_that_the_model_does_not_declare(tiny, tmp_path):
 def test_the_time_budget_ends_the_search_and_says_what_is_left(tiny_reference):
     run = run_with(tiny_reference, "rope-base=10000", time_budget=0)
     assert (run.finding("unexplained").severity, run.finding("rope-base")) == ("error", None)
-    assert run.checks[-1].note.count("--time-budget ran out before") == run.checks[-1].note.count("the RoPE base") == 1
+    assert run.checks[-1].note.count("the time ran out before") == run.checks[-1].note.count("the RoPE base") == 1
 
 
 @pytest.mark.long

@@ -16,10 +16,12 @@ from gencheck.records.request import Request
 from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.comparison import compare_tensors
 from gencheck.reference.decoder import Decoder
+from gencheck.reference.foresight import foresee
 from gencheck.reference.matmul import tf32
+from gencheck.reference.on_disk import OnDisk
 from gencheck.reference.options import Neighbour, ReferenceOptions
-from gencheck.reference.placement import choose_placement, free_memory, room_in_container
-from gencheck.scorers.local import LocalScorer, load_reference
+from gencheck.reference.placement import Size, choose_placement, free_memory, room_in_container
+from gencheck.scorers.local import LocalScorer
 from gencheck.server.generator import Generator
 from rig.ggufs import gguf_file
 from rig.paths import GPT2, SMOLLM
@@ -65,7 +67,7 @@ def test_replay_equals_the_plain_pass(tmp_path, architecture):
 def test_streamed_weights_give_the_same_scores(name):
     reference = reference_of(name, max_memory=1_300_000_000)
     assert reference.placement.streamed
-    assert sum(parameter.untyped_storage().nbytes() for parameter in reference.model.parameters()) < 100_000
+    assert sum(each.nbytes for each in reference.model.parameters() if not isinstance(each, OnDisk)) < 600_000
     assert_like_the_plain_pass(reference, AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
 
 
@@ -104,7 +106,7 @@ def test_a_gguf_file_on_its_own_is_the_same_model(name):
     ],
 )
 def test_damaged_tensors_are_named(damage, kind, tensor):
-    found = compare_tensors(read_card(SMOLLM), str(gguf_file("f16", damage)), Listener()).damages
+    found = compare_tensors(read_card(SMOLLM), str(gguf_file("f16", damage))).damages
     assert {each.kind for each in found} == {kind}
     assert tensor in [each.tensor for each in found]
 
@@ -113,7 +115,7 @@ def test_weights_that_cannot_be_compared_do_not_pass(tiny, tmp_path):
     make_model(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(GencheckError, match="cannot be compared"):
-        compare_tensors(read_card(str(tmp_path)), tiny, Listener())
+        compare_tensors(read_card(str(tmp_path)), tiny)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "bloom"])
@@ -152,12 +154,12 @@ def test_greedy_output_equals_transformers(smollm):
     ],
 )
 def test_a_7b_model_goes_where_there_is_room(free, expected):
-    assert str(choose_placement(7 * 10**9, 60 * 10**6, free, None, None, None)) == expected
+    assert str(choose_placement(Size(7 * 10**9, 0, 2 * 10**8, 0, 45 * 10**6), free, ReferenceOptions())) == expected
 
 
 def test_a_model_too_large_even_to_stream_is_refused():
     with pytest.raises(GencheckError, match="too large for memory"):
-        choose_placement(10**12, 10**10, {"cpu": 16e9}, None, None, None)
+        choose_placement(Size(10**12, 0, 10**10, 0, 2 * 10**9), {"cpu": 16e9}, ReferenceOptions())
 
 
 def test_what_the_engine_holds_in_a_container_is_not_free(tmp_path):
@@ -230,9 +232,8 @@ def test_a_long_wait_is_announced_with_its_memory(tmp_path):
     AutoConfig.for_model("llama").save_pretrained(tmp_path)  # Llama 2 7B's shape, with no weights.
     notes, listener = [], Listener()
     listener.note = notes.append
-    with pytest.raises(GencheckError, match="holds no weights"):
-        load_reference(read_card(str(tmp_path)), ReferenceOptions(max_memory=6 * 10**9), listener)
-    assert re.search(r"6.7B parameters .*streamed.* about 3.\d GB of memory.* about \d+ min", notes[0])
+    foresee(read_card(str(tmp_path)), ReferenceOptions(max_memory=6 * 10**9), listener, Neighbour(), is_brief=True)
+    assert re.search(r"6.7B parameters .*streamed.* about [23].\d GB of memory.* about \d+ (min|s)", notes[0])
 
 
 def test_tf32_is_off_during_a_pass_and_put_back(tiny_reference):

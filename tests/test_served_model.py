@@ -43,7 +43,7 @@ def cache(monkeypatch, tmp_path, tiny):
         ({"served_name": "hosted_vllm/acme/tiny-1b-instruct"}, INSTRUCT),
         ({"served_name": "alias", "checkpoint": BASE}, BASE),
         ({"served_name": BASE, "checkpoint": "other/Fine-Tune"}, None),
-        ({"checkpoint": AWQ}, INSTRUCT),
+        ({"checkpoint": AWQ}, AWQ),
         ({"weight_file": "/models/Tiny-1B-Instruct.Q4_K_M.gguf"}, INSTRUCT),
         ({"weight_file": "/models/Tiny-1B-Instruct-medical-Q4_K_M.gguf"}, None),
         ({"served_name": BASE, "model_names": ["Tiny 1B Instruct"]}, None),

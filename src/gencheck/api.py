@@ -28,6 +28,7 @@ from gencheck.records.secrets import learn_keys
 from gencheck.reports.formats import FORMATS, Outputs
 from gencheck.runner.against import run_both
 from gencheck.runner.live import run_engine
+from gencheck.runner.served_model import with_ollama_tag
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Request
 """Text, token ids, chat messages, or the body of an API request."""
@@ -67,6 +68,7 @@ def run(
     if not all(request.has_prompt for request in requests):
         raise GencheckError("A prompt is empty; give it some text.")
     chosen = Options(**{"shrink": "markdown" in outputs.paths, **options}, requests=requests)
+    chosen = with_ollama_tag(target, chosen)
     outputs.require_harmless(inputs := chosen.require_inputs(*files, *images))
     require_target(target, chosen.for_launch)
     if chosen.against is not None:

@@ -7,6 +7,7 @@ from gencheck.causes.diagnosis import Diagnosis
 from gencheck.checks.base import Check, Judgement
 from gencheck.followup.fixes import with_penalty_settled
 from gencheck.followup.steps import follow_up
+from gencheck.judging.clock import TimeIsUp
 from gencheck.judging.pipeline import (
     Criteria,
     calibrate,
@@ -18,7 +19,7 @@ from gencheck.judging.pipeline import (
 )
 from gencheck.judging.tally import Tally
 from gencheck.records.events import Listener
-from gencheck.records.run import CANCELLED, Run
+from gencheck.records.run import CANCELLED, OUT_OF_TIME, Run
 from gencheck.scorers.observations import Observations
 from gencheck.stats.budget import ROUNDS_OF_PROBES
 
@@ -69,6 +70,8 @@ def examine(source: Source) -> Run:
         with criteria.clock.running() as deadline:
             follow_up(run.findings, inputs, deadline, listener)
         source.reproduce(inputs)
-    except KeyboardInterrupt:  # Everything is judged by now.
+    except TimeIsUp:  # Everything is judged by now.
+        run.interrupted = f"{OUT_OF_TIME} while the findings were followed up."
+    except KeyboardInterrupt:
         run.interrupted = f"{CANCELLED}."
     return conclude(run, tally, criteria)

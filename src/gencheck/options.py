@@ -30,6 +30,7 @@ from gencheck.records.secrets import ApiKey, learn_keys
 from gencheck.reference.options import DTYPES, ReferenceOptions
 
 MOST_CONCURRENCY = 64
+_LONGEST_RUN = 10**7
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Options:
 
     strict: bool = False
     time_budget: float | None = None
+    max_time: float | None = None
     shrink: bool = False
     """Look for the smallest request that shows each fault."""
 
@@ -90,6 +92,8 @@ class Options:
                 raise GencheckError(f"{getattr(self, name)!r} is no {name}; choose from {', '.join(allowed)}.")
         if self.repeat < 1 or not 1 <= self.concurrency <= MOST_CONCURRENCY or not self.timeout > 0:
             raise GencheckError(f"repeat and timeout must be positive, and concurrency from 1 to {MOST_CONCURRENCY}.")
+        if self.max_time is not None and not 0 < self.max_time <= _LONGEST_RUN:
+            raise GencheckError(f"max_time must be positive, and at most {_LONGEST_RUN:,} seconds.")
         for name in ("weights", "reference", "collect_only", "requests", "against"):
             if self.baseline and getattr(self, name):
                 option = "--prompt" if name == "requests" else f"--{name.replace('_', '-')}"

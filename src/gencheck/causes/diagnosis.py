@@ -118,7 +118,7 @@ def _whereabouts(search: Search) -> Whereabouts:
 
 def _not_tried(search: Search) -> list[str]:
     reference, untried = search.inputs.reference, ", ".join(family.name for family in search.untried)
-    notes = [f"--time-budget ran out before {untried}"] * bool(untried)
+    notes = [f"the time ran out before {untried}"] * bool(untried)
     if not reference.block_changes:
         notes.append("RoPE values, attention windows, layers and config fields need a local model that can be altered")
     elif not reference.can(changed_model(window=8)):

@@ -9,6 +9,7 @@ from pathlib import Path
 from gencheck.checks.base import Judgement
 from gencheck.engines.transport import is_on_this_machine
 from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
+from gencheck.model.hub import cached_folder, has_weights, is_path
 from gencheck.model.quantisation import quantisation_in
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
@@ -43,6 +44,20 @@ def served_file(engine: EngineInfo) -> GgufFile | None:
         fits = is_on_this_machine(engine.target) and file.weight_bytes <= (engine.weight_bytes or math.inf)
         return file if fits or file.weight_bytes == engine.weight_bytes else None
     return None
+
+
+def checkpoint_folder(engine: EngineInfo, name: str | None) -> Path | None:
+    """The same path on another machine may hold another model."""
+    return None if not name or (is_path(name) and not is_on_this_machine(engine.target)) else cached_folder(name)
+
+
+def served_weights(engine: EngineInfo) -> Path | None:
+    """The GGUF file or the quantised checkpoint that it names, if that is at hand."""
+    if file := served_file(engine):
+        return file.path
+    folder = None if engine.has_adapter else checkpoint_folder(engine, engine.checkpoint)
+    quantisation = quantisation_in(folder) if folder and has_weights(folder) else None
+    return folder if quantisation and quantisation.can_be_read else None
 
 
 def precision_of(file: str) -> Precision:

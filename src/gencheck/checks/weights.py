@@ -1,6 +1,5 @@
 """The engine's weight file against the source model."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from gencheck.reference.damage import Damage
 
 NAME, NOT_COMPARED = "weights", "other tensors"
+BY_A_SAMPLE = ", by a few rows of each"
 
 _WHAT = {
     "NaN": "hold NaN",
@@ -44,15 +44,30 @@ def compare_weights(
 
     listener.stage("Comparing the weights with the source model")
     with half_the_threads() if is_engine_here else nullcontext():
-        comparison, by_kind = compare_tensors(card, path, listener), defaultdict(list)
-    for damage in comparison.damages:
-        by_kind[damage.kind].append(damage)
-    findings = [_finding(kind, damaged) for kind, damaged in by_kind.items()]
-    judgements = {NAME: Judgement(f"{comparison.compared:,} tensors against the source model", findings)}
+        comparison = compare_tensors(card, path)
+    note = f"{comparison.compared:,} tensors against the source model{BY_A_SAMPLE * comparison.is_sample}"
+    if comparison.calibrated:
+        note += f"; {comparison.calibrated:,} others differ, as a quantiser's calibration makes them"
+    judgements = {NAME: Judgement(note, _findings(comparison.damages))}
     if left := comparison.not_compared:
         note = f"{len(left):,} were not compared, such as {left[0]}, since the file may store them in another layout"
         judgements[NOT_COMPARED] = Judgement.of_skip(Skip(note))
     return judgements
+
+
+def look_for_flaws(card: ModelCard, listener: Listener, *, is_engine_here: bool = False) -> dict[str, Judgement]:
+    """In a GGUF file that is its own reference, where the replay would repeat them."""
+    from gencheck.reference.comparison import flaws_in
+    from gencheck.reference.matmul import half_the_threads
+
+    listener.stage("Reading the weights")
+    with half_the_threads() if is_engine_here else nullcontext():
+        findings = _findings(flaws_in(card))
+    for zeroed in (finding for finding in findings if finding.params["kind"] == "zeroed"):
+        zeroed.severity, zeroed.blame = "warning", "unknown"
+        note = "some merged models have such tensors, so only the source model can tell"
+        return {NAME: Judgement(note, findings, outcome="inconclusive")}
+    return {NAME: Judgement("no tensor is all zero or holds NaN", findings)}
 
 
 def look_for_nan(engine: EngineInfo) -> dict[str, Judgement]:
@@ -75,6 +90,11 @@ def can_be_the_reference(judgements: Mapping[str, Judgement]) -> bool:
     """A tensor that was not understood would make the reference wrong, and the engine would get the blame."""
     is_whole = not any(found.params["kind"] in _UNLOADABLE for found in judgements[NAME].findings)
     return is_whole and NOT_COMPARED not in judgements
+
+
+def _findings(damages: Sequence["Damage"]) -> list[Finding]:
+    kinds = dict.fromkeys(damage.kind for damage in damages)
+    return [_finding(kind, [damage for damage in damages if damage.kind == kind]) for kind in kinds]
 
 
 def _some(items: list[str]) -> str:

@@ -45,7 +45,7 @@ def _results(folder: Path, device: str) -> Iterator[tuple[bool, str]]:
     from gencheck.server.generator import Generator
 
     for what, measured, limit in differences_from_the_cpu(folder, device):
-        yield measured <= limit, f"{what}: logits differ from the CPU's by {measured:.1e} (limit {limit:.0e})"
+        yield measured <= limit, f"{what}: differs from the CPU's by {measured:.1e} (limit {limit:.0e})"
     engine = load_reference(read_card(str(folder)), ReferenceOptions("cpu"), Listener())
     for name, faults in (("a healthy engine", []), ("an engine with a wrong RoPE base", [_FAULT])):
         with serving_in_background(Generator(engine, parse_faults(faults))) as url:

@@ -26,6 +26,7 @@ GIT_BISECT_SKIP, GIT_BISECT_STOP = 125, 128
 @click.option("--repeat", type=click.IntRange(1, 10_000), help="Send each of your prompts this many times.")
 @click.option("--against", metavar="TARGET", help="Make the same checks on a second engine too.")
 @click.option("--concurrency", type=click.IntRange(1, 64), help="The most requests in flight at once (4).")
+@click.option("--max-time", type=float, metavar="SECONDS", help="End by then, and say what was left out.")
 @click.option("--collect-only", is_flag=True, help="Only collect replies into --out, for audit to judge elsewhere.")
 @click.option("--git-bisect", is_flag=True, help="Exit with 125 when there is no verdict, for git bisect run.")
 @shared.engine

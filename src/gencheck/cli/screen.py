@@ -1,5 +1,6 @@
 """Progress on standard error, and the report on standard output."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -33,6 +34,7 @@ class Progress(Listener):
         self._said: set[str] = set()
         self._stage = self._latest = "Starting"
         self._started = self._last_line = time.monotonic()
+        self._step, self._share = 0, 0.0
         self._is_done = threading.Event()
 
     def __enter__(self) -> "Progress":
@@ -64,11 +66,26 @@ class Progress(Listener):
             self.note(f"{topic}…")
 
     def progress(self, share: float, seconds: float) -> None:
+        """How many steps there will be depends on what each finds, so no share of the whole can be given."""
+        self._step += not self._step or share < self._share
+        self._share = share
         if seconds < _SECONDS_TO_ESTIMATE or not 0 < share < 1:
             return
-        self._latest = text = f"{self._stage} ({share:.0%}, about {duration(seconds * (1 - share) / share)} left)"
+        left = duration(seconds * (1 - share) / share)
+        self._latest = text = f"{self._stage} (step {self._step}, about {left} left in it)"
         if self._status:
             self._status.update(Text(one_line(without_keys(text))))
+
+    def confirm(self, question: str, *, unasked: bool) -> bool:
+        if not (self._status and sys.stdin and sys.stdin.isatty()):
+            return unasked
+        self._status.stop()
+        try:
+            return click.confirm(one_line(without_keys(question)), err=True)
+        except click.Abort:
+            return False
+        finally:
+            self._status.start()
 
     def command(self, text: str) -> None:
         self._console.print(Text(f"  {one_line(without_keys(text))}"), soft_wrap=True)

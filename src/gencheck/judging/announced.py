@@ -13,10 +13,11 @@ class Announced(Listener):
     """It passes everything on."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+        self._listener, self.latest_stage = listener, "Starting"
         self._latest: dict[object, Finding] = {}
 
     def stage(self, text: str) -> None:
+        self.latest_stage = text
         self._listener.stage(text)
 
     def progress(self, share: float, seconds: float) -> None:
@@ -27,6 +28,9 @@ class Announced(Listener):
 
     def command(self, text: str) -> None:
         self._listener.command(text)
+
+    def confirm(self, question: str, *, unasked: bool) -> bool:
+        return self._listener.confirm(question, unasked=unasked)
 
     def found(self, finding: Finding) -> None:
         self._latest[fault_key(finding)] = finding

@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from gencheck.checks import agreement, baseline, images, regressions, sampler
+from gencheck.checks import agreement, baseline, images, regressions, sampler, weights
 from gencheck.checks.base import Judgement
 from gencheck.checks.table import not_made
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.verdict import COVERAGE, Doubt, Remedy
 from gencheck.model.gguf_file import is_gguf
-from gencheck.records.run import Run
+from gencheck.records.run import OUT_OF_TIME, Run
 from gencheck.stats.thresholds import FEWEST_TOKENS
 
 
@@ -76,6 +76,10 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
     if not rerun.words:
         return None
     model, is_live = run.model or rerun.options.get("model") or "MODEL", rerun.words[0] == "run"
+    if (run.interrupted or "").startswith(OUT_OF_TIME):
+        rerun = rerun.but(max_time=None)
+    if is_gguf(model) and run.finding(weights.NAME):
+        return lint_command(model, "SOURCE")
     with_model, live = rerun.but(model=model, baseline=None), Rerun(("run", "URL"), {"model": model})
     file = None if run.engine.has_adapter else run.engine.weight_file
     if remedy == "weights" and file and not run.weights and not is_gguf(model):

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable
 from string import Formatter
 
+from gencheck.model.gguf_file import is_gguf
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.finding import SEVERITIES, Finding
 from gencheck.records.run import Noise, Run
@@ -40,9 +41,10 @@ def _allow_for_another_model(findings: list[Finding], model: str | None) -> None
     """The model was found by its name. A fine-tune of that name would disagree with it as a broken engine does."""
     if not (unexplained := next((finding for finding in findings if _fits_another_model(finding)), None)):
         return
-    unexplained.evidence.notes.append(
-        f"{model} was found by its name, and may not be the engine's model. Give --model."
+    doubt = (
+        "was its own reference" if is_gguf(model or "") else "was found by its name, and may not be the engine's model"
     )
+    unexplained.evidence.notes.append(f"{model} {doubt}. Give --model.")
     for finding in findings:
         if finding.severity == "error" and finding.id not in _FAULTS_WITH_ANY_MODEL:
             finding.severity, finding.blame = "warning", "unknown"

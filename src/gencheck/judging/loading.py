@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ from gencheck.checks.base import Judgement
 from gencheck.engines.base import DEFAULT_TIMEOUT
 from gencheck.engines.transport import is_on_this_machine
 from gencheck.model.card import ModelCard, read_card
+from gencheck.model.gguf_declarations import is_read_here
+from gencheck.model.gguf_file import is_gguf, read_gguf
+from gencheck.model.hub import download_size, size_of_weights, weights_folder
 from gencheck.records.background import in_background
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
@@ -31,6 +34,7 @@ from gencheck.scorers.replaying import ReplayScorer
 
 _REPLIES_A_PASS = 5
 _CORES_FOR_BOTH = 4
+_BYTES_WORTH_A_WORD = 6e8
 
 # The last reference stays loaded, for a matrix, a test suite or a notebook.
 _kept: dict[object, Any] = {}
@@ -54,11 +58,16 @@ def _stamp(name: str | None) -> object:
     return name, tuple(file.stat().st_mtime_ns for file in files)
 
 
+def _size_of(name: str) -> int:
+    path = Path(name).expanduser()
+    return read_gguf(path).weight_bytes if is_gguf(name) else size_of_weights(path)
+
+
 class ScorerLoader:
     def __init__(self, source: ScorerSource, listener: Listener) -> None:
         self.source, self.listener = source, listener
         self.weights_judgements: dict[str, Judgement] = {}
-        self._loading: Future[ReplayScorer] | None = None
+        self._loading: Future[ReplayScorer | None] | None = None
         self._last: Future[Any] | None = None
         self._collected: datetime | None = None
         self._handed_over, self._is_engine_here, self._uses_the_file = 0, False, True
@@ -74,19 +83,61 @@ class ScorerLoader:
         card.end_tokens, card.rope  # noqa: B018 - these import transformers, which must not happen on two threads at once
         return card
 
-    def start(self, engine: EngineInfo, collected: datetime | None = None, *, is_engine_here: bool = False) -> None:
-        """`collected` is when the replies were made, if not today: a chat template may hold the date."""
+    def start(
+        self,
+        engine: EngineInfo,
+        collected: datetime | None = None,
+        *,
+        is_engine_here: bool = False,
+        is_brief: bool = False,
+    ) -> None:
+        """`collected` is when the replies were made, if not today: a chat template may hold the date.
+
+        A brief run makes a few large passes, so it loses little by streaming.
+        """
         self._collected, self._is_engine_here = collected, is_engine_here
         if self.source.model and not self.source.url and not has_torch():
             raise lacks("torch")
         if (card := self.card) and not self._loading:
+            if not self.source.url:
+                self._foresee(card, engine, is_brief=is_brief)
             self._loading = self._after_the_others(lambda: self._load(card, engine))
+
+    def _foresee(self, card: ModelCard, engine: EngineInfo, *, is_brief: bool) -> None:
+        """Says what it will cost, and downloads what is missing, before the engine is asked anything."""
+        file = self._engines_weights(card, engine)
+        has_to_download = card.lacks_weights and not file
+        size = (
+            download_size(card.base_name)
+            if has_to_download
+            else _size_of(file or str(card.gguf.path if card.gguf else card.folder))
+        )
+        if (size or 0) > _BYTES_WORTH_A_WORD:
+            from gencheck.reference.foresight import foresee
+
+            streamed = foresee(card, self.source.local, self.listener, self._neighbour(engine), is_brief=is_brief)
+            self.source = replace(self.source, local=replace(self.source.local, streamed=streamed))
+        if has_to_download:
+            weights_folder(card.base_name, card.folder, self.listener)
+        elif card.lacks_weights:
+            tower = ", and its vision tower if images are sent" * bool(card.processor)
+            self.listener.note(f"Of the weights of {card.name}, only a few rows of each tensor are fetched{tower}.")
+
+    def _engines_weights(self, card: ModelCard, engine: EngineInfo) -> str | None:
+        if not self._uses_the_file or self.source.local.weights:
+            return self.source.local.weights if self._uses_the_file else None
+        path = served_file.served_weights(engine)
+        is_the_model = path and path.samefile(card.gguf.path if card.gguf else card.folder)
+        return card.name if is_the_model and card.gguf else str(path) if path and not is_the_model else None
+
+    def _neighbour(self, engine: EngineInfo) -> Neighbour:
+        return Neighbour(self._is_engine_here, engine.weight_bytes, engine.slow_to_launch)
 
     def catch_up(self, exchanges: list[Exchange]) -> None:
         """Called after each reply. A reference that cannot load ends the run now rather than later."""
-        if not self._loading or not self._loading.done():
+        if not self._loading or not self._loading.done() or not (scorer := self._loading.result()):
             return
-        scorer, waiting = self._loading.result(), exchanges[self._handed_over :]
+        waiting = exchanges[self._handed_over :]
         # With few cores, a replay would only take them from the engine. Streamed weights would be read again and again.
         has_cores = not self._is_engine_here or (os.cpu_count() or 1) >= _CORES_FOR_BOTH
         if len(waiting) >= _REPLIES_A_PASS and has_cores and not scorer.is_streamed:
@@ -120,35 +171,39 @@ class ScorerLoader:
         self.start(engine, self._collected, is_engine_here=self._is_engine_here)
         return self.inputs(exchanges, engine)
 
-    def _load(self, card: ModelCard, engine: EngineInfo) -> ReplayScorer:
-        source = self.source
-        if source.url:
-            return self._dated(remote_scorer(source.url, card, source.timeout, source.key))
-        given = source.local.weights
-        served = None if given else served_file.served_file(engine)
-        is_the_model = served and card.gguf and served.path.samefile(card.gguf.path)
-        if self._uses_the_file and (file := given or (served and not is_the_model and str(served.path))):
+    def _load(self, card: ModelCard, engine: EngineInfo) -> ReplayScorer | None:
+        """None if the engine's file is too damaged to be run, and there are no other weights here."""
+        if self.source.url:
+            return self._dated(remote_scorer(self.source.url, card, self.source.timeout, self.source.key))
+        if file := self._engines_weights(card, engine):
             try:
-                if scorer := self._of_the_file(card, engine, file):
-                    return scorer
-            except GencheckError:  # Such as a split file. A pass then says that the weights were not compared.
-                if given:
+                if self._can_be_the_reference(card, engine, file):
+                    return self._of_the_file(card, engine, file)
+            except GencheckError:  # A pass then says that the weights were not compared.
+                if self.source.local.weights or file == card.name:
                     raise
+            if any(each.findings for each in self.weights_judgements.values()) and (
+                card.lacks_weights or file == card.name
+            ):
+                self.listener.note("The weight file is damaged, so no reply is replayed.")
+                return None
         return self._dated(LocalScorer(self._reference(card, engine, None), self.listener, engine))
 
-    def _of_the_file(self, card: ModelCard, engine: EngineInfo, file: str) -> ReplayScorer | None:
-        """None if it cannot be the reference."""
-        if file != card.name:
-            if (key := (_stamp(card.name), _stamp(file))) not in _compared:
-                _compared.clear()
-                _compared[key] = weights.compare_weights(card, file, self.listener, is_engine_here=self._is_engine_here)
-            self.weights_judgements = _compared[key]
-            if not weights.can_be_the_reference(self.weights_judgements):
-                if not (self.source.local.weights or is_on_this_machine(engine.target)):  # It may be another file.
-                    self.weights_judgements = {}
-                return None
-        reference = self._reference(card, engine, file)
-        if file != card.name and not card.gguf:
+    def _can_be_the_reference(self, card: ModelCard, engine: EngineInfo, file: str) -> bool:
+        if file == card.name and not (card.gguf and is_read_here(card.gguf)):
+            return True
+        if (key := (_stamp(card.name), _stamp(file), card.lacks_weights)) not in _compared:
+            judge = weights.look_for_flaws if file == card.name else partial(weights.compare_weights, path=file)
+            _compared.clear()
+            _compared[key] = judge(card, listener=self.listener, is_engine_here=self._is_engine_here)
+        is_usable = weights.can_be_the_reference(_compared[key])
+        may_be_another_file = not (self.source.local.weights or file == card.name or is_on_this_machine(engine.target))
+        self.weights_judgements = {} if may_be_another_file and not is_usable else _compared[key]
+        return is_usable
+
+    def _of_the_file(self, card: ModelCard, engine: EngineInfo, file: str) -> ReplayScorer:
+        reference = self._reference(card, engine, None if card.gguf and file == card.name else file)
+        if file != card.name and not (card.gguf or card.lacks_weights):
             options = replace(self.source.local, weights=None, streamed=True)
             self._source_beside = lambda: self._dated(
                 LocalScorer(load_reference(card, options, Listener()), self.listener)
@@ -158,10 +213,9 @@ class ScorerLoader:
     def _reference(self, card: ModelCard, engine: EngineInfo, file: str | None) -> Any:
         wanted = replace(self.source.local, weights=file)
         if (key := (_stamp(card.name), _stamp(file), wanted)) not in _kept:
-            neighbour = Neighbour(self._is_engine_here, engine.weight_bytes, engine.slow_to_launch)
             _kept.clear()
             gc.collect()  # A model's hooks refer back to it, and the next one needs its memory.
-            _kept[key] = load_reference(card, wanted, self.listener, neighbour)
+            _kept[key] = load_reference(card, wanted, self.listener, self._neighbour(engine))
         return _kept[key]
 
     def _dated(self, scorer: ReplayScorer) -> ReplayScorer:

@@ -108,7 +108,7 @@ def _judged(
 def tally_of_causes(diagnosis: Diagnosis, weights: Mapping[str, Judgement]) -> Tally:
     """The search and the comparison of the weights are made once, however many batches are judged."""
     if not diagnosis.inputs.scorer:
-        return Tally(judgements={CAUSES: Judgement.of_skip(Skip(NEEDS_MODEL))})
+        return Tally(judgements={CAUSES: Judgement.of_skip(Skip(NEEDS_MODEL)), **weights})
     tried = "those that could be tried" if diagnosis.not_tried else "prompt, positions, penalties, layers and config"
     judgements = {CAUSES: Judgement(tried, diagnosis.findings, sensitivity=diagnosis.sensitivity), **weights}
     if diagnosis.not_tried:

@@ -17,7 +17,14 @@ from gencheck.model import gguf_declarations
 from gencheck.model.chat_format import learn_chat_format
 from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
 from gencheck.model.gguf_tokenizer import tokenizer_of
-from gencheck.model.hub import ADAPTER_CONFIG, cached_folder, quieten_libraries, small_files_folder
+from gencheck.model.hub import (
+    ADAPTER_CONFIG,
+    cached_folder,
+    has_weights,
+    is_path,
+    quieten_libraries,
+    small_files_folder,
+)
 from gencheck.model.image_files import UnusableImage
 from gencheck.model.processor import Processor
 from gencheck.model.template import ChatTemplate, TemplateRefuses
@@ -69,6 +76,11 @@ class ModelCard:
     @property
     def base_name(self) -> str:
         return self.adapted or self.name
+
+    @property
+    def lacks_weights(self) -> bool:
+        """They are on Hugging Face, and not on this machine."""
+        return not (self.gguf or is_path(self.base_name) or has_weights(self.folder))
 
     def declared(self, *names: str) -> Any:
         """The first of these settings that the text model's configuration has."""

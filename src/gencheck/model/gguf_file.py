@@ -2,8 +2,9 @@
 
 import math
 import mmap
+import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _F32, _F16 = 0, 1
 _MAX_ITEMS = 5_000_000
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class GgufTensor:
     """Rows first, as in torch."""
     kind: int
     offset: int
+    path: Path
+    """Of the part that holds it, if the file is split."""
 
     @property
     def block(self) -> int:
@@ -54,7 +58,6 @@ class GgufFile:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
-    data_start: int
 
     @property
     def architecture(self) -> str:
@@ -84,9 +87,9 @@ class GgufFile:
         tensor = self.tensors[name]
         start, stop, _ = rows.indices(tensor.shape[0])
         first, last = (row * tensor.size // tensor.shape[0] for row in (start, stop))
-        raw = np.fromfile(self.path, np.uint8, last - first, offset=self.data_start + tensor.offset + first)
+        raw = np.fromfile(tensor.path, np.uint8, last - first, offset=tensor.offset + first)
         if raw.size < last - first:
-            raise GencheckError(f"{self.path} ends inside the tensor {name}; download it again.")
+            raise GencheckError(f"{tensor.path} ends inside the tensor {name}; download it again.")
         return raw.reshape(-1, tensor.row_bytes * tensor.block // tensor.shape[-1])
 
     def values(self, name: str) -> np.ndarray:
@@ -108,6 +111,17 @@ def is_gguf(name: str) -> bool:
 
 
 def read_gguf(path: Path) -> GgufFile:
+    """Any part of a split file gives the whole."""
+    file = _read_part(path)
+    if (count := file.metadata.get("split.count", 1)) in (0, 1):
+        return file
+    if not (named := _PART.fullmatch(path.name)) or int(named[2]) != count:
+        raise GencheckError(f"{path} is one of {count} parts; name them as llama-gguf-split does, in one folder.")
+    parts = [_read_part(path.with_name(f"{named[1]}-{n:05}-of-{count:05}.gguf")) for n in range(1, count + 1)]
+    return replace(parts[0], tensors={name: tensor for part in parts for name, tensor in part.tensors.items()})
+
+
+def _read_part(path: Path) -> GgufFile:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Header(data).read(path)
@@ -131,9 +145,10 @@ class _Header:
             name, dimensions = self.string(), self.take("I")[0]
             if not 1 <= dimensions <= 8:
                 raise ValueError
-            tensors[name] = GgufTensor(name, self.take(f"{dimensions}Q")[::-1], *self.take("IQ"))
+            tensors[name] = GgufTensor(name, self.take(f"{dimensions}Q")[::-1], *self.take("IQ"), path)  # type: ignore[call-arg]
         alignment = int(metadata.get("general.alignment") or 32)
-        return GgufFile(path, metadata, tensors, -(-self.at // alignment) * alignment)
+        start = -(-self.at // alignment) * alignment
+        return GgufFile(path, metadata, {name: replace(t, offset=start + t.offset) for name, t in tensors.items()})
 
     def take(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self.data, self.at)

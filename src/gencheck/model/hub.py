@@ -16,10 +16,11 @@ from gencheck.records.files import read_json
 ADAPTER_CONFIG = "adapter_config.json"
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
-_WEIGHT_FORMATS = ("*.safetensors", "pytorch_model*.bin")
+SAFETENSORS = "*.safetensors"
+_WEIGHT_FORMATS = (SAFETENSORS, "pytorch_model*.bin")
 _OWN_CODE = ("*.py", "*.tiktoken")
 _OTHER_LAYOUT = "consolidated*"
-_DOWNLOADS_AT_ONCE = 8
+_DOWNLOADS_AT_ONCE, _DOWNLOADED_UNASKED = 8, 2e9
 
 
 def quieten_libraries() -> None:
@@ -73,6 +74,12 @@ def has_weights(folder: Path) -> bool:
     return any(_has_every_shard(folder, pattern) for pattern in _WEIGHT_FORMATS)
 
 
+def size_of_weights(path: Path) -> int:
+    """Of a file, or of those in a folder."""
+    files = [path] if path.is_file() else [file for pattern in _WEIGHT_FORMATS for file in path.glob(pattern)]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
 def _has_every_shard(folder: Path, pattern: str) -> bool:
     index = next(folder.glob(f"{pattern}.index.json"), None)
     if index and isinstance(listed := read_json(index), dict) and listed.get("weight_map"):
@@ -103,16 +110,16 @@ def weights_folder(name: str, folder: Path, listener: Listener) -> Path:
     raise GencheckError(f"{name} has no weights that transformers loads; give the model that it was made from.")
 
 
-def download_size(name: str, pattern: str = _WEIGHT_FORMATS[0]) -> int | None:
+def download_size(name: str, pattern: str = SAFETENSORS) -> int | None:
     """The bytes of weights that this machine lacks. None if Hugging Face does not say."""
     try:
-        sizes, folder = _files_on_the_hub(name, [pattern]), cached_folder(name)
+        sizes, folder = files_on_the_hub(name, [pattern]), cached_folder(name)
     except Exception:  # A download itself says what is wrong.
         return None
     return sum(size for file, size in sizes.items() if not (folder and (folder / file).is_file()))
 
 
-def _files_on_the_hub(name: str, patterns: Sequence[str]) -> dict[str, int]:
+def files_on_the_hub(name: str, patterns: Sequence[str]) -> dict[str, int]:
     quieten_libraries()
     from huggingface_hub import list_repo_tree
 
@@ -127,6 +134,8 @@ def _announce_download(name: str, pattern: str, folder: Path, listener: Listener
         raise GencheckError(f"{name} needs {size / 1e9:.0f} GB of disk; free some, move HF_HOME, or use --reference.")
     if size:
         listener.note(f"Downloading {size / 1e9:.1f} GB of weights: about {duration(size / 50e6)} at 50 MB/s.")
+    if size > _DOWNLOADED_UNASKED and not listener.confirm("Go on?", unasked=True):
+        raise GencheckError(f"{name} was not downloaded; give the engine's own file as --weights, or use --reference.")
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
@@ -135,7 +144,7 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        files = list(_files_on_the_hub(name, patterns))
+        files = list(files_on_the_hub(name, patterns))
         if not files:
             return cached_folder(name) or Path(name)
         folder = Path(hf_hub_download(name, files[0])).parent

@@ -21,6 +21,10 @@ class Listener:
         """One for the user to paste."""
         self.note(text)
 
+    def confirm(self, question: str, *, unasked: bool) -> bool:
+        """`unasked` is the answer where there is nobody to ask."""
+        return unasked
+
     def found(self, finding: Finding) -> None:
         """A finding made before the run's end. The final report may revise it."""
 

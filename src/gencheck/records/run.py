@@ -19,6 +19,7 @@ Side = Literal["both", "only the first", "only the second", "not known"]
 Depth = Literal["quick", "standard", "deep"]
 
 CANCELLED = "The run was interrupted"
+OUT_OF_TIME = "--max-time ran out"
 """How `interrupted` starts after Ctrl-C, as against an engine that died."""
 
 ONLY_COLLECTED = "The replies were only collected"

@@ -53,7 +53,7 @@ class Architecture:
         return [
             module
             for name, module in named
-            if name.endswith("experts") and any(map(is_stack, module.parameters(False)))
+            if name.endswith("experts") and any(is_stack(each.shape) for each in module.parameters(False))
         ]
 
     @property
@@ -71,15 +71,20 @@ class Architecture:
     @property
     def parameters_per_token(self) -> int:
         """A token passes through only some of the experts."""
-        stacks = [parameter for module in self.experts for parameter in module.parameters() if is_stack(parameter)]
+        stacks = [each for module in self.experts for each in module.parameters() if is_stack(each.shape)]
         used = getattr(self.config, "num_experts_per_tok", None)
         idle = sum(stack.numel() * (1 - used / len(stack)) for stack in stacks) if isinstance(used, int) else 0
         return int(self.parameters - idle)
 
 
-def is_stack(tensor: torch.Tensor) -> bool:
+def is_matrix(shape: torch.Size) -> bool:
+    """Or a stack of them."""
+    return len(shape) > 1 and min(shape) > 1
+
+
+def is_stack(shape: torch.Size) -> bool:
     """Of matrices, one for each expert. A convolution's weight has three dimensions too, but a middle one of 1."""
-    return len(tensor.shape[1:]) > 1 and min(tensor.shape) > 1
+    return len(shape) > 2 and is_matrix(shape)
 
 
 def _layers_of(module: nn.Module) -> Iterator[nn.Module]:

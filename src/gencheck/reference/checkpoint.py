@@ -1,5 +1,6 @@
-"""A folder of safetensors files, converted as transformers converts it on loading, but one tensor at a time."""
+"""Safetensors files, dequantised and converted as transformers converts them on loading, but a piece at a time."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -8,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from gencheck.model.quantisation import Quantisation, quantisation_in
 from gencheck.records.errors import GencheckError, first_line
-from gencheck.reference.architecture import Architecture
+from gencheck.reference.architecture import Architecture, is_stack
+from gencheck.reference.formats import packed_tensors
+from gencheck.reference.stores import InFiles, Store
 from gencheck.reference.weights import EVERY_ROW, Weights
 
 _FLOAT_BITS = {"F64": 32, "F32": 32, "F16": 16, "BF16": 16}
-_PACKED_TYPES = ("F8", "F4", "U8", "I8", "I32")
 # FP8 keeps four bits of each weight, wherever it lies in its block.
 _BITS_OF_FP8 = 5.5
+_PLAINLY_ROUNDED = ("fp8", "mxfp4")
+_STACKED_BY_MLX = ".switch_mlp."
 
 
 @dataclass
@@ -27,101 +30,120 @@ class _Recipe:
 
     first_target: str
     converter: Any = None
-    sources: dict[str, str | None] = field(default_factory=dict)
-    """From a stored name to the converter's pattern for it."""
+    sources: dict[str | None, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """The stored names for each of the converter's patterns."""
+
+    @property
+    def stacks_experts(self) -> bool:
+        operations = self.converter.operations if self.converter else []
+        is_by_shape = any(getattr(operation, "check_dims", False) for operation in operations)
+        return bool(operations) and type(operations[0]).__name__ == "MergeModulelist" and not is_by_shape
 
 
 class Checkpoint(Weights):
-    def __init__(self, path: Path, architecture: Architecture) -> None:
-        self.path, self._model = path, architecture.model
-        self._files: dict[str, Path] = {}
-        self._types: dict[str, str] = {}
-        for file in [path] if path.is_file() else sorted(path.glob("*.safetensors")):
-            try:
-                with safe_open(file, "pt") as opened:
-                    self._types |= {name: opened.get_slice(name).get_dtype() for name in opened.keys()}  # noqa: SIM118
-                    self._files |= dict.fromkeys(opened.keys(), file)
-            except (SafetensorError, OSError) as error:
-                raise GencheckError(f"Cannot read {file} ({first_line(error)}); download it again.") from None
-        self.quantisation = quantisation_in(path)
-        self._recipes = self._plan(None)
-        if self.quantisation:
-            self._add_dequantising(self.quantisation)
-        for name, parameter in architecture.tensors().items():
-            stored = self.stored_names(name)
-            if (
-                parameter.is_floating_point()
-                and any(map(self._is_packed, stored))
-                and not any("scale" in s for s in stored)
-            ):
-                raise (self.quantisation or Quantisation("an undeclared format")).refusal(str(path))
+    def __init__(self, path: Path, architecture: Architecture, store: Store | None = None) -> None:
+        super().__init__(path, architecture)
+        self._model, self._store = architecture.model, store or InFiles(path)
+        self.is_sample, self.quantisation = self._store.is_sample, quantisation_in(path)
+        self._packed = packed_tensors(self._store, self.quantisation) if self.quantisation else {}
+        parts = {part for packed in self._packed.values() for part in packed.parts.values()}
+        self._names = {name: (name, EVERY_ROW) for name in (*(self._store.types.keys() - parts), *self._packed)}
+        for name in [name for name in self._packed if _STACKED_BY_MLX in name]:
+            del self._names[name]
+            for expert in range(self._store.shapes[name][0]):
+                self._names[name.replace(_STACKED_BY_MLX, f".experts.{expert}.")] = name, slice(expert, expert + 1)
+        self._recipes = self._plan()
+        stored = {self._names[each][0] for name in self._floating(architecture) for each in self.stored_names(name)}
+        is_unknown = any(self._store.types[name] not in _FLOAT_BITS for name in stored - self._packed.keys())
+        if quantisation := self.quantisation:
+            self.is_calibrated = quantisation.method not in _PLAINLY_ROUNDED
+            # Rotations are undone as the engine runs, and mlx-lm stores the tensors of recurrent layers its own way.
+            is_unknown |= not self._packed or bool(quantisation.config.get("transform_config"))
+            is_unknown |= quantisation.method == "mlx" and architecture.is_recurrent
+        if is_unknown:
+            raise (quantisation or Quantisation("an undeclared format")).refusal(str(path))
 
-    def _add_dequantising(self, quantisation: Quantisation) -> None:
-        from transformers.quantizers import AutoHfQuantizer
+    @staticmethod
+    def _floating(architecture: Architecture) -> list[str]:
+        return [name for name, tensor in architecture.tensors().items() if tensor.is_floating_point()]
 
-        try:
-            quantiser = AutoHfQuantizer.from_config(deepcopy(dict(quantisation.config)), pre_quantized=True)
-            quantiser.quantization_config.dequantize = True
-            quantiser.get_load_operations()["dequantize"]
-            quantiser.validate_environment()
-            plan = self._plan(quantiser)
-        except Exception:  # transformers does not know the format, or only runs it with its own kernels.
-            raise quantisation.refusal(str(self.path)) from None
-        self._recipes |= {name: recipe for name, recipe in plan.items() if any(map(self._is_packed, recipe.sources))}
-
-    def _is_packed(self, stored_name: str) -> bool:
-        return self._types[stored_name].startswith(_PACKED_TYPES)
-
-    def _plan(self, quantiser: Any) -> dict[str, _Recipe]:
+    def _plan(self) -> dict[str, _Recipe]:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-        transforms = get_model_conversion_mapping(self._model, hf_quantizer=quantiser)
+        transforms = get_model_conversion_mapping(self._model)
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         renamings = [transform for transform in transforms if transform not in converters]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         wanted, prefix, recipes = self._model.state_dict(), self._model.base_model_prefix, dict[str, _Recipe]()
-        for stored in sorted(self._files, key=dot_natural_key):
+        for stored in sorted(self._names, key=dot_natural_key):
             target, pattern = rename_source_key(stored, renamings, converters, prefix, wanted)
             if target not in wanted:
                 target, pattern = rename_source_key(stored, [], [], prefix, wanted)
             if target in wanted:
                 recipe = recipes.setdefault(target, _Recipe(target, by_pattern.get(pattern)))
-                recipe.sources[stored] = pattern
+                recipe.sources[pattern].append(stored)
                 first, *others = recipe.converter.target_patterns if recipe.converter else [target]
                 recipes |= {target.replace(first, other): recipe for other in others}
         return recipes
 
     @property
     def contents(self) -> Collection[str]:
-        return self._files
+        return self._names
 
     def stored_names(self, name: str) -> list[str]:
-        return list(self._recipes[name].sources) if name in self._recipes else []
+        sources = self._recipes[name].sources if name in self._recipes else {}
+        return [stored for names in sources.values() for stored in names]
 
     def stored(self, stored_name: str, rows: slice = EVERY_ROW) -> torch.Tensor:
-        with safe_open(self._files[stored_name], "pt") as opened:  # Opened anew, so that read pages are let go.
-            values = opened.get_tensor(stored_name) if rows == EVERY_ROW else opened.get_slice(stored_name)[rows]
-            return values.to(values.dtype if self._is_packed(stored_name) else torch.float32, copy=True)
+        name, expert = self._names[stored_name]
+        return self._unpacked(name, rows) if expert == EVERY_ROW else self._unpacked(name, expert)[0, rows]
 
-    def tensor(self, name: str, rows: slice = EVERY_ROW) -> torch.Tensor:
+    def _unpacked(self, name: str, rows: slice) -> torch.Tensor:
+        if not (packed := self._packed.get(name)):
+            return self._store.read(name, rows).to(self.device, copy=True).float()
+        shapes = self._store.shapes
+        count = shapes[next(iter(packed.parts.values()))][:1]
+        parts = {
+            ending: self._store.read(part, rows if packed.is_by_row and shapes[part][:1] == count else EVERY_ROW)
+            for ending, part in packed.parts.items()
+        }
+        try:
+            values = packed.unpack({ending: part.to(self.device) for ending, part in parts.items()})
+        except (LookupError, RuntimeError, ValueError) as error:
+            raise self._does_not_make_up(name, error) from None
+        return values[EVERY_ROW if packed.is_by_row else rows].float().contiguous()
+
+    def rows_at_once(self, name: str) -> int:
+        recipe, shape = self._recipes[name], self.shapes[name]
+        if recipe.converter:
+            return 1 if recipe.stacks_experts and is_stack(shape) else shape[0]
+        packed = self._packed.get(self.stored_names(name)[0])
+        return shape[0] if packed and not packed.is_by_row else 1
+
+    def _rows(self, name: str, rows: slice) -> torch.Tensor:
         recipe = self._recipes[name]
         if not recipe.converter:
-            return self.stored(next(iter(recipe.sources)), rows).float()
+            return self.stored(self.stored_names(name)[0], rows)
         converter = deepcopy(recipe.converter)
-        for stored, pattern in recipe.sources.items():
-            converter.add_tensor(recipe.first_target, stored, pattern, partial(self.stored, stored))
+        for pattern, names in recipe.sources.items():
+            for stored in names[rows]:
+                converter.add_tensor(recipe.first_target, stored, pattern, partial(self.stored, stored))
         try:
             made = converter.convert(recipe.first_target, model=self._model, config=self._model.config)[name]
+        except GencheckError:
+            raise
         except Exception as error:
-            raise GencheckError(
-                f"The tensors of {self.path} do not make up {name} ({first_line(error, 100)}); download it again."
-            ) from None
-        return (made[0] if isinstance(made, list) else made)[rows].float()
+            raise self._does_not_make_up(name, error) from None
+        return made[0] if isinstance(made, list) else made
+
+    def _does_not_make_up(self, name: str, error: Exception) -> GencheckError:
+        problem = f"The tensors of {self.path} do not make up {name} ({first_line(error, 100)})"
+        return GencheckError(f"{problem}; download it again.")
 
     def bits(self, name: str) -> float:
-        stored = self.stored_names(name)
-        if self.quantisation and any(map(self._is_packed, stored)):
+        stored = {self._names[each][0] for each in self.stored_names(name)}
+        if self.quantisation and stored & self._packed.keys():
             precision = self.quantisation.precision or "4"
             return int(precision) if precision.isdigit() else _BITS_OF_FP8
-        return min(_FLOAT_BITS.get(self._types[each], 32) for each in stored)
+        return min(_FLOAT_BITS.get(self._store.types[each], 32) for each in stored)

@@ -1,20 +1,21 @@
 """Whether one of the engine's tensors differs from the source model's by more than quantisation explains."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from gencheck.reference.architecture import is_stack
+from gencheck.reference.architecture import is_matrix
 from gencheck.reference.gguf_weights import GgufWeights
 from gencheck.reference.rounding import levels_of, round_in_blocks
-from gencheck.reference.weights import Weights
+from gencheck.reference.weights import EVERY_ROW, Weights
 
 # Real quantisers differ from plain rounding in block size and weighting, but not by this much.
 _ROOM = 2.5
 _UNQUANTISED_BITS, _SIXTEEN_BIT_ERROR = 16, 0.01
 _MOST_ERROR_OF_ANY_QUANTISER = 0.8
 _ROWS_TO_ROUND = 64
+_VANISHING = 1e-4  # The weights of unused tokens and dead experts. A float16 scale rounds them to nothing.
 BEYOND_ANY_CONVERTER = ("NaN", "zeroed")
 
 
@@ -29,6 +30,8 @@ class Damage:
     """For `swapped`: the tensor whose values it has."""
     experts: tuple[int, ...] = ()
     """Those that are damaged, if not all of the tensor's are."""
+    rows: slice = field(default_factory=lambda: EVERY_ROW)
+    """The piece that shows it."""
 
 
 def _dot(first: torch.Tensor, second: torch.Tensor) -> float:
@@ -46,22 +49,37 @@ def relative_error(seen: torch.Tensor, expected: torch.Tensor) -> float:
     return ((seen - expected).norm() / expected.norm().clamp_min(1e-12)).item()
 
 
+def known_values(seen: torch.Tensor, expected: torch.Tensor, source: Weights) -> tuple[torch.Tensor, torch.Tensor]:
+    if not source.is_sample or expected.ndim < 2:
+        return seen, expected
+    return seen[known := expected != 0], expected[known]
+
+
+def flaw_in(weights: Weights, name: str, rows: slice) -> Damage | None:
+    """What shows without a source. Vectors may well be zero."""
+    values = weights.tensor(name, rows)
+    if not math.isfinite(_dot(values, values)) and not values.isfinite().all():
+        return Damage("", "NaN", rows=rows)
+    if not is_matrix(weights.shapes[name]) or name.endswith("bias"):
+        return None
+    stored = weights.stored_names(name)
+    is_of_two = isinstance(weights, GgufWeights) and len(stored) > 1 and values.count_nonzero() <= values.numel() / 2
+    is_zero = not all(weights.stored(each, rows).any() for each in stored) if is_of_two else not _dot(values, values)
+    return Damage("", "zeroed", rows=rows) if is_zero else None
+
+
 def damage_in(source: Weights, name: str, engine: Weights, their_name: str, rows: slice) -> Damage | None:
     expected, seen = source.tensor(name, rows), engine.tensor(their_name, rows)
     if seen.shape != expected.shape:
-        return Damage(stored_label(engine, their_name), "another shape")
-    bits = min(source.bits(name), engine.bits(their_name))
-    # One damaged expert of a hundred would be lost in the rounding of the others.
-    pairs = list(zip(seen, expected, strict=True)) if is_stack(expected) else [(seen, expected)]
-    damaged = {number: damage for number, pair in enumerate(pairs) if (damage := _damage(*pair, bits))}
-    if not damaged:
-        return None
-    damage = max(damaged.values(), key=lambda each: (each.kind in BEYOND_ANY_CONVERTER, each.error))
-    if damage.kind == "changed" and isinstance(engine, GgufWeights) and engine.heads_of(their_name):
-        is_as_stored = relative_error(engine.stored(engine.stored_names(their_name)[0]), expected) <= damage.allowed
-        damage = replace(damage, kind="not permuted") if is_as_stored else damage
-    experts = tuple(damaged) if len(damaged) < len(pairs) else ()
-    return replace(damage, tensor=stored_label(engine, their_name, damage.kind), experts=experts)
+        return Damage("", "another shape")
+    if source.is_sample and not seen.isfinite().all():
+        return Damage("", "NaN", rows=rows)
+    damage = _damage(*known_values(seen, expected, source), min(source.bits(name), engine.bits(their_name)))
+    if damage and damage.kind == "changed" and isinstance(engine, GgufWeights) and engine.heads_of(their_name):
+        as_stored = engine.stored(engine.stored_names(their_name)[0], rows)
+        if relative_error(*known_values(as_stored, expected, source)) <= damage.allowed:
+            damage = replace(damage, kind="not permuted")
+    return damage and replace(damage, rows=rows)
 
 
 def _damage(seen: torch.Tensor, expected: torch.Tensor, bits: float) -> Damage | None:
@@ -69,9 +87,12 @@ def _damage(seen: torch.Tensor, expected: torch.Tensor, bits: float) -> Damage |
         return None
     difference, size = seen - expected, max(_dot(expected, expected), 1e-24)
     error = math.sqrt(_dot(difference, difference) / size)
+    if max(size, error**2 * size) < _VANISHING**2 * seen.numel():
+        return None
     if not math.isfinite(error) and not seen.isfinite().all():
         return Damage("", "NaN")
-    some_rows = torch.atleast_2d(expected)[:: 1 + len(expected) // _ROWS_TO_ROUND]  # They mostly settle it.
+    rows = expected.reshape(-1, expected.shape[-1])
+    some_rows = rows[:: 1 + len(rows) // _ROWS_TO_ROUND]  # They mostly settle it.
     if error <= _allowed_error(some_rows, bits) or error <= (allowed := _allowed_error(expected, bits)):
         # Rounding shrinks a tensor by about the square of its error, so a factor on the whole shows far below that.
         factor = 1 + _dot(difference, expected) / size
@@ -82,13 +103,13 @@ def _damage(seen: torch.Tensor, expected: torch.Tensor, bits: float) -> Damage |
     return Damage("", "zeroed" if is_zeroed else "changed", error, allowed)
 
 
-def stored_label(weights: Weights, name: str, kind: str = "") -> str:
+def stored_label(weights: Weights, name: str, damage: Damage | None = None) -> str:
     """The file's name for a tensor. Of several that make it up, the one that shows the damage."""
-    stored = weights.stored_names(name)
+    stored, is_gguf = weights.stored_names(name), isinstance(weights, GgufWeights)
     if len(stored) == 1:
         return stored[0]
-    for each in stored if kind in BEYOND_ANY_CONVERTER else ():
-        values = weights.stored(each).float()
-        if not values.isfinite().all() or not all(part.any() for part in (values if is_stack(values) else [values])):
+    for each in stored if damage and damage.kind in BEYOND_ANY_CONVERTER else ():
+        values = weights.stored(each, damage.rows if damage and is_gguf else EVERY_ROW)
+        if not values.isfinite().all() or not values.any():
             return each
-    return " or ".join(stored) if isinstance(weights, GgufWeights) else name
+    return " or ".join(stored) if is_gguf else name

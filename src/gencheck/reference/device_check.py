@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -14,9 +15,11 @@ from gencheck.model.card import read_card
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.events import Listener
 from gencheck.records.scores import UNROUNDED, ModelChange, Replay, RopeChange
+from gencheck.reference.ggml import dequantise
+from gencheck.reference.loading import placed
 from gencheck.reference.matmul import tf32
 from gencheck.reference.options import Neighbour, ReferenceOptions
-from gencheck.reference.placement import choose_placement, free_memory
+from gencheck.reference.placement import Size
 from gencheck.reference.replay import Reference
 
 _SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -36,7 +39,7 @@ class Difference(NamedTuple):
 
 
 def first_device(wanted: str | None) -> str:
-    return choose_placement(0, 0, free_memory(Neighbour(), 0, wanted), wanted, None, None).device
+    return placed(Size(0, 0, 0, 0, 0), ReferenceOptions(wanted), Neighbour())[0].device
 
 
 def save_random_model(folder: Path) -> None:
@@ -66,13 +69,27 @@ def save_random_model(folder: Path) -> None:
     model.to(torch.bfloat16).save_pretrained(folder)
 
 
+def _difference_in_blocks(device: str) -> float:
+    differences = []
+    for kind in (gguf.GGMLQuantizationType[name] for name in ("Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K")):
+        blocks = np.random.default_rng(0).integers(0, 256, (64, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+        blocks[:, [1, 3, -1]] %= 16  # The high bytes of their scales.
+        seen = dequantise(torch.from_numpy(blocks), kind, device).cpu().numpy()
+        differences.append(np.abs(seen - gguf.dequantize(blocks, kind)).max())
+    return float(np.max(differences))
+
+
 def differences_from_the_cpu(folder: Path, device: str) -> Iterator[Difference]:
-    def logits(place: str, dtype: str, change: ModelChange) -> np.ndarray:
-        reference = Reference(read_card(str(folder)), ReferenceOptions(place, dtype), Listener(), Neighbour())
+    def logits(place: str, dtype: str, change: ModelChange, streamed: bool = False) -> np.ndarray:
+        reference = Reference(
+            read_card(str(folder)), ReferenceOptions(place, dtype, streamed=streamed), Listener(), Neighbour()
+        )
         return np.concatenate([scores.top_logits for scores in reference.score([(each, change) for each in _REPLAYS])])
 
-    def difference(dtype: str, change: ModelChange = ModelChange()) -> float:  # noqa: B008 - frozen
-        return float(np.sqrt(np.mean((logits(device, dtype, change) - logits("cpu", "float32", change)) ** 2)))
+    def difference(dtype: str, change: ModelChange = ModelChange(), *, streamed: bool = False) -> float:  # noqa: B008 - frozen
+        return float(
+            np.sqrt(np.mean((logits(device, dtype, change, streamed) - logits("cpu", "float32", change)) ** 2))
+        )
 
     yield Difference("float32", difference("float32"), _FLOAT32_LIMIT)
     with tf32(on=True):
@@ -83,6 +100,8 @@ def differences_from_the_cpu(folder: Path, device: str) -> Iterator[Difference]:
         difference("float32", ModelChange((RopeChange("rope_theta", 500.0),))),
         _FLOAT32_LIMIT,
     )
+    yield Difference("float32, streamed from disk", difference("float32", streamed=True), _FLOAT32_LIMIT)
+    yield Difference("float32, dequantised there", _difference_in_blocks(device), _FLOAT32_LIMIT)
     yield Difference("bfloat16", difference("bfloat16"), _BFLOAT16_LIMIT)
     yield Difference(
         "bfloat16, computing in float32", difference("bfloat16", ModelChange(rounding=UNROUNDED)), _FLOAT32_LIMIT

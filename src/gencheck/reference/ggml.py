@@ -7,15 +7,15 @@ _VALUES_IN_CACHE = 2**19
 _EACH_BYTE = 0x0101
 
 
-def dequantise(blocks: torch.Tensor, number: int) -> torch.Tensor:
+def dequantise(blocks: torch.Tensor, number: int, device: str = "cpu") -> torch.Tensor:
     """From bytes to float32, with a row for each block."""
-    kind = gguf.GGMLQuantizationType(number)
+    kind, width = gguf.GGMLQuantizationType(number), gguf.GGML_QUANT_SIZES[number][0]
     if kind.name in _FLOATS:
-        return blocks.view(_FLOATS[kind.name]).float()
+        return blocks.view(_FLOATS[kind.name]).to(device).float()
     if kind.name not in _FILLERS:
-        return torch.from_numpy(gguf.dequantize(blocks.view(1, -1).numpy(), kind)).view(len(blocks), -1)
-    values = torch.empty(len(blocks), width := gguf.GGML_QUANT_SIZES[kind][0])
-    step = _VALUES_IN_CACHE // width
+        return torch.from_numpy(gguf.dequantize(blocks.view(1, -1).numpy(), kind)).view(-1, width).to(device)
+    values, blocks = torch.empty(len(blocks), width, device=device), blocks.to(device)
+    step = _VALUES_IN_CACHE // width if values.is_cpu else len(blocks)
     for part, into in zip(blocks.split(step), values.split(step), strict=True):
         _FILLERS[kind.name](part, into)
     return values

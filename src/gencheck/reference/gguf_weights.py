@@ -8,7 +8,7 @@ import torch
 
 from gencheck.model.gguf_file import GgufFile
 from gencheck.records.errors import GencheckError
-from gencheck.reference.architecture import Architecture, is_stack
+from gencheck.reference.architecture import Architecture, is_matrix, is_stack
 from gencheck.reference.ggml import dequantise
 from gencheck.reference.weights import EVERY_ROW, Weights
 
@@ -58,21 +58,24 @@ class GgufWeights(Weights):
     def __init__(self, file: GgufFile, architecture: Architecture) -> None:
         import gguf
 
-        if file.metadata.get("split.count", 1) > 1:
-            raise GencheckError(f"{file.path} is one part of a split file; join them with llama-gguf-split --merge.")
-        self.file, self.path = file, file.path
+        super().__init__(file.path, architecture)
+        self.file, self._stored_names = file, dict[str, list[str]]()
         self.is_layout_known, self._layout = file.architecture in LAYOUTS, LAYOUTS.get(file.architecture, _Layout())
         kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
         # Most tensors have the same name in every architecture, so Llama's serve for one that the package lacks.
         kind = kinds.get(file.architecture, gguf.MODEL_ARCH.LLAMA)
         self._names = gguf.get_tensor_name_map(kind, file.setting("block_count", 0))
-        self._shapes = {name: tensor.shape for name, tensor in architecture.tensors().items()}
 
     @property
     def contents(self) -> Collection[str]:
         return self.file.tensors
 
     def stored_names(self, name: str) -> list[str]:
+        if name not in self._stored_names:
+            self._stored_names[name] = self._look_for(name)
+        return self._stored_names[name]
+
+    def _look_for(self, name: str) -> list[str]:
         # A multimodal wrapper puts its own names in front.
         endings = [name.split(".", depth)[-1] for depth in range(name.count("."))]
         spellings = [prefix + ending for ending in endings for prefix in ("", "model.")]
@@ -87,7 +90,7 @@ class GgufWeights(Weights):
     def stored(self, stored_name: str, rows: slice = EVERY_ROW) -> torch.Tensor:
         tensor = self.file.tensors[stored_name]
         try:
-            values = dequantise(torch.from_numpy(self.file.blocks(stored_name, rows)), tensor.kind)
+            values = dequantise(torch.from_numpy(self.file.blocks(stored_name, rows)), tensor.kind, self.device)
         except NotImplementedError:
             raise GencheckError(f"The gguf package cannot read {stored_name} in {self.path}; upgrade it.") from None
         return values.float().view(-1, *tensor.shape[1:])
@@ -101,13 +104,26 @@ class GgufWeights(Weights):
         heads = heads if found[2] == "q" else self.file.setting("attention.head_count_kv", heads)
         return heads[int(found[1])] if isinstance(heads, list) else heads
 
-    def tensor(self, name: str, rows: slice = EVERY_ROW) -> torch.Tensor:
-        (stored, *others), layout, shape = self.stored_names(name), self._layout, self._shapes[name]
-        values = self._joined(stored, *others) if others else self.stored(stored, rows)
-        if heads := self.heads_of(name):
-            values = values.reshape(heads, -1, 2, *values.shape[1:]).transpose(1, 2).reshape(values.shape)
-        is_matrix_of_a_layer = stored.startswith("blk.") and values.ndim > 1
-        if (layout.transposes_experts and is_stack(values)) or (layout.transposes_matrices and is_matrix_of_a_layer):
+    def _is_transposed(self, name: str) -> bool:
+        stored, shape = self.stored_names(name)[0], self.shapes[name]
+        is_matrix_of_a_layer = stored.startswith("blk.") and len(shape) > 1
+        return (
+            self._layout.transposes_experts
+            if is_stack(shape)
+            else self._layout.transposes_matrices and is_matrix_of_a_layer
+        )
+
+    def rows_at_once(self, name: str) -> int:
+        shape, is_joined = self.shapes[name], len(self.stored_names(name)) > 1
+        is_whole = not is_matrix(shape) or (not is_stack(shape) and (is_joined or self._is_transposed(name)))
+        return shape[0] if is_whole else shape[0] // (self.heads_of(name) or shape[0])
+
+    def _rows(self, name: str, rows: slice) -> torch.Tensor:
+        (stored, *others), layout, shape = self.stored_names(name), self._layout, self.shapes[name]
+        values = self._joined(stored, others[0], rows) if others else self.stored(stored, rows)
+        if (heads := self.heads_of(name)) and not len(values) % (head_size := shape[0] // heads):
+            values = values.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).reshape(values.shape)
+        if self._is_transposed(name):
             values = values.mT.contiguous()
         if layout.adds_one_to_norms and stored.endswith("norm.weight"):
             values = values - 1
@@ -117,14 +133,14 @@ class GgufWeights(Weights):
         is_reshaped = (len(shape) == 1 or 1 in shape) and values.numel() == shape.numel()
         return values.reshape(shape) if is_reshaped else values
 
-    def _joined(self, first_name: str, second_name: str) -> torch.Tensor:
-        first, second = self.stored(first_name), self.stored(second_name)
+    def _joined(self, first_name: str, second_name: str, rows: slice) -> torch.Tensor:
+        first, second = self.stored(first_name, rows), self.stored(second_name, rows)
         if ".attn_k_b." in first_name:  # Latent attention: for each head, the key's part transposed, then the value's.
             return torch.cat([first.mT, second], dim=1).flatten(0, 1)
-        rows = int("_exps." in first_name)
+        axis = int("_exps." in first_name)
         if self._layout.alternates_gate_and_up:
-            return torch.stack([first, second], dim=rows + 1).flatten(rows, rows + 1)
-        return torch.cat([first, second], dim=rows)
+            return torch.stack([first, second], dim=axis + 1).flatten(axis, axis + 1)
+        return torch.cat([first, second], dim=axis)
 
     def bits(self, name: str) -> float:
         return min(self.file.tensors[stored].bits for stored in self.stored_names(name))

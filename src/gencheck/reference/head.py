@@ -6,8 +6,9 @@ import torch
 
 from gencheck.reference.loading import Loaded
 from gencheck.reference.matmul import linear
+from gencheck.reference.on_disk import OnDisk
 from gencheck.reference.rounding import Rounding
-from gencheck.reference.streaming import row_slices
+from gencheck.reference.weights import pieces_of
 
 
 class _Reached(Exception):
@@ -16,7 +17,7 @@ class _Reached(Exception):
 
 class Head:
     def __init__(self, loaded: Loaded) -> None:
-        self._layer, self._loader, self._config = loaded.architecture.head, loaded.loader, loaded.architecture.config
+        self._layer, self._config = loaded.architecture.head, loaded.architecture.config
 
     @classmethod
     def of(cls, loaded: Loaded) -> Self | None:
@@ -39,24 +40,23 @@ class Head:
     def logits(self, rows: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
         """Always in float32: logits in 16 bits are so coarse that tokens tie."""
         rows, weight, bias = rows.float(), self._layer.weight, self._layer.bias
-        if not rounding and not self._loader and weight.dtype == rows.dtype:
+        if not rounding and not isinstance(weight, OnDisk) and weight.dtype == rows.dtype:
             logits = linear(rows, weight)
         else:
             rows = (
-                rounding.operand(rows, self._layer, is_head=True) if rounding and rounding.precision != "fp8" else rows
+                rounding.operand(rows, self._layer, is_head=True) if rounding and not rounding.is_scaled_float else rows
             )
             logits = rows.new_empty(len(rows), weight.shape[0])
-            for part in row_slices(weight):
-                values = self._loader.read(weight, part) if self._loader else weight[part]
+            for part in pieces_of(weight.shape):
+                values = weight[part]
                 logits[:, part] = linear(rows, rounding.weight(values, is_head=True) if rounding else values.float())
         if bias is not None:
-            logits += self._loader.read(bias) if self._loader else bias
+            logits += bias
         logits = self._scaled(logits)
         return rounding.result(logits) if rounding else logits
 
     def vectors_of(self, ids: torch.Tensor) -> torch.Tensor:
-        weight = self._layer.weight
-        return self._loader.rows_of(weight, ids).float() if self._loader else weight[ids].float()
+        return torch.nn.functional.embedding(ids, self._layer.weight).float()
 
     def logits_of(self, rows: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
         """For a few tokens in each row, without the bias. It can be differentiated."""

@@ -29,9 +29,9 @@ from gencheck.reference.checkpoint import Checkpoint
 from gencheck.reference.gguf_weights import GgufWeights
 from gencheck.reference.lora import WithAdapter
 from gencheck.reference.options import Neighbour, ReferenceOptions
-from gencheck.reference.placement import WORKING_BYTES, Placement, choose_placement, free_memory
-from gencheck.reference.streaming import WeightLoader, most_streamed_at_once, names_in
-from gencheck.reference.timing import announce
+from gencheck.reference.placement import WORKING_BYTES, Placement, Size, choose_placement, free_memory
+from gencheck.reference.stores import OnTheHub
+from gencheck.reference.streaming import WeightLoader, names_in
 from gencheck.reference.weights import Weights
 
 
@@ -46,7 +46,7 @@ class Storage(NamedTuple):
 def _storage(weights: Weights, architecture: Architecture) -> Storage:
     if not isinstance(weights, GgufWeights):
         quantisation = getattr(weights, "quantisation", None)
-        return Storage("fp8" if quantisation and quantisation.precision == "fp8" else "bf16", {})
+        return Storage(quantisation.activations if quantisation else "bf16", {})
     blocks: dict[torch.nn.Module, int] = {}
     for name, found in names_in(weights, architecture).items():
         module = architecture.text_modules[name.rpartition(".")[0]]
@@ -60,8 +60,6 @@ class Loaded:
     architecture: Architecture
     placement: Placement
     storage: Storage
-    loader: WeightLoader | None = None
-    """Set while the weights are streamed."""
     rope_divisors: Any = None
     is_text_only: bool = False
     """The weights of a vision tower were not read."""
@@ -117,11 +115,19 @@ def empty_model(card: ModelCard) -> Architecture:
         raise _cannot_load(card, error) from None
 
 
-def source_weights(card: ModelCard, architecture: Architecture, listener: Listener) -> Weights:
+def source_weights(card: ModelCard, architecture: Architecture, *, is_sample: bool = False) -> Weights:
+    """Those that are not on this machine are read from Hugging Face as they are needed."""
     if card.gguf:
         return GgufWeights(card.gguf, architecture)
-    weights = Checkpoint(weights_folder(card.base_name, card.folder, listener), architecture)
+    store = OnTheHub(card.base_name, is_sample=is_sample) if card.lacks_weights else None
+    weights = Checkpoint(card.folder, architecture, store)
     return WithAdapter(weights, adapter_weights(card.name), architecture) if card.is_adapter else weights
+
+
+def placed(size: Size, options: ReferenceOptions, neighbour: Neighbour) -> tuple[Placement, dict[str, float]]:
+    """Also gives the free memory of each device."""
+    free = free_memory(neighbour, size.parameters, options.device)
+    return choose_placement(size, free, options), free
 
 
 def open_weights(name: str, architecture: Architecture) -> Weights:
@@ -135,16 +141,10 @@ def open_weights(name: str, architecture: Architecture) -> Weights:
 def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> Loaded:
     require_a_sound_reference()
     architecture = empty_model(card)
-    parameters, largest = architecture.parameters, most_streamed_at_once(architecture)
-    free = free_memory(neighbour, parameters, options.device)
-    placement = choose_placement(parameters, largest, free, options.device, options.dtype, options.max_memory)
-    if options.streamed:
-        placement = replace(placement, streamed=True, spare_bytes=0)
-    else:
-        announce(architecture, placement, listener)
-    weights = (
-        open_weights(options.weights, architecture) if options.weights else source_weights(card, architecture, listener)
-    )
+    placement, free = placed(Size.of(architecture), options, neighbour)
+    if not (options.weights or card.gguf):
+        card = replace(card, folder=weights_folder(card.base_name, card.folder, listener))
+    weights = open_weights(options.weights, architecture) if options.weights else source_weights(card, architecture)
     loader = WeightLoader(architecture, weights, placement)
     if isinstance(weights, Checkpoint):
         is_left_to_transformers = not (options.weights or weights.quantisation) and bool(
@@ -159,13 +159,9 @@ def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighb
     if loader.missing:
         step = f"check that it was made from {card.name}" if options.weights else "give a whole causal language model"
         raise GencheckError(f"{options.weights or card.name} lacks the tensor {loader.missing[0]}; {step}.")
-    if placement.streamed:
-        loader.stream()
-    else:
-        loader.fill()
+    loader.load()
     divisors = GgufWeights(card.gguf, architecture).rope_divisors() if card.gguf else None
-    streaming = loader if placement.streamed else None
-    return Loaded(architecture, placement, _storage(weights, architecture), streaming, divisors, is_text_only=True)
+    return Loaded(architecture, placement, _storage(weights, architecture), divisors, is_text_only=True)
 
 
 def _load_with_transformers(

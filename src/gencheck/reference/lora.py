@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.files import read_json
 from gencheck.reference.architecture import Architecture
-from gencheck.reference.weights import EVERY_ROW, AlteredWeights, Weights
+from gencheck.reference.weights import EVERY_ROW, Weights
 
 _PREFIX = "base_model.model."
 _FIRST_FACTOR, _SECOND_FACTOR = ".lora_A.weight", ".lora_B.weight"
@@ -19,9 +20,10 @@ _FIRST_FACTOR, _SECOND_FACTOR = ".lora_A.weight", ".lora_B.weight"
 _OTHER_VARIANTS = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "target_parameters")
 
 
-class WithAdapter(AlteredWeights):
+class WithAdapter(Weights):
     def __init__(self, base: Weights, folder: Path, architecture: Architecture) -> None:
-        self.base, self.path, self._config = base, folder, read_json(folder / "adapter_config.json")
+        super().__init__(folder, architecture)
+        self.base, self._config, self.is_sample = base, read_json(folder / "adapter_config.json"), base.is_sample
         try:
             saved = load_file(folder / "adapter_model.safetensors")
         except (SafetensorError, OSError) as error:
@@ -43,14 +45,31 @@ class WithAdapter(AlteredWeights):
                 "merge it with peft's merge_and_unload, and give the result as --model."
             )
 
-    def tensor(self, name: str, rows: slice = EVERY_ROW) -> torch.Tensor:
-        values = self._saved[name][rows].float() if name in self._saved else self.base.tensor(name, rows)
+    @property
+    def contents(self) -> Collection[str]:
+        return self.base.contents
+
+    def stored_names(self, name: str) -> list[str]:
+        return self.base.stored_names(name)
+
+    def stored(self, stored_name: str, rows: slice = EVERY_ROW) -> torch.Tensor:
+        return self.base.stored(stored_name, rows)
+
+    def rows_at_once(self, name: str) -> int:
+        return self.base.rows_at_once(name)
+
+    def bits(self, name: str) -> float:
+        return self.base.bits(name)
+
+    def _rows(self, name: str, rows: slice) -> torch.Tensor:
+        values = self._saved[name][rows].float() if name in self._saved else self.base._rows(name, rows)
         module = name.removesuffix(".weight")
         if module + _FIRST_FACTOR not in self._saved:
             return values
         first, second = (self._saved[module + factor].float() for factor in (_FIRST_FACTOR, _SECOND_FACTOR))
         product = (second @ first).T[rows] if self._config.get("fan_in_fan_out") else second[rows] @ first
-        return values + product * self._scale(module, rank=len(first))
+        merged = values + product * self._scale(module, rank=len(first))
+        return merged * (values != 0) if self.is_sample else merged
 
     def _scale(self, module: str, rank: int) -> float:
         alphas = (self._config.get("alpha_pattern") or {}).items()

@@ -14,17 +14,21 @@ _FEWEST_ROWS = 32  # Below this the product is bound by memory, and oneDNN's set
 
 
 @cache
+def _operations_a_second(product: Callable[..., torch.Tensor], _threads: int = 0) -> float:
+    rows = torch.ones(_TIMED_SIZE, _TIMED_SIZE)
+    try:
+        return 2 * _TIMED_SIZE**3 / min(timeit.repeat(partial(product, rows, rows), number=1, repeat=8))
+    except (AttributeError, RuntimeError):  # This torch lacks it.
+        return 0.0
+
+
+def operations_a_second() -> float:
+    return max(_operations_a_second(each, torch.get_num_threads()) for each in (_product, nn.functional.linear))
+
+
 def _is_onednn_faster() -> bool:
     """Than torch's default BLAS. Which one is depends on the processor, by up to twice."""
-    rows = torch.ones(_TIMED_SIZE, _TIMED_SIZE)
-
-    def seconds(product: Callable[..., torch.Tensor]) -> float:
-        return min(timeit.repeat(partial(product, rows, rows), number=1, repeat=8))
-
-    try:
-        return seconds(_product) < seconds(nn.functional.linear)
-    except (AttributeError, RuntimeError):
-        return False
+    return _operations_a_second(_product) > _operations_a_second(nn.functional.linear)
 
 
 def _product(rows: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:

@@ -1,22 +1,54 @@
 """Where the reference runs, in which type, and whether its weights stay on disk."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import psutil
 import torch
 
 from gencheck.records.errors import GencheckError
-from gencheck.reference.options import Neighbour
+from gencheck.reference.architecture import Architecture, is_stack
+from gencheck.reference.options import Neighbour, ReferenceOptions
 
 # The interpreter, torch and one pass's activations.
 WORKING_BYTES = 1.0e9
+_CUDA_CONTEXT_BYTES = 0.9e9
 _SHARE_OF_FREE_MEMORY = 0.8
 # What an engine needs besides its weights: its KV cache, and on a GPU the activations that it allocates as it goes.
 _ENGINE_BYTES_PER_WEIGHT_BYTE, _ENGINE_SHARE_OF_A_GPU = 1.25, 0.1
-_SIXTEEN_BITS = 2
+_SIXTEEN_BITS, _FLOAT32 = 2, 4
+_COPIES_OF_A_MATRIX = 3  # Reading, converting and rounding each hold one for a moment.
+_MOST_BYTES_OF_EXPERTS = 2**28
+_THREADS_TO_READ_AHEAD = 4
+
+
+class Size(NamedTuple):
+    """In parameters."""
+
+    parameters: int
+    per_token: int
+    layer: int
+    """The largest."""
+    experts: int
+    """Of that layer."""
+    matrix: int
+    """The largest in a layer."""
+
+    @classmethod
+    def of(cls, architecture: Architecture) -> Self:
+        layers = [[each.shape for each in layer.parameters()] for layer in architecture.layers]
+        largest = max(layers, key=lambda shapes: sum(shape.numel() for shape in shapes), default=[])
+        return cls(
+            architecture.parameters,
+            architecture.parameters_per_token,
+            sum(shape.numel() for shape in largest),
+            sum(shape.numel() for shape in largest if is_stack(shape)),
+            max((shape[is_stack(shape) :].numel() for shapes in layers for shape in shapes), default=0),
+        )
 
 
 @dataclass(frozen=True)
@@ -25,7 +57,11 @@ class Placement:
     dtype: torch.dtype
     streamed: bool
     bytes_needed: float = 0.0
-    spare_bytes: float = float("inf")
+    spare_bytes: float = math.inf
+    """For the inputs of the layers. Those of a streamed model go to disk."""
+    held_bytes: float = math.inf
+    """Of a streamed layer's matrices. The others are read for each pack."""
+    reads_ahead: bool = False
 
     def __str__(self) -> str:
         streamed = ", streamed from disk" if self.streamed else ""
@@ -73,26 +109,36 @@ def room_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
         return float("inf")
 
 
-def choose_placement(
-    parameters: int, largest: int, free: dict[str, float], device: str | None, dtype: str | None, cap: int | None
-) -> Placement:
-    """`largest` is the most parameters that streaming holds at once; `cap` is the user's --max-memory."""
-    devices = [name for name in free if device in (None, name, name.partition(":")[0])]
+def choose_placement(size: Size, free: dict[str, float], options: ReferenceOptions) -> Placement:
+    devices = [name for name in free if options.device in (None, name, name.partition(":")[0])]
     if not devices:
-        raise GencheckError(f"There is no device {device} here; use --device with one of {', '.join(free)}.")
-    room = {name: min(free[name] * _SHARE_OF_FREE_MEMORY, cap or float("inf")) - WORKING_BYTES for name in devices}
-    for name in devices:
+        raise GencheckError(f"There is no device {options.device} here; use --device with one of {', '.join(free)}.")
+    cap = options.max_memory or math.inf
+    room = {name: min(free[name] * _SHARE_OF_FREE_MEMORY, cap) - WORKING_BYTES for name in devices}
+    room |= {name: room[name] - _CUDA_CONTEXT_BYTES for name in devices if name.startswith("cuda")}
+    # A matrix is copied while a precision is simulated.
+    copy = _FLOAT32 * size.matrix
+    for name in () if options.streamed else devices:
         # On a CPU, streaming float32 is both finer and faster than 16-bit arithmetic.
-        for kind in [dtype] if dtype else ["float32"] if name == "cpu" else ["float32", "bfloat16"]:
-            # A layer is copied while a precision is simulated.
-            if (needed := parameters * getattr(torch, kind).itemsize + 4 * largest) <= room[name]:
+        for kind in [options.dtype] if options.dtype else ["float32"] if name == "cpu" else ["float32", "bfloat16"]:
+            needed = size.parameters * getattr(torch, kind).itemsize + _FLOAT32 * size.layer
+            if needed <= room[name] and not (name == "cpu" and _streams_through_a_gpu(room, copy)):
                 return Placement(name, getattr(torch, kind), False, needed + WORKING_BYTES, room[name] - needed)
-    # Reading, converting and rounding a layer each hold a copy for a moment.
-    needed = 3 * 4 * largest
-    if needed > room[devices[-1]]:
+    name = _streams_through_a_gpu(room, copy) or devices[-1]
+    if (least := _COPIES_OF_A_MATRIX * copy) > room[name]:
         raise GencheckError(
-            f"The model is too large for memory: even a layer at a time needs {(needed + WORKING_BYTES) / 1e9:.1f} GB; "
+            f"The model is too large for memory: even a matrix at a time needs {(least + WORKING_BYTES) / 1e9:.1f} GB; "
             "raise --max-memory, or use --collect-only here and audit on a larger machine."
         )
-    spare = room[devices[-1]] - needed
-    return Placement(devices[-1], getattr(torch, dtype or "float32"), True, needed + WORKING_BYTES, spare)
+    dense, experts = _FLOAT32 * (size.layer - size.experts), min(_FLOAT32 * size.experts, _MOST_BYTES_OF_EXPERTS)
+    held = min(dense + experts, room[name] - least)
+    has_a_core = name != "cpu" or torch.get_num_threads() >= _THREADS_TO_READ_AHEAD
+    reads_ahead = has_a_core and held + dense + least <= room[name]
+    needed = WORKING_BYTES + least + held + dense * reads_ahead
+    return Placement(name, getattr(torch, options.dtype or "float32"), True, needed, math.inf, held, reads_ahead)
+
+
+def _streams_through_a_gpu(room: dict[str, float], matrix_bytes: int) -> str | None:
+    """The one with the most room."""
+    gpus = [name for name in room if name.startswith("cuda") and room[name] >= _COPIES_OF_A_MATRIX * matrix_bytes]
+    return max(gpus, key=room.__getitem__, default=None)

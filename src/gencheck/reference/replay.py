@@ -18,6 +18,7 @@ from gencheck.reference.blocks import Blocks
 from gencheck.reference.config_fields import ConfigFields
 from gencheck.reference.experts import use_one_product_for_each_expert
 from gencheck.reference.head import Head
+from gencheck.reference.layer_inputs import Spilled
 from gencheck.reference.loading import load_model
 from gencheck.reference.matmul import half_the_threads, tf32, use_fastest_products
 from gencheck.reference.options import Neighbour, ReferenceOptions
@@ -106,7 +107,7 @@ class Reference:
             total = sum(len(lane.tokens) * (len(lane.order) - lane.start) for lane in lanes)
             with counting_down(self.architecture, total, listener or Listener()):
                 for part in self._in_sweeps(lanes):
-                    self._sweep(part, kept)
+                    sweep(part, kept)
                     scores |= self._summarised(part)
             self._kept |= lasting
         return [scores.get(job) for job in jobs]
@@ -114,21 +115,20 @@ class Reference:
     def _keeping(self, jobs: Sequence[Job]) -> _Kept:
         lanes = list(lanes_for(self, jobs)) if self.stages else []
         for lane in lanes:
-            lane.layer_inputs = []
+            lane.layer_inputs = Spilled() if self.placement.streamed else []
         return {job: lane for lane in lanes for job in lane.jobs}
 
     def _in_sweeps(self, lanes: Sequence[Lane]) -> list[list[Lane]]:
         ends = np.cumsum([len(lane.tokens) * self._width for lane in lanes]) // _HIDDEN_VALUES_IN_A_SWEEP
         return [[lane for lane, end in zip(lanes, ends, strict=True) if end == part] for part in np.unique(ends)]
 
-    def _sweep(self, lanes: Sequence[Lane], parents: Mapping[Job, Lane]) -> None:
-        if self.placement.streamed and lanes:  # The embedding then keeps the rows that all lanes need.
-            tokens = {token for lane in lanes for token in lane.tokens if token < self.vocabulary_size}
-            self.architecture.embedding(torch.tensor([sorted(tokens)], device=self.placement.device))
-        sweep(lanes, parents)
-
     def slopes(
-        self, jobs: Sequence[Job], ids: Sequence[Ints], weights: Sequence[Floats], steps: Sequence[ModelChange]
+        self,
+        jobs: Sequence[Job],
+        ids: Sequence[Ints],
+        weights: Sequence[Floats],
+        steps: Sequence[ModelChange],
+        listener: Listener | None = None,
     ) -> Floats | None:
         """[job, step], or None if this model has no backward pass here.
 
@@ -137,12 +137,16 @@ class Reference:
         directions = dict(zip(jobs, zip(ids, weights, strict=True), strict=True))
         slopes: dict[Job, torch.Tensor] = {}
         left = list(directions)
-        with self._running():
+        layers = len(self.architecture.layers)
+        total = layers * sum(length_of(job) * (1 + (job not in self._kept)) for job in left)
+        with self._running(), counting_down(self.architecture, total, listener or Listener()):
             try:
                 while left:
                     part = within(left, self._room) or left[:1]
                     slopes |= self._backward(part, directions, steps)
                     left = [job for job in left if job not in slopes]
+            except GencheckError:
+                raise
             except Exception:  # Its kernels, its layers' arguments or its memory do not allow it.
                 return None
         return torch.stack([slopes[job] for job in jobs]).cpu().numpy()
@@ -151,7 +155,7 @@ class Reference:
         self, jobs: list[Job], directions: Mapping[Job, tuple[Ints, Floats]], steps: Sequence[ModelChange]
     ) -> dict[Job, torch.Tensor]:
         new = self._keeping([job for job in jobs if job not in self._kept])
-        self._sweep(list(dict.fromkeys(new.values())), {})
+        sweep(list(dict.fromkeys(new.values())), {})
         lanes, device = list(lanes_for(self, jobs, shares_prefixes=False)), self.placement.device
         passes = [Backward(lane, self._kept | new, steps) for lane in lanes]
         for lane, backward in zip(lanes, passes, strict=True):

@@ -14,8 +14,12 @@ from transformers.pytorch_utils import Conv1D
 
 from gencheck.records.scores import UNROUNDED
 from gencheck.reference.architecture import Architecture, is_stack, swap_while_running
+from gencheck.reference.on_disk import Change, OnDisk
 
 BLOCK = 32
+E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+"""The values of a 4-bit float."""
+_NVFP4_BLOCK = 16
 _FLOATS = {"32": torch.float16, "fp16": torch.float16, "bf16": torch.bfloat16}  # TF32 has float16's mantissa.
 _FINEST_NEEDED_HEAD_BITS = 6  # Converters keep the output layer at least this fine.
 _K_BLOCK = 256  # They keep it as a K-quant, whose products round their input in blocks of this size.
@@ -43,6 +47,13 @@ def round_to_fp8(values: torch.Tensor) -> torch.Tensor:
     return torch.ldexp((mantissa * 16).round() / 16, exponent)
 
 
+def round_to_fp4(values: torch.Tensor, largest: float) -> torch.Tensor:
+    blocks = pad(values, (0, -values.shape[-1] % _NVFP4_BLOCK)).unflatten(-1, (-1, _NVFP4_BLOCK))
+    scale = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / largest
+    step = scale * torch.exp2((blocks / scale).abs().clamp(1, E2M1[-1]).log2().floor() - 1)
+    return ((blocks / step).round() * step).flatten(-2)[..., : values.shape[-1]]
+
+
 def _in_float32(rounded: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor) -> torch.Tensor:
     """On a CPU, a few rows at a time: the temporaries then stay in its cache."""
     if not values.is_cpu or values.numel() <= _VALUES_IN_CACHE:
@@ -63,7 +74,8 @@ class Rounding:
     def __init__(self, precision: str, dither: int = 0, own_blocks: Mapping[nn.Module, int] | None = None) -> None:
         """With `own_blocks` the weights are quantised already. It holds the size of each product's blocks."""
         self.precision, self._dither, self._own_blocks = precision, dither, own_blocks
-        self._float = _FLOATS.get(precision, torch.bfloat16 if precision == "fp8" else None)
+        self.is_scaled_float = precision in ("fp8", "fp4")
+        self._float = _FLOATS.get(precision, torch.bfloat16 if self.is_scaled_float else None)
         self._factor = 1 + _DITHER * math.sin(dither * _GOLDEN_ANGLE)
 
     def weight(self, values: torch.Tensor, *, is_head: bool = False) -> torch.Tensor:
@@ -79,6 +91,8 @@ class Rounding:
     def operand(self, values: torch.Tensor, module: nn.Module, *, is_head: bool = False) -> torch.Tensor:
         if self.precision == "fp8":
             return _in_float32(self._to_fp8, values)
+        if self.precision == "fp4":
+            return _in_float32(partial(round_to_fp4, largest=E2M1[-1] / self._factor), values)
         if self._float is not None or self.precision == UNROUNDED:
             return values
         is_k_quant = is_head and int(self.precision) <= _FINEST_NEEDED_HEAD_BITS and not values.shape[-1] % _K_BLOCK
@@ -107,10 +121,17 @@ class Rounding:
 
     def _parameter(self, module: nn.Module, parameter: nn.Parameter) -> torch.Tensor:
         """Quantisers leave norms, biases, routers and the small tensors of state-space layers alone."""
-        if isinstance(module, Conv1D) and parameter is module.weight:
-            return self.weight(parameter.T).T
-        is_matrix = type(module) is nn.Linear and parameter is module.weight
-        return self.weight(parameter) if is_matrix or is_stack(parameter) else parameter.float()
+        is_its_matrix = parameter is getattr(module, "weight", None)
+        if isinstance(module, Conv1D) and is_its_matrix:
+            rounded: Change = self._transposed_weight
+        elif (type(module) is nn.Linear and is_its_matrix) or is_stack(parameter.shape):
+            rounded = self.weight
+        else:
+            return parameter.float()
+        return parameter.then(rounded, torch.float32) if isinstance(parameter, OnDisk) else rounded(parameter)
+
+    def _transposed_weight(self, values: torch.Tensor) -> torch.Tensor:
+        return self.weight(values.T).T
 
     @contextmanager
     def applied_to(self, modules: Sequence[nn.Module]) -> Iterator[None]:

@@ -11,6 +11,7 @@ import torch
 from gencheck.records.image import ImageChange
 from gencheck.records.scores import Job, ModelChange
 from gencheck.reference.blocks import first_of
+from gencheck.reference.layer_inputs import LayerInputs
 from gencheck.reference.packing import Pack, attending_within
 from gencheck.reference.rotary import Span
 from gencheck.reference.stages import Call
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # Enough for full speed, and few enough that activations stay small and that a pack can start late.
 _PACK_TOKENS, _LATE_PACK_TOKENS = 1792, 512
+_PACK_TOKENS_WITH_STREAMED_EXPERTS = 3072  # Each pack reads them anew.
 
 
 @dataclass(eq=False)
@@ -31,7 +33,7 @@ class Lane:
     pack: Pack | None
     start: int = 0
     """The layer at which it takes over from its jobs' parents."""
-    layer_inputs: list[torch.Tensor] | None = None
+    layer_inputs: LayerInputs | None = None
     """Kept for a lane that is a parent. The last layer's output follows them."""
     calls: list[Call] = field(default_factory=list)
     hidden: torch.Tensor = field(default_factory=lambda: torch.empty(0))
@@ -103,12 +105,12 @@ class Lane:
 
     def input_of(self, layer: int, parents: Mapping[Job, "Lane"]) -> torch.Tensor:
         """Put together from the lanes that hold each job's."""
-        hidden = torch.empty_like(self.hidden)
+        hidden, lanes = torch.empty_like(self.hidden), {parents[job] for job in self.paths}
+        inputs = {lane: lane.layer_inputs[layer] for lane in lanes if lane.layer_inputs}
         for job, path in self.paths.items():
             parent = parents[job]
-            assert parent.layer_inputs
             theirs = parent.paths.get(job) or parent.paths[parent_of(job)]
-            hidden[..., path, :] = parent.layer_inputs[layer][..., theirs, :]
+            hidden[..., path, :] = inputs[parent][..., theirs, :]
         return hidden
 
     def whole_pass(self) -> None:
@@ -162,6 +164,8 @@ def lanes_for(
         packed: list[tuple[list[Job], Pack]] = []
         for job in sorted(group, key=lambda job: (-starts[job], repr(job[1]), job[0].prompt)):
             sequence, limit = job[0].prompt + job[0].output, _LATE_PACK_TOKENS if starts[job] else _PACK_TOKENS
+            if reference.placement.streamed and reference.architecture.experts:
+                limit = _PACK_TOKENS_WITH_STREAMED_EXPERTS
             if not packed or not packed[-1][1].has_room(sequence, job[1], limit):
                 packed.append(([], Pack(shares_prefixes=shares_prefixes)))
             packed[-1][0].append(job)

@@ -1,29 +1,35 @@
-"""How long the reference will take: a guess before it loads, and the time left while it works."""
+"""How long the reference will take: an estimate before it loads, and how far a pass is while it works."""
 
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from gencheck.records.events import Listener, duration
+from gencheck.records.events import Listener
 from gencheck.reference.architecture import Architecture
 from gencheck.reference.blocks import first_of
-from gencheck.reference.placement import Placement
+from gencheck.reference.matmul import operations_a_second
+from gencheck.reference.placement import Placement, Size
 
-# A modest machine's rates, and the tokens that a healthy quick run replays, simulations and the search included.
-_OPERATIONS_A_SECOND_ON_A_CPU, _OPERATIONS_A_SECOND_ON_A_GPU = 8e10, 1e13
-_TOKENS_OF_A_QUICK_RUN = 8000
-_WORTH_ANNOUNCING_SECONDS = 30
+# A healthy quick run: the replay, its twin, and a backward pass that costs two.
+_TOKENS_OF_A_PASS, _PASSES, _READS = 2000, 4, 5
+_OPERATIONS_A_SECOND_ON_A_GPU = 1e13  # To time it would open a context.
+_SECONDS_TO_READ_A_WEIGHT = 1.5e-9
 
 
-def announce(architecture: Architecture, placement: Placement, listener: Listener) -> None:
-    rate = _OPERATIONS_A_SECOND_ON_A_CPU if placement.device == "cpu" else _OPERATIONS_A_SECOND_ON_A_GPU
-    seconds = _TOKENS_OF_A_QUICK_RUN * 2 * architecture.parameters_per_token / rate
-    if seconds > _WORTH_ANNOUNCING_SECONDS or placement.streamed:
-        listener.note(
-            f"The reference has {architecture.parameters / 1e9:.1f}B parameters ({placement}) and takes about "
-            f"{placement.bytes_needed / 1e9:.1f} GB of memory. Judging a quick run takes about {duration(seconds)}."
-        )
+def seconds_of_a_pass(size: Size, device: str) -> float:
+    rate = operations_a_second() if device == "cpu" else _OPERATIONS_A_SECOND_ON_A_GPU
+    return _TOKENS_OF_A_PASS * 2 * size.per_token / rate
+
+
+def seconds_of_a_read(size: Size) -> float:
+    return size.parameters * _SECONDS_TO_READ_A_WEIGHT
+
+
+def seconds_of_a_quick_run(size: Size, placement: Placement) -> float:
+    return _PASSES * seconds_of_a_pass(size, placement.device) + seconds_of_a_read(size) * (
+        _READS if placement.streamed else 1
+    )
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from gencheck.model.card import ModelCard
-from gencheck.records.events import Listener
 from gencheck.records.image import ProcessorInput
 from gencheck.reference.loading import Loaded, source_weights
 from gencheck.reference.rounding import Rounding
@@ -63,7 +62,7 @@ class Tower:
         architecture, placement = self._architecture, self._loaded.placement
         named = {n: m for n, m in architecture.model.named_modules() if n not in architecture.text_modules}
         if self._loaded.is_text_only:
-            weights = source_weights(self._card, architecture, Listener())
+            weights = source_weights(self._card, architecture)
             for prefix, module in named.items():
                 for own in (module._parameters, module._buffers):
                     for name in [name for name in own if weights.stored_names(f"{prefix}.{name}")]:

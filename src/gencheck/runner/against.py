@@ -25,6 +25,7 @@ def run_both(target: object, options: Options, listener: Listener, rerun: Rerun 
         options, model=run.model, launch=None, weights=None, precision=None, served_name=None, engine_options={}
     )
     alone = replace(second, against=None, header=()).as_command("run", options.against)
+    second = replace(second, max_time=options.max_time and max(1, options.max_time - run.seconds["total"]))
     try:
         run.against = run_engine(options.against, second, listener, alone, after=target or options.launch)
     except GencheckError as error:

@@ -78,9 +78,15 @@ def _of_a_gguf(card: ModelCard, source: ModelCard | None, listener: Listener) ->
             yield "tensors", Judgement.of_skip(Skip("give --model SOURCE to compare them with the source model's"))
         return
     yield "header against its source", _judged(lambda file: conversion.differences(file, source), card)
-    if source.gguf or has_weights(source.folder):
-        for name, judgement in compare_weights(source, card.name, listener).items():
-            yield "tensors against their source" if name == NAME else name, judgement
-    else:
-        note = f"the source's weights are not on this machine; hf download {source.name} fetches them"
+    if not (source.gguf or source.lacks_weights or has_weights(source.folder)):
+        note = f"{source.name} holds no weights; give its Hugging Face name"
         yield "tensors", Judgement.of_skip(Inconclusive(note))
+        return
+    try:
+        judgements = compare_weights(source, card.name, listener)
+    except GencheckError as error:
+        if not source.lacks_weights:
+            raise
+        judgements = {NAME: Judgement.of_skip(Inconclusive(str(error).rstrip(".")))}
+    for name, judgement in judgements.items():
+        yield "tensors against their source" if name == NAME else name, judgement

@@ -15,6 +15,7 @@ from gencheck.engines.registry import model_of
 from gencheck.examination import Source, examine
 from gencheck.followup import fixes, reproduction
 from gencheck.judging.announced import Announced
+from gencheck.judging.clock import Clock, TimeIsUp
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import (
     Criteria,
@@ -26,13 +27,14 @@ from gencheck.judging.pipeline import (
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.tally import Tally
 from gencheck.judging.verdict import COVERAGE, Doubt
+from gencheck.model.hub import small_files_folder, weights_folder
 from gencheck.options import Options
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import OWN_CASE
 from gencheck.records.installed import has_torch
-from gencheck.records.run import CANCELLED, ONLY_COLLECTED, Run
+from gencheck.records.run import CANCELLED, ONLY_COLLECTED, OUT_OF_TIME, Run
 from gencheck.records.skips import Skip
 from gencheck.runner import served_model
 from gencheck.runner.baseline_run import BaselineRun
@@ -41,13 +43,23 @@ from gencheck.runner.model_run import ModelRun
 from gencheck.runner.own_prompts import OwnPrompts
 from gencheck.scorers.observations import Observations
 
+_NO_TIME = Skip(OUT_OF_TIME)
+
 
 def run_engine(
     target: object, options: Options, listener: Listener, rerun: Rerun | None = None, *, after: object = None
 ) -> Run:
     """`after` is the first engine, if this one is the second of --against. The user's key is that one's."""
-    started, rerun = time.monotonic(), rerun or options.as_command("run", target)
-    checks, listener = selected(options.depth, options.only), Announced(listener)
+    clock, announced = Clock(options.time_budget, options.max_time), Announced(listener)
+    try:
+        with clock.interrupting():
+            return _run(target, options, announced, rerun or options.as_command("run", target), clock, after)
+    except TimeIsUp:
+        raise GencheckError("--max-time ran out before the engine could be asked; raise it.") from None
+
+
+def _run(target: object, options: Options, listener: Announced, rerun: Rerun, clock: Clock, after: object) -> Run:
+    started, checks = time.monotonic(), selected(options.depth, options.only)
     options = options if options.baseline else replace(options, model=options.model or model_of(target))
     kind, wanted = _kind_of_run(options, rerun, after or target, listener), options.for_engine
     if after:
@@ -63,7 +75,7 @@ def run_engine(
                 _kind_of_run(replace(options, model=model), rerun, after or target, listener),
                 bool(model),
             )
-        run.model, run.engine, criteria = kind.model_name, engine.info, options.for_judging(rerun)
+        run.model, run.engine, criteria = kind.model_name, engine.info, replace(options.for_judging(rerun), clock=clock)
         prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges, recorded=kind.recorded)
         with _keeping_what_was_collected(run, prober, criteria, listener):
             kind.start(engine.info)
@@ -94,7 +106,14 @@ def _model_of_the_engine(engine: EngineInfo, rerun: Rerun, listener: Listener) -
     if has_torch() and (model := served_model.model_on_this_machine(engine)):
         listener.note(f"{served}Using {model} as the model; --model names another.")
         return model, rerun.but(model=model)
+    if has_torch() and (file := served_model.file_as_the_model(engine)):
+        listener.note(f"Using {file} as the model. With --model SOURCE, its conversion is checked too.")
+        return file, rerun
     download = served_model.model_to_download(engine)
+    question = download and f"{served}Download {download.name} ({download.size / 1e9:.1f} GB) to judge it by?"
+    if download and has_torch() and listener.confirm(str(question), unasked=False):
+        weights_folder(download.name, small_files_folder(download.name), Listener())
+        return download.name, rerun.but(model=download.name)
     size = f" (it downloads {download.size / 1e9:.1f} GB)" if download else ""
     listener.note(f"{served}Without --model, only the text is checked and the run cannot pass. For a verdict{size}:")
     listener.command(str(rerun.but(model=download.name if download else "MODEL")))
@@ -107,7 +126,7 @@ class _LiveEngine(Source):
     ) -> None:
         super().__init__(run, checks, criteria, prober.listener)
         self._prober, self._kind, self._shrink = prober, kind, shrink
-        self.can_ask_for_more = kind.can_ask_for_more
+        self.can_ask_for_more, self._left_out = kind.can_ask_for_more, list[str]()
 
     def inputs(self) -> Observations:
         return self._kind.inputs(self._prober)
@@ -118,6 +137,9 @@ class _LiveEngine(Source):
 
     def ask_for_more(self, diagnosis: Diagnosis) -> bool:
         asked = len(self._prober.exchanges)
+        if self.criteria.clock.is_late:
+            self._left_out.append("the search for a cause")
+            return False
         with self._prober.until_lost():
             self._kind.ask_more(self._prober, diagnosis)
         return len(self._prober.exchanges) > asked
@@ -132,6 +154,8 @@ class _LiveEngine(Source):
         prober.calibrated = diagnosis.inputs
         with prober.until_lost():
             _let_checks_ask(prober, self._kind, self.checks, self.criteria, not_asked)
+        self._left_out += ["the search for a cause"] * bool(diagnosis.not_tried and self.criteria.clock.is_late)
+        self._left_out += [name for name, skip in not_asked.items() if skip is _NO_TIME]
         inputs = _with_images(diagnosis.inputs, prober, self.criteria)
         tally = judge(inputs, self.checks, self.listener, not_asked) + of_causes
         with prober.until_lost():
@@ -143,8 +167,12 @@ class _LiveEngine(Source):
 
     def reproduce(self, inputs: Observations) -> None:
         with self._prober.until_lost():
-            reproduction.confirm(self.run.findings, inputs, self._prober, shrink=self._shrink)
-        self.run.interrupted = self._prober.lost
+            shrink = self._shrink and not self.criteria.clock.is_late
+            reproduction.confirm(self.run.findings, inputs, self._prober, shrink=shrink)
+        left_out = (
+            self._left_out and f"{OUT_OF_TIME}, so these were left out: {', '.join(dict.fromkeys(self._left_out))}."
+        )
+        self.run.interrupted = self._prober.lost or left_out or None
 
 
 def _with_images(inputs: Observations, prober: Prober, criteria: Criteria) -> Observations:
@@ -181,6 +209,8 @@ def _let_checks_ask(
                 kind.require_support(check, prober)
                 if inputs and not check.explains_intermittent_faults:
                     require_steady_replies(inputs)
+                if criteria.clock.is_late:
+                    raise _NO_TIME
                 if writes_garbage:
                     raise Skip("the engine writes garbage on ordinary prompts")
                 if list(criteria.only) != [OWN_CASE]:
@@ -200,8 +230,9 @@ def _conclude_unjudged(run: Run, prober: Prober, criteria: Criteria, doubt: Doub
 def _keeping_what_was_collected(run: Run, prober: Prober, criteria: Criteria, announced: Announced) -> Iterator[None]:
     try:
         yield
-    except KeyboardInterrupt:
-        run.interrupted = f"{CANCELLED}."
+    except KeyboardInterrupt as interruption:
+        late = f"{OUT_OF_TIME} at this stage, and the rest was left out: {announced.latest_stage}."
+        run.interrupted = late if isinstance(interruption, TimeIsUp) else f"{CANCELLED}."
         can_audit = run.exchanges and not run.baseline and criteria.rerun.options.get("out")
         doubt = Doubt(COVERAGE, run.interrupted, "audit" if can_audit else "again")
         _conclude_unjudged(run, prober, criteria, doubt, announced.tally)

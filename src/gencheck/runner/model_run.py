@@ -45,13 +45,13 @@ class ModelRun(KindOfRun):
         if self.collect_only:
             return
         self._local_engine = engine if is_on_this_machine(engine.target) else None
-        self.loader.start(engine, is_engine_here=bool(self._local_engine))
+        self.loader.start(engine, is_engine_here=bool(self._local_engine), is_brief=True)
 
     def inputs(self, prober: Prober) -> Observations:
         return self.loader.inputs(prober.exchanges, prober.info)
 
     def require_support(self, check: Check, prober: Prober) -> None:
-        if check.needs_reference and not (self.card or self.collect_only):
+        if check.needs_reference and not (self.collect_only or self.loader.scorer()):
             raise Skip(NEEDS_MODEL)
 
     def ask(self, prober: Prober) -> None:

@@ -88,7 +88,7 @@ class LocalScorer(ReplayScorer):
     ) -> Floats | None:
         readings = zip(exchanges, self._read(exchanges), strict=True)
         jobs = [self._jobs(exchange, reading, hypothesis)[0] for exchange, reading in readings if reading]
-        return self.reference.slopes(jobs, ids, weights, steps)
+        return self.reference.slopes(jobs, ids, weights, steps, self._listener)
 
     def greedy_paths(self, requests: Sequence[Request], length: int, beyond: int) -> list[tuple[list[int], list[int]]]:
         """The reference's own replies, each with its end token, and what it would write after that token."""
