@@ -1,0 +1,1 @@
+"""Quick runs of large models on llama-server, from an empty cache."""
