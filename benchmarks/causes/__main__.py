@@ -10,17 +10,24 @@ import click
 from filelock import FileLock, Timeout
 
 from benchmarks.causes.cases import Case, draw
-from benchmarks.causes.measuring import Measured, measure, rates_of
+from benchmarks.causes.measuring import Measured, measure
 from benchmarks.causes.tables import row, section
 from benchmarks.kept import results_folder
 from benchmarks.page import write_section
-from gencheck import load_run
 
 PUBLISHED_SEED = 8096
+OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 
 
-def _make(case: Case, file: Path) -> None:
-    file.write_text((measured := measure(case, file.with_suffix(".run.json"))).model_dump_json())
+def _kept() -> dict[str, Measured]:
+    lines = OUTCOMES.read_bytes().splitlines() if OUTCOMES.exists() else []
+    return {each.key: each for each in map(Measured.model_validate_json, lines)}
+
+
+def _make(case: Case, run_file: Path) -> None:
+    measured = measure(case, run_file)
+    with OUTCOMES.open("a") as lines:
+        lines.write(measured.model_dump_json(exclude_defaults=True) + "\n")
     click.echo(" | ".join(map(str, (case.group, case.seed, *row(case, measured), f"{measured.run.seconds:.0f} s"))))
 
 
@@ -28,27 +35,21 @@ def _make(case: Case, file: Path) -> None:
 @click.argument("words", nargs=-1)
 @click.option("--seed", default=PUBLISHED_SEED, show_default=True, help="Draws the layers, the values and the prompts.")
 def main(words: tuple[str, ...], seed: int) -> None:
-    """With WORDS, only the runs whose name holds one of them are made, and no table is written.
+    """With WORDS, only the runs whose name holds one of them are made. Delete outcomes.jsonl to start anew.
 
     Several of these commands may run at once, and share the work.
     """
-    folder = results_folder("causes", seed)
-    cases = [case for case in draw(seed) if not words or any(word in case.key for word in words)]
-    files = [folder / (re.sub(r"\W+", "-", case.key) + ".json") for case in cases]
+    folder, cases = results_folder("causes", seed), list(draw(seed))
     import_module("transformers.models.llama.modeling_llama")  # No run's time holds the imports.
-    for timeout in (0, -1):  # First what nobody else is running, and then the rest.
-        for case, file in zip(cases, files, strict=True):
-            with suppress(Timeout), FileLock(file.with_suffix(".lock"), timeout):
-                if not file.exists():  # A process of its own warms no cache for the next run.
-                    (process := get_context("fork").Process(target=_make, args=(case, file))).start()
-                    process.join()
-    if not words:
-        results = [Measured.model_validate_json(file.read_text()) for file in files]
-        healthy = {
-            case.setup.model: file for case, file in zip(cases[::-1], files[::-1], strict=True) if not case.fault
-        }
-        rates = {model: rates_of(load_run(file.with_suffix(".run.json"))) for model, file in healthy.items()}
-        write_section("causes", section(seed, list(zip(cases, results, strict=True)), rates))
+    for case in (case for word in words or [""] for case in cases if word in case.key):
+        file = folder / (re.sub(r"\W+", "-", case.key) + ".run.json")
+        with suppress(Timeout), FileLock(file.with_suffix(".lock"), 0):
+            if case.key not in _kept():  # A process of its own warms no cache for the next run.
+                (process := get_context("fork").Process(target=_make, args=(case, file))).start()
+                process.join()
+    kept = _kept()
+    results = [(case, kept[case.key]) for case in cases if case.key in kept]
+    write_section("causes", section(seed, results, len(cases)), [measured.commit for _, measured in results])
 
 
 main()

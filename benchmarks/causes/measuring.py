@@ -4,10 +4,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
 import gencheck
 from benchmarks.causes.cases import LADDER_SETUP, Case
+from benchmarks.kept import source_commit
 from benchmarks.scoreboard.peer_scores import by_replay
 from benchmarks.scoreboard.results import Summary
 from benchmarks.speed.measuring import fastest
@@ -20,11 +22,21 @@ from gencheck.reference import replay
 from gencheck.reference.options import ReferenceOptions
 from gencheck.scorers.local import load_reference
 from rig.ggufs import gguf_file
+from rig.paths import HOME
 
 _BATCH = 16
 
 
+class Rates(Record):
+    """Seconds a token, to replay a run."""
+
+    plain: float
+    own: float
+
+
 class Measured(Record):
+    key: str
+    commit: str
     run: Summary
     sensitivity: dict[str, float]
     own_seconds: float
@@ -33,14 +45,9 @@ class Measured(Record):
     """Of all prompts and replies."""
     reads: int
     """Passes over the layers, forward or back. Each would read a streamed model once."""
+    rates: Rates
+    """On the machine that made this run."""
     peers: dict[str, dict[str, float]]
-
-
-class Rates(Record):
-    """Seconds a token, to replay a run."""
-
-    plain: float
-    own: float
 
 
 def measure(case: Case, run_file: Path) -> Measured:
@@ -56,6 +63,9 @@ def measure(case: Case, run_file: Path) -> Measured:
         greedy = [exchange for exchange in run.exchanges if exchange.greedy and exchange.answered]
         peers, _ = by_replay(card, greedy, ReferenceOptions(weights=str(gguf_file(setup.weights, model=setup.model))))
     return Measured(
+        key=case.key,
+        commit=source_commit(),
+        rates=rates_on_this_machine(run),
         run=Summary.of(run),
         sensitivity=run.sensitivity,
         own_seconds=run.seconds["total"] - run.seconds["engine"],
@@ -72,7 +82,16 @@ def _replays(card: ModelCard, run: Run) -> list[Replay]:
     ]
 
 
-def rates_of(run: Run) -> Rates:
+def rates_on_this_machine(run: Run) -> Rates:
+    """From its first run of that model."""
+    file = HOME / "causes" / f"rates-{Path(str(run.model)).name}-{torch.get_num_threads()}.json"
+    with FileLock(file.with_suffix(".lock")):
+        if not file.exists():
+            file.write_text(_rates_of(run).model_dump_json())
+    return Rates.model_validate_json(file.read_text())
+
+
+def _rates_of(run: Run) -> Rates:
     """The plain replay is transformers' forward pass in float32, on padded batches of like lengths."""
     replays = _replays(card := read_card(str(run.model)), run)
     rows = sorted((torch.tensor(each.prompt + each.output) for each in replays), key=len)
@@ -85,6 +104,6 @@ def rates_of(run: Run) -> Rates:
             model(batch, use_cache=False).logits.log_softmax(-1)
 
     with torch.inference_mode():
-        plain = fastest(plainly, 2)
-    own, tokens = fastest(lambda: reference.score([(each, ModelChange()) for each in replays]), 2), sum(map(len, rows))
+        plain = fastest(plainly, 1)
+    own, tokens = fastest(lambda: reference.score([(each, ModelChange()) for each in replays]), 1), sum(map(len, rows))
     return Rates(plain=plain / tokens, own=own / tokens)

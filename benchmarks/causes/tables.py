@@ -1,12 +1,13 @@
 """How each run counts, and the tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import starmap
+from math import inf
 from statistics import median
 
-from benchmarks.causes.cases import GROUPS, LADDER_SETUP, RUNGS, Case
-from benchmarks.causes.measuring import Measured, Rates
+from benchmarks.causes.cases import LADDER_SETUP, RUNGS, Case
+from benchmarks.causes.measuring import Measured
 from benchmarks.page import findings_in_words, folded, table
 from benchmarks.scoreboard.peer_scores import KL, TOKEN_DIFR
 from benchmarks.scoreboard.results import Summary
@@ -53,15 +54,19 @@ def _outcomes(results: Results) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common())
 
 
+def _groups(results: Results) -> list[str]:
+    return list(dict.fromkeys(case.group for case, _ in results if not case.rung))
+
+
 def _by_group(results: Results) -> Iterator[tuple[object, ...]]:
-    for group in (group for group in GROUPS if group != "ladder"):
+    for group in _groups(results):
         own = [(case, measured) for case, measured in results if case.group == group]
         yield group, len(own), _outcomes(own), f"{median(measured.run.tokens for _, measured in own):,.0f}"
 
 
-def _costs(results: Results, rates: Mapping[str, Rates]) -> Iterator[tuple[object, ...]]:
-    for group in (group for group in GROUPS if group != "ladder"):
-        own = [(measured, rates[case.setup.model]) for case, measured in results if case.group == group]
+def _costs(results: Results) -> Iterator[tuple[object, ...]]:
+    for group in _groups(results):
+        own = [(measured, measured.rates) for case, measured in results if case.group == group]
         plain = [each.own_seconds / each.tokens / rate.plain for each, rate in own]
         ours = [each.own_seconds / each.tokens / rate.own for each, rate in own]
         yield group, *(f"{median(each):.3g}; {max(each):.3g}" for each in (plain, ours, [m.reads for m, _ in own]))
@@ -81,7 +86,10 @@ def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
     healthy = [measured.peers for case, measured in results if case.name == LADDER_SETUP]
 
     def alarms(peer: str, measured: Measured) -> bool:
-        return any(score > max(each[peer][name] for each in healthy) for name, score in measured.peers[peer].items())
+        return any(
+            score > max((each[peer][name] for each in healthy), default=inf)
+            for name, score in measured.peers[peer].items()
+        )
 
     for rung in ((kind, size) for kind, sizes in RUNGS.items() for size in sizes):
         own = [(case, measured) for case, measured in results if case.rung == rung]
@@ -90,12 +98,12 @@ def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
         yield f"{rung[0]}, {rung[1]:.1%}", *(f"{count} of {len(own)}" for count in (named, *peers))
 
 
-def section(seed: int, results: Results, rates: Mapping[str, Rates]) -> str:
+def section(seed: int, results: Results, drawn: int) -> str:
     faults = starmap(row, ((case, measured) for case, measured in results if case.fault))
     parts = (
-        f"Seed {seed}.",
+        f"Seed {seed}." + f" Of its {drawn} runs, {drawn - len(results)} have not been made." * (len(results) < drawn),
         table(("Group", "Runs", "Outcomes", "Median engine tokens"), _by_group(results)),
-        table(("Median; most", "Own time, in plain replays", "In gencheck's replays", "Reads"), _costs(results, rates)),
+        table(("Median; most", "Own time, in plain replays", "In gencheck's replays", "Reads"), _costs(results)),
         table(
             ("Fault, and how far off", "gencheck names it", f"{TOKEN_DIFR} sees it", f"The {KL} sees it"),
             _ladder(results),
