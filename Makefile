@@ -47,7 +47,7 @@ bench: bench-speed
 	rig/install-programs.sh llama.cpp-8646 ollama-0.24.0
 	rig/install-environments.sh llama-cpp-python transformers-4 transformers-serve ctranslate2 onnxruntime-genai openvino \
 		infer-check
-	for name in scoreboard causes images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in scoreboard causes large images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-speed: $(INSTALLED)
 	rig/install-programs.sh llama.cpp-9222

@@ -36,8 +36,8 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
     """Probe a live engine, and give the verdict and the cause.
 
     TARGET is a URL, or KIND:ARGUMENT such as transformers:MODEL, llama-cpp:FILE, python:module:function or
-    cmd:COMMAND. Without --model, the model that the engine names is used if it is on this machine. An API key is read
-    from GENCHECK_API_KEY. The sampling options apply to your own prompts.
+    cmd:COMMAND. Without --model, the model or the file that the engine names is used if it is on this machine. An API
+    key is read from GENCHECK_API_KEY. The sampling options apply to your own prompts.
     """
     from gencheck import api
     from gencheck.cli.screen import reported

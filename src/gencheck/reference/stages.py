@@ -65,7 +65,7 @@ class Stages(NamedTuple):
             return (hidden, *[_unknown(hidden)] * (self.outputs - 1)) if self.outputs else hidden
 
         with ExitStack() as undo:
-            for number, layer in enumerate(self.layers):  # Without its hooks, which would read streamed weights.
+            for number, layer in enumerate(self.layers):  # Without its hooks, which would count it as run.
                 bare = {"forward": partial(forward, number), "_forward_pre_hooks": {}, "_forward_hooks": {}}
                 undo.enter_context(patch.dict(vars(layer), bare))
             yield

@@ -1,4 +1,4 @@
-"""Checks a model's own files. It fetches no weights."""
+"""Checks a model's own files. Of weights, it fetches a few rows at most."""
 
 from collections.abc import Callable, Iterable, Iterator
 
