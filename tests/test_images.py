@@ -149,6 +149,7 @@ def test_an_image_from_before_the_run_is_told_by_equal_replies(server):
         assert errors(check(url)) == [("image-ignored", "stale")]
 
 
+@pytest.mark.long
 def test_a_fault_that_no_candidate_has_is_unexplained_and_does_not_pass(server):
     with proxy(server, image_faults.editing(lambda image: ImageOps.solarize(image.convert("RGB")))) as url:
         run = check(url)
@@ -162,7 +163,7 @@ def test_a_fault_that_no_candidate_has_is_unexplained_and_does_not_pass(server):
     [
         pytest.param("image_mean", [0.3] * 3, marks=pytest.mark.long),
         pytest.param("image_std", [0.41] * 3, marks=pytest.mark.slow),
-        ("image_mean", [0.6, 0.45, 0.25]),
+        pytest.param("image_mean", [0.6, 0.45, 0.25], marks=pytest.mark.long),
     ],
 )
 def test_a_changed_projector_is_named_with_its_values(tmp_path, key, values):

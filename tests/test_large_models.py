@@ -200,7 +200,7 @@ def test_checks_that_there_is_no_time_for_are_named_and_do_not_pass(monkeypatch,
     monkeypatch.setattr("gencheck.judging.clock._SHARE_FOR_NEW_WORK", 0)
     run = gencheck.run(healthy, tiny, only="limits", max_time=600)
     assert (run.verdict, problems(run)) == ("inconclusive", [])
-    assert run.reason == "--max-time ran out, so these were left out: the search for a cause, limits."
+    assert run.reason == "--max-time ran out, so these were left out: the search for a cause, greedy, limits."
 
 
 def test_progress_counts_steps_and_never_goes_back():

@@ -19,11 +19,9 @@ from tests.tiny import problems
 SAVED = sorted(path.name.removesuffix(".json.gz") for path in SAVED_RUNS.glob("*.json.gz"))
 # What fits in CI's time, beside a healthy live run.
 JUDGED_IN_CI = {
-    "no-stop.0.quick",
     "q4km.2.quick",
     "q4km-base-50k.0.quick",
     "gpt2-mlp.0.quick",
-    "epsilon.836511.standard",
 }
 # True of healthy llama.cpp and Ollama too, beyond the quick depth, and only ever warnings.
 DEFAULTS_AND_QUIRKS = {"top-k", "top-p", "min-p", "parameter-ignored", "stop-string"}

@@ -79,7 +79,7 @@ def _of_a_gguf(card: ModelCard, source: ModelCard | None, listener: Listener) ->
         return
     yield "header against its source", _judged(lambda file: conversion.differences(file, source), card)
     if not (source.gguf or source.lacks_weights or has_weights(source.folder)):
-        note = f"{source.name} holds no weights; give its Hugging Face name"
+        note = f"{source.name} holds no weights; give its Hugging Face name, or fill it with hf download"
         yield "tensors", Judgement.of_skip(Inconclusive(note))
         return
     try:
