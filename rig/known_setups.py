@@ -56,6 +56,7 @@ FAULTY = {
     "scale-2": rope_scale("Q8_0", 2),
     "unpermuted": llama("Q8_0", damage="unpermuted", expect="rope-pairing", sound_weights=True),
     "swapped": llama("Q8_0", damage="swapped", expect="layer", sound_weights=True),
+    "swapped-far": llama("Q8_0", damage="swapped.1.10", expect="layer", sound_weights=True),
     "zeroed": llama("Q8_0", damage="zeroed", expect="layer", sound_weights=True),
     "swapped-weights": llama("Q8_0", damage="swapped", expect="weights"),
     "base-10k": rope_base("Q8_0", 10_000),

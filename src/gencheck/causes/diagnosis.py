@@ -63,7 +63,7 @@ def diagnose(
     trials = search.trials()
     if search.rivals and not trials.is_over:
         findings.append(_between_rivals(search))
-    is_uneven = trials.is_over and trials.excess.uneven_nats > LIKELIER.nats
+    is_uneven = trials.is_over and not search.is_as_near_as_it_gets and trials.excess.uneven_nats > LIKELIER.nats
     # A fault in some replies may go with their prompts, until those are asked again.
     partly = {name for each in named if each.cause.on_some_replies and not share for name in each.cause.excludes}
     suspects = [exchange for exchange in replies if exchange.id in partly] * (not earlier) + trials.off * is_uneven

@@ -53,7 +53,7 @@ class Search:
         """One of them is the cause, and the replies do not tell which."""
         self.lacks_slopes = False
         self.left_over = frozenset[str]()
-        """Replies that a likeness explains only in part. They are not judged further."""
+        """Replies that a cause explains only in part. They are not judged further."""
         self._tests, self._has_looked_widely = 0, False
         self._trials: dict[object, Trials] = {}
         self._sifted: dict[object, Sifted | None] = {}
@@ -77,6 +77,8 @@ class Search:
             and self.trials().is_over
         ):
             self.left_over = frozenset(exchange.id for exchange in self.trials().replies)
+        elif self.is_as_near_as_it_gets:
+            self.left_over = frozenset(exchange.id for exchange in self.trials().off)
         return self
 
     def trials(self, without: Sequence[Suspect] = ()) -> Trials:
@@ -92,6 +94,12 @@ class Search:
         """Under the causes that were found."""
         inputs = self.trials().inputs
         return under(inputs, inputs.hypothesis, inputs.excluded | self.left_over) if self.left_over else inputs
+
+    @property
+    def is_as_near_as_it_gets(self) -> bool:
+        """A cause has made the model chaotic, and explains most replies. No other could be told from the chaos."""
+        trials = self.trials()
+        return trials.inputs.calibration.is_chaotic and not trials.is_mostly_over
 
     @property
     def latest_sift(self) -> Sifted | None:
@@ -144,7 +152,7 @@ class Search:
 
     def _take_the_best_cause(self) -> bool:
         trials = self.trials()
-        if not trials.exchanges:
+        if not trials.exchanges or self.is_as_near_as_it_gets:
             return False
         self.listener.stage("Looking for a cause")
         finalists: list[Finalist] = []
@@ -366,7 +374,7 @@ class Search:
         symptoms = self._symptoms() if self._guessed else []
         self.found += symptoms
         dropped = [each for each in self._guessed if not self._settles(each)]
-        self.guesses += [each.cause for each in dropped]
+        self.guesses = [*(each.cause for each in dropped), *self.guesses]
         self.found = [each for each in self.found if each not in (*dropped, *symptoms)]
 
     def _settles(self, suspect: Suspect) -> bool:

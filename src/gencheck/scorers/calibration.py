@@ -99,6 +99,11 @@ class Calibration:
         return thresholds.DECISIVE_TOLERANCES * self.tolerance + thresholds.DECISIVE_FLOOR
 
     @property
+    def is_chaotic(self) -> bool:
+        """Under the causes, rounding alone takes some replies far from their replay."""
+        return self.instability > thresholds.USUAL_HEADROOM
+
+    @property
     def is_too_noisy(self) -> bool:
         """So far off on the main replies that finer checks would only report the same fault again."""
         return self.noise > self.fail_at

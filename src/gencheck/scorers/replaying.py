@@ -122,9 +122,11 @@ class ReplayScorer(Scorer):
     ) -> float | None:
         exact, rounded = self._simulated(change, exchanges, under) if self.can(change) else ([], [])
         simulated = mismatch_of([s.as_answered_by(other) for s, other in zip(exact, rounded, strict=True)])
-        if len(simulated) >= FEWEST_TOKENS:
+        is_enough = len(simulated) >= FEWEST_TOKENS
+        if is_enough and under.model_change == ModelChange():
             return simulated.noise
-        return noise_between(exact, rounded) if exact else None
+        # A damaged model strays far at a few positions, which its tokens show and a typical mismatch does not.
+        return max(simulated.noise * is_enough, noise_between(exact, rounded)) if exact else None
 
     def _simulated(
         self, change: Hypothesis, exchanges: Sequence[Exchange], under: Hypothesis
