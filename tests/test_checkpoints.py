@@ -97,7 +97,7 @@ def test_scales_that_a_calibration_moved_are_no_damage(tmp_path):
     folder = rewritten("llama", tmp_path / "quantised", smoothed, {"quant_algo": "FP8"})
     with built_in(reference_of(folder)) as url:
         run = gencheck.run(url, folder_of("llama"), weights=folder, **ONE_PROMPT)
-    assert (run.verdict, run.noise.limit_for) == ("pass", "own")
+    assert (run.verdict, run.noise.limit_for, "quantiser may have" in run.not_checked[0]) == ("pass", "own", True)
 
 
 def _groups(weights, activations=None):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 NAME, NOT_COMPARED = "weights", "other tensors"
 BY_A_SAMPLE = ", by a few rows of each"
+CALIBRATED = "others differ, as a quantiser's calibration makes them"
 
 _WHAT = {
     "NaN": "hold NaN",
@@ -47,7 +48,7 @@ def compare_weights(
         comparison = compare_tensors(card, path)
     note = f"{comparison.compared:,} tensors against the source model{BY_A_SAMPLE * comparison.is_sample}"
     if comparison.calibrated:
-        note += f"; {comparison.calibrated:,} others differ, as a quantiser's calibration makes them"
+        note += f"; {comparison.calibrated:,} {CALIBRATED}"
     judgements = {NAME: Judgement(note, _findings(comparison.damages))}
     if left := comparison.not_compared:
         note = f"{len(left):,} were not compared, such as {left[0]}, since the file may store them in another layout"

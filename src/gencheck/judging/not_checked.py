@@ -25,6 +25,8 @@ def not_checked(run: Run) -> Iterator[str]:
     for check in run.checks:
         if check.status == "skipped" and (run.command == "lint" or check.name == weights.NOT_COMPARED):
             yield f"{check.name[:1].upper()}{check.name[1:]}: {check.note}."
+        if weights.CALIBRATED in (check.note or ""):
+            yield "Whether each tensor of the checkpoint is the source's, since its quantiser may have changed them."
         if weights.BY_A_SAMPLE in (check.note or ""):
             yield "Damage to a part of a tensor, or a slight fine-tune: only a few rows of the source were fetched."
     if run.command == "lint":

@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from multiprocessing.pool import ThreadPool
 
 from gencheck.model.card import ModelCard
 from gencheck.model.hub_ranges import REQUESTS_AT_ONCE
@@ -100,8 +100,10 @@ def _damages(source: Weights, engine: Weights, names: dict[str, str]) -> dict[st
         ]
         return _worst(engine, names[name], damages, len(wanted[name])) if damages else None
 
-    with ThreadPoolExecutor(REQUESTS_AT_ONCE if source.is_sample else 1) as pool:
-        return dict(zip(names, pool.map(damage_of, names), strict=True))
+    if not source.is_sample:
+        return {name: damage_of(name) for name in names}
+    with ThreadPool(REQUESTS_AT_ONCE) as pool:  # Its threads do not hold up the end of the process.
+        return dict(zip(names, pool.imap(damage_of, names), strict=True))
 
 
 def _sample(engine: Weights, name: str, pieces: Sequence[slice]) -> list[slice]:
