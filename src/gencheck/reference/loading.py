@@ -93,6 +93,17 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if is_wrapper and not has_one_side else AutoModelForCausalLM
 
 
+def new_model(config: Any, *, trust_remote_code: bool = False, **options: Any) -> Any:
+    return _auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code, **options)
+
+
+def model_without_weights(config: Any, *, trust_remote_code: bool = False) -> Architecture:
+    with init_empty_weights(include_buffers=False):
+        model = new_model(config, trust_remote_code=trust_remote_code)
+    model.tie_weights()
+    return Architecture(model.eval())
+
+
 def empty_model(card: ModelCard) -> Architecture:
     try:
         if not card.gguf:
@@ -103,12 +114,7 @@ def empty_model(card: ModelCard) -> Architecture:
             require_loadable(card.gguf)
             config = AutoConfig.from_pretrained(card.folder, gguf_file=card.gguf.path.name)
         vars(config).pop("quantization_config", None)  # The weights are dequantised as they are read.
-        with init_empty_weights(include_buffers=False):
-            model = _auto_class(config).from_config(
-                config, dtype=torch.float32, trust_remote_code=card.trust_remote_code
-            )
-        model.tie_weights()
-        return Architecture(model.eval())
+        return model_without_weights(config, trust_remote_code=card.trust_remote_code)
     except GencheckError:
         raise
     except Exception as error:

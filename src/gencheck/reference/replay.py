@@ -20,7 +20,7 @@ from gencheck.reference.experts import use_one_product_for_each_expert
 from gencheck.reference.head import Head
 from gencheck.reference.layer_inputs import Spilled
 from gencheck.reference.loading import load_model
-from gencheck.reference.matmul import half_the_threads, tf32, use_fastest_products
+from gencheck.reference.matmul import half_the_threads, rough_products, tf32, use_fastest_products
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.packing import Pack
 from gencheck.reference.rotary import Rotary
@@ -161,9 +161,10 @@ class Reference:
         for lane, backward in zip(lanes, passes, strict=True):
             ids, weights = (np.concatenate(each) for each in zip(*map(directions.get, lane.jobs), strict=True))
             backward.begin(torch.tensor(ids, device=device).long(), torch.tensor(weights, device=device).float())
-        for place in reversed(range(len(self.architecture.layers))):
-            for backward in passes:
-                backward.through(place)
+        with rough_products():  # A slope needs few digits.
+            for place in reversed(range(len(self.architecture.layers))):
+                for backward in passes:
+                    backward.through(place)
         rows = torch.cat([backward.by_job() for backward in passes])
         return dict(zip((job for lane in lanes for job in lane.jobs), rows, strict=True))
 

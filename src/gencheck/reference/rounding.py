@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from gencheck.records.scores import UNROUNDED
 from gencheck.reference.architecture import Architecture, is_stack, swap_while_running
+from gencheck.reference.matmul import rough_products
 from gencheck.reference.on_disk import Change, OnDisk
 
 BLOCK = 32
@@ -167,6 +168,8 @@ class Rounding:
             hooks.append(module.register_forward_hook(lambda _m, _a, output: self.result(output)))
         if head is not None:  # For a model whose output layer cannot be taken apart.
             hooks.append(head.register_forward_pre_hook(lambda _m, args: (args[0].to(head.weight.dtype),)))
+        if self.is_scaled_float or (self._float is None and self.precision != UNROUNDED):
+            hooks.append(rough_products())  # Activations of 8 bits or fewer hide their error.
         with ExitStack() as undo:
             for hook in hooks:
                 undo.enter_context(hook)
