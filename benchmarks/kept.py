@@ -4,7 +4,9 @@ import hashlib
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
+from gencheck.records.base import Record
 from gencheck.records.run import Run
 from rig.paths import HOME
 
@@ -24,6 +26,22 @@ def source_commit(checkout: Path = _CHECKOUT) -> str:
 def results_folder(section: str, seed: int) -> Path:
     (folder := HOME / section / source_commit() / str(seed)).mkdir(parents=True, exist_ok=True)
     return folder
+
+
+class Outcome(Record):
+    """A line of a benchmark's outcomes.jsonl, which is committed. Delete that file to start anew."""
+
+    key: str
+    commit: str
+
+    @classmethod
+    def kept_in(cls, file: Path) -> dict[str, Self]:
+        lines = file.read_bytes().splitlines() if file.exists() else []
+        return {each.key: each for each in map(cls.model_validate_json, lines)}
+
+    def add_to(self, file: Path) -> None:
+        with file.open("a") as lines:
+            lines.write(self.model_dump_json(exclude_defaults=True) + "\n")
 
 
 def kept_run(file: Path, make: Callable[[], Run]) -> Run:

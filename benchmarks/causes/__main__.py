@@ -19,15 +19,8 @@ PUBLISHED_SEED = 8096
 OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 
 
-def _kept() -> dict[str, Measured]:
-    lines = OUTCOMES.read_bytes().splitlines() if OUTCOMES.exists() else []
-    return {each.key: each for each in map(Measured.model_validate_json, lines)}
-
-
 def _make(case: Case, run_file: Path) -> None:
-    measured = measure(case, run_file)
-    with OUTCOMES.open("a") as lines:
-        lines.write(measured.model_dump_json(exclude_defaults=True) + "\n")
+    (measured := measure(case, run_file)).add_to(OUTCOMES)
     click.echo(" | ".join(map(str, (case.group, case.seed, *row(case, measured), f"{measured.run.seconds:.0f} s"))))
 
 
@@ -35,7 +28,7 @@ def _make(case: Case, run_file: Path) -> None:
 @click.argument("words", nargs=-1)
 @click.option("--seed", default=PUBLISHED_SEED, show_default=True, help="Draws the layers, the values and the prompts.")
 def main(words: tuple[str, ...], seed: int) -> None:
-    """With WORDS, only the runs whose name holds one of them are made. Delete outcomes.jsonl to start anew.
+    """With WORDS, only the runs whose name holds one of them are made.
 
     Several of these commands may run at once, and share the work.
     """
@@ -44,10 +37,10 @@ def main(words: tuple[str, ...], seed: int) -> None:
     for case in (case for word in words or [""] for case in cases if word in case.key):
         file = folder / (re.sub(r"\W+", "-", case.key) + ".run.json")
         with suppress(Timeout), FileLock(file.with_suffix(".lock"), 0):
-            if case.key not in _kept():  # A process of its own warms no cache for the next run.
+            if case.key not in Measured.kept_in(OUTCOMES):  # A process of its own warms no cache for the next run.
                 (process := get_context("fork").Process(target=_make, args=(case, file))).start()
                 process.join()
-    kept = _kept()
+    kept = Measured.kept_in(OUTCOMES)
     results = [(case, kept[case.key]) for case in cases if case.key in kept]
     write_section("causes", section(seed, results, len(cases)), [measured.commit for _, measured in results])
 

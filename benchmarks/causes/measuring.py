@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import gencheck
 from benchmarks.causes.cases import LADDER_SETUP, Case
-from benchmarks.kept import source_commit
+from benchmarks.kept import Outcome, source_commit
 from benchmarks.scoreboard.peer_scores import by_replay
 from benchmarks.scoreboard.results import Summary
 from benchmarks.speed.measuring import fastest
@@ -34,9 +34,7 @@ class Rates(Record):
     own: float
 
 
-class Measured(Record):
-    key: str
-    commit: str
+class Measured(Outcome):
     run: Summary
     sensitivity: dict[str, float]
     own_seconds: float

@@ -1,7 +1,6 @@
 """python -m benchmarks.large: runs what is not kept yet, then writes the table."""
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -12,8 +11,7 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.kept import results_folder
-from benchmarks.large.one_run import Cost
+from benchmarks.large.one_run import OUTCOMES, Cost
 from benchmarks.page import findings_in_words, table, write_section
 from benchmarks.scoreboard.results import Summary
 from gencheck import load_run
@@ -26,13 +24,13 @@ _RELEASE, _SMOLLM3_BASE, _WRONG_BASE = "b822f5c", 5e6, 0.6
 _HEADER = "Set-up", "Result", "Own seconds", "Over the bare multiplications", "Peak memory", "Downloads"
 
 
-def _from_an_empty_cache(url: str, model: str | None, file: Path) -> None:
+def _from_an_empty_cache(url: str, model: str | None, key: str) -> None:
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-m", "benchmarks.large.one_run", file, url, *filter(None, [model])]
+        command = [sys.executable, "-m", "benchmarks.large.one_run", key, url, *filter(None, [model])]
         subprocess.run(command, env=os.environ | {"HF_HUB_CACHE": cache}, check=True)
 
 
-def _with_the_release(url: str, model: str | None, file: Path) -> None:
+def _with_the_release(url: str, model: str | None, key: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         source = subprocess.run(["git", "archive", _RELEASE, "src"], capture_output=True, check=True).stdout
         subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
@@ -41,7 +39,7 @@ def _with_the_release(url: str, model: str | None, file: Path) -> None:
         subprocess.run([sys.executable, "-m", "gencheck", "run", url, *flags], env=environment, capture_output=True)
         run = load_run(f"{folder}/run.json")
     own = run.seconds["total"] - run.seconds["engine"]
-    file.write_text(Cost(run=Summary.of(run), own_seconds=own).model_dump_json())
+    Cost(key=key, commit=_RELEASE, run=Summary.of(run), own_seconds=own).add_to(OUTCOMES)
 
 
 class Case(NamedTuple):
@@ -49,7 +47,7 @@ class Case(NamedTuple):
     file: Callable[[], Path]
     model: str | None = None
     flags: tuple[str, ...] = ()
-    run: Callable[[str, str | None, Path], None] = _from_an_empty_cache
+    run: Callable[[str, str | None, str], None] = _from_an_empty_cache
 
 
 def _cases() -> Iterator[Case]:
@@ -77,17 +75,18 @@ def _row(case: Case, cost: Cost) -> tuple[str, ...]:
 @click.command()
 @click.argument("words", nargs=-1)
 def main(words: tuple[str, ...]) -> None:
-    """With WORDS, only the runs whose name holds one of them are made, and no table is written."""
-    rows = []
-    for case in (case for case in _cases() if not words or any(word in case.name for word in words)):
-        if not (file := results_folder("large", 0) / (re.sub(r"\W+", "-", case.name) + ".json")).exists():
+    """With WORDS, only the runs whose name holds one of them are made."""
+    for case in (case for word in words or [""] for case in _cases() if word in case.name):
+        if case.name not in Cost.kept_in(OUTCOMES):
             # Repacked, the engine would hold the weights twice.
             with llama_server(case.file(), "-c", "2048", "-np", "1", "--no-repack", *case.flags) as url:
-                case.run(url, case.model, file)
-        rows.append(_row(case, Cost.model_validate_json(file.read_text())))
-        click.echo(" | ".join(rows[-1]))
-    if not words:
-        write_section("large", table(_HEADER, rows))
+                case.run(url, case.model, case.name)
+            click.echo(" | ".join(_row(case, Cost.kept_in(OUTCOMES)[case.name])))
+    kept = Cost.kept_in(OUTCOMES)
+    rows = [
+        _row(case, kept[case.name]) if case.name in kept else (case.name, "not run", *[""] * 4) for case in _cases()
+    ]
+    write_section("large", table(_HEADER, rows), [cost.commit for cost in kept.values()])
 
 
 main()

@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gencheck.api import assert_passes, audit, check, run
+    from gencheck.api import assert_passes, audit, check, conform, run
     from gencheck.records.errors import GencheckError
     from gencheck.records.files import load_run
     from gencheck.records.finding import Finding
     from gencheck.records.run import Run
 
-__all__ = ["Finding", "GencheckError", "Run", "assert_passes", "audit", "check", "load_run", "run"]
+__all__ = ["Finding", "GencheckError", "Run", "assert_passes", "audit", "check", "conform", "load_run", "run"]
 
 _HOMES = {
     "Finding": "records.finding",

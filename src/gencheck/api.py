@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from gencheck.auditing.audit import audit_exchanges, audit_files
 from gencheck.engines.opening import require_target
+from gencheck.judging.rerun import Rerun
 from gencheck.model.image_files import read_image
 from gencheck.options import Options
 from gencheck.readers.apis.openai_chat import message_of
@@ -22,6 +23,7 @@ from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.files import describe_invalid, read_text
+from gencheck.records.miniature import WIDTH, Recipe
 from gencheck.records.request import Request, Settings
 from gencheck.records.run import Run
 from gencheck.records.secrets import learn_keys
@@ -119,6 +121,30 @@ def check(
     reply.finish_reason = finish_reason
     exchange, chosen = Exchange(id="1", request=_request(prompt, settings), reply=reply), Options(**options)
     return outputs.of(lambda: audit_exchanges([exchange], chosen, Listener()), chosen.require_inputs())
+
+
+def conform(
+    *models: str | PathLike[str],
+    launch: str,
+    prepare: str | None = None,
+    width: int | None = None,
+    listener: Listener | None = None,
+    **keywords: Any,
+) -> Run:
+    """Checks an engine on the miniatures of these models, or of the default list."""
+    from gencheck.miniatures.released import released, require_a_source
+    from gencheck.sweep.conformance import Conformance
+
+    learn_keys(prepare)
+    _, outputs, options = _sorted_out({"launch": launch, **keywords})
+    chosen, names = Options(**{"depth": "quick", **options}), list(dict.fromkeys(_paths(models)))
+    recipes = [Recipe(source=name, seed=chosen.seed, width=width or WIDTH) for name in names or released()]
+    for name in names:
+        require_a_source(name)
+    inputs = [*names, *chosen.require_inputs()]
+    typed = {name: value for name, value in options.items() if value and name != "launch_log"}
+    rerun = Rerun(("conform", *names), {"prepare": prepare, **typed, "width": width})
+    return outputs.of(Conformance(recipes, prepare, chosen, rerun, listener or Listener()).run, inputs)
 
 
 def assert_passes(result: Run) -> Run:

@@ -65,6 +65,7 @@ def examine(source: Source) -> Run:
     diagnosis = source.settled(diagnosis)
     inputs, tally = source.judged(diagnosis, tally_of_causes(diagnosis, source.weights))
     run.reference = inputs.scorer.description if inputs.scorer else None
+    run.miniature = inputs.card.miniature if inputs.card else None
     list_findings(run, tally)
     try:
         with criteria.clock.running() as deadline:

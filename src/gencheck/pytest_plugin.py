@@ -23,6 +23,10 @@ class Gencheck:
         __tracebackhide__ = True
         return self._passing("check", arguments, options)
 
+    def conform(self, *arguments: Any, **options: Any) -> "Run":
+        __tracebackhide__ = True
+        return self._passing("conform", arguments, options)
+
     def _passing(self, function: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> "Run":
         __tracebackhide__ = True
         from gencheck import GencheckError, api

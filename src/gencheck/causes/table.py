@@ -41,6 +41,7 @@ def on_long_prompts(sizes: Sequence[int]) -> list[Family]:
     return [
         Family("the declared RoPE scaling", ("rope-scale",), forms=rope.scaling_forms),
         Family("an attention window", ("attention-window",), forms=partial(window.forms, sizes=sizes)),
+        Family("the lengths in the config", (config_field.ID,), forms=config_field.forms_on_long_prompts),
         Family("a truncated prompt", ("prompt-truncated",), forms=lambda _: prompt.truncations(sizes)),
     ]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gencheck.checks.prober import Probe, Prober, Recipe
+from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Evidence, Finding, Measure, Severity, Spot
 from gencheck.records.run import Depth, Noise, SettingReading
@@ -55,6 +56,8 @@ class Check:
     depth: Depth = "standard"
     """The lowest depth that runs it."""
     needs_reference: bool = True
+    needs_training: bool = False
+    """It is left out for a miniature, whose random weights follow no instruction and never stop."""
     works_from_a_baseline: bool = False
     """For a check that asks, with no more than the chat format that a baseline holds."""
     explains_intermittent_faults: bool = False
@@ -87,6 +90,11 @@ def finding(
         evidence=shown,
         fix=fix,
     )
+
+
+def require_training_for(check: Check, card: ModelCard | None) -> None:
+    if check.needs_training and card and card.miniature:
+        raise Skip("they need a trained model, and this is a miniature")
 
 
 def require_steady_replies(inputs: Observations) -> None:

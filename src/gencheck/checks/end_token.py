@@ -278,4 +278,4 @@ def _model_goes_on(inputs: Observations, scored: list[tuple[Exchange, Scores]]) 
     ]
 
 
-CHECK = Check(NAME, _IDS, judge, depth="quick")
+CHECK = Check(NAME, _IDS, judge, depth="quick", needs_training=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gencheck.causes.diagnosis import cause_on_long_prompts
 from gencheck.causes.table import IDS_ON_LONG_PROMPTS
+from gencheck.checks import crossings
 from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
@@ -58,6 +59,9 @@ def ask(prober: Prober) -> None:
     card, limit, recall = prober.card, prober.info.context_limit, Recall(prober.random(NAME))
     if not (card or prober.recorded) or not prober.info.can("prompt"):
         raise Skip("it needs raw prompts and the model's tokenizer")
+    if card and card.miniature:
+        crossings.ask(prober, NAME, card)
+        return
     if card:
         pairs = (_pair(card, recall, mark) for mark in _marks(card, prober.plan.depth, limit))
     else:
@@ -129,6 +133,8 @@ def judge(inputs: Observations) -> Judgement:
             agrees_up_to = mark
     refused = [e.notes["mark"] for e in inputs.exchanges if e.check == NAME and e.reply.refused and "mark" in e.notes]
     reached = max((_reached(inputs, pair) for pair in by_length.values()), default=0)
+    if refused and inputs.card and inputs.card.miniature and not findings:
+        raise Inconclusive(f"the engine refused a prompt of about {min(refused):,} tokens; give it a longer context")
     checked = f"up to {reached:,} tokens" + (f"; {min(refused):,} was refused" if refused else "")
     return Judgement(checked, findings).unless_shown(reached, "no long prompt was both taken whole and replayed")
 

@@ -102,4 +102,11 @@ def _usage(counted: list[Scored]) -> list[Finding]:
     ]
 
 
-CHECK = Check(NAME, ("usage", "early-stop", "finish-reason", "parameter-ignored:max_tokens"), judge, ask, probes=runs)
+CHECK = Check(
+    NAME,
+    ("usage", "early-stop", "finish-reason", "parameter-ignored:max_tokens"),
+    judge,
+    ask,
+    probes=runs,
+    needs_training=True,
+)

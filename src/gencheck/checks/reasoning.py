@@ -129,4 +129,5 @@ CHECK = Check(
     ask,
     needs_reference=False,
     works_from_a_baseline=True,
+    needs_training=True,
 )

@@ -185,4 +185,6 @@ def _may_end_here(inputs: Observations, base: Exchange, character: int) -> bool:
     )
 
 
-CHECK = Check(NAME, ("stop-string", "stream-mismatch"), judge, ask, needs_reference=False, probes=probes)
+CHECK = Check(
+    NAME, ("stop-string", "stream-mismatch"), judge, ask, needs_reference=False, probes=probes, needs_training=True
+)

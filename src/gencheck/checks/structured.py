@@ -86,4 +86,4 @@ def _problem(exchange: Exchange) -> Finding | None:
     )
 
 
-CHECK = Check(NAME, ("parameter-ignored:response_format",), judge, ask, needs_reference=False)
+CHECK = Check(NAME, ("parameter-ignored:response_format",), judge, ask, needs_reference=False, needs_training=True)

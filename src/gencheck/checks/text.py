@@ -271,4 +271,5 @@ CHECK = Check(
     judge,
     depth="quick",
     needs_reference=False,
+    needs_training=True,
 )

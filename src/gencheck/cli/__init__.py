@@ -9,7 +9,7 @@ import threading
 
 import click
 
-from gencheck.cli import device, inspecting, judging, serving, sweeping, watching
+from gencheck.cli import device, inspecting, judging, miniatures, serving, sweeping, watching
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.installed import LEFT_OUT, lacks
 from gencheck.records.secrets import learn_keys, without_keys
@@ -30,7 +30,7 @@ def cli() -> None:
     """
 
 
-for module in (judging, watching, sweeping, inspecting, serving, device):
+for module in (judging, watching, sweeping, miniatures, inspecting, serving, device):
     for command in module.COMMANDS:
         cli.add_command(command)
 

@@ -46,6 +46,9 @@ precision = click.option(
     "--precision", type=click.Choice(PRECISIONS), help="The engine's precision. Noise beyond it is an error."
 )
 seed = click.option("--seed", type=int, default=0, help="Varies the built-in probes.")
+timeout = click.option(
+    "--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one reply (300)."
+)
 baseline = click.option("--baseline", metavar="FILE", help="Judge against a recorded baseline, with no weights.")
 trust = click.option("--trust-remote-code", is_flag=True, help="Run code that the model's files hold.")
 raw = click.option("--raw", is_flag=True, help="Take prompts as they are, even for a chat model.")
@@ -95,9 +98,7 @@ engine = together(
         callback=_pairs,
         help="For a library engine's constructor.",
     ),
-    click.option(
-        "--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one reply (300)."
-    ),
+    timeout,
 )
 
 depth = together(

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -28,6 +28,7 @@ from gencheck.records.files import open_privately
 from gencheck.records.secrets import learn_keys, without_keys
 
 _LEAST_WAIT_FACTOR = 3  # Loading takes longer than any one reply.
+_LONGEST_COMMAND = 3600
 _MARK_VARIABLE = "GENCHECK_LAUNCH"
 _QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", re.S)
 _OPERATOR = re.compile(r"&&|\|\|?|<|\d?>\S*|\S*;")
@@ -72,6 +73,20 @@ def running(command: str, log: IO[bytes], *, ends_strays: bool = False) -> Itera
             strays = processes_marked(_MARK_VARIABLE, mark, since) if ends_strays else []
         finally:
             end_process_tree(process, strays)
+
+
+@contextmanager
+def started(command: str) -> Iterator[Callable[[], str | None]]:
+    """For a command that ends by itself. What it yields waits for that, and gives its last words if it failed."""
+    with tempfile.TemporaryFile() as log, running(command, log) as process:
+
+        def wait() -> str | None:
+            try:
+                return last_words(log) if process.wait(_LONGEST_COMMAND) else None
+            except subprocess.TimeoutExpired:
+                return "it took more than an hour"
+
+        yield wait
 
 
 def log_path(given: str | None) -> Path:

@@ -12,6 +12,8 @@ from gencheck.records.precision import describe_precision
 from gencheck.records.run import Noise, Run
 from gencheck.records.scores import OWN_WEIGHTS
 
+OF_A_MINIATURE = "Faults that need trained weights or the real size, such as an overflow, a race or a damaged file."
+
 
 class _Measured(Protocol):
     @property
@@ -34,6 +36,10 @@ def not_checked(run: Run) -> Iterator[str]:
     if not run.reference:
         yield "Whether the model would write these tokens. Only the text was checked; add --model."
         return
+    if run.miniature:
+        yield OF_A_MINIATURE
+        if unseen := run.miniature.unseen:
+            yield f"The fields {', '.join(unseen)}, which hardly move this miniature's logits."
     yield from _of_the_weights(run)
     yield from too_small_to_see([run])
     for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):

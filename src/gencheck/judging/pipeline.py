@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from gencheck.causes.diagnosis import Diagnosis, diagnose
 from gencheck.checks import agreement, end_token, errors, images, sampler, text
-from gencheck.checks.base import Check, Judgement
+from gencheck.checks.base import Check, Judgement, require_training_for
 from gencheck.checks.table import CHECKS
 from gencheck.judging import ledger
 from gencheck.judging.clock import Clock
@@ -97,6 +97,7 @@ def _judged(
             try:
                 if check.name in not_asked:
                     raise not_asked[check.name]
+                require_training_for(check, inputs.card)
                 if check.needs_reference and not inputs.scorer:
                     raise Skip(NEEDS_MODEL)
                 judgements[check.name] = check.judge(inputs)
@@ -138,6 +139,9 @@ def conclude(run: Run, tally: Tally, criteria: Criteria, doubts: Sequence[Doubt]
     """Writes the verdict, and everything that has to agree with it. Nothing changes them afterwards."""
     judgements = _judgements(tally)
     run.command_line = str(criteria.rerun) if criteria.rerun.words else None
+    if run.miniature:
+        for finding in run.findings:
+            finding.commands = [run.miniature.recipe.command(run.model or "DIR"), *filter(None, [run.command_line])]
     run.coverage, run.replies = tally.coverage, tally.coverage.judged
     by_id = {exchange.id: exchange for exchange in run.exchanges}
     run.cases = [_with_findings(case, by_id, run.findings) for case in tally.cases]

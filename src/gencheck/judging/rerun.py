@@ -29,7 +29,7 @@ class Rerun:
 def _word(value: object, placeholder: str) -> str:
     """An object, or a text that one line cannot show, is left for the user to fill in."""
     text = fspath(value) if isinstance(value, PathLike) else str(value) if isinstance(value, str | int | float) else ""
-    is_command = placeholder in ("TARGET", "LAUNCH")
+    is_command = placeholder in ("TARGET", "LAUNCH", "PREPARE")
     return text if text and text.isprintable() and (is_command or len(text) <= _LONGEST_SHOWN) else placeholder
 
 

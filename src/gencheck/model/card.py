@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import ValidationError
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import WordLevel
 
@@ -35,9 +36,12 @@ from gencheck.records.errors import GencheckError, NoSuchModel, first_line
 from gencheck.records.files import read_json, read_text, require_readable
 from gencheck.records.image import ImageChange, ProcessorInput
 from gencheck.records.message import Message
+from gencheck.records.miniature import MARKER, Miniature
 from gencheck.records.request import NEUTRAL, Request
 
 TEMPLATE_SOURCE = "the chat template"
+THRESHOLD = re.compile(r"chunk_size$|floor_scale|index_topk|window_size$")
+"""Fields of a config that are lengths, besides the sliding window."""
 
 _ANSWER = "Zebra"
 _NO_TOKEN = 2**21
@@ -81,6 +85,15 @@ class ModelCard:
     def lacks_weights(self) -> bool:
         """They are on Hugging Face, and not on this machine."""
         return not (self.gguf or is_path(self.base_name) or has_weights(self.folder))
+
+    @cached_property
+    def miniature(self) -> Miniature | None:
+        if self.gguf or not (file := self.folder / MARKER).is_file():
+            return None
+        try:
+            return Miniature.model_validate(read_json(file))
+        except ValidationError:
+            raise GencheckError(f"{file} is damaged; make the miniature again.") from None
 
     def declared(self, *names: str) -> Any:
         """The first of these settings that the text model's configuration has."""
@@ -221,6 +234,16 @@ class ModelCard:
     def window(self) -> int | None:
         window = None if self.declared("use_sliding_window") is False else self.declared("sliding_window")
         return window or self.declared("attention_chunk_size")
+
+    @property
+    def thresholds(self) -> set[int]:
+        """The lengths past which the model computes in another way."""
+        config = self.config | (self.config.get("text_config") or {})
+        values = [self.window, *(value for name, value in config.items() if THRESHOLD.search(name))]
+        rope = self.declared("rope_parameters", "rope_scaling") or {}
+        if self.rope and (self.rope.scaling == "longrope" or rope.get("llama_4_scaling_beta")):
+            values.append(self.rope.trained_length)
+        return {value for value in values if type(value) is int and value > 0}
 
     @cached_property
     def rope(self) -> Rope | None:

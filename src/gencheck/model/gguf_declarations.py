@@ -29,20 +29,19 @@ _OPTIONAL_FIELDS = {
 _FURTHER_FIELDS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     **dict.fromkeys(("layer_norm_epsilon", "layer_norm_eps"), "attention.layer_norm_epsilon"),
-    "routed_scaling_factor": "expert_weights_scale",
-    "norm_topk_prob": "expert_weights_norm",
-    "logit_scale": "logit_scale",
 }
+_OF_DEEPSEEK = {"routed_scaling_factor": "expert_weights_scale", "norm_topk_prob": "expert_weights_norm"}
 # llama.cpp knows Gemma 27B by its number of layers, and scales its attention by the width, not the head size.
 _LAYERS_OF_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
 _LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 
 
 def key_of(model_type: str | None, field: str) -> str | None:
-    """The key under which a GGUF file holds a field of config.json."""
+    """The key under which a GGUF file holds a field of config.json, where llama.cpp is known to read it."""
     architectures = {theirs: ours for ours, theirs in _MODEL_TYPES.items()} | {"mistral": "llama", "mixtral": "llama"}
-    key = (_OPTIONAL_FIELDS | _FURTHER_FIELDS).get(field)
-    return key and f"{architectures.get(model_type or '', (model_type or '').replace('_', ''))}.{key}"
+    architecture = (architectures | dict.fromkeys(("deepseek_v2", "deepseek_v3"), "deepseek2")).get(model_type or "")
+    key = (_OPTIONAL_FIELDS | _FURTHER_FIELDS | (_OF_DEEPSEEK if architecture == "deepseek2" else {})).get(field)
+    return architecture and key and f"{architecture}.{key}"
 
 
 def is_read_here(file: GgufFile) -> bool:

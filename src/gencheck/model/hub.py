@@ -12,6 +12,7 @@ from pathlib import Path
 from gencheck.records.errors import GencheckError, NoSuchModel, first_line
 from gencheck.records.events import Listener, duration
 from gencheck.records.files import read_json
+from gencheck.records.miniature import Recipe
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -130,12 +131,13 @@ def files_on_the_hub(name: str, patterns: Sequence[str]) -> dict[str, int]:
 
 def _announce_download(name: str, pattern: str, folder: Path, listener: Listener) -> None:
     size = download_size(name, pattern) or 0
+    others = f"--reference or a miniature: {Recipe(source=name).command('miniature')}"
     if size > shutil.disk_usage(folder).free:
-        raise GencheckError(f"{name} needs {size / 1e9:.0f} GB of disk; free some, move HF_HOME, or use --reference.")
+        raise GencheckError(f"{name} needs {size / 1e9:.0f} GB of disk; free some, move HF_HOME, or use {others}.")
     if size:
         listener.note(f"Downloading {size / 1e9:.1f} GB of weights: about {duration(size / 50e6)} at 50 MB/s.")
     if size > _DOWNLOADED_UNASKED and not listener.confirm("Go on?", unasked=True):
-        raise GencheckError(f"{name} was not downloaded; give the engine's own file as --weights, or use --reference.")
+        raise GencheckError(f"{name} was not downloaded; give the engine's own file as --weights, or use {others}.")
 
 
 def _download(name: str, patterns: Sequence[str]) -> Path:

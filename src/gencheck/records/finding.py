@@ -102,6 +102,8 @@ class Finding(Record):
     fix: str = ""
     fix_trial: FixTrial | None = None
     reproduction: Reproduction | None = None
+    commands: list[str] = Field(default_factory=list)
+    """They make the miniature on which it was found, and find it again."""
 
     @property
     def is_cause(self) -> bool:

@@ -10,6 +10,7 @@ from gencheck.records.coverage import Coverage
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
+from gencheck.records.miniature import Miniature
 from gencheck.records.precision import Precision
 
 FORMAT = 3
@@ -102,7 +103,7 @@ class Difference(Record):
 
 
 class Trial(Record):
-    """One combination of flags, or one version."""
+    """One combination of flags, one version, or one model."""
 
     values: dict[str, str]
     model: str | None = None
@@ -153,6 +154,7 @@ class Run(Record):
     model: str | None = None
     model_was_found: bool = False
     """From what the engine reports, since the user named none."""
+    miniature: Miniature | None = None
     baseline: str | None = None
     weights: str | None = None
     precision: Precision | None = None

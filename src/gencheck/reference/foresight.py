@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from gencheck.model.card import ModelCard
 from gencheck.records.events import Listener, duration
+from gencheck.records.miniature import Recipe
 from gencheck.reference.loading import empty_model, placed
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.placement import Size
 from gencheck.reference.timing import seconds_of_a_pass, seconds_of_a_quick_run, seconds_of_a_read
 
 _SHARE_WORTH_MEMORY = 0.25  # Of a pass's time, for a read.
+_SECONDS_WORTH_A_MINIATURE = 1800
 
 
 def foresee(
@@ -26,4 +28,7 @@ def foresee(
         f"{placement.bytes_needed / 1e9:.1f} GB of memory, and {free[placement.device] / 1e9:.0f} GB are free. "
         f"Judging a quick run takes about {duration(seconds_of_a_quick_run(size, placement))}."
     )
+    if seconds_of_a_quick_run(size, placement) > _SECONDS_WORTH_A_MINIATURE and not card.gguf:
+        listener.note("A miniature checks the engine's port of this model in seconds:")
+        listener.command(Recipe(source=card.name).command("miniature"))
     return placement.streamed

@@ -128,7 +128,7 @@ def choose_placement(size: Size, free: dict[str, float], options: ReferenceOptio
     if (least := _COPIES_OF_A_MATRIX * copy) > room[name]:
         raise GencheckError(
             f"The model is too large for memory: even a matrix at a time needs {(least + WORKING_BYTES) / 1e9:.1f} GB; "
-            "raise --max-memory, or use --collect-only here and audit on a larger machine."
+            "raise --max-memory, or check the engine's port of it on a miniature: gencheck miniature MODEL --out DIR."
         )
     dense, experts = _FLOAT32 * (size.layer - size.experts), min(_FLOAT32 * size.experts, _MOST_BYTES_OF_EXPERTS)
     held = min(dense + experts, room[name] - least)

@@ -1,6 +1,6 @@
 """What changed between two saved runs."""
 
-from gencheck.records.finding import SEVERITIES
+from gencheck.records.finding import SEVERITIES, Finding
 from gencheck.records.run import Run
 from gencheck.reports import text as words
 
@@ -9,22 +9,30 @@ _VERDICTS = ("pass", "inconclusive", "fail")
 
 def is_worse(old: Run, new: Run) -> bool:
     """By its verdict, or by an error or a warning that is new or graver."""
-    before = {(found.id, found.params.get("parameter")): found.severity for found in reversed(old.findings)}
-    return _VERDICTS.index(new.verdict) > _VERDICTS.index(old.verdict) or any(
-        SEVERITIES.index(found.severity)
-        < SEVERITIES.index(before.get((found.id, found.params.get("parameter")), "info"))
-        for found in new.findings
-    )
+    before = {_key(found): found.severity for found in reversed(old.findings)}
+    if any(SEVERITIES.index(f.severity) < SEVERITIES.index(before.get(_key(f), "info")) for f in new.findings):
+        return True
+    if old.command == new.command == "conform":  # A difference that is known hides no model that is no longer judged.
+        judged = [{trial.model for trial in run.trials if trial.outcome in ("pass", "fail")} for run in (old, new)]
+        return bool(new.interrupted or (judged[0] - judged[1]) & {trial.model for trial in new.trials})
+    return _VERDICTS.index(new.verdict) > _VERDICTS.index(old.verdict)
+
+
+def _key(finding: Finding) -> tuple[object, ...]:
+    return finding.id, *map(finding.params.get, ("parameter", "field", "miniature"))
 
 
 def describe_changes(old: Run, new: Run) -> list[str]:
     lines = [f"Verdict: {old.verdict} before, {new.verdict} now."]
-    before, after = ({(f.id, f.params.get("parameter")): f for f in run.findings} for run in (old, new))
+    before, after = ({_key(f): f for f in run.findings} for run in (old, new))
     lines += [f"New {f.severity} {f.id}: {f.summary}" for key, f in after.items() if key not in before]
     lines += [f"Gone: {f.id}. {f.summary}" for key, f in before.items() if key not in after]
     for key in (key for key in after if key in before):
         was, now = (f"{f.severity}, value {f.params.get('value')}" for f in (before[key], after[key]))
-        lines.append(f"Still there: {key[0]}" + ("." if was == now else f" (was {was}; now {now})."))
+        lines.append(
+            f"Still there: {' '.join(map(str, filter(None, key)))}"
+            + ("." if was == now else f" (was {was}; now {now}).")
+        )
     facts = [
         {
             "Coverage": run.coverage.in_words("judged"),
@@ -35,6 +43,11 @@ def describe_changes(old: Run, new: Run) -> list[str]:
         }
         | {"Noise": run.noise and f"{run.noise.measured:.3f}"}
         | {f"Check {check.name}": check.outcome for check in run.checks if check.name != "coverage"}
+        | {
+            str(trial.model): words.outcome_of(run, trial).rstrip(":")
+            for trial in run.trials
+            if run.command == "conform"
+        }
         | run.versions
         for run in (old, new)
     ]

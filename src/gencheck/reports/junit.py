@@ -19,7 +19,7 @@ def render(run: Run) -> str:
     failure = "failure" if run.verdict == "fail" else "skipped"
     cases += [(c.name, marks[c.outcome], c.note, "") for c in run.checks if c.status != "fail"]
     for finding in run.findings:
-        name = " ".join(filter(None, (finding.id, finding.params.get("parameter"))))
+        name = " ".join(filter(None, (finding.params.get("miniature"), finding.id, finding.params.get("parameter"))))
         cases.append((name, failure if run.fails_on(finding) else None, finding.summary, finding_as_text(finding)))
     for trial in run.trials:
         outcome = {"pass": None, "fail": failure}.get(trial.outcome, "skipped")

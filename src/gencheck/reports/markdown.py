@@ -93,7 +93,11 @@ def _sections(run: Run) -> Iterator[str]:
 def _trials(run: Run) -> Iterator[str]:
     models = words.has_several_models(run)
     rows: list[list[object]] = [
-        [*[t.model] * models, *(value or "–" for value in t.values.values()), f"{t.outcome} {', '.join(t.findings)}"]
+        [
+            *[t.model] * models,
+            *(value or "–" for value in t.values.values()),
+            f"{words.outcome_of(run, t)} {words.found_in(run, t)}",
+        ]
         for t in run.trials
     ]
     yield _table([*["model"] * models, *run.trials[0].values, "result"], rows)
@@ -123,6 +127,8 @@ def _finding(run: Run, finding: Finding) -> Iterator[str]:
     if parsing := evidence.parsing:
         yield from ("The model wrote:", _block(parsing.wrote)) if parsing.wrote else ()
         yield from ("The client got:", _block(parsing.got))
+    if finding.commands:
+        yield from ("**To see it again:**", _block("\n".join(map(words.one_line, finding.commands)), "sh"))
     if finding.reproduction:
         yield from _reproduction(run, finding.reproduction)
     if finding.fix:

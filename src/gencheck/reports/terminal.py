@@ -145,6 +145,7 @@ def _finding_parts(finding: Finding) -> Iterator[RenderableType]:
     rows += [("Fix", finding.fix), ("Tried", words.trial_line(finding))]
     if any(content for _, content in rows):
         yield _labelled(rows, indent=2)
+    yield from (_Command(f"  $ {words.one_line(command)}") for command in finding.commands)
 
 
 def _got_lines(got: str) -> list[str]:
@@ -205,9 +206,7 @@ def _trials(run: Run) -> Table:
     table = _table(*models, *axes, "result")
     for trial in run.trials:
         cells = [trial.model or ""] * len(models) + [trial.values.get(axis) or "–" for axis in axes]
-        outcome = _line(trial.outcome.replace("-", " "), _STYLES[trial.outcome]) + _line(
-            f" {', '.join(trial.findings)}"
-        )
+        outcome = _line(words.outcome_of(run, trial), _STYLES[trial.outcome]) + _line(f" {words.found_in(run, trial)}")
         table.add_row(*map(_line, cells), outcome)
     return table
 

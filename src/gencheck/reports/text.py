@@ -66,7 +66,19 @@ def trial_line(finding: Finding) -> str:
 
 
 def has_several_models(run: Run) -> bool:
-    return len({trial.model for trial in run.trials if trial.model}) > 1
+    """Beside the values that are tried."""
+    return run.command != "conform" and len({trial.model for trial in run.trials if trial.model}) > 1
+
+
+def outcome_of(run: Run, trial: Trial) -> str:
+    of_a_model = (
+        {"pass": "agrees", "fail": "differs:", "did-not-start": "does not load"} if run.command == "conform" else {}
+    )
+    return of_a_model.get(trial.outcome, trial.outcome.replace("-", " "))
+
+
+def found_in(run: Run, trial: Trial) -> str:
+    return trial.note if run.command == "conform" and trial.findings else ", ".join(trial.findings)
 
 
 def trial_name(run: Run, trial: Trial) -> str:
@@ -114,7 +126,7 @@ def engine_words(run: Run) -> str:
 
 
 def headline(run: Run) -> str:
-    if run.command in ("matrix", "bisect") or run.verdict == "inconclusive":
+    if run.command in ("matrix", "bisect", "conform") or run.verdict == "inconclusive":
         return run.reason
     failing = list(dict.fromkeys(finding.id for finding in run.findings if run.fails_on(finding)))
     if run.command == "lint":
@@ -130,7 +142,7 @@ def headline(run: Run) -> str:
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
     if any(check.name == "agreement" and check.status == "pass" for check in run.checks):
-        return f"The engine generates what the model should{but}."
+        return f"The engine generates what the {'miniature' if run.miniature else 'model'} should{but}."
     if run.command == "watch" and (run.reference or run.findings):
         rare = any(finding.severity == "info" for finding in run.findings)
         return f"No alarm was raised{but}." + " A few replies had broken text." * rare
@@ -141,6 +153,7 @@ def headline(run: Run) -> str:
 
 def coverage_line(run: Run) -> str:
     units = {"audit": "replies", "watch": "replies", "lint": "checks", "matrix": "runs", "bisect": "runs"}
+    units["conform"] = "models"
     retried = f"; {run.coverage.retried:,} needed a retry" if run.coverage.retried else ""
     line = f"Judged {run.coverage.in_words(units.get(run.command, 'requests'))}{retried}."
     return f"{_alarm_line(run.alarm)} {line}" if run.alarm else line

@@ -66,7 +66,7 @@ def _run(target: object, options: Options, listener: Announced, rerun: Rerun, cl
         wanted = replace(wanted, key=wanted.key.for_second_server("GENCHECK_AGAINST_API_KEY", target, after))
     checks = [check for check in CHECKS if check in (*checks, *named(kind.required_checks))]
     options = replace(options, only=[*options.only, *kind.required_checks])
-    run, checks = options.new_run("run"), [*checks, *kind.own_checks]
+    run = options.new_run("run")
     with opened(target, wanted, options.for_launch, listener) as engine:
         engine.info.precision = served_model.declared_precision(engine.info)
         if not (options.baseline or options.collect_only or kind.card):
@@ -75,6 +75,7 @@ def _run(target: object, options: Options, listener: Announced, rerun: Rerun, cl
                 _kind_of_run(replace(options, model=model), rerun, after or target, listener),
                 bool(model),
             )
+        checks = list(dict.fromkeys([*checks, *kind.own_checks]))
         run.model, run.engine, criteria = kind.model_name, engine.info, replace(options.for_judging(rerun), clock=clock)
         prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges, recorded=kind.recorded)
         with _keeping_what_was_collected(run, prober, criteria, listener):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from gencheck.causes.diagnosis import Diagnosis
-from gencheck.checks import main_probes, text, weights
-from gencheck.checks.base import Check, Judgement
+from gencheck.checks import length, main_probes, text, weights
+from gencheck.checks.base import Check, Judgement, require_training_for
 from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.table import named
 from gencheck.engines.transport import is_on_this_machine
@@ -33,7 +33,8 @@ class ModelRun(KindOfRun):
 
     @property
     def own_checks(self) -> Sequence[Check]:
-        return self.own.checks
+        is_a_miniature = bool(self.card and self.card.miniature and not self.criteria.only)
+        return [*self.own.checks, *[length.CHECK] * is_a_miniature]
 
     @property
     def weights_judgements(self) -> Mapping[str, Judgement]:
@@ -51,6 +52,7 @@ class ModelRun(KindOfRun):
         return self.loader.inputs(prober.exchanges, prober.info)
 
     def require_support(self, check: Check, prober: Prober) -> None:
+        require_training_for(check, self.card)
         if check.needs_reference and not (self.collect_only or self.loader.scorer()):
             raise Skip(NEEDS_MODEL)
 

@@ -1,13 +1,10 @@
 """Finds the first bad version, skipping those that do not start."""
 
-import subprocess
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gencheck.checks.table import named
-from gencheck.engines.launching import running
-from gencheck.engines.processes import last_words
+from gencheck.engines.launching import started
 from gencheck.options import Options
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.errors import GencheckError
@@ -15,7 +12,6 @@ from gencheck.records.events import Listener
 from gencheck.records.run import CANCELLED, Run, Trial
 from gencheck.sweep.trying import Attempt, attempt, blame, close
 
-_SETUP_SECONDS = 3600
 _NO_GOOD_VERSION = (
     "There is no good version to start from: {oldest} is the oldest that could be judged, and it is bad. "
     "Next, try older versions, the flags with gencheck matrix, "
@@ -145,8 +141,5 @@ class _Bisection:
 
 
 def _failure_of(command: str) -> str | None:
-    with tempfile.TemporaryFile() as log, running(command, log) as process:
-        try:
-            return last_words(log) if process.wait(_SETUP_SECONDS) else None
-        except subprocess.TimeoutExpired:
-            return "it took more than an hour"
+    with started(command) as wait:
+        return wait()

@@ -48,7 +48,7 @@ class Attempt(Record):
 
 
 @dataclass
-class _Quiet(Listener):
+class Quiet(Listener):
     """One run's findings would drown the sweep's own progress."""
 
     listener: Listener
@@ -66,7 +66,7 @@ def attempt(
     result = Attempt(trial=Trial(values=values, model=options.model or options.baseline, outcome="inconclusive"))
     trial, log = result.trial, log_path(options.launch_log) if options.launch else None
     try:
-        run = run_engine(target, replace(options, launch_log=str(log) if log else None), _Quiet(listener, trial.label))
+        run = run_engine(target, replace(options, launch_log=str(log) if log else None), Quiet(listener, trial.label))
     except EngineError as error:
         trial.outcome = "did-not-start" if isinstance(error, EngineDidNotStart) else "inconclusive"
         trial.note = str(error)

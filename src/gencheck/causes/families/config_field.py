@@ -8,7 +8,7 @@ from typing import Any
 
 from gencheck.causes.cause import Cause, Dial, Family
 from gencheck.causes.trials import Trials
-from gencheck.model.card import ModelCard
+from gencheck.model.card import THRESHOLD, ModelCard
 from gencheck.model.gguf_declarations import key_of
 from gencheck.records.scores import DeclaredField, FieldValue
 from gencheck.scorers.hypothesis import changed_model
@@ -89,6 +89,10 @@ def _forms(trials: Trials) -> Iterator[Cause]:
     for field in _fields(trials):
         values = (value for value in dict.fromkeys(_alternatives(field)) if value != field.value)
         yield from (cause_of(trials.card, field, value) for value in values)
+
+
+def forms_on_long_prompts(trials: Trials) -> Iterator[Cause]:
+    return (c for c in _forms(trials) if THRESHOLD.search(c.params["field"]) or c.params["field"] == "layer_types")
 
 
 FAMILY = Family("the fields of the config", (ID,), dials=_dials, forms=_forms)

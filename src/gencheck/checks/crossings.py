@@ -1,0 +1,51 @@
+"""The long prompts of a miniature. It is so narrow that every threshold of its config is in reach."""
+
+import math
+
+from gencheck.checks.prober import Probe, Prober
+from gencheck.checks.recall import Recall
+from gencheck.model.card import ModelCard
+from gencheck.records.request import Request
+from gencheck.scorers.measuring import exceeds_noise
+from gencheck.stats.budget import LIKELIER
+from gencheck.stats.mismatch import MOST_LOGPROBS
+
+_SHORTEST, _LONGEST, _TOKENS, _BEFORE_THE_MARK = 128, 32768, 16, 4
+_USUAL_MARKS = {"quick": [512], "standard": [512, 2048], "deep": [512, 2048, 8192]}  # Engines split prompts there.
+
+
+def _marks(card: ModelCard, depth: str) -> list[int]:
+    trained = card.rope.trained_length if card.rope and depth != "quick" else None
+    marks, room = {*_USUAL_MARKS[depth], *card.thresholds, trained or 0}, card.context_length or math.inf
+    return sorted(mark for mark in marks if _SHORTEST <= mark <= _LONGEST and _past(mark) + 2 * _TOKENS <= room)
+
+
+def _past(mark: int) -> int:
+    return mark + max(mark // 16, 64)
+
+
+def context_needed(card: ModelCard) -> int:
+    """By a default run."""
+    return min(_past(max([2048, *_marks(card, "standard")])) + 4 * _TOKENS, card.context_length or 2 * _LONGEST)
+
+
+def ask(prober: Prober, check: str, card: ModelCard) -> None:
+    """Decoding crosses each mark in one prompt, and prefill in another. A cause needs a third to confirm it."""
+    inputs = prober.calibrated if prober.calibrated and prober.calibrated.scorer else None
+    has_logprobs = inputs and inputs.calibration.uses_logprobs
+    logprobs = {"logprobs": True, "top_logprobs": MOST_LOGPROBS} if has_logprobs else {}
+
+    def probe(name: str, mark: int, length: int) -> Probe:
+        body = Recall(prober.random(f"{name} {mark}")).body(length // 6)
+        text = card.vocabulary.decode(card.vocabulary.encode(body)[:length]).strip()
+        request = Request.raw(text, temperature=0, max_tokens=_TOKENS, **logprobs)
+        return Probe(name, prober.with_neutral_settings(request), {"mark": mark})
+
+    for mark in _marks(card, prober.plan.depth):
+        sent = prober.send(
+            check, [probe("decoding", mark, mark - _BEFORE_THE_MARK), probe("prefill", mark, _past(mark))]
+        )
+        if not all(exchange.answered for exchange in sent):
+            return
+        if inputs and exceeds_noise(inputs, sent, LIKELIER):
+            prober.send(check, [probe("prefill again", mark, _past(mark))])

@@ -1,0 +1,1 @@
+"""A model with a real config and narrow, random weights."""

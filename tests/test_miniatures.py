@@ -1,0 +1,201 @@
+"""Miniatures: what they keep, what a run does with one, and conform."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import gencheck
+from gencheck.miniatures.making import make_miniature
+from gencheck.miniatures.released import config_for, released
+from gencheck.model.card import read_card
+from gencheck.model.gguf_declarations import key_of
+from gencheck.records.events import Listener
+from gencheck.records.finding import Finding
+from gencheck.records.miniature import Recipe
+from gencheck.records.run import Run, Trial
+from gencheck.reference.miniature.narrowing import narrowed
+from gencheck.reports.changes import is_worse
+from gencheck.sweep import conformance
+from rig.paths import converter, llama_cpp_program, require
+from tests.test_blocks import altered
+from tests.tiny import built_in, problems, reference_of, save_tokenizer
+
+LARGE = {
+    "model_type": "mistral",
+    "architectures": ["MistralForCausalLM"],
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 256,
+    "num_key_value_heads": 8,
+    "vocab_size": 4096,
+    "max_position_embeddings": 2048,
+    "sliding_window": 700,
+    "rope_theta": 500000.0,
+    "quantization_config": {"quant_method": "fp8"},
+}
+
+
+def source_of(folder, config=LARGE):
+    """It has no weights."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return save_tokenizer(folder, 4096)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return source_of(tmp_path_factory.mktemp("large") / "source")
+
+
+@pytest.fixture(scope="module")
+def miniature(source, tmp_path_factory):
+    make_miniature(Recipe(source=source), folder := tmp_path_factory.mktemp("miniature"), Listener())
+    return folder
+
+
+def test_it_keeps_all_but_the_widths(source, miniature):
+    config = json.loads((miniature / "config.json").read_text())
+    narrow = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    assert config == {name: value for name, value in (LARGE | narrow).items() if name != "quantization_config"}
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (miniature / name).read_bytes() == Path(source, name).read_bytes()
+
+
+def test_both_16_bit_types_hold_its_weights(miniature):
+    for values in load_file(miniature / "model.safetensors").values():
+        assert values.dtype == torch.bfloat16
+        assert torch.equal(values.half().bfloat16(), values)
+
+
+def test_the_command_makes_the_same_again_and_says_how_to_serve_it(command, source, miniature, tmp_path):
+    status, out, _ = command("miniature", source, "--out", again := tmp_path / "a b")
+    assert (status, f"gencheck run http://127.0.0.1:8000 --model '{again}'" in out) == (0, True)
+    assert (again / "model.safetensors").read_bytes() == (miniature / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "width", "expected"),
+    [
+        ("llama", {}, 1024, {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4}),
+        ("qwen2", {}, 256, {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 256}),
+        ("deepseek_v3", {}, 64, {"num_key_value_heads": 2, "kv_lora_rank": 512, "n_routed_experts": 64}),
+        ("falcon_h1", {"mamba_n_groups": 2}, 64, {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_ssm": 256}),
+        ("gpt2", {}, 64, {"n_embd": 128, "n_head": 2, "n_layer": 12}),
+    ],
+)
+def test_heads_keep_their_size_and_their_groups(model_type, changes, width, expected):
+    assert expected.items() <= narrowed(config_for(model_type) | changes, width).items()
+
+
+def test_a_model_type_has_the_layout_of_released_models():
+    config = config_for("gemma3_text")
+    assert ("rope_parameters" in config, config["rope_scaling"]["factor"]) == (False, 8)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [(["--width", "100"], "multiple of 64"), (["--out", "."], "not empty"), (["--tokenizer", "./none"], "not a model")],
+)
+def test_bad_arguments_write_nothing(command, source, tmp_path, monkeypatch, arguments, said):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    status, _, err = command("miniature", source, "--out", "made", *arguments)
+    assert (status, said in err, [file.name for file in tmp_path.iterdir()]) == (2, True, ["notes.txt"])
+
+
+def run_on(served, miniature):
+    with built_in(reference_of(served)) as url:
+        return gencheck.run(url, str(miniature), depth="quick")
+
+
+def test_a_run_passes_its_window_and_says_what_it_left_out(miniature):
+    run = run_on(miniature, miniature)
+    checks = {check.name: check for check in run.checks}
+    assert (run.verdict, problems(run), checks["length"].status) == ("pass", [], "pass")
+    assert "trained model" in checks["text"].note
+    lengths = [exchange.reply.prompt_tokens for exchange in run.exchanges if exchange.notes.get("mark") == 700]
+    assert 690 < lengths[0] < 700 < 750 < lengths[1]
+
+
+def test_a_window_that_is_not_applied_is_named_with_its_commands(source, miniature, tmp_path):
+    run = run_on(altered(miniature, tmp_path / "served", sliding_window=None), miniature)
+    assert (problems(run), run.findings[0].params["declared"]) == (["attention-window"], 700)
+    assert run.findings[0].commands == [f"gencheck miniature {source} --out {miniature}", run.command_line]
+
+
+def test_a_fix_names_only_a_key_that_llama_cpp_reads():
+    assert key_of("deepseek_v3", "norm_topk_prob") == "deepseek2.expert_weights_norm"
+    assert key_of("qwen3_moe", "norm_topk_prob") is key_of("falcon_h1", "rms_norm_eps") is None
+
+
+def conformed(**outcomes):
+    trials = [Trial(values={}, model=name, outcome=each.partition(" ")[0]) for name, each in outcomes.items()]
+    findings = [
+        Finding(id="config-field", summary="", params={"miniature": name, "field": field})
+        for name, each in outcomes.items()
+        for field in each.split()[1:]
+    ]
+    return Run(command="conform", verdict="fail" if findings else "pass", trials=trials, findings=findings)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_new"),
+    [
+        ({}, False),
+        ({"b": "pass", "c": "pass", "d": "did-not-start"}, False),
+        ({"a": "fail truncate"}, True),
+        ({"b": "fail truncate beta_fast"}, True),
+        ({"a": "did-not-start"}, True),
+        ({"b": "inconclusive"}, True),
+    ],
+)
+def test_only_what_is_new_is_worse(changes, is_new):
+    before = {"a": "pass", "b": "fail truncate", "c": "did-not-start"}
+    assert is_worse(conformed(**before), conformed(**before | changes)) == is_new
+
+
+def test_a_model_that_is_not_loaded_is_no_fault_and_no_pass_and_conform_resumes(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models, made = [source_of(tmp_path / name) for name in "abc"], []
+
+    def make(recipe, *_):
+        made.append(recipe.source)
+        if len(made) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(conformance, "make_miniature", make)
+    options = {"launch": "false {file}", "prepare": "false {model} {file}"}
+    assert gencheck.conform(*models, **options).was_cancelled
+    run = gencheck.conform(*models, **options)
+    assert (made[3:], [trial.outcome for trial in run.trials]) == (models[1:], ["did-not-start"] * 3)
+    assert (run.verdict, run.findings, list(tmp_path.glob(".*"))) == ("inconclusive", [], [])
+
+
+def on_llama_server(*models, flags="", **options):
+    require(program := llama_cpp_program("llama-server"))
+    prepare = f"{shlex.join([sys.executable, str(converter())])} {{model}} --outtype f16 --outfile {{file}}"
+    launch = f"{program} -m {{file}} --port {{port}} -t 1 -c 4096 -np 1 {flags}"
+    return gencheck.conform(*models, prepare=prepare, launch=launch, **options)
+
+
+@pytest.mark.long
+def test_llama_server_agrees_or_differs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = on_llama_server("qwen3", "gemma3_text", "gpt_oss", junit="run.xml", html="run.html", markdown="run.md")
+    assert [trial.outcome for trial in run.trials] == ["pass", "pass", "fail"]
+    assert [(each.params["miniature"], each.params["field"]) for each in run.findings] == [("gpt_oss", "truncate")]
+    assert all("gencheck miniature gpt_oss" in Path(f"run.{kind}").read_text() for kind in ("xml", "html", "md"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model_type", released())
+def test_each_of_the_default_list_is_made(model_type, tmp_path):
+    made = make_miniature(Recipe(source=model_type), tmp_path, Listener())
+    assert read_card(str(tmp_path)).miniature == made
+    assert "rope-base" not in made.unseen
