@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 
 from gencheck.records.errors import GencheckError
 
-LEFT_OUT = ("torch", "accelerate", "nvidia-ml-py", "pyarrow")
+LEFT_OUT = ("torch", "accelerate", "nvidia-ml-py", "pyarrow", "sentencepiece")
 
 
 def has_torch() -> bool:
