@@ -8,6 +8,7 @@ import httpx2
 import pytest
 
 import gencheck
+from gencheck.causes.search import Search
 from gencheck.reference.streaming import WeightLoader
 from rig.loopback import gateway, proxy
 from tests.families import GEMMA3
@@ -157,3 +158,21 @@ def test_the_logprob_of_the_chosen_token_shows_what_the_tokens_do_not(model, tmp
     run = gencheck.audit(file, model=str(model), precision="32")
     assert problems(run) == expected
     assert [(f.params["layer"], f.params["value"]) for f in run.findings if f.is_cause] == [(1, gain)] * len(expected)
+
+
+def test_two_fields_with_one_effect_are_one_finding_in_every_round_of_probes(tmp_path, monkeypatch):
+    model, rounds = family("granite", tmp_path), []
+    declared = json.loads((model / "config.json").read_text())["residual_multiplier"]
+    plain = Search.run
+
+    def asking_for_more(search):
+        rounds.append(plain(search))
+        search.wants_more_prompts = True
+        return search
+
+    monkeypatch.setattr(Search, "run", asking_for_more)
+    run = run_on(altered(model, tmp_path / "served", residual_multiplier=1.09 * declared), model)
+    assert_is_named(run, "config-field")
+    assert len(rounds) > 1
+    assert all(name in run.findings[0].summary for name in ("embedding_multiplier", "residual_multiplier"))
+    assert not {"embedding_multiplier", "residual_multiplier"} & {dial.name for dial in rounds[-1].latest_sift.dials}

@@ -23,6 +23,9 @@ def finding_of(search: Search, suspect: Suspect) -> Finding:
     involved = spoiled or [e for e in trials.replies if not e.request.images or trials.changes(cause, e)]
     involved = involved or trials.replies
     found, with_it, summary = trials.compare(tried, involved), trials.current + tried.change, cause.summary
+    for other in (dial.at(value).params for dial, value in suspect.same_effect.items()):
+        if "field" in other and "field" in cause.params:
+            summary += f" {other['field']} {other['value']} for {other['declared']} has the same effect."
     before, after = (inputs.choices(involved, each).agreement for each in (trials.current, with_it))
     if round(after - before, 3) > 0 and all(exchange.greedy for exchange in involved):
         summary += f" Given the same fault, the reference picks {after:.1%} of the engine's tokens; "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,11 +28,19 @@ class Suspect:
     family: Family
     dial: Dial | None = None
     values: Values = ()
+    alike: Mapping[Dial, float] = field(default_factory=dict)
+    """As `Sifted.alike`. A later sift is made under this cause, and no longer shows them."""
 
     @classmethod
     def at(cls, family: Family, dial: Dial, values: float | Values) -> "Suspect":
         values = values if isinstance(values, tuple) else (float(values),)
         return cls(dial.at(*values), family, dial, values)
+
+    @property
+    def same_effect(self) -> dict[Dial, float]:
+        """The value at which each of the dials that are alike has it."""
+        ratio = self.values[0] / self.dial.declared[0] if self.dial and self.alike else 0
+        return {dial: dial.declared[0] * ratio**power for dial, power in self.alike.items() if ratio}
 
 
 _Fit = Generator[tuple[list[Cause], float], None, Suspect]
@@ -185,7 +193,7 @@ def fitted_together(trials: Trials, suspects: Sequence[Suspect], tokens: float) 
 
     def each_at(values: Values) -> list[Suspect]:
         parts = zip(suspects, dials, ends, ends[1:], strict=False)
-        return [Suspect.at(each.family, dial, values[start:end]) for each, dial, start, end in parts]
+        return [replace(each, cause=dial.at(*values[a:b]), values=values[a:b]) for each, dial, a, b in parts]
 
     def at(*values: float) -> Cause:
         return Cause("", "", sum((each.cause.change for each in each_at(values)), NO_FAULT))

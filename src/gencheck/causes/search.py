@@ -128,15 +128,18 @@ class Search:
     def _all_dials(self, trials: Trials) -> dict[Dial, Family]:
         if self._dials is None:
             self._dials = {dial: family for family in self.families for dial in family.dials(trials)}
-        taken = {like.dial for each in self.found for like in (each, *self._like(each))}
+        taken = {dial for each in self.found for dial in (each.dial, *each.alike)}
         return {dial: family for dial, family in self._dials.items() if dial not in taken}
 
+    def _sifted_alike(self, suspect: Suspect) -> Suspect:
+        """Under RMSNorm, for one, a larger embedding is the same as smaller residuals."""
+        sifted = self.first_sift
+        return replace(suspect, alike=sifted.alike(suspect.dial)) if sifted and suspect.dial else suspect
+
     def _like(self, suspect: Suspect) -> list[Suspect]:
-        """Other dials that the slopes do not tell from it. Under RMSNorm, a larger embedding is smaller residuals."""
-        if not (suspect.dial and self._dials and (sifted := self.first_sift)):
-            return []
+        values = self._sifted_alike(suspect).same_effect
         return [
-            Suspect.at(self._dials[dial], dial, values) for dial, values in sifted.alike(suspect.dial, suspect.values)
+            Suspect.at(family, dial, values[dial]) for dial, family in (self._dials or {}).items() if dial in values
         ]
 
     def _plainness(self, suspect: Suspect) -> tuple[int, int]:
@@ -317,22 +320,12 @@ class Search:
         if rivals := [each for each in close if each not in alike]:
             self.wants_more_prompts, self.rivals = True, [each.suspect.cause for each in (best, *rivals)]
             return None
-        return self._plainest([each.suspect for each in (best, *alike)])
+        return self._sifted_alike(min((each.suspect for each in (best, *alike)), key=self._plainness))
 
     def _are_alike(self, trials: Trials, best: Finalist, other: Finalist) -> bool:
         if other.suspect.dial in [each.dial for each in self._like(best.suspect)]:
             return other.found.share > (1 - LEAST_EFFECT) * best.found.share
         return advantage(trials, best, other).effect < NOISE_FLOOR
-
-    def _plainest(self, alike: list[Suspect]) -> Suspect:
-        first = min(alike, key=self._plainness)
-        fields = [each.cause.params for each in self._like(first) if each.family is first.family]
-        also = "".join(
-            f" {each['field']} {each['value']} for {each['declared']} has the same effect."
-            for each in fields
-            if "field" in each
-        )
-        return replace(first, cause=replace(first.cause, summary=first.cause.summary + also))
 
     def _accept(self, trials: Trials, suspect: Suspect) -> None:
         self.found.append(self._on_the_replies_that_have_it(trials, suspect))

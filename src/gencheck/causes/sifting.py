@@ -44,13 +44,10 @@ class Sifted:
         (value,), (declared,) = dial.values_at(dial.point_of(dial.declared) + steps * dial.steps), dial.declared
         return (max(value, declared / 4),)
 
-    def alike(self, dial: Dial, values: Values) -> list[tuple[Dial, Values]]:
-        """Other dials with the same effect, at the values that have it."""
-        if dial not in self.dials or not values[0]:
-            return []
-        steps = math.log(values[0] / dial.declared[0]) / math.log1p(dial.step)
-        others = ((self.dials[place], ratio) for place, ratio in self.leans.alike(self.dials.index(dial)).items())
-        return [(other, (other.declared[0] * (1 + other.step) ** (ratio * steps),)) for other, ratio in others]
+    def alike(self, dial: Dial) -> dict[Dial, float]:
+        """Other dials with the same effect. Each has it when it is turned by this power of the dial's own ratio."""
+        steps = self.leans.alike(self.dials.index(dial)) if dial in self.dials else {}
+        return {self.dials[n]: s * math.log1p(self.dials[n].step) / math.log1p(dial.step) for n, s in steps.items()}
 
     def sensitivity(self, level: Level) -> dict[str, float]:
         """For each kind of dial, the change that would be named five times in six, as a share of the declared value."""
