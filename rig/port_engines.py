@@ -1,0 +1,56 @@
+"""The commands with which `conform` prepares and launches each real engine."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import TypedDict
+
+from rig.paths import HOME, converter, llama_cpp_program, python_of, require
+from rig.servers import THREADS
+
+CONTEXT = 20480
+_OLLAMA = Path(__file__).parent.parent / "examples" / "serve-with-ollama.sh"
+_VLLM_ENVIRONMENT = (
+    "VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo "
+    "VLLM_NO_USAGE_STATS=1 VLLM_ENABLE_V1_MULTIPROCESSING=0"
+)
+
+
+class Commands(TypedDict, total=False):
+    prepare: str
+    launch: str
+
+
+def _installed(program: Path) -> str:
+    require(program)
+    return shlex.quote(str(program))
+
+
+def _converting() -> str:
+    return f"{shlex.join([sys.executable, str(converter())])} {{model}} --outtype f16 --outfile {{file}}"
+
+
+def llama_server(build: int | None = None) -> Commands:
+    program = _installed(llama_cpp_program("llama-server", build))
+    return {
+        "prepare": _converting(),
+        "launch": f"{program} -m {{file}} --port {{port}} -t {THREADS} -c {CONTEXT} -np 1",
+    }
+
+
+def ollama(release: str = "0.24.0", *, imports_safetensors: bool = False) -> Commands:
+    program = _installed(HOME / f"ollama-{release}" / "bin" / "ollama")
+    start = f"OLLAMA={program} OLLAMA_CONTEXT_LENGTH={CONTEXT} MODELFILE='PARAMETER num_thread {THREADS}' {_OLLAMA}"
+    if imports_safetensors:
+        return {"launch": f"{start} {{model}} {{port}}"}
+    return {"prepare": _converting(), "launch": f"{start} {{file}} {{port}}"}
+
+
+def vllm() -> Commands:
+    program = _installed(python_of("vllm").with_name("vllm"))
+    flags = "--host 127.0.0.1 --port {port} --enforce-eager --dtype float32 --max-model-len auto"
+    return {"launch": f"{_VLLM_ENVIRONMENT} OMP_NUM_THREADS={THREADS} {program} serve {{model}} {flags}"}
+
+
+def mlx_lm() -> Commands:
+    return {"launch": f"{_installed(python_of('mlx-lm').with_name('mlx_lm.server'))} --model {{model}} --port {{port}}"}
