@@ -1,4 +1,4 @@
-"""Writes a benchmark's tables into docs/benchmarks.md, between their markers."""
+"""Writes a benchmark's tables into a page of the docs, between their markers."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,11 +14,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
-def write_section(name: str, text: str, commits: Iterable[str] = ()) -> None:
+def write_section(name: str, text: str, commits: Iterable[str] = (), page: Path = PAGE) -> None:
     source = " and ".join(f"`{commit}`" for commit in dict.fromkeys(commits or [source_commit()]))
     start, end = f"<!-- {name}: written by make bench -->", f"<!-- end of {name} -->"
-    before, rest = PAGE.read_text().split(start)
-    PAGE.write_text(f"{before}{start}\nThe source is that of {source}.\n\n{text}\n{end}{rest.split(end)[1]}")
+    before, rest = page.read_text().split(start)
+    page.write_text(f"{before}{start}\nThe source is that of {source}.\n\n{text}\n{end}{rest.split(end)[1]}")
 
 
 def folded(title: str, text: str) -> str:

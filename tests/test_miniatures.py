@@ -1,8 +1,6 @@
 """Miniatures: what they keep, what a run does with one, and conform."""
 
 import json
-import shlex
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +19,7 @@ from gencheck.records.run import Run, Trial
 from gencheck.reference.miniature.narrowing import narrowed
 from gencheck.reports.changes import is_worse
 from gencheck.sweep import conformance
-from rig.paths import converter, llama_cpp_program, require
+from rig.port_engines import llama_server
 from tests.test_blocks import altered
 from tests.tiny import built_in, problems, reference_of, save_tokenizer
 
@@ -177,20 +175,14 @@ def test_a_model_that_is_not_loaded_is_no_fault_and_no_pass_and_conform_resumes(
     assert (run.verdict, run.findings, list(tmp_path.glob(".*"))) == ("inconclusive", [], [])
 
 
-def on_llama_server(*models, flags="", **options):
-    require(program := llama_cpp_program("llama-server"))
-    prepare = f"{shlex.join([sys.executable, str(converter())])} {{model}} --outtype f16 --outfile {{file}}"
-    launch = f"{program} -m {{file}} --port {{port}} -t 1 -c 4096 -np 1 {flags}"
-    return gencheck.conform(*models, prepare=prepare, launch=launch, **options)
-
-
-@pytest.mark.long
+@pytest.mark.slow
 def test_llama_server_agrees_or_differs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run = on_llama_server("qwen3", "gemma3_text", "gpt_oss", junit="run.xml", html="run.html", markdown="run.md")
-    assert [trial.outcome for trial in run.trials] == ["pass", "pass", "fail"]
-    assert [(each.params["miniature"], each.params["field"]) for each in run.findings] == [("gpt_oss", "truncate")]
-    assert all("gencheck miniature gpt_oss" in Path(f"run.{kind}").read_text() for kind in ("xml", "html", "md"))
+    outputs = {"junit": "run.xml", "html": "run.html", "markdown": "run.md"}
+    run = gencheck.conform("llama", "qwen2", "gpt2", "olmoe", "phi3", **llama_server(), **outputs)
+    assert [trial.outcome for trial in run.trials] == ["pass"] * 4 + ["fail"]
+    assert [(each.params["miniature"], each.id) for each in run.findings] == [("phi3", "attention-window")]
+    assert all("gencheck miniature phi3" in Path(f"run.{kind}").read_text() for kind in ("xml", "html", "md"))
 
 
 @pytest.mark.long

@@ -325,7 +325,9 @@ class Search:
     def _are_alike(self, trials: Trials, best: Finalist, other: Finalist) -> bool:
         if other.suspect.dial in [each.dial for each in self._like(best.suspect)]:
             return other.found.share > (1 - LEAST_EFFECT) * best.found.share
-        return advantage(trials, best, other).effect < NOISE_FLOOR
+        ahead = advantage(trials, best, other)
+        # A fitted value may just fall short. A form that leaves more of the noise is another cause, however near.
+        return ahead.effect < NOISE_FLOOR and (bool(other.suspect.values) or ahead.share < LEAST_EFFECT**2)
 
     def _accept(self, trials: Trials, suspect: Suspect) -> None:
         self.found.append(self._on_the_replies_that_have_it(trials, suspect))

@@ -46,5 +46,6 @@ def opened(target: object, options: EngineOptions, launch: Launch | None, listen
         listener.stage("Reaching the engine")
         engine = open_engine(target, options)
         if launch:
+            engine.info.was_launched = True
             engine.info.kv_cache |= kv_cache_of(dict(pairwise(re.split(r"[\s='\"]+", launch.command))))
         yield engine if engine is target else stack.enter_context(engine)

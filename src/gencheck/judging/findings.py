@@ -27,7 +27,10 @@ _WITHOUT_REFERENCE = "Add --model to learn whether the model would write this to
 
 def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -> list[Finding]:
     """Copies, so that the follow-up can add to them."""
-    listed = _arranged([finding.model_copy(deep=True) for finding in findings])
+    copies = [finding.model_copy(deep=True) for finding in findings]
+    if run.miniature and not run.miniature.has_own_tokenizer:
+        _allow_for_a_borrowed_tokenizer(copies)
+    listed = _arranged(copies)
     for finding in listed:
         finding.fix = finding.fix or fix_for(finding, run)
     if run.baseline:
@@ -35,6 +38,12 @@ def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -
     if run.model_was_found and run.model != run.engine.checkpoint:
         _allow_for_another_model(listed, run.model)
     return listed
+
+
+def _allow_for_a_borrowed_tokenizer(findings: list[Finding]) -> None:
+    for finding in (finding for finding in findings if finding.id in ("tokenizer", "bos", "chat-template")):
+        finding.severity, finding.blame = "info", "model"
+        finding.evidence.notes.append("The tokenizer is borrowed, and an engine may have the model's own built in.")
 
 
 def _allow_for_another_model(findings: list[Finding], model: str | None) -> None:

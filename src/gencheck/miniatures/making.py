@@ -54,7 +54,7 @@ def _write(recipe: Recipe, folder: Path, listener: Listener) -> Miniature:
     except (GencheckError, OSError):
         raise
     except Exception as error:
-        problem = f"transformers cannot build {recipe.source} ({first_line(error, 140)})"
+        problem = f"transformers cannot build {recipe.source} ({first_line(error.__cause__ or error, 140)})"
         raise GencheckError(f"{problem}; give a causal language model that this release of it knows.") from error
     return Miniature(recipe=recipe, has_own_tokenizer=has_own_tokenizer, unseen=unseen)
 

@@ -70,6 +70,8 @@ class EngineInfo(Record):
     """Each batch of requests starts the engine anew."""
     largest_batch: int | None = None
     """How many prompts one launch can take."""
+    was_launched: bool = False
+    """By gencheck, which has read its flags."""
     needs_key: bool = False
     headers: list[str] = Field(default_factory=list)
     """The names of the user's own headers."""

@@ -31,7 +31,7 @@ class Replay:
 
 
 Part = Literal["attention", "mlp", "recurrent", "convolution", "router"]
-BlockKind = Literal["gain", "sharpness", "pairing", "inverse pairing", "no rope", "rope", "no bias"]
+BlockKind = Literal["gain", "sharpness", "pairing", "inverse pairing", "no rope", "rope", "no bias", "groups"]
 
 
 class BlockChange(NamedTuple):

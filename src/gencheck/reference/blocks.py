@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from gencheck.records.scores import BlockChange, BlockKind, Part
 from gencheck.reference.architecture import Architecture
@@ -22,6 +23,7 @@ _NAMES: dict[Part, re.Pattern[str]] = {
     "mlp": re.compile("mlp|moe|feed_forward|ffn"),
 }
 _ROUTERS, _ROUTERS_BIAS = ("router", "gate"), "e_score_correction_bias"
+_GROUPS = ("n_groups", "num_k_heads")  # Of a recurrent block, whose heads share them.
 ROPE = "position_embeddings"
 _Changes = list[tuple[slice, BlockChange]]
 
@@ -72,8 +74,10 @@ class Blocks:
         return [BlockChange(*place, kind) for place, module in self.modules.items() for kind in self._kinds(module)]
 
     def _kinds(self, module: nn.Module) -> list[BlockKind]:
+        if _ROUTERS_BIAS in module._buffers:
+            return ["gain", "no bias"]
         if module not in self._with_rope:
-            return ["gain", "no bias"] if _ROUTERS_BIAS in module._buffers else ["gain"]
+            return ["gain", "groups"] if any(getattr(module, name, 1) > 1 for name in _GROUPS) else ["gain"]
         if not getattr(module, "use_rope", True):
             return ["gain", "rope"]
         kinds: list[BlockKind] = ["gain", "sharpness", "no rope"]
@@ -139,6 +143,8 @@ def _run_otherwise(module: Any, kind: BlockKind, args: Any, named: dict[str, Any
     with ExitStack() as undo:
         if kind == "no bias":
             undo.enter_context(patch.dict(module._buffers, {_ROUTERS_BIAS: 0 * module._buffers[_ROUTERS_BIAS]}))
+        elif kind == "groups":
+            undo.enter_context(_GroupsInTurn())
         elif kind == "rope":
             undo.enter_context(patch.object(module, "use_rope", True))
         else:
@@ -149,6 +155,15 @@ def _run_otherwise(module: Any, kind: BlockKind, args: Any, named: dict[str, Any
                 last = norm if isinstance(norm, nn.Module) else getattr(module, f"{name}_proj")
                 undo.enter_context(last.register_forward_hook(partial(_reordered, order)))
         return module.forward(*args, **named)
+
+
+class _GroupsInTurn(TorchFunctionMode):
+    """Heads take the groups in turn, where the model gives each group to a run of heads."""
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), named: Any = None) -> Any:
+        if function is torch.Tensor.repeat_interleave and "dim" in (named or {}):
+            return torch.cat([args[0]] * args[1], named["dim"])
+        return function(*args, **named or {})
 
 
 def _pairing(head_size: int, rotated: int, *, is_inverse: bool) -> torch.Tensor:

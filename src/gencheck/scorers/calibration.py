@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision, is_quantised
 from gencheck.records.scores import OWN_WEIGHTS, ModelChange, Scores
@@ -158,12 +159,15 @@ def simulate_limits(
     scorer: Scorer,
     exchanges: Sequence[Exchange],
     promised: Precision | None,
-    reported: Precision | None,
+    engine: EngineInfo,
     mismatch: Mismatch | str,
 ) -> Calibration:
     """`mismatch` is the engine's, or the reason why its logprobs cannot be used."""
+    reported = engine.precision
     precision = _precision_to_allow_for(promised or reported, scorer.own_precision)
-    failing = promised or ASSUMED_PRECISION
+    # Neither damaged weights nor an unseen flag can excuse a miniature that gencheck launched.
+    is_in_sight = engine.was_launched and scorer.card and scorer.card.miniature
+    failing = promised or ("8" if is_in_sight else ASSUMED_PRECISION)
     # The failing limit can decide any verdict. The noise of 8 bits is only a label, which a 4-bit engine does not need.
     usual = [failing] if (promised or reported) == precision or precision == OWN_WEIGHTS else [failing, "8"]
     headroom = {name: headroom_for(name) for name in (precision, failing)}

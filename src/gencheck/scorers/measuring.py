@@ -3,23 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
+from gencheck.records.scores import Scores
 from gencheck.scorers.calibration import noise_in, simulate_limits
 from gencheck.scorers.honesty import why_unusable
-from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
-from gencheck.scorers.observations import Observations, distinct
+from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
+from gencheck.scorers.observations import Observations, distinct, prompt_key
 from gencheck.stats import noise
-from gencheck.stats.budget import Level
+from gencheck.stats.budget import LIKELIER, Level
 from gencheck.stats.excess import excess
 from gencheck.stats.likelihood import chosen_noise
 from gencheck.stats.mismatch import NOISE_PER_MISMATCH, Residuals, mismatch_of
 from gencheck.stats.thresholds import BREAK_RATIO, FAR_FORK
 
 _ORDINARY_SURPRISE, _MOST_SURPRISE = 0.5, 4  # Margins, in multiples of the limit.
+_TWINS = 8  # Each flips a given tie nearly every second time.
 
 
 def calibrated(inputs: Observations, promised: Precision | None) -> Observations:
@@ -28,7 +31,7 @@ def calibrated(inputs: Observations, promised: Precision | None) -> Observations
     rows = [(exchange, inputs.reference.noise_rows(scores)) for exchange, scores in inputs.scored(replies)]
     mismatch = why_unusable(rows) or mismatch_of([scores for _, scores in rows])
     simulated_on = greedy or inputs.main_replies
-    limits = simulate_limits(inputs.reference, simulated_on, promised, inputs.engine.precision, mismatch)
+    limits = simulate_limits(inputs.reference, simulated_on, promised, inputs.engine, mismatch)
     # Further off than any rounding, they may belong to other tokens. So large a fault shows in the tokens anyway.
     limits = replace(limits, uses_chosen_logprobs=chosen_noise([scores for _, scores in rows]) < limits.expected["4"])
     return under(replace(inputs, _calibration=limits), NO_FAULT)
@@ -38,7 +41,30 @@ def under(inputs: Observations, hypothesis: Hypothesis, excluded: frozenset[str]
     """With the same limits, and the noise that these causes leave."""
     other = inputs.knowing(hypothesis=hypothesis, excluded=excluded, instability=1)
     measured = other.calibration.measured_on(other.noise_rows(other.measured))
-    return replace(other, _calibration=measured.allowing_for_its_causes(inputs.reference, other.measured))
+    other = replace(other, _calibration=measured.allowing_for_its_causes(inputs.reference, other.measured))
+    if inputs.reference.has_experts and (scored := [exchange for exchange, _ in other.scored(other.measured)]):
+        found = excess(other.noise_rows(scored), other.calibration.warn_at)
+        if found.is_over(LIKELIER) and 2 * found.is_off.sum() <= len(scored):
+            tied = _on_a_routing_tie(other, list(compress(scored, found.is_off)), other.calibration.warn_at)
+            keys = {(prompt_key(exchange), exchange.reply.text) for exchange in tied}
+            return other.knowing(
+                excluded=excluded | {e.id for e in inputs.exchanges if (prompt_key(e), e.reply.text) in keys}
+            )
+    return other
+
+
+def _on_a_routing_tie(inputs: Observations, exchanges: Sequence[Exchange], limit: float) -> list[Exchange]:
+    """Those on which some simulated healthy engine is over the limit too. A tie in a prompt moves its whole reply."""
+    twins = [changed_model(rounding=inputs.calibration.precision, dither=number) for number in range(_TWINS)]
+    if not (inputs.reference.has_experts and inputs.reference.can(twins[0])):
+        return []
+    under_each = inputs.reference.score_under(exchanges, [inputs.hypothesis + each for each in (NO_FAULT, *twins)])
+
+    def is_tied(exact: Scores | None, *rounded: Scores | None) -> bool:
+        rows = exact and inputs.reference.noise_rows(exact)
+        return any(mismatch_of([rows.as_answered_by(twin)]).noise > limit for twin in rounded if rows and twin)
+
+    return list(compress(exchanges, map(is_tied, *under_each)))
 
 
 def noise_of(inputs: Observations, exchanges: Sequence[Exchange], hypothesis: Hypothesis | None = None) -> float:
@@ -70,7 +96,10 @@ def exceeds_noise(
         and far_forks(inputs, noise.Choices.of(replies)) > inputs.reference.has_experts
     ):
         return True
-    return excess(replies, calibration.tolerance, calibration.outlier_rate).is_over(level.shared_by(2))
+    if not excess(replies, calibration.tolerance, calibration.outlier_rate).is_over(level.shared_by(2)):
+        return False
+    tied = _on_a_routing_tie(inputs, exchanges, calibration.tolerance)
+    return not tied or exceeds_noise(inputs, [each for each in exchanges if each not in tied], level, hypothesis)
 
 
 def far_forks(inputs: Observations, choices: noise.Choices) -> int:

@@ -20,6 +20,7 @@ _KINDS = {
     "no rope": ("no-rope", "leaves RoPE out"),
     "rope": ("rope", "applies RoPE, which the model leaves out there"),
     "no bias": ("no-bias", "chooses the experts without their bias"),
+    "groups": ("groups", "gives the groups to the heads in turn, and not each to a run of heads"),
 }
 
 

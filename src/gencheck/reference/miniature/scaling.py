@@ -113,7 +113,7 @@ class Scaler:
                 self._multiply(module, _RESIDUAL / _deviation(inputs[0]))
 
     def _scale_a_layer(self, layer: nn.Module, args: Any, named: Any) -> None:
-        weighted = [each for each in layer.modules() if list(each.parameters(False)) and not list(each.children())]
+        weighted = [each for each in layer.modules() if 0 < len([*each.parameters(False)]) == len([*each.parameters()])]
         hidden, *others = args
 
         def output() -> torch.Tensor:

@@ -1,0 +1,1 @@
+"""`conform` on real engines."""
