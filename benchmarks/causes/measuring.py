@@ -1,5 +1,6 @@
 """Runs gencheck on one case, and measures it against a plain replay and the peers."""
 
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,7 +25,7 @@ from gencheck.scorers.local import load_reference
 from rig.ggufs import gguf_file
 from rig.paths import HOME
 
-_BATCH = 16
+_BATCH, _SHARE_OF_A_CORE = 16, 0.9
 
 
 class Rates(Record):
@@ -37,8 +38,8 @@ class Rates(Record):
 class Measured(Outcome):
     run: Summary
     sensitivity: dict[str, float]
-    own_seconds: float
-    """All but the waiting for the engine."""
+    own_seconds: float | None = None
+    """All but the waiting for the engine. None if other work shared the core."""
     tokens: int
     """Of all prompts and replies."""
     reads: int
@@ -55,7 +56,9 @@ def measure(case: Case, run_file: Path) -> Measured:
         patch.object(replay, "sweep", side_effect=replay.sweep) as forward,
         patch.object(reference, "_backward", autospec=True, side_effect=reference._backward) as backward,
     ):
+        started = time.process_time()
         run = gencheck.run(url, setup.model, depth="quick", seed=case.seed, out=run_file, **setup.options())
+        own, busy = run.seconds["total"] - run.seconds["engine"], time.process_time() - started
     card, peers = read_card(setup.model), {}
     if case.rung or case.name == LADDER_SETUP:
         greedy = [exchange for exchange in run.exchanges if exchange.greedy and exchange.answered]
@@ -66,7 +69,7 @@ def measure(case: Case, run_file: Path) -> Measured:
         rates=rates_on_this_machine(run),
         run=Summary.of(run),
         sensitivity=run.sensitivity,
-        own_seconds=run.seconds["total"] - run.seconds["engine"],
+        own_seconds=own if busy > _SHARE_OF_A_CORE * own else None,
         tokens=sum(len(each.prompt + each.output) for each in _replays(card, run)),
         reads=backward.call_count + sum(bool(call.args[0]) for call in forward.call_args_list),
         peers=peers,

@@ -46,7 +46,7 @@ def outcome(case: Case, run: Summary) -> str:
 
 def row(case: Case, measured: Measured) -> tuple[object, ...]:
     said = findings_in_words(measured.run.findings, "layer", "part", "field", "value")
-    return case.name, outcome(case, measured.run), said, f"{measured.own_seconds:.0f}", measured.reads
+    return case.name, outcome(case, measured.run), said, round(measured.own_seconds or 0) or "", measured.reads
 
 
 def _outcomes(results: Results) -> str:
@@ -66,10 +66,11 @@ def _by_group(results: Results) -> Iterator[tuple[object, ...]]:
 
 def _costs(results: Results) -> Iterator[tuple[object, ...]]:
     for group in _groups(results):
-        own = [(measured, measured.rates) for case, measured in results if case.group == group]
-        plain = [each.own_seconds / each.tokens / rate.plain for each, rate in own]
-        ours = [each.own_seconds / each.tokens / rate.own for each, rate in own]
-        yield group, *(f"{median(each):.3g}; {max(each):.3g}" for each in (plain, ours, [m.reads for m, _ in own]))
+        own = [measured for case, measured in results if case.group == group]
+        timed = [(each.own_seconds / each.tokens, each.rates) for each in own if each.own_seconds]
+        plain, ours = [each / rate.plain for each, rate in timed], [each / rate.own for each, rate in timed]
+        columns = plain, ours, [each.reads for each in own]
+        yield group, *(f"{median(each):.3g}; {max(each):.3g}" if each else "not timed" for each in columns)
 
 
 def _by_healthy_setup(results: Results) -> Iterator[tuple[object, ...]]:
