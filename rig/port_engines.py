@@ -6,14 +6,11 @@ from pathlib import Path
 from typing import TypedDict
 
 from rig.paths import HOME, converter, llama_cpp_program, python_of, require
+from rig.python_servers import VLLM_ON_A_CPU
 from rig.servers import THREADS
 
 CONTEXT = 20480
 _OLLAMA = Path(__file__).parent.parent / "examples" / "serve-with-ollama.sh"
-_VLLM_ENVIRONMENT = (
-    "VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo "
-    "VLLM_NO_USAGE_STATS=1 VLLM_ENABLE_V1_MULTIPROCESSING=0"
-)
 
 
 class Commands(TypedDict, total=False):
@@ -49,7 +46,8 @@ def ollama(release: str = "0.24.0", *, imports_safetensors: bool = False) -> Com
 def vllm() -> Commands:
     program = _installed(python_of("vllm").with_name("vllm"))
     flags = "--host 127.0.0.1 --port {port} --enforce-eager --dtype float32 --max-model-len auto"
-    return {"launch": f"{_VLLM_ENVIRONMENT} OMP_NUM_THREADS={THREADS} {program} serve {{model}} {flags}"}
+    settings = " ".join(map("=".join, (VLLM_ON_A_CPU | {"OMP_NUM_THREADS": THREADS}).items()))
+    return {"launch": f"{settings} {program} serve {{model}} {flags}"}
 
 
 def mlx_lm() -> Commands:

@@ -12,6 +12,14 @@ from rig.servers import THREADS, serving
 
 MII_DEPLOYMENT = "deployment"
 
+VLLM_ON_A_CPU = {
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
 _HERE = Path(__file__).parent
 _QUIET = {"OMP_NUM_THREADS": THREADS, "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
@@ -27,6 +35,18 @@ def transformers_serve(model: str = SMOLLM, *flags: str) -> contextlib.AbstractC
     port = free_port()
     command = [python_of("transformers-serve").with_name("transformers"), "serve", model, "--dtype", "float32"]
     return serving([*command, "--device", "cpu", "--host", "127.0.0.1", "--port", port, *flags], port, env=_QUIET)
+
+
+def vllm_server(model: object = SMOLLM, *flags: str) -> contextlib.AbstractContextManager[str]:
+    port = free_port()
+    command = [python_of("vllm").with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port]
+    return serving([*command, "--enforce-eager", *flags], port, env=_QUIET | VLLM_ON_A_CPU)
+
+
+def mlx_lm_server(model: object, *flags: str) -> contextlib.AbstractContextManager[str]:
+    port = free_port()
+    command = [python_of("mlx-lm").with_name("mlx_lm.server"), "--model", model, "--host", "127.0.0.1", "--port", port]
+    return serving([*command, *flags], port, env=_QUIET)
 
 
 @contextlib.contextmanager

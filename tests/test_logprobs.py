@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gencheck
-from gencheck.records.engine_info import kv_cache_of
+from gencheck.records.engine_info import declared_by
 from gencheck.records.scores import Scores
 from gencheck.reports import html
 from gencheck.reports.terminal import as_text
@@ -192,10 +192,12 @@ def test_a_baseline_sees_in_logprobs_what_the_tokens_hardly_show(command, model,
         ({"type_v": 2}, {"values": "q4_0"}),
         ({"kv_cache_dtype": "fp8_e4m3"}, {"keys": "fp8", "values": "fp8"}),
         ({"cache_dtype": "auto", "n_threads": 2}, {}),
+        *(({"cache_dtype": name}, {}) for name in ("bfloat16", "float32", "f16", "bf16", "fp32")),
+        *(({"cache_dtype": n}, {"keys": n, "values": n}) for n in ("nvfp4", "turboquant_k8v4", "ultraquant_4bit")),
     ],
 )
 def test_a_declared_kv_cache_is_read(options, expected):
-    assert kv_cache_of(options) == expected
+    assert declared_by(options).get("kv_cache", {}) == expected
 
 
 @given(st.floats(0.02, 0.3), st.floats(0.8, 1.25), st.integers(0, 1000))

@@ -159,5 +159,5 @@ REAL_SERVERS = {
     "triton-ensemble": _TRITON,
     "triton-first-ensemble": replace(_TRITON, check=_first_triton, start=lambda: _start_triton(FIRST_ENSEMBLE)),
     "triton-llm-api": replace(_TRITON, start=lambda: _start_triton(LLM_API)),
-    "vllm": RealServer("vllm-server", _vllm),
+    "vllm": RealServer("vllm-server", _vllm, python_of("vllm"), python_servers.vllm_server),
 }

@@ -62,7 +62,7 @@ def ask(prober: Prober) -> None:
 
     for batch, members in groupby(map(as_taken, prober.planned(NAME, probes)), lambda probe: probe.notes.get("batch")):
         if batch is None:
-            prober.send(NAME, list(members))
+            prober.send(NAME, list(members), alone=True)
         else:
             for exchange in prober.send_together(NAME, list(islice(cycle(members), prober.plan.concurrency))):
                 exchange.notes[_IN_ONE_CALL] = prober.engine.takes_batches

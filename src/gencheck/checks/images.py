@@ -73,7 +73,7 @@ def ask(prober: Prober) -> None:
     if not probes:
         raise Skip("the model's processor refuses each of the probes")
     if (first := prober.send(NAME, probes[:1], to_follow=len(probes) - 1)[0]).answered:
-        prober.send(NAME, probes[1:])
+        prober.send(NAME, probes[1:], alone=True)
     elif refuses_images(first):
         raise Skip(f"the engine refuses images ({first.reply.error})")
 
@@ -90,7 +90,7 @@ def ask_to_confirm(prober: Prober, ids: Sequence[str]) -> None:
     if not sent:
         ask(prober)
     else:
-        prober.send(NAME, [p for p in _probes(prober, 1) if p.name in kinds and (p.name, 1) not in sent])
+        prober.send(NAME, [p for p in _probes(prober, 1) if p.name in kinds and (p.name, 1) not in sent], alone=True)
 
 
 def has_enough_tokens(inputs: Observations) -> bool:

@@ -96,7 +96,7 @@ def _send(prober: Prober, pair: list[Probe]) -> list[Exchange]:
     """Nothing is sent that would turn truncation off."""
     pair = [replace(probe, request=prober.with_neutral_settings(probe.request)) for probe in pair]
     if pair[0].notes["mark"] <= (prober.info.context_limit or math.inf):
-        return prober.send(NAME, pair)
+        return prober.send(NAME, pair, alone=True)
     first = prober.send(NAME, pair[:1])  # It is too long, so the second would most likely be refused too.
     return first + (prober.send(NAME, pair[1:]) if first[0].answered else [])
 

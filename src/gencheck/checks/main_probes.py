@@ -21,7 +21,7 @@ _OPEN_TOKENS, _CLOSED_TOKENS = 72, 48
 def probes(card: ModelCard | None, seed: int, engine: EngineInfo | None = None, *, deep: bool = False) -> list[Probe]:
     """As an application would send them: a temperature of 0 and a limit, and nothing else."""
     seeds = [seed, seed + SECOND_SEED] if deep else [seed]
-    if not (card.template if card else engine and engine.can("messages")):
+    if not (card.chats_on(engine) if card else engine and engine.can("messages")):
         return [probe for each in seeds for probe in text_probes(each)]
     takes_raw = not engine or engine.can("prompt") or engine.can("prompt_ids")
     return [probe for each in seeds for probe in _chat_probes(card, each, takes_raw)]
@@ -60,14 +60,14 @@ def _chat_probes(card: ModelCard | None, seed: int, takes_raw: bool) -> list[Pro
     made += [_probe(name, messages) for name, messages in chats.items()]
     if takes_raw:
         made += [_probe(name, text) for name, text in list(prompts.open_texts(random).items())[:4]]
-    if card and takes_raw:
+    if card and card.template and takes_raw:
         # With the answer begun, even a model that reasons first comes to its end token.
         for name, (messages, answer) in list(prompts.closed_chats(random).items())[1:]:
             whole = card.as_raw_prompt([*messages, Message(role="assistant", content=answer)])
             made.append(
                 _probe(f"{name}, templated", whole[: whole.rfind(answer)] + answer.rpartition(" ")[0], closed=True)
             )
-    kept = [probe for probe in made if not card or _renders(card, probe)]
+    kept = [probe for probe in made if not (card and card.template) or _renders(card, probe)]
     # Each kind comes early, in case the run ends early.
     return [probe for start in range(4) for probe in kept[start::4]]
 

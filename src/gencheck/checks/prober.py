@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from gencheck.engines.base import Engine
@@ -14,7 +15,7 @@ from gencheck.records.chat_format import ChatFormat, ChatProbes
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineError, EngineLost
 from gencheck.records.events import Listener
-from gencheck.records.exchange import TRANSIENT_STATUSES, Exchange, Reply
+from gencheck.records.exchange import OVERLAPPED, RENDERED_IN_CODE, TRANSIENT_STATUSES, Exchange, Reply
 from gencheck.records.request import NEUTRAL, Request, Route
 from gencheck.records.run import Depth
 from gencheck.scorers.observations import Observations
@@ -22,6 +23,7 @@ from gencheck.scorers.observations import Observations
 NO_SUCH_ROUTE = (404, 405, 501)
 # Each has been through all of its retries, so asking on would only take long.
 _MOST_BUSY_IN_A_ROW = 3
+_Ask = Callable[[list[Request]], Iterable[Reply]]
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Prober:
     calibrated: Observations | None = None
     """The main replies, once they have been scored. Later checks choose their probes by them."""
     recorded: Recorded | None = None
+    reads_logprobs_by_id: bool = False
     after_reply: Callable[[], None] = lambda: None
     lost: str | None = None
     """Why the engine can no longer be asked."""
@@ -106,7 +109,7 @@ class Prober:
     @property
     def chats(self) -> bool:
         if self.card:
-            return self.card.template is not None
+            return self.card.chats_on(self.info)
         return self.info.can("messages") and (not self.recorded or self.recorded.is_chat_model)
 
     @property
@@ -159,10 +162,19 @@ class Prober:
         offered = self.info.offers[route := self.info.route_for(request.but(**unset))]
         return request.but(route=route, **{name: value for name, value in unset.items() if name in offered})
 
-    def send(self, check: str, probes: Sequence[Probe], *, to_follow: int = 0) -> list[Exchange]:
-        """`to_follow` is how many more the check will send next, for the time left."""
-        exchanges = []
-        for exchange in self._collect(check, probes, self.engine.generate_each, to_follow):
+    @property
+    def in_flight(self) -> int:
+        """How many independent probes are sent at once."""
+        return self.plan.concurrency if self.engine.info.batches_continuously else 1
+
+    def send(self, check: str, probes: Sequence[Probe], *, to_follow: int = 0, alone: bool = False) -> list[Exchange]:
+        """`to_follow` is how many more the check will send next, for the time left. `alone` is one after another."""
+        exchanges, overlap = [], not alone and min(self.in_flight, len(probes)) > 1
+        ask: _Ask | None = partial(self.engine.generate_overlapping, in_flight=self.in_flight) if overlap else None
+        if any(probe.request.given_ids for probe in probes):
+            ask = partial(map, self.engine.score)
+        for exchange in self._collect(check, probes, ask or self.engine.generate_each, to_follow):
+            exchange.notes |= {OVERLAPPED: True} if overlap else {}
             exchanges.append(exchange)
             self._give_up_if_busy()
         for index, exchange in enumerate(exchanges):
@@ -197,14 +209,13 @@ class Prober:
                 raise
             self.lost = str(error)
 
-    def _collect(
-        self, check: str, probes: Sequence[Probe], ask: Callable[[list[Request]], Iterable[Reply]], to_follow: int = 0
-    ) -> Iterator[Exchange]:
+    def _collect(self, check: str, probes: Sequence[Probe], ask: _Ask, to_follow: int = 0) -> Iterator[Exchange]:
         if self.lost:
             raise EngineLost(self.lost)
         first = 1 + max((int(e.id.rpartition("-")[2]) for e in self.exchanges if e.check == check), default=0)
         requests = [self.for_route(probe.request) for probe in probes]
-        replies = _lazily(ask, requests)
+        by_id = {"wants_ids": self.reads_logprobs_by_id}
+        replies = _lazily(ask, [request.model_copy(update=by_id) for request in requests])
         for number, (probe, request) in enumerate(zip(probes, requests, strict=True), first):
             self.listener.stage(f"Asking the engine: {check}, request {number}")
             self.listener.progress((number - 1) / (first - 1 + len(probes) + to_follow), self._seconds_by_check[check])
@@ -222,6 +233,8 @@ class Prober:
                 and self.card
             ):
                 reply.text = self.card.vocabulary.decode(reply.token_ids, keep_special=False)
+            if self.card and request.messages and reply.prompt_ids and self.card.is_rendered_in_code_by(self.info):
+                exchange.notes[RENDERED_IN_CODE] = True
             self.exchanges.append(exchange)
             self.after_reply()
             yield exchange
@@ -248,6 +261,6 @@ class Prober:
         return self.engine.info.route_for(request), "messages" if request.messages else "prompt"
 
 
-def _lazily(ask: Callable[[list[Request]], Iterable[Reply]], requests: list[Request]) -> Iterator[Reply]:
+def _lazily(ask: _Ask, requests: list[Request]) -> Iterator[Reply]:
     """Nothing is sent until the first reply is wanted."""
     yield from ask(requests)

@@ -78,7 +78,7 @@ def _as_raw(prober: Prober, exchange: Exchange) -> Request | None:
     request, ids = exchange.request, exchange.reply.prompt_ids
     if not (request.messages and prober.info.can("prompt", "stream", "stop")):
         return None
-    if prober.card:
+    if prober.card and prober.card.template:
         return request.as_raw(prober.card.as_raw_prompt(request.messages, request.template_arguments))
     return Request(prompt_ids=ids, settings=request.settings) if ids and prober.info.can("prompt_ids") else None
 

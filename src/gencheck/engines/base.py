@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
-from gencheck.records.exchange import Reply
+from gencheck.records.exchange import Reply, TokenLogprob, numbered
 from gencheck.records.request import Request
 from gencheck.records.secrets import ApiKey, learn_keys
 
@@ -51,9 +51,21 @@ class Engine(ABC):
     info: EngineInfo
     takes_batches = False
     """Requests that are in flight together reach it in one call."""
+    without_its_cache: Mapping[str, Any] = {}
+    """The fields that make it read the whole prompt again."""
 
     @abstractmethod
     def generate(self, request: Request) -> Reply: ...
+
+    def score(self, request: Request) -> Reply:
+        """For a request with `given_ids`. Without prompt logprobs, each of them takes a request for one token."""
+        prompt, given, entries = request.prompt_ids or [], request.given_ids or [], []
+        for place, token in enumerate(given):
+            step = request.but(prompt_ids=prompt + given[:place], given_ids=None, extra=dict(self.without_its_cache))
+            if (reply := self.generate(step)).error:
+                return reply
+            entries.append(TokenLogprob(text=numbered(token), best=reply.logprobs[0].best if reply.logprobs else []))
+        return Reply(token_ids=given, logprobs=entries)
 
     def as_it_is(self, request: Request) -> tuple[Request, list[str]] | None:
         """A user's own API request as it will be sent, with any changes. None if the engine has no such API."""
@@ -67,13 +79,17 @@ class Engine(ABC):
         """Replies in order. An engine that is slow to launch takes them all in one go."""
         return (self.generate(request) for request in requests)
 
+    def generate_overlapping(self, requests: Sequence[Request], in_flight: int) -> Iterator[Reply]:
+        """Replies in order."""
+        pool = ThreadPoolExecutor(in_flight)
+        try:
+            yield from pool.map(self.generate, requests)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
     def generate_together(self, requests: Sequence[Request]) -> list[Reply]:
         """All in flight at once."""
-        pool = ThreadPoolExecutor(len(requests))
-        try:
-            return list(pool.map(self.generate, requests))
-        finally:
-            pool.shutdown(wait=False)
+        return list(self.generate_overlapping(requests, len(requests)))
 
     def close(self) -> None:  # noqa: B027 - an engine that holds nothing has nothing to close
         """Frees what the adapter holds. It never stops a server that gencheck did not start."""

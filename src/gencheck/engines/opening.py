@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gencheck.engines.base import Engine, EngineOptions
 from gencheck.engines.launching import launched, log_path
 from gencheck.engines.registry import open_engine, split_target, takes_constructor_options
-from gencheck.records.engine_info import kv_cache_of
+from gencheck.records.engine_info import declared_by
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.files import require_writable
@@ -46,6 +46,6 @@ def opened(target: object, options: EngineOptions, launch: Launch | None, listen
         listener.stage("Reaching the engine")
         engine = open_engine(target, options)
         if launch:
-            engine.info.was_launched = True
-            engine.info.kv_cache |= kv_cache_of(dict(pairwise(re.split(r"[\s='\"]+", launch.command))))
+            flags = declared_by(dict(pairwise(re.split(r"[\s='\"]+", launch.command))))
+            engine.info = engine.info.model_copy(update=flags | {"was_launched": True})
         yield engine if engine is target else stack.enter_context(engine)

@@ -99,7 +99,7 @@ def _resend(prober: Prober, finding: Finding, settings: Settings) -> None:
         for source in _sources(prober, finding)
         if (request := _with_fix(prober, source.request, settings))
     ]
-    prober.send(FIX, probes)
+    prober.send(FIX, probes, alone=True)
 
 
 def _with_fix(prober: Prober, request: Request, settings: Settings) -> Request | None:

@@ -57,6 +57,9 @@ def _too_much_noise(run: Run, judgements: Mapping[str, Judgement]) -> Iterator[D
             yield Doubt(name, f"{reason} The replies may be sampled; if not, give --temperature 0.", "greedy")
         elif is_of_images:
             yield Doubt(name, f"{reason} The vision tower may be damaged, or coarsely quantised.", "images")
+        elif run.engine.checkpoint and run.engine.precision == "bf16" and not run.precision:
+            step = "If the engine quantises as it starts, as with --quantization fp8, give that as --precision."
+            yield Doubt(name, f"{reason} {step}", "weights")
         else:
             yield Doubt(name, f"{reason} The weights may be damaged, or the KV cache quantised.", "weights")
     for name, judgement in judgements.items():

@@ -11,6 +11,7 @@ from gencheck.records.run import Noise, Run
 
 # Each of these is a closer account of the same disagreement as `unexplained`.
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply", "intermittent")
+_MAIN_PATHS = ("decoding", "a batch")
 TOLD_APART_BY = {
     "parameter-ignored": "parameter",
     "repetition-penalty": "parameter",
@@ -93,6 +94,7 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
                 first.evidence.seen = min(max(first.evidence.seen, len(first.exchanges)), first.evidence.out_of)
     if ("cache", None) in merged:  # That is why some replies were wrong.
         merged.pop(("intermittent", None), None)
+    _say_which_path(merged)
     kept = list(merged.values())
     unexplained = merged.get(("unexplained", None))
     if unexplained and any(map(_accounts_for_noise, kept)):
@@ -102,6 +104,17 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
             unexplained.evidence.notes.append(f"{symptom.id} shows too, in {', '.join(symptom.exchanges[:3])}.")
             kept.remove(symptom)
     return kept
+
+
+def _say_which_path(merged: dict[object, Finding]) -> None:
+    """A fault that the main replies show, and that another path of the engine lacks, is one finding."""
+    for key, path in [(key, finding) for key, finding in merged.items() if finding.params.get("path") in _MAIN_PATHS]:
+        if cause := next((each for each in merged.values() if each.is_cause and each.id != "intermittent"), None):
+            cause.summary += f" It shows only in {path.params['path']}."
+            del merged[key]
+        elif path.severity == "error":
+            merged.pop(("unexplained", None), None)
+            merged.pop(("intermittent", None), None)
 
 
 def _is_widespread(finding: Finding) -> bool:

@@ -8,6 +8,7 @@ from gencheck.checks.table import CHECKS
 from gencheck.judging.doubts import lint_command
 from gencheck.model.gguf_file import is_gguf
 from gencheck.records.coverage import CHATS, RAW_PROMPTS
+from gencheck.records.exchange import RENDERED_IN_CODE
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import Noise, Run
 from gencheck.records.scores import OWN_WEIGHTS
@@ -40,6 +41,8 @@ def not_checked(run: Run) -> Iterator[str]:
         yield OF_A_MINIATURE
         if unseen := run.miniature.unseen:
             yield f"The fields {', '.join(unseen)}, which hardly move this miniature's logits."
+    if any(RENDERED_IN_CODE in exchange.notes for exchange in run.exchanges):
+        yield "How chats are rendered: for this model the engine does that in code, so its own prompts were replayed."
     yield from _of_the_weights(run)
     yield from too_small_to_see([run])
     for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):

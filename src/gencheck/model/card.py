@@ -20,6 +20,7 @@ from gencheck.model.gguf_file import GgufFile, is_gguf, read_gguf
 from gencheck.model.gguf_tokenizer import tokenizer_of
 from gencheck.model.hub import (
     ADAPTER_CONFIG,
+    MISTRAL_TOKENIZERS,
     cached_folder,
     has_weights,
     is_path,
@@ -32,6 +33,7 @@ from gencheck.model.template import ChatTemplate, TemplateRefuses
 from gencheck.model.turns import TurnWriter
 from gencheck.model.vocabulary import Vocabulary
 from gencheck.records.chat_format import ChatFormat
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError, NoSuchModel, first_line
 from gencheck.records.files import read_json, read_text, require_readable
 from gencheck.records.image import ImageChange, ProcessorInput
@@ -43,6 +45,7 @@ TEMPLATE_SOURCE = "the chat template"
 THRESHOLD = re.compile(r"chunk_size$|floor_scale|index_topk|window_size$")
 """Fields of a config that are lengths, besides the sliding window."""
 
+_RENDERED_IN_CODE = ("gpt_oss", "deepseek_v32", "deepseek_v4", "kimi_k3")
 _ANSWER = "Zebra"
 _NO_TOKEN = 2**21
 _TURN_MARKER = re.compile(r"<\|[^|<>\s]+\|>|\[INST\]|<start_of_turn>|<｜[^｜]+｜>")
@@ -157,6 +160,16 @@ class ModelCard:
         names = ("bos_token", "eos_token", "pad_token", "unk_token")
         tokens = {name: token for name in names if (token := self.token_named(name))}
         return ChatTemplate(usual, tokens, named.get("tool_use")) if (usual := named.get("default")) else None
+
+    def is_rendered_in_code_by(self, engine: EngineInfo) -> bool:
+        """By harmony, mistral-common or DeepSeek's own encoder, none of which writes quite what a template does."""
+        if not engine.renders_in_code or (self.miniature and not self.miniature.has_own_tokenizer):
+            return False
+        has_mistrals_tokenizer = any(any(self.folder.glob(name)) for name in MISTRAL_TOKENIZERS)
+        return has_mistrals_tokenizer or str(self.config.get("model_type")).startswith(_RENDERED_IN_CODE)
+
+    def chats_on(self, engine: EngineInfo | None) -> bool:
+        return bool(self.template or (engine and self.is_rendered_in_code_by(engine)))
 
     @cached_property
     def chat_format(self) -> ChatFormat:

@@ -16,7 +16,8 @@ from gencheck.records.miniature import Recipe
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
+MISTRAL_TOKENIZERS = ("tekken.json", "tokenizer.model.v*")
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", *MISTRAL_TOKENIZERS)
 SAFETENSORS = "*.safetensors"
 _WEIGHT_FORMATS = (SAFETENSORS, "pytorch_model*.bin")
 _OWN_CODE = ("*.py", "*.tiktoken")

@@ -125,6 +125,8 @@ class Baseline(Record):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
+        if "3" in self.noise:  # Format 2 had no figure for it at first, and it is no coarser.
+            self.noise.setdefault("fp4", self.noise["3"])
         if missing := [name for name in PRECISIONS if name not in self.noise]:
             raise ValueError(f"it lacks the noise for precision {missing[0]}")
         if not all(token in self.pieces for path in (*self.paths, *self.further_paths) for token in path.ids):

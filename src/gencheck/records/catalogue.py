@@ -219,6 +219,12 @@ CATALOGUE: dict[str, Entry] = {
         "Padding or masks in a batch; slots that mix; a server that interrupts a running request.",
         "Send one request at a time. " + _REPORT,
     ),
+    "prefill-decode": Entry(
+        "Serving",
+        "On the same tokens, the engine follows the model in prefill and not in decoding, or the reverse.",
+        "The two have separate kernels. Only decoding reads the KV cache back, and runs in a captured graph.",
+        "Try another attention back end, no graphs, and an unquantised KV cache. " + _REPORT,
+    ),
     "stream-mismatch": Entry(
         "Serving",
         "The same request gives another text when it is streamed or asks for logprobs.",

@@ -1,12 +1,13 @@
 """What is known about the engine under test."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
 
 from gencheck.records.base import Record
-from gencheck.records.precision import Precision
+from gencheck.records.precision import Precision, precision_of_dtype, precision_of_scheme
 from gencheck.records.request import Request, Route
 
 _CACHE_OPTIONS = {
@@ -15,6 +16,8 @@ _CACHE_OPTIONS = {
     **dict.fromkeys(("kv_cache_dtype", "cache_dtype", "ollama_kv_cache_type"), ("keys", "values")),
 }
 _GGML_TYPES = {"2": "q4_0", "3": "q4_1", "6": "q5_0", "7": "q5_1", "8": "q8_0"}
+_QUANTISED = re.compile(r"[a-z_][2-8](?!\d)(?<!32)")  # As in nvfp4, q5_0 and turboquant_k8v4.
+_PARSERS = {"tool": "tool_call_parser", "reasoning": "reasoning_parser"}
 
 
 class EngineInfo(Record):
@@ -29,6 +32,8 @@ class EngineInfo(Record):
     """The folder or Hugging Face name that it loaded, if it says."""
     dtype: Precision | None = None
     """The type that it was started with. A quantised checkpoint overrides that."""
+    parsers: dict[str, str] = Field(default_factory=dict)
+    """For `tool` and `reasoning`: the name of its parser, if it says."""
     kv_cache: dict[str, str] = Field(default_factory=dict)
     """For `keys` and `values`: the type to which it says that it quantises them, such as `q4_0` or `fp8`."""
     model_names: list[str] = Field(default_factory=list)
@@ -66,6 +71,10 @@ class EngineInfo(Record):
     takes_mixed_settings: bool = True
     """False where requests in flight together must all have the same settings."""
     takes_concurrent_requests: bool = True
+    batches_continuously: bool = False
+    """Requests that are in flight together take hardly longer than one."""
+    renders_in_code: bool = False
+    """For some models it has a program that stands in for the chat template. It reports the prompt's ids."""
     slow_to_launch: bool = False
     """Each batch of requests starts the engine anew."""
     largest_batch: int | None = None
@@ -99,12 +108,23 @@ def names_in_metadata(header: Mapping[str, Any]) -> list[str]:
     return [str(name).removeprefix("https://huggingface.co/") for name in names if name]
 
 
-def kv_cache_of(options: Mapping[str, Any]) -> dict[str, str]:
-    """From an engine's options, or from the flags that it was launched with."""
+def declared_by(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields of an EngineInfo, from an engine's options or from the flags that it was launched with."""
+    named = {name.lstrip("-").replace("-", "_").lower(): value for name, value in options.items() if value}
+    scheme = named.get("quantization") or named.get("q")
+    fields = {
+        "precision": precision_of_scheme(scheme) if isinstance(scheme, str) else None,
+        "dtype": precision_of_dtype(named.get("dtype")),
+        "kv_cache": _kv_cache_of(named),
+        "parsers": {part: str(named[name]) for part, name in _PARSERS.items() if name in named},
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def _kv_cache_of(options: Mapping[str, Any]) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, value in options.items():
         kind = _GGML_TYPES.get(str(value), str(value).lower())
-        kind = "fp8" if kind.startswith("fp8") else kind
-        if kind in ("fp8", *_GGML_TYPES.values()):
-            found |= dict.fromkeys(_CACHE_OPTIONS.get(name.lstrip("-").replace("-", "_").lower(), ()), kind)
+        if _QUANTISED.search(kind):
+            found |= dict.fromkeys(_CACHE_OPTIONS.get(name, ()), "fp8" if kind.startswith("fp8") else kind)
     return found

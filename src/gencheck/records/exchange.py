@@ -13,6 +13,10 @@ OWN_CASE = "case"
 """The `check` of the user's own requests."""
 AS_GIVEN = "as_given"
 """The note with the user's own words, where the engine got them rendered."""
+OVERLAPPED = "overlapped"
+"""The note of a probe that was in flight with others, to save time."""
+RENDERED_IN_CODE = "rendered_in_code"
+"""The note of a chat that the engine renders without the model's template, and rightly so."""
 FIX = "fix"
 """The `check` of a request that is sent again with a fix."""
 IMAGES = "images"
@@ -24,6 +28,11 @@ ABORTED, PENDING = "abort", ("queued", "in_progress")
 """Finish reasons of a reply that its client left, and of one that is still to come."""
 TRANSIENT_STATUSES = (429, 502, 503, 504)
 _BYTES_A_LOGPROB, _BYTES_AN_ID = 200, 36
+
+
+def numbered(token: object) -> str:
+    """The text of a logprob that is given by its id, as vLLM writes it."""
+    return f"token_id:{token}"
 
 
 class TokenLogprob(Record):

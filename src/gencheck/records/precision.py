@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, cast, get_args
 
-Precision = Literal["32", "fp16", "bf16", "fp8", "8", "7", "6", "5", "4", "3", "2"]
+Precision = Literal["32", "fp16", "bf16", "fp8", "8", "7", "6", "5", "4", "fp4", "3", "2"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 _DTYPES: dict[str, Precision] = {"float32": "32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
-_FINEST_FIRST = ("32", "fp16", "bf16", "8", "7", "6", "5", "fp8", "4", "3", "2")
+_FINEST_FIRST = ("32", "fp16", "bf16", "8", "7", "6", "5", "fp8", "4", "fp4", "3", "2")
 _BYTE = 8
 
 
@@ -22,6 +22,7 @@ def is_quantised(precision: Precision) -> bool:
 
 def describe_precision(precision: str) -> str:
     names = {"32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "8-bit floats", "own": "its own weights"}
+    names["fp4"] = "4-bit weights and activations"
     return names.get(precision, f"{precision}-bit weights")
 
 
@@ -37,6 +38,10 @@ def precision_of_scheme(scheme: str | Mapping[str, Any]) -> Precision | None:
     name = f"{config.get('quant_method')} {config.get('quant_algo')}".lower()
     bits = [part.get("num_bits") for part in parts] or [config.get("bits") or config.get("w_bit")]
     fewest = min((count for count in bits if isinstance(count, int)), default=None)
+    if re.search("nvfp4|modelopt_fp4|w4a4", name) and "a16" not in name and "a8" not in name:
+        return "fp4"
+    if any((group.get("input_activations") or {}).get("num_bits") == _BYTE / 2 for group in groups):
+        return "fp4"
     if fewest and fewest < _BYTE:
         return cast(Precision, str(max(2, fewest)))
     if config.get("load_in_4bit") or re.search("fp4|awq|int4|w4a", name):

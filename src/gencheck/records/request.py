@@ -104,6 +104,8 @@ class Request(Record):
     prompt: str | None = None
     messages: list[Message] | None = None
     prompt_ids: list[int] | None = None
+    given_ids: list[int] | None = None
+    """The engine is to give its logprobs for these as the reply to `prompt_ids`, and to write nothing."""
     settings: Settings = Field(default_factory=Settings)
     route: Route | None = None
     """None leaves the choice to the adapter."""
@@ -119,6 +121,8 @@ class Request(Record):
     chat_template_kwargs: dict[str, Any] | None = None
     original: Original | None = None
     forced: ForcedText | None = None
+    wants_ids: bool = Field(default=False, exclude=True)
+    """Its logprobs are to name tokens by their ids, where the engine can."""
     wants_details: bool = False
     """Also ask for the prompt as rendered and for the output before parsing, where the engine gives them."""
 

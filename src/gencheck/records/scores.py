@@ -48,7 +48,7 @@ class CacheFormat(NamedTuple):
     """How the keys, or the values, are rounded in a KV cache."""
 
     name: str
-    """A GGUF type such as `q4_0`, or `fp8`."""
+    """A GGUF type such as `q4_0`; `fp8`; or `int4` and the like, with one scale for a whole head."""
     is_rotated: bool = False
     """By a Hadamard matrix, before they are rounded."""
     is_interleaved: bool = False

@@ -1,5 +1,6 @@
 """The parts of each layer, and what they would give with a fault."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -53,6 +54,8 @@ class Blocks:
         for number, layer in enumerate(architecture.layers):
             for part, module in _parts_of(layer):
                 self.modules.setdefault((number, part), module)
+                if part == "recurrent" and hasattr(module, "chunk_size"):
+                    module.register_forward_pre_hook(_fit_the_chunks, with_kwargs=True)
         self._with_rope: set[nn.Module] = set()
 
     @contextmanager
@@ -105,6 +108,11 @@ class Blocks:
         stack = next(m for m in self._architecture.text_model.modules() if first in m._modules.values())
         other = {first: second, second: first}
         return patch.dict(stack._modules, {name: other.get(layer, layer) for name, layer in stack._modules.items()})
+
+
+def _fit_the_chunks(module: Any, args: Any, named: dict[str, Any]) -> None:
+    """A scan gives the same with any size. Its cost is quadratic both in a chunk and in their number."""
+    module.chunk_size = 2 * math.isqrt((args[0] if args else named["hidden_states"]).shape[-2]) + 16
 
 
 def _times(tensor: torch.Tensor, span: slice, gain: float, shift: float = 0.0) -> torch.Tensor:

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 from gencheck.records.scores import CacheFormat
-from gencheck.reference.rounding import BLOCK, round_to_fp8
+from gencheck.reference.rounding import BLOCK, levels_of, round_in_blocks, round_to_fp8
 
 _SMALLEST_ROTATION = 64
 
@@ -19,6 +19,8 @@ def _hadamard(size: int) -> torch.Tensor:
 def _rounded(vectors: torch.Tensor, name: str) -> torch.Tensor:
     if name == "fp8":
         return round_to_fp8(vectors)
+    if name.startswith("int"):
+        return round_in_blocks(vectors, levels_of(int(name[3:])) - 0.5, vectors.shape[-1])
     from gguf import GGMLQuantizationType, quants
 
     kind, width = GGMLQuantizationType[name.upper()], vectors.shape[-1]

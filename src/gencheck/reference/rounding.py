@@ -44,8 +44,8 @@ def levels_of(bits: int) -> float:
 
 
 def round_to_fp8(values: torch.Tensor) -> torch.Tensor:
-    mantissa, exponent = torch.frexp(values)
-    return torch.ldexp((mantissa * 16).round() / 16, exponent)
+    step = torch.exp2(values.abs().clamp_min(1e-30).log2().floor() - 3)  # Apple's GPUs have no frexp.
+    return (values / step).round() * step
 
 
 def round_to_fp4(values: torch.Tensor, largest: float) -> torch.Tensor:
@@ -85,6 +85,8 @@ class Rounding:
         if self.precision.isdigit() and self._float is None:
             bits = max(int(self.precision), _FINEST_NEEDED_HEAD_BITS if is_head else 0)
             return _in_float32(partial(round_in_blocks, levels=levels_of(bits) * self._factor), values)
+        if self.precision == "fp4" and not is_head:
+            return _in_float32(self._to_fp4, values)
         if self.precision == "fp8" and not is_head:
             return _in_float32(self._to_fp8, values)
         return _in_float32(self._to_float, values)  # No dither: published weights mostly fit the type exactly.
@@ -93,7 +95,7 @@ class Rounding:
         if self.precision == "fp8":
             return _in_float32(self._to_fp8, values)
         if self.precision == "fp4":
-            return _in_float32(partial(round_to_fp4, largest=E2M1[-1] / self._factor), values)
+            return _in_float32(self._to_fp4, values)
         if self._float is not None or self.precision == UNROUNDED:
             return values
         is_k_quant = is_head and int(self.precision) <= _FINEST_NEEDED_HEAD_BITS and not values.shape[-1] % _K_BLOCK
@@ -106,6 +108,9 @@ class Rounding:
 
     def _to_fp8(self, values: torch.Tensor) -> torch.Tensor:
         return round_to_fp8(values * self._factor) / self._factor
+
+    def _to_fp4(self, values: torch.Tensor) -> torch.Tensor:
+        return round_to_fp4(values, E2M1[-1] / self._factor)
 
     def _to_float(self, values: torch.Tensor) -> torch.Tensor:
         if self._float is None:

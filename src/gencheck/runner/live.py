@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from gencheck.causes.diagnosis import Diagnosis
-from gencheck.checks import errors, images, text
+from gencheck.checks import errors, images, paths, text
 from gencheck.checks.base import Check, Judgement, require_steady_replies
 from gencheck.checks.prober import Prober
 from gencheck.checks.table import CHECKS, named, selected
@@ -75,9 +75,10 @@ def _run(target: object, options: Options, listener: Announced, rerun: Rerun, cl
                 _kind_of_run(replace(options, model=model), rerun, after or target, listener),
                 bool(model),
             )
-        checks = list(dict.fromkeys([*checks, *kind.own_checks]))
+        checks = list(dict.fromkeys([*checks, *kind.own_checks, *paths.for_this_engine(engine.info) * bool(kind.card)]))
         run.model, run.engine, criteria = kind.model_name, engine.info, replace(options.for_judging(rerun), clock=clock)
         prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges, recorded=kind.recorded)
+        prober.reads_logprobs_by_id = bool(kind.card)
         with _keeping_what_was_collected(run, prober, criteria, listener):
             kind.start(engine.info)
             if options.collect_only:

@@ -90,7 +90,7 @@ class ModelRun(KindOfRun):
         if self._serve_only_to_calibrate:
             probes = probes[: len(probes) // 2 + 1]
         while probes:
-            size = len(probes) if prober.info.slow_to_launch else _BETWEEN_LOOKS
+            size = len(probes) if prober.info.slow_to_launch else _BETWEEN_LOOKS * prober.in_flight
             prober.send(main_probes.NAME, probes[:size], to_follow=len(probes := probes[size:]))
             if len(prober.exchanges) >= _BEFORE_GIVING_UP or not probes:
                 prober.require_an_answer()

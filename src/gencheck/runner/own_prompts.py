@@ -27,7 +27,7 @@ class OwnPrompts:
 
     def ask(self, prober: Prober) -> None:
         probes = [self._probe(prober, f"prompt {number}", given) for number, given in enumerate(self.requests, 1)]
-        for exchange in prober.send(OWN_CASE, [probe for probe in probes for _ in range(self.repeat)]):
+        for exchange in prober.send(OWN_CASE, [probe for probe in probes for _ in range(self.repeat)], alone=True):
             if _needs_another_form(exchange):
                 prober.exchanges.remove(exchange)
                 prober.send(OWN_CASE, [_translated(prober, exchange.probe, exchange.request, exchange.reply.error)])

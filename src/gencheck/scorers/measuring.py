@@ -53,6 +53,12 @@ def under(inputs: Observations, hypothesis: Hypothesis, excluded: frozenset[str]
     return other
 
 
+def without_routing_ties(inputs: Observations, exchanges: Sequence[Exchange], limit: float) -> list[Exchange]:
+    found = excess(inputs.noise_rows(scored := [exchange for exchange, _ in inputs.scored(exchanges)]), limit)
+    tied = _on_a_routing_tie(inputs, list(compress(scored, found.is_off)), limit) if found.is_over(LIKELIER) else []
+    return [exchange for exchange in exchanges if exchange not in tied]
+
+
 def _on_a_routing_tie(inputs: Observations, exchanges: Sequence[Exchange], limit: float) -> list[Exchange]:
     """Those on which some simulated healthy engine is over the limit too. A tie in a prompt moves its whole reply."""
     twins = [changed_model(rounding=inputs.calibration.precision, dither=number) for number in range(_TWINS)]
@@ -98,8 +104,8 @@ def exceeds_noise(
         return True
     if not excess(replies, calibration.tolerance, calibration.outlier_rate).is_over(level.shared_by(2)):
         return False
-    tied = _on_a_routing_tie(inputs, exchanges, calibration.tolerance)
-    return not tied or exceeds_noise(inputs, [each for each in exchanges if each not in tied], level, hypothesis)
+    others = without_routing_ties(inputs, exchanges, calibration.tolerance)
+    return len(others) == len(exchanges) or exceeds_noise(inputs, others, level, hypothesis)
 
 
 def far_forks(inputs: Observations, choices: noise.Choices) -> int:

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal
 from gencheck.model.card import ModelCard
 from gencheck.model.template import ChatTemplate, TemplateRefuses
 from gencheck.model.vocabulary import Vocabulary
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import RENDERED_IN_CODE, Exchange
 from gencheck.records.message import Message
 from gencheck.records.request import Request
 
@@ -24,8 +24,12 @@ class PromptEdit(ABC):
 
 
 def has_engines_prompt(exchange: Exchange) -> bool:
-    """A chat with tools or reasoning is replayed after the engine's own prompt. That prompt is judged apart."""
-    return not exchange.request.is_plain and not exchange.request.images and exchange.has_reported_prompt
+    """A chat with tools or reasoning is replayed after the engine's own prompt. That prompt is judged apart.
+
+    So is one that it renders in code, which no template can judge.
+    """
+    is_the_engines = not exchange.request.is_plain or RENDERED_IN_CODE in exchange.notes
+    return is_the_engines and not exchange.request.images and exchange.has_reported_prompt
 
 
 def image_tokens(card: ModelCard, request: Request) -> set[int]:

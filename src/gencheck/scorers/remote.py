@@ -1,10 +1,10 @@
 """A trusted vLLM or SGLang deployment as the reference, through its prompt logprobs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from gencheck.engines.prompt_logprobs import LONGEST, Row, sglang_request, sglang_rows, vllm_request, vllm_rows
 from gencheck.engines.servers.openai import model_cards, owned_by
 from gencheck.engines.transport import ErrorReply, Transport
 from gencheck.model.card import ModelCard
@@ -20,9 +20,6 @@ from gencheck.stats.thresholds import UNSIMULATED_NOISE
 _TOP = 20  # vLLM's default limit.
 _TAIL_TOKENS = 1000.0
 
-Row = tuple[float, dict[int, float]]
-"""The logprob of the token at a position, and those of the best tokens there."""
-
 
 class _PromptLogprobs:
     def __init__(self, transport: Transport, card: ModelCard) -> None:
@@ -35,26 +32,17 @@ class _PromptLogprobs:
         # One more token is appended, to learn what would follow the reply.
         ids = [*replay.prompt, *replay.output, next(iter(self._card.end_tokens), 0)]
         try:
-            rows = (self._from_sglang if self._is_sglang else self._from_vllm)(ids, len(replay.output) + 1)
-            return self._scores(replay, rows)
+            return self._scores(replay, self._rows(ids, len(replay.output) + 1))
         except (ErrorReply, LookupError, TypeError, ValueError) as error:
             why = f" ({error})" if isinstance(error, ErrorReply) else ""
             raise GencheckError(
                 f"{self._transport.url} gives no prompt logprobs{why}; point --reference at vLLM or SGLang."
             ) from None
 
-    def _from_vllm(self, ids: list[int], count: int) -> list[Row]:
-        body = {"model": self._model, "prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": _TOP}
-        entries = self._transport.post("/v1/completions", body)["choices"][0]["prompt_logprobs"][-count:]
-        tops = [{int(token): value["logprob"] for token, value in entry.items()} for entry in entries]
-        return [(top[token], top) for token, top in zip(ids[-count:], tops, strict=True)]
-
-    def _from_sglang(self, ids: list[int], count: int) -> list[Row]:
-        body: dict[str, Any] = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1, "temperature": 0}}
-        body |= {"return_logprob": True, "logprob_start_len": max(0, len(ids) - count - 1), "top_logprobs_num": _TOP}
-        meta = self._transport.post("/generate", body)["meta_info"]
-        pairs = zip(meta["input_token_logprobs"][-count:], meta["input_top_logprobs"][-count:], strict=True)
-        return [(own[0], {entry[1]: entry[0] for entry in top} | {own[1]: own[0]}) for own, top in pairs]
+    def _rows(self, ids: list[int], count: int) -> list[Row]:
+        if self._is_sglang:
+            return sglang_rows(self._transport.post(*sglang_request(ids, count, _TOP)), ids[-count:])
+        return vllm_rows(self._transport.post(*vllm_request(self._model, ids, _TOP)), ids[-count:])
 
     def _scores(self, replay: Replay, rows: list[Row]) -> Scores:
         ranked = [sorted(top.items(), key=lambda pair: -pair[1])[:_TOP] for _, top in rows]
@@ -80,8 +68,7 @@ class _PromptLogprobs:
 
 class RemoteScorer(ReplayScorer):
     has_logits = False
-    # vLLM reserves no memory for prompt logprobs, and dies if they do not fit. So requests also go one at a time.
-    longest_replay = 2048
+    longest_replay = LONGEST
 
     def __init__(self, card: ModelCard, transport: Transport) -> None:
         # The deployment is taken to run at 16 bits.

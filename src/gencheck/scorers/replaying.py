@@ -12,7 +12,7 @@ from gencheck.model.image_files import UnusableImage
 from gencheck.model.template import TemplateRefuses
 from gencheck.model.vocabulary import valid_text
 from gencheck.records.coverage import reason_of_error
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import RENDERED_IN_CODE, Exchange
 from gencheck.records.image import ImageChange
 from gencheck.records.scores import Job, ModelChange, Replay, Scores
 from gencheck.scorers.alignment import AlignedReply, Aligner
@@ -101,7 +101,7 @@ class ReplayScorer(Scorer):
 
     def prompt_up_to(self, exchange: Exchange, scores: Scores, row: int) -> str | None:
         request, card = exchange.request, self.card
-        if request.images:
+        if request.images or RENDERED_IN_CODE in exchange.notes:
             return None
         text = card.as_raw_prompt(request.messages, request.template_arguments) if request.messages else request.text
         text += self.text(scores.output[:row])

@@ -17,7 +17,7 @@ FEWEST_FAILURES_IN_A_GROUP = 3
 
 # The noise limit, as multiples of the simulated noise. Kernels differ in how they round; coarse weights swamp that.
 
-HEADROOM = {"2": 1.35, "3": 1.35, "4": 1.35, "32": 2.6, "fp16": 2.6, "bf16": 2.6}
+HEADROOM = {"2": 1.35, "3": 1.35, "4": 1.35, "fp4": 1.35, "32": 2.6, "fp16": 2.6, "bf16": 2.6}
 USUAL_HEADROOM = 1.8
 """For 5 to 8 bits, and for the engine's own weights. Healthy Q8_0 shows 1.3 times its simulated noise."""
 MOST_INSTABILITY = 6
@@ -30,7 +30,7 @@ NOISE_FLOOR = 0.01
 """Logits. Two float32 kernels already differ by this."""
 RELATIVE_NOISE = {"32": 0.015, "fp16": 0.055, "bf16": 0.45, "8": 1.0, "6": 2.3, "5": 4.0, "4": 6.8, "3": 12.0}
 """Against 8-bit weights, as simulated on SmolLM2-135M. It only labels precisions that were not simulated."""
-RELATIVE_NOISE_OF_RARER_PRECISIONS = {"fp8": 5.0, "7": 1.5, "2": 20.0}
+RELATIVE_NOISE_OF_RARER_PRECISIONS = {"fp8": 5.0, "fp4": 10.0, "7": 1.5, "2": 20.0}
 UNSIMULATED_NOISE = {
     name: 0.14 * ratio for name, ratio in (RELATIVE_NOISE | RELATIVE_NOISE_OF_RARER_PRECISIONS).items()
 }

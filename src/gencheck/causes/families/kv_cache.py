@@ -3,7 +3,8 @@
 Rounding turns on the last digits of each key, so a replay repeats only a part of the engine's errors.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -16,6 +17,7 @@ from gencheck.scorers.hypothesis import Hypothesis
 
 ID = "kv-cache"
 _TYPES = ("q4_0", "q4_1", "q5_0", "q5_1", "fp8")  # q8_0 adds next to nothing.
+_BITS_OF_FP8 = 5  # It errs about as much as integers of that size.
 _Formats = dict[str, CacheFormat]
 """For `keys` and `values`."""
 
@@ -26,19 +28,38 @@ def _simulation(formats: _Formats) -> Hypothesis:
 
 def _with_its_noise(formats: _Formats, how: str, trials: Trials) -> Cause | None:
     simulation = _simulation(formats)
-    if not (noise := trials.inputs.reference.added_noise(simulation, trials.exchanges, trials.current)):
-        return None
-    stored = " and ".join(f"its {part} in {format.name}" for part, format in formats.items())
+    noise = trials.inputs.reference.added_noise(simulation, trials.exchanges, trials.current)
+    return _cause({part: each.name for part, each in formats.items()}, how, simulation, noise) if noise else None
+
+
+def _cause(names: Mapping[str, str], how: str, simulation: Hypothesis, noise: float) -> Cause:
+    stored = " and ".join(f"its {part} in {name}" for part, name in names.items())
     summary = f"The engine's KV cache {how} {stored}, which adds about {noise:.2f} logits of noise."
-    params = {"value": round(noise, 3)} | {part: format.name for part, format in formats.items()}
     allowance = Hypothesis(cache=simulation.model_change, cache_noise=noise)
-    return Cause(ID, summary, allowance, params, "warning", "settings", noise=simulation)
+    return Cause(ID, summary, allowance, {"value": round(noise, 3), **names}, "warning", "settings", noise=simulation)
+
+
+def _bits(part: str, name: str) -> int:
+    """Such as k8v4, or else the first digit."""
+    found = re.search(rf"{part[0]}(\d)(?=v\d|_|$)", name) or re.search(r"(\d)", name)
+    return int(found[1]) if found else _BITS_OF_FP8
 
 
 def _declared(trials: Trials) -> Iterator[Cause]:
-    formats = {part: CacheFormat(name) for part, name in trials.inputs.engine.kv_cache.items() if name in _TYPES}
-    if formats and (cause := _with_its_noise(formats, "is set to hold", trials)):
-        yield replace(cause, is_reported=True, noise=None)
+    """A type that is not known here is taken for the coarsest of its size."""
+    names = {part: name for part, name in trials.inputs.engine.kv_cache.items() if name != "q8_0"}
+    kinds = {p: "fp8" if "fp8" in n else n if n in _TYPES else f"int{_bits(p, n)}" for p, n in names.items()}
+    if not names:
+        return
+    simulation, reference = (
+        _simulation({part: CacheFormat(kind) for part, kind in kinds.items()}),
+        trials.inputs.reference,
+    )
+    if not (noise := reference.added_noise(simulation, trials.exchanges, trials.current)):
+        # Where it cannot be simulated: a cache does less harm than weights of one bit more.
+        bits = min(_BITS_OF_FP8 if kind == "fp8" else _bits(part, kind) for part, kind in kinds.items())
+        simulation, noise = Hypothesis(), reference.expected_noise(str(min(8, bits + 1)), trials.exchanges)
+    yield replace(_cause(names, "is set to hold", simulation, noise), is_reported=True, noise=None)
 
 
 def _form(formats: _Formats) -> Cause:

@@ -77,7 +77,10 @@ def _swaps(trials: Trials) -> Iterator[Cause]:
     reference = trials.inputs.reference
     layers = sorted({change.layer for change in reference.block_changes})
     pairs = sorted(combinations(layers, 2), key=lambda pair: pair[1] - pair[0])
-    for first, second in pairs[: max(len(layers), int(_PARAMETERS_FOR_SWAPS / reference.parameters))]:
+    is_a_miniature = reference.card and reference.card.miniature  # Its passes cost far more than its size says.
+    for first, second in pairs[
+        : max(len(layers), 0 if is_a_miniature else int(_PARAMETERS_FOR_SWAPS / reference.parameters))
+    ]:
         summary = f"The engine runs layers {first} and {second} in each other's place. Layers count from 0."
         params = {"layer": first, "other_layer": second, "part": None, "value": None, "kind": "swapped"}
         yield Cause(ID, summary, changed_model(swapped=(first, second)), params)

@@ -14,7 +14,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.scorers.calibration import headroom_for
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, edited_prompt
 from gencheck.scorers.measuring import noise_of
-from gencheck.scorers.prompt_edits import FirstToken, Truncated, with_edits
+from gencheck.scorers.prompt_edits import FirstToken, Truncated, has_engines_prompt, with_edits
 from gencheck.stats.budget import LIKELIER
 from gencheck.stats.thresholds import FEWEST_TOKENS, NOISE_FLOOR, TOKENS_TO_SEARCH_ON_GREEDY
 
@@ -30,7 +30,7 @@ def _ids(card: ModelCard, exchange: Exchange, hypothesis: Hypothesis) -> list[in
 
 def _plain(trials: Trials) -> list[Exchange]:
     """The checks of tools and reasoning judge the prompts of the others."""
-    return [exchange for exchange in trials.replies if exchange.request.is_plain][:_MOST_PROMPTS]
+    return [e for e in trials.replies if e.request.is_plain and not has_engines_prompt(e)][:_MOST_PROMPTS]
 
 
 def _forms(trials: Trials, card: ModelCard, limit: int | None = None) -> list[Cause]:

@@ -109,6 +109,10 @@ def _other(prompts: _Prompts) -> Cause:
         )
         summary = "The engine changes raw prompts before the model sees them."
         return _cause("chat-template" if is_wrapped else "tokenizer", summary)
+    if all("".join(ours.split()) == "".join(theirs.split()) for ours, theirs in prompts.texts):
+        return _cause(
+            "chat-template", "The engine puts other white space into chats than the template.", severity="warning"
+        )
     alike = SequenceMatcher(None, *prompts.texts[0], autojunk=False).ratio() > _SIMILAR_TEMPLATE
     what = "differently from the model's own template" if alike else "with another template than the model's own"
     return _cause("chat-template", f"The engine renders chats {what}.")

@@ -20,7 +20,7 @@ from gencheck.engines.libraries.echo import EchoRemover
 from gencheck.engines.processes import end_process_tree, last_words, start_process
 from gencheck.engines.worker.main import GREETING, answer_all
 from gencheck.readers.openai_reply import finish_reason
-from gencheck.records.engine_info import EngineInfo, kv_cache_of
+from gencheck.records.engine_info import EngineInfo, declared_by
 from gencheck.records.errors import EngineDidNotStart, EngineLost, GencheckError, first_line
 from gencheck.records.exchange import Reply
 from gencheck.records.files import describe_invalid
@@ -104,7 +104,7 @@ class WorkerEngine(LibraryEngine):
         try:
             super().__init__(kind, self._target, self._load(backend, argument, options))
             self.info.constructor = [f"{n}={v!r}" for n, v in options.constructor.items()]
-            self.info.kv_cache = kv_cache_of(options.constructor)
+            self.info.kv_cache = declared_by(options.constructor).get("kv_cache", {})
         except BaseException:
             self.close()
             raise

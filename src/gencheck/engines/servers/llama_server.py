@@ -1,5 +1,6 @@
 """llama.cpp's llama-server: its own routes for raw prompts, which give token ids, and the OpenAI routes."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -81,6 +82,7 @@ _NO_TOOL_PARSER = {
 
 class LlamaServer(OpenAIServer):
     fields: ClassVar[dict[str, str]] = OPENAI_FIELDS | _OWN_FIELDS
+    without_its_cache: Mapping[str, Any] = {"cache_prompt": False}
 
     @classmethod
     def recognises(cls, transport: Transport) -> bool:

@@ -3,10 +3,13 @@
 from typing import Any, ClassVar
 
 from gencheck.engines.server import same_names
+from gencheck.engines.servers.counted_ids import without_incomplete_ids
 from gencheck.engines.servers.openai import OpenAIServer, model_cards
 from gencheck.engines.servers.spelling import no_top_k_as
 from gencheck.engines.transport import Transport
+from gencheck.readers.openai_reply import token_logprob
 from gencheck.records.engine_info import EngineInfo
+from gencheck.records.exchange import Reply, TokenLogprob, numbered
 from gencheck.records.request import Request
 
 _AS_STARTED = "default_model"
@@ -28,15 +31,42 @@ class MlxLm(OpenAIServer):
     def describe(self) -> EngineInfo:
         # Its penalties look at the last 20 tokens alone, so they are passed on but not offered.
         offered = [name for name in self.fields if not name.endswith("_penalty")]
+        folders = [card["id"] for card in model_cards(self.transport) if str(card["id"]).startswith("/")]
         return EngineInfo(
             kind="mlx-lm",
             name="mlx_lm.server",
             served_name=self.options.served_name or _AS_STARTED,
+            checkpoint=self.options.served_name or next(iter(folders), None),
             offers={"openai": ["messages", "prompt", "stream", "logprobs", "tools", "chat_template_kwargs", *offered]},
         )
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
         path, body = super().encode(no_top_k_as(request, 0))
-        if request.settings.logprobs:  # It drops the connection on OpenAI's integer, and on a larger count.
-            body |= {"logprobs": True, "top_logprobs": min(request.settings.top_logprobs or 1, _MOST_LOGPROBS)}
-        return path, body
+        # Asked for rivals, it no longer says which token it chose. It drops the connection on OpenAI's integer.
+        rivals = min(self.logprobs_for(request), _MOST_LOGPROBS) if _wants_rivals(request) else -1
+        return path, body | {"logprobs": True, "top_logprobs": rivals}
+
+    def decode(self, request: Request, events: list[Any]) -> Reply:
+        reply, last = super().decode(request, events), events[-1] if events else {}
+        self.info.version = str(last.get("system_fingerprint") or "").partition("-")[0] or None
+        choice = next(iter(last.get("choices") or ()), {})
+        rows = [_ranked(entry) for entry in (choice.get("logprobs") or {}).get("content") or ()]
+        reply.token_ids = [row[0]["id"] for row in rows if "id" in row[0]] or None
+        reply.logprobs = [_logprob(row, request) for row in rows] if rows and request.settings.logprobs else None
+        return without_incomplete_ids(request, reply)
+
+
+def _wants_rivals(request: Request) -> bool:
+    settings = request.settings
+    return bool(settings.logprobs and settings.greedy and not (settings.penalised or settings.constrained))
+
+
+def _ranked(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """They come in no order. Of equal ones it chooses the lowest id."""
+    return sorted(entry.get("top_logprobs") or [entry], key=lambda each: (-(each.get("logprob") or 0), each.get("id")))
+
+
+def _logprob(row: list[dict[str, Any]], request: Request) -> TokenLogprob:
+    by_id = request.wants_ids or "token" not in row[0]
+    best = {numbered(each.get("id")) if by_id else each["token"]: each.get("logprob") for each in row}
+    return token_logprob(*next(iter(best.items())), best)

@@ -1,6 +1,7 @@
 """Any OpenAI-compatible server. Adapters for particular servers extend this one."""
 
 import re
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ OPENAI_FIELDS = same_names(
 OPENAI_FEATURES = ["messages", "prompt", "stream", "logprobs", "json_schema", "images"]
 COMMON_EXTENSIONS = same_names("top_k", "min_p", "repetition_penalty", "stop_token_ids", "ignore_eos", "min_tokens")
 TOOL_FEATURES = ["tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"]
-_NEWER_LIMIT = "max_completion_tokens"
+_NEWER_LIMIT, _USUAL_LOGPROBS = "max_completion_tokens", 5
 
 
 def model_cards(transport: Transport) -> list[dict[str, Any]]:
@@ -37,6 +38,15 @@ def _wants_the_newer_limit(reply: Reply) -> bool:
     return bool(was_sent and _NEWER_LIMIT in error and re.search("support|deprecated|instead", error, re.I))
 
 
+def _fewer_logprobs(reply: Reply, asked: int) -> int | None:
+    """As many as its refusal names, or else as OpenAI gives on raw prompts."""
+    message = (reply.error or "").partition(":")[2]
+    if not (reply.refused and "logprobs" in message):
+        return None
+    named = [count for count in map(int, re.findall(r"\b\d{1,2}\b", message)) if 0 < count < asked]
+    return max(named, default=_USUAL_LOGPROBS if asked > _USUAL_LOGPROBS else None)
+
+
 class OpenAIServer(ServerEngine):
     fields: ClassVar[dict[str, str]] = OPENAI_FIELDS | COMMON_EXTENSIONS
     """How settings are spelled. Probes use only those that `describe` offers; the rest serve the user's own case."""
@@ -46,6 +56,8 @@ class OpenAIServer(ServerEngine):
     """Where it reads the reasoning of an earlier turn."""
     _limit_field = "max_tokens"
     _has_answered = False
+    _most_logprobs: Mapping[bool, int] = {}
+    """For chats and for raw prompts, once it has refused more."""
 
     @classmethod
     def recognises(cls, transport: Transport) -> bool:
@@ -106,7 +118,7 @@ class OpenAIServer(ServerEngine):
         if "max_tokens" in body:
             body[self._limit_field] = body.pop("max_tokens")
         if settings.logprobs:
-            count = settings.top_logprobs or 1
+            count = self.logprobs_for(request)
             body |= {"logprobs": True, "top_logprobs": count} if request.messages else {"logprobs": count}
         if settings.json_schema:
             schema = {"name": "reply", "strict": True, "schema": settings.json_schema}
@@ -115,8 +127,15 @@ class OpenAIServer(ServerEngine):
             body["stream"] = True
         return "/v1/chat/completions" if request.messages else "/v1/completions", body
 
+    def logprobs_for(self, request: Request) -> int:
+        wanted = request.settings.top_logprobs or 1
+        return min(wanted, self._most_logprobs.get(bool(request.messages), wanted))
+
     def generate(self, request: Request) -> Reply:
-        reply = super().generate(request)
+        asked, reply = self.logprobs_for(request), super().generate(request)
+        if not request.original and (fewer := _fewer_logprobs(reply, asked)):
+            self._most_logprobs = {**self._most_logprobs, bool(request.messages): fewer}
+            return OpenAIServer.generate(self, request)
         if reply.refused and not request.original and _wants_the_newer_limit(reply):
             self._limit_field = _NEWER_LIMIT
             reply = super().generate(request)
