@@ -48,9 +48,9 @@ def test_the_logits_are_those_of_the_formats_own_tool(name, streamed):
         ("mlx-6", "6", "bf16"),
         ("compressed-w4a16_asym", "4", "bf16"),
         ("compressed-fp8_dynamic", "fp8", "fp8"),
-        ("compressed-nvfp4", "4", "fp4"),
+        ("compressed-nvfp4", "fp4", "fp4"),
         ("modelopt-fp8", "fp8", "fp8"),
-        ("modelopt-nvfp4", "4", "fp4"),
+        ("modelopt-nvfp4", "fp4", "fp4"),
     ],
 )
 def test_the_precision_and_the_activations_are_read(name, precision, activations):

@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import gencheck
+import gencheck.reference  # As in a run, it comes before torch.
 from benchmarks.kept import Outcome, source_commit
 from benchmarks.scoreboard.results import Summary
 from benchmarks.speed.measuring import fastest

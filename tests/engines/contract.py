@@ -11,6 +11,7 @@ FEATURES = {
     "messages",
     "prompt",
     "prompt_ids",
+    "prompt_logprobs",
     "top_level_schema",
     *Settings.model_fields,
 }

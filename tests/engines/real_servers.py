@@ -90,6 +90,12 @@ def _vllm(engine):
     chat = engine.generate(CHAT.but(logprobs=True, stream=True))
     assert (len(chat.prompt_ids), len(chat.token_ids), len(chat.logprobs)) == (37, 4, 4)
     assert engine.generate(COUNT.but(max_tokens=10**6)).refused
+    asked = COUNT.but(logprobs=True, top_logprobs=30, wants_ids=True)  # It allows 20.
+    decoded = engine.generate(asked)
+    scored = engine.score(asked.but(prompt=None, prompt_ids=decoded.prompt_ids, given_ids=decoded.token_ids))
+    for ours, theirs, token in zip(decoded.logprobs, scored.logprobs, decoded.token_ids, strict=True):
+        assert (ours.text, theirs.text, len(ours.best)) == (f"token_id:{token}", f"token_id:{token}", 20)
+        assert abs(ours.logprob - theirs.logprob) < 0.1
 
 
 def _mii(engine):

@@ -1,6 +1,5 @@
 """The scorer that runs the reference on this machine. It imports torch only when it is built."""
 
-import os
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -29,7 +28,6 @@ def load_reference(
     card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour | None = None
 ) -> "Reference":
     quieten_libraries()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages: a layer's copy then costs few page faults.
     from gencheck.reference.replay import Reference
 
     return Reference(card, options, listener, neighbour or Neighbour())

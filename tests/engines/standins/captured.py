@@ -56,6 +56,10 @@ def _trimmed(path, response):
         reply = response.json()
     except ValueError:
         return response.text
+    if "vllm_config" in reply:
+        sections = {name: reply["vllm_config"][name] for name in ("model_config", "structured_outputs_config")}
+        read = ("dtype", "quantization", "reasoning_parser")
+        return {"vllm_config": {name: {k: each[k] for k in read if k in each} for name, each in sections.items()}}
     if path != "/openapi.json":
         return reply
     schemas = {
