@@ -134,3 +134,27 @@ def test_transformers_serve_keeps_the_repetition_penalty_beside_a_neutral_freque
     with opened(replay("transformers-serve")) as engine:
         body = engine.generate(COUNT.but(repetition_penalty=5.0)).call.body
     assert (json.loads(body["generation_config"])["repetition_penalty"], "frequency_penalty" in body) == (5.0, False)
+
+
+@pytest.mark.parametrize(("said", "most"), [("logprobs of 20 is greater than max allowed: 8", 8), ("bad logprobs", 5)])
+def test_logprobs_are_taken_at_the_number_that_each_route_allows(said, most):
+    real = old_vllm()
+
+    def respond(method, path, body):
+        is_refused = path == "/v1/completions" and body["logprobs"] > most
+        return Answer({"error": said}, 400) if is_refused else real(method, path, body)
+
+    with opened(respond) as engine:
+        raw, chat = (engine.generate(each.but(logprobs=True, top_logprobs=20)) for each in (COUNT, CHAT))
+    assert (raw.error, raw.call.body["logprobs"], chat.call.body["top_logprobs"]) == (None, most, 20)
+
+
+def test_mlx_lms_logprobs_are_read_by_id_in_any_order():
+    tops = [{"id": 9, "token": "Ġb", "logprob": -1.0}, {"id": 7, "token": "Ġa", "logprob": -1.0}]
+    choice = {"text": " a", "logprobs": {"content": [tops[0] | {"top_logprobs": tops}]}}
+    usage, real = {"prompt_tokens": 3, "completion_tokens": 1}, mlx_lm(["/models/mine"])
+    answer = {"choices": [choice], "usage": usage, "system_fingerprint": "0.32.2-0.32.5-Linux"}
+    with opened(lambda *call: answer if call[0] == "POST" else real(*call)) as engine:
+        reply = engine.generate(COUNT.but(logprobs=True, top_logprobs=20, wants_ids=True))
+    assert (reply.token_ids, reply.logprobs[0].text, len(reply.logprobs[0].best)) == ([7], "token_id:7", 2)
+    assert (engine.info.version, engine.info.checkpoint) == ("0.32.2", "/models/mine")

@@ -11,7 +11,7 @@ from gencheck.records.run import Noise, Run
 
 # Each of these is a closer account of the same disagreement as `unexplained`.
 _ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply", "intermittent")
-_MAIN_PATHS = ("decoding", "a batch")
+_MAIN_PATHS = ("a batch", "decoding")  # The narrower first.
 TOLD_APART_BY = {
     "parameter-ignored": "parameter",
     "repetition-penalty": "parameter",
@@ -94,9 +94,9 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
                 first.evidence.seen = min(max(first.evidence.seen, len(first.exchanges)), first.evidence.out_of)
     if ("cache", None) in merged:  # That is why some replies were wrong.
         merged.pop(("intermittent", None), None)
-    _say_which_path(merged)
-    kept = list(merged.values())
-    unexplained = merged.get(("unexplained", None))
+    of_a_path = _say_which_path(merged)
+    kept = sorted(merged.values(), key=_rank)
+    unexplained = merged.get(("unexplained", None), of_a_path)
     if unexplained and any(map(_accounts_for_noise, kept)):
         kept.remove(unexplained)
     elif unexplained and unexplained.severity == "error":
@@ -106,15 +106,20 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
     return kept
 
 
-def _say_which_path(merged: dict[object, Finding]) -> None:
-    """A fault that the main replies show, and that another path of the engine lacks, is one finding."""
-    for key, path in [(key, finding) for key, finding in merged.items() if finding.params.get("path") in _MAIN_PATHS]:
-        if cause := next((each for each in merged.values() if each.is_cause and each.id != "intermittent"), None):
-            cause.summary += f" It shows only in {path.params['path']}."
-            del merged[key]
-        elif path.severity == "error":
-            merged.pop(("unexplained", None), None)
-            merged.pop(("intermittent", None), None)
+def _say_which_path(merged: dict[object, Finding]) -> Finding | None:
+    """A fault of the main replies that another path of the engine lacks is one finding. It stands for their noise."""
+    by_path = {finding.params.get("path"): key for key, finding in merged.items()}
+    keys = [by_path[path] for path in _MAIN_PATHS if path in by_path]
+    if not keys:
+        return None
+    path, *_ = (merged.pop(key) for key in keys)
+    if cause := next((each for each in merged.values() if each.is_cause and each.id != "intermittent"), None):
+        cause.summary += f" It shows only in {path.params['path']}."
+        return None
+    merged[keys[0]] = path
+    for name in ("unexplained", "intermittent") * (path.severity == "error"):
+        merged.pop((name, None), None)
+    return path
 
 
 def _is_widespread(finding: Finding) -> bool:

@@ -49,7 +49,7 @@ class MlxLm(OpenAIServer):
     def decode(self, request: Request, events: list[Any]) -> Reply:
         reply, last = super().decode(request, events), events[-1] if events else {}
         self.info.version = str(last.get("system_fingerprint") or "").partition("-")[0] or None
-        choice = next(iter(last.get("choices") or ()), {})
+        choice = (last.get("choices") or [{}])[0]
         rows = [_ranked(entry) for entry in (choice.get("logprobs") or {}).get("content") or ()]
         reply.token_ids = [row[0]["id"] for row in rows if "id" in row[0]] or None
         reply.logprobs = [_logprob(row, request) for row in rows] if rows and request.settings.logprobs else None
