@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed [NAME]...: with no name it runs all but BY_NAME_ONLY, and writes their table."""
+"""python -m benchmarks.speed [NAME]...: with no name it runs all, and writes their table."""
 
 import sys
 import tempfile
@@ -7,12 +7,11 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.page import table, write_section
-from benchmarks.speed import processes, real_models
+from benchmarks.speed import processes
 from benchmarks.speed.measuring import Figure
 
 # Whole processes come first, while this one is still small.
 WHOLE = ("start_up", "large_log", "live_run", "four_bit_run", "audit_against_generation", "scaling", "large_models")
-BY_NAME_ONLY = ("granite", "smollm3")
 IN_PROCESS = ("replay",)
 
 
@@ -21,7 +20,7 @@ def figures(name: str) -> Iterator[Figure]:
         yield from getattr(import_module("benchmarks.speed.replay_speed"), name)()
         return
     with tempfile.TemporaryDirectory() as folder:
-        yield from getattr(real_models if name in BY_NAME_ONLY else processes, name)(Path(folder))
+        yield from getattr(processes, name)(Path(folder))
 
 
 measured = []
