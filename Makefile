@@ -30,8 +30,8 @@ test: lint
 
 engines:
 	rig/build-llama-cpp.sh
-	rig/install-programs.sh llama.cpp-9222 llama.cpp-8646 ollama-0.24.0
-	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii litellm
+	rig/install-programs.sh $(addprefix llama.cpp-,9222 8646 6999 6441 6402 6191) $(addprefix ollama-0.,24.0 13.5 13.0 12.5 12.0)
+	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii litellm vllm mlx-lm
 
 test-engines: $(INSTALLED) engines test-floor
 	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long
@@ -46,8 +46,8 @@ bench: bench-speed
 	rig/build-llama-cpp.sh
 	rig/install-programs.sh llama.cpp-8646 ollama-0.24.0
 	rig/install-environments.sh llama-cpp-python transformers-4 transformers-serve ctranslate2 onnxruntime-genai openvino \
-		infer-check
-	for name in scoreboard causes large images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
+		infer-check vllm mlx-lm
+	for name in scoreboard causes conformance large images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-speed: $(INSTALLED)
 	rig/install-programs.sh llama.cpp-9222
