@@ -150,14 +150,14 @@ def shifted_by_one(logprobs):
 
 @pytest.mark.parametrize(
     ("gain", "change", "expected"),
-    [(1.05, chosen_alone, ["layer"]), (1.05, dict.clear, []), (1, chosen_alone, []), (1, shifted_by_one, [])],
+    [(1.05, chosen_alone, ["layer"]), (1.05, dict.clear, []), (1, chosen_alone, []), (1, shifted_by_one, ["logprobs"])],
 )
 def test_the_logprob_of_the_chosen_token_shows_what_the_tokens_do_not(model, tmp_path, gain, change, expected):
     with built_in(reference_of(altered(model, tmp_path / "served", scaled("1.mlp.down_proj", gain)))) as url:
         file = log_of(tmp_path / "log.jsonl", [url] * 16, change, temperature=1, logprobs=1)
     run = gencheck.audit(file, model=str(model), precision="32")
     assert problems(run) == expected
-    assert [(f.params["layer"], f.params["value"]) for f in run.findings if f.is_cause] == [(1, gain)] * len(expected)
+    assert [(f.params["layer"], f.params["value"]) for f in run.findings if f.is_cause] == [(1, gain)] * ("layer" in expected)
 
 
 def test_two_fields_with_one_effect_are_one_finding_in_every_round_of_probes(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from gencheck.options import Options
 from gencheck.readers.apis.openai_chat import message_of
 from gencheck.readers.apis.table import with_settings
 from gencheck.readers.base import Unreadable
+from gencheck.readers.fields import read_record
 from gencheck.readers.image_urls import with_images_fetched
 from gencheck.readers.prompts import read_prompts, request_of
 from gencheck.records.errors import GencheckError
@@ -111,16 +112,41 @@ def check(
     model: object = None,
     *,
     finish_reason: str | None = None,
+    logprobs: Any = None,
+    mask: Any = None,
     **keywords: Any,
 ) -> Run:
-    """Judges one reply in memory: text, token ids, or a message of OpenAI's chat API."""
+    """Judges one reply in memory: text, token ids, or a message of OpenAI's chat API.
+
+    With the engine's `logprobs` or a loss `mask`, the prompt and the output are ids, of one rollout or of a batch.
+    """
     settings, outputs, options = _sorted_out({"model": model, **keywords})
     if not isinstance(output, str | Mapping) and model is None:
         raise GencheckError("Token ids can only be judged with their model; pass model=.")
-    reply = _reply(output)
-    reply.finish_reason = finish_reason
-    exchange, chosen = Exchange(id="1", request=_request(prompt, settings), reply=reply), Options(**options)
-    return outputs.of(lambda: audit_exchanges([exchange], chosen, Listener()), chosen.require_inputs())
+    if logprobs is None and mask is None:
+        reply = _reply(output).model_copy(update={"finish_reason": finish_reason})
+        exchanges = [Exchange(id="1", request=_request(prompt, settings), reply=reply)]
+    else:
+        arrays = {"prompt_ids": prompt, "token_ids": output, "logprobs": logprobs, "response_mask": mask}
+        exchanges = _rollouts({name: _as_lists(each) for name, each in arrays.items()} | settings)
+    chosen = Options(**options)
+    return outputs.of(lambda: audit_exchanges(exchanges, chosen, Listener()), chosen.require_inputs())
+
+
+def _as_lists(values: Any) -> Any:
+    if hasattr(values, "tolist"):
+        return values.tolist()
+    return list(map(_as_lists, values)) if isinstance(values, list | tuple) else values
+
+
+def _rollouts(record: dict[str, Any]) -> list[Exchange]:
+    exchanges = []
+    for number, item in enumerate(read_record(record | {"id": "1"}, 0), 1):
+        if not isinstance(item, Exchange) or not item.request.prompt_ids:
+            problem = "it lacks token ids" if isinstance(item, Exchange) else item.problem
+            raise GencheckError(f"The rollout cannot be read ({problem}); pass ids, with one logprob for each token.")
+        exchanges.append(item.model_copy(update={"id": str(number), "notes": {}}))
+    return exchanges
 
 
 def conform(

@@ -72,6 +72,7 @@ class Options:
 
     reply_field: str | None = None
     prompt_field: str | None = None
+    logprobs_field: str | None = None
     """Where a saved record holds them: a name, or a path with dots."""
 
     ray: str | None = None

@@ -38,7 +38,8 @@ KEPT_REPLIES, KEPT_FOR_A_FINDING, KEPT_BYTES = 1000, 200, 16 * 2**20
 
 
 def audit_files(paths: Sequence[str], given: Request, options: Options, listener: Listener, rerun: Rerun) -> Run:
-    files = [(path, read_saved(path, Fields(options.reply_field, options.prompt_field))) for path in paths]
+    chosen = Fields(options.reply_field, options.prompt_field, options.logprobs_field)
+    files = [(path, read_saved(path, chosen)) for path in paths]
     run, replies, announced = options.new_run("audit"), SavedReplies(files, given), Announced(listener)
     engine = next((saved.engine for _, saved in files if saved.engine), run.engine)
     run.engine = engine.model_copy(update={"target": ", ".join(paths)})

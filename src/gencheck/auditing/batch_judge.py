@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gencheck.auditing.infer_settings import infer_settings
-from gencheck.checks import own_requests
+from gencheck.checks import own_requests, rollouts
 from gencheck.checks.base import Check
 from gencheck.checks.table import CHECKS
 from gencheck.judging.loading import ScorerLoader
@@ -24,7 +24,7 @@ _CHECKS = [check for check in CHECKS if check.name in ("agreement", "stopping", 
 
 
 def checks_for(exchanges: Sequence[Exchange]) -> list[Check]:
-    return [*_CHECKS, own_requests.CHECK] if any(map(own_requests.applies_to, exchanges)) else _CHECKS
+    return [*_CHECKS, *(each.CHECK for each in (own_requests, rollouts) if any(map(each.applies_to, exchanges)))]
 
 
 class Batch(NamedTuple):
@@ -59,6 +59,7 @@ class BatchJudge:
         inputs = self.loader.inputs(batch.exchanges, self.engine)
         inputs.reference.forget()
         infer_settings(batch.exchanges, inputs.reference, raw=self.options.raw)
+        rollouts.note_raw_logprobs(inputs)
         return inputs
 
     def judged(self, batch: Batch, inputs: Observations) -> Judged:

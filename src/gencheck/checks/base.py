@@ -8,6 +8,7 @@ from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.model.card import ModelCard
 from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Blame, Evidence, Finding, Measure, Severity, Spot
+from gencheck.records.rollouts import Rollouts
 from gencheck.records.run import Depth, Noise, SettingReading
 from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.observations import Observations
@@ -25,6 +26,7 @@ class Judgement:
     outcome: Literal["made", "skipped", "inconclusive"] = "made"
     outcomes: Mapping[str, str] = field(default_factory=dict)
     """The ledger's entry for some exchanges, by id, where only the check can tell."""
+    rollouts: Rollouts | None = None
     sensitivity: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod

@@ -58,6 +58,7 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
 @click.option("--prompt", metavar="TEXT", help="The prompt, where a file lacks it.")
 @click.option("--prompt-file", metavar="FILE", help="The same, from a file.")
 @shared.fields
+@click.option("--logprobs-field", metavar="NAME", help="The field that holds the logprob of each chosen token.")
 @click.option("--ray", metavar="local|ADDRESS", help="Spread the replay over a Ray cluster, or over this machine.")
 @click.option(
     "--ray-workers", type=click.IntRange(1), metavar="N", help="By default one for each GPU, or for four cores."

@@ -131,6 +131,7 @@ def list_findings(run: Run, tally: Tally) -> None:
     judgements = _judgements(tally).values()
     run.noise = next((judgement.noise for judgement in judgements if judgement.noise), None)
     run.sensitivity = next((dict(each.sensitivity) for each in judgements if each.sensitivity), {})
+    run.rollouts = next((each.rollouts for each in judgements if each.rollouts), None)
     run.sampling = [reading for judgement in judgements for reading in judgement.sampling]
     run.findings = for_the_report((found for judgement in judgements for found in judgement.findings), run, run.noise)
 

@@ -80,6 +80,9 @@ def _merged(first: Judgement, second: Judgement) -> Judgement:
         noise=max(noises, key=lambda noise: (noise.left > noise.limit, noise.tokens), default=None),
         sampling=first.sampling or second.sampling,
         counts=counts,
+        rollouts=first.rollouts + second.rollouts
+        if first.rollouts and second.rollouts
+        else first.rollouts or second.rollouts,
     )
 
 

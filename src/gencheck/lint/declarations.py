@@ -18,6 +18,7 @@ _AWKWARD_TEXTS = (
     "Привет, 世界 🙂",
     "a  b   c",
 )
+_USUAL_BASE = 1e4
 _SKIP_SCALING = {
     "longrope": "DeepSpeed-MII",
     "yarn": "DeepSpeed-MII",
@@ -94,4 +95,24 @@ def rope_scaling(card: ModelCard) -> Iterator[Finding]:
             summary=f"The model declares {rope.scaling} RoPE scaling, which {engines} does not apply.",
             params={"value": rope.factor, "scaling": rope.scaling},
             fix="Use another engine for this model; gencheck run shows whether one applies the scaling.",
+        )
+
+
+def rope_base_in_the_newer_field(card: ModelCard) -> Iterator[Finding]:
+    rope = card.rope
+    if (
+        rope
+        and not card.gguf
+        and card.declared("rope_parameters")
+        and not card.declared("rope_theta")
+        and rope.base != _USUAL_BASE
+    ):
+        yield Finding(
+            id="rope-base",
+            severity="warning",
+            blame="model",
+            summary=f"The RoPE base {rope.base:,.0f} stands only in rope_parameters, where transformers 5 saves it. "
+            f"An engine that reads only rope_theta takes {_USUAL_BASE:,.0f}, as Ollama 0.24.0 does on import.",
+            params={"value": _USUAL_BASE, "declared": rope.base},
+            fix=f'Add "rope_theta": {rope.base} beside rope_parameters in config.json.',
         )

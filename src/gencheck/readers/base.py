@@ -61,6 +61,7 @@ class Fields(NamedTuple):
 
     reply: str | None = None
     prompt: str | None = None
+    logprobs: str | None = None
 
 
 Item = Exchange | BadLine

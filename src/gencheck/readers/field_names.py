@@ -43,7 +43,16 @@ _PARTS = {
     "prediction predict pred outputs completions responses generations predictions text content "
     "result answer",
     "message": "message model llm",
-    "token_ids": "token_ids output_token_ids completion_token_ids generated_token_ids output_ids generated_ids",
+    "token_ids": "token_ids output_token_ids completion_token_ids generated_token_ids output_ids generated_ids "
+    "response_ids response_token_ids completion_ids generation_token_ids",
+    "logprobs": "chosen_logprobs rollout_log_probs rollout_per_token_logps generation_log_probs response_logprobs "
+    "sampling_per_token_logps completion_logprobs output_logprobs token_logprobs logprobs",
+    "mask": "response_mask loss_mask env_mask tool_mask completion_mask",
+    "prompt_mask": "prompt_mask",
+    "attention_mask": "attention_mask",
+    "response_length": "response_length",
+    "gold": "gts ground_truth gold target label",
+    "function_call": "function_call",
     "tokens": "tokens",
     "reasoning": "reasoning_content thinking reasoning",
     "refusal": "refusal",
@@ -56,7 +65,7 @@ _PARTS = {
     "status_code": "status_code http_status",
     "status": "status",
     "do_sample": "do_sample",
-    "asked": "request request_body",
+    "asked": "request request_body responses_create_params",
     "group": "body response_body parameters params model_parameters sampling_params sampling settings options "
     "generation_config gen_kwargs generation_kwargs generation_settings config response_format usage details "
     "additional_kwargs response_metadata meta_info meta metadata data",

@@ -10,6 +10,7 @@ from gencheck.readers.echo import without_echo
 from gencheck.readers.exports.table import export_of
 from gencheck.readers.field_names import SETTINGS, bare, part_named
 from gencheck.readers.parts import PROMPT_FIELD, REPLY_FIELD, Ambiguous, Parts, is_list_of, parts_of
+from gencheck.readers.rollouts import rollouts_in
 from gencheck.readers.saved_reply import has_failed, ids_of, reply_of
 from gencheck.readers.saved_request import request_of
 from gencheck.records.errors import first_line
@@ -23,15 +24,17 @@ BY_THEIR_NAMES = Fields()
 
 _PER_REPLY = ("text", "echoed", "token_ids", "tokens", "finish_reason", "completion_tokens")
 _SHARED = (*SETTINGS, "prompt", PROMPT_FIELD, "do_sample")
+_CALLS = {"tool_calls", "function_call"}
 _REPLIES = ("text", "echoed", "choices", "message")
 _ABSENT = object()
+_NO_REPLY, _NO_RECORD = "it has no reply field", "it is not a record with named fields"
 
 
 class NoReply(Unreadable):
     def __init__(self, record: Any, wanted: str | None) -> None:
         names = first_line(", ".join(map(str, record)) or "none", 80)
         what = f"named {wanted}" if wanted else "such as text, output, completion or response"
-        super().__init__(f"it has no reply field {what}, only: {names}")
+        super().__init__(f"{_NO_REPLY} {what}, only: {names}")
 
 
 def read_record(record: Any, line: int, chosen: Fields = BY_THEIR_NAMES) -> list[Item]:
@@ -60,7 +63,7 @@ def _read(record: Any, line: int, outer: Parts, chosen: Fields) -> Iterator[Item
         for item in [{"messages": record}] if is_chat else record:
             yield from _read({"text": item} if isinstance(item, str) else item, line, outer, chosen)
     elif not isinstance(record, dict):
-        yield BadLine(line, "it is not a record with named fields")
+        yield BadLine(line, _NO_RECORD)
     else:
         try:
             yield from _read_fields(record, line, outer, chosen)
@@ -80,6 +83,8 @@ def _read_fields(record: dict[Any, Any], line: int, outer: Parts, chosen: Fields
             exchange.notes |= {**export.notes, READ_FROM: takes}
         return items
     parts = outer | (_chosen_parts(record, chosen) if any(chosen) else parts_of(record))
+    if all(type(parts.get(part)) in (int, float) for part in ("prompt", "text")):  # They count tokens, or seconds.
+        raise NoReply(record, chosen.reply)
     may_hold_one = not chosen.reply or str(parts.get(REPLY_FIELD)).startswith(chosen.reply)
     exchanges = exchanges_of(parts) if may_hold_one else []
     if exchanges and exchanges[0].request.has_prompt:
@@ -95,9 +100,13 @@ def _read_fields(record: dict[Any, Any], line: int, outer: Parts, chosen: Fields
 
 
 def _chosen_parts(record: dict[Any, Any], chosen: Fields) -> Parts:
-    reply, prompt = (_at(record, path) if path else _ABSENT for path in chosen)
+    reply, prompt, logprobs = (_at(record, path) if path else _ABSENT for path in chosen)
     taken = {bare(path) for path in chosen if path}
     rest = {name: value for name, value in record.items() if bare(name) not in taken}
+    if chosen.logprobs:
+        if logprobs is _ABSENT:
+            raise Unreadable(f"it has no field named {chosen.logprobs}")
+        rest["chosen_logprobs"] = logprobs
     if prompt is not _ABSENT:
         rest = {name: value for name, value in rest.items() if part_named(name) not in ("messages", "instruction")}
         rest["chosen_prompt"] = prompt
@@ -105,7 +114,7 @@ def _chosen_parts(record: dict[Any, Any], chosen: Fields) -> Parts:
         rest = {name: value for name, value in rest.items() if part_named(name) not in _REPLIES}
         rest |= {} if reply is _ABSENT else {"chosen_reply": reply}
     parts = parts_of(rest)
-    for part, name, path in zip((REPLY_FIELD, PROMPT_FIELD), ("chosen_reply", "chosen_prompt"), chosen, strict=True):
+    for part, name, path in zip((REPLY_FIELD, PROMPT_FIELD), ("chosen_reply", "chosen_prompt"), chosen, strict=False):
         if name in rest:
             parts[part] = parts.get(part, name).replace(name, path)
     return parts
@@ -133,8 +142,20 @@ def _read_inner(record: dict[Any, Any], line: int, parts: Parts, chosen: Fields,
         named = ((name, value) for name, value in record.items() if isinstance(value, dict))
         groups.append([{"id": name, **value} for name, value in named if part_named(name) in (None, "text")])
     shared = {part: parts[part] for part in _SHARED if part in parts} if groups else {}
-    read = [list(_read(group, line, shared, chosen)) for group in groups]
-    return [item for items in read if any(isinstance(each, Exchange) for each in items) for item in items]
+    read = [items for group in groups if any(map(_is_like_a_reply, items := list(_read(group, line, shared, chosen))))]
+    # Beside whole exchanges, an answer with no prompt is what a scorer took from one of them.
+    has_prompts = any(isinstance(item, Exchange) and item.request.has_prompt for items in read for item in items)
+    return [item for items in read if not (has_prompts and all(map(_is_a_bare_answer, items))) for item in items]
+
+
+def _is_like_a_reply(item: Item) -> bool:
+    """One that could not be read counts as not judged."""
+    return isinstance(item, Exchange) or not item.problem.startswith((_NO_REPLY, _NO_RECORD))
+
+
+def _is_a_bare_answer(item: Item) -> bool:
+    is_bare = isinstance(item, Exchange) and not item.request.has_prompt
+    return is_bare and bare(item.notes[READ_FROM].reply) in ("answer", "result")  # type: ignore[union-attr]
 
 
 def exchanges_of(parts: Parts) -> list[Exchange]:
@@ -153,7 +174,9 @@ def _exchanges(sample: Parts) -> list[Exchange]:
     request = request_of(sample)
     if sample.get("is_chat"):
         return _turns(request, sample)
-    reply = reply_of(sample)
+    reply, last = reply_of(sample), (request.messages or [None])[-1]
+    if last and last.role == "assistant" and last.in_words and last.content == reply.text:  # The chat holds its copy.
+        return _turns(request, sample)
     reply.max_tokens_used = 0 if sample.get("max_tokens") == 0 and not reply.text else None
     named = Fields(sample.get(REPLY_FIELD), sample.get(PROMPT_FIELD) if request.has_prompt else None)
     notes: dict[str, Any] = {READ_FROM: named}
@@ -169,7 +192,7 @@ def _turns(chat: Request, parts: Parts) -> list[Exchange]:
     turns, exchanges = chat.messages or [], []
     named = Fields(f"the assistant's turns of {parts.get(REPLY_FIELD) or parts.get(PROMPT_FIELD)}", "the turns before")
     for place, turn in enumerate(turns):
-        if turn.role == "assistant":
+        if turn.role == "assistant" and place >= parts.get("given_turns", 0):
             reply = reply_of(parts) if place == len(turns) - 1 else Reply()
             reply.text, reply.reasoning, reply.calls = turn.content, turn.reasoning or reply.reasoning, turn.tool_calls
             reply.tool_calls, reply.error = bool(reply.calls), None if turn.in_words else reply.error
@@ -180,13 +203,15 @@ def _turns(chat: Request, parts: Parts) -> list[Exchange]:
 
 def _samples(parts: Parts) -> list[Parts]:
     """The parts of each reply that the record holds."""
+    if turns := rollouts_in(parts):
+        return turns
     if is_list_of(dict, choices := parts.get("choices")):
         counts = {} if len(choices) == 1 else {"completion_tokens": None}  # type: ignore[arg-type]
         return [parts | counts | {"choice": choice} for choice in parts["choices"]]
     text = parts.get("echoed", parts.get("text"))
     if isinstance(text, list) and text:
         return _listed_samples(parts, text)
-    if text is not None or ids_of(parts.get("token_ids")) or has_failed(parts) or parts.get("tool_calls"):
+    if text is not None or ids_of(parts.get("token_ids")) or has_failed(parts) or any(map(parts.get, _CALLS)):
         return [parts]
     is_chat = "messages" in parts and "custom_id" not in parts and not parts.keys() & {"text", "echoed"}
     return [parts | {"is_chat": True}] * is_chat
@@ -198,7 +223,18 @@ def _listed_samples(parts: Parts, items: list[Any]) -> list[Parts]:
     if is_list_of(int, items):
         return [rest | {"token_ids": items}]
     if is_list_of(dict, items):
+        if turns := [each for item in items for each in rollouts_in(shared | parts_of(item)) or ()]:
+            return turns
         if all("type" in item for item in items) and not any("message" in item for item in items):
+            if any(
+                item.get("role") == "user" or item["type"].endswith("_output") for item in items
+            ):  # A whole episode.
+                given = request_of(rest).messages or []
+                earlier = parts.get("messages") or parts.get("prompt") or []
+                earlier = earlier if isinstance(earlier, list) else [{"role": "user", "content": earlier}]
+                return [
+                    rest | {"messages": earlier + items, "prompt": None, "is_chat": True, "given_turns": len(given)}
+                ]
             return [parts]  # The blocks of one message.
         if any(item.get("role") in ("user", "system") for item in items):  # A pipeline gives back the whole chat.
             return [rest | {"messages": items, "prompt": None, "is_chat": True}]

@@ -10,7 +10,7 @@ from gencheck.records.exchange import Reply, TokenLogprob
 _FINISH_REASONS = {
     **dict.fromkeys(("eos", "eos_token", "end_turn", "stop_sequence", "word", "end_id", "stop_words"), "stop"),
     **dict.fromkeys(("limit", "max_tokens", "max_new_tokens"), "length"),
-    "tool_use": "tool_calls",
+    **dict.fromkeys(("tool_use", "function_call"), "tool_calls"),
 }
 
 
@@ -62,7 +62,10 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
             if index == 0:
                 reasoning += message.get("reasoning_content") or message.get("reasoning") or ""
                 refusal += message.get("refusal") or ""
-                calls.add(message.get("tool_calls") or [], is_delta=not choice.get("message"))
+                older = [
+                    {"function": call, "id": "call", "index": 0} for call in [message.get("function_call")] if call
+                ]
+                calls.add(message.get("tool_calls") or older, is_delta=not choice.get("message"))
                 reason = finish_reason(choice.get("finish_reason")) or reason
                 prompt_ids = choice.get("prompt_token_ids") or prompt_ids
                 ids += choice.get("token_ids") or choice.get("response_token_ids") or []

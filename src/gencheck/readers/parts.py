@@ -78,7 +78,7 @@ def parts_of(record: dict[Any, Any], depth: int = 1, *, asked: bool = False) -> 
     parts = {key: item for key, item in inner.items() if key not in _OF_THE_REPLY} | parts
     if "messages" in parts and (chat := _of_a_chat(parts)):
         candidates.insert(0, chat)
-    reply = candidates[0] if len(candidates) == 1 else _the_reply(candidates)
+    reply = candidates[0] if len(candidates) == 1 else _the_reply(candidates, has_a_gold="gold" in parts)
     if len(candidates) > 1 and not reply.is_an_engines and reply.parts and _of_a_chat(parts):
         parts["messages"] = parts["messages"][:-1]
     return parts | reply.parts
@@ -98,9 +98,9 @@ def _group(name: str, fields: dict[Any, Any], depth: int, *, asked: bool) -> Par
 
 
 def _of_a_group(name: str, group: Parts) -> _Candidate | None:
-    if not group.keys() & {*_OF_THE_REPLY, "tool_calls", "error"}:
+    if not group.keys() & {*_OF_THE_REPLY, "tool_calls", "function_call", "error"}:
         return None
-    is_an_engines = bool(group.keys() & {"choices", "finish_reason", "tool_calls", "error"})
+    is_an_engines = bool(group.keys() & {"choices", "finish_reason", "tool_calls", "function_call", "error"})
     held = {part: group[part] for part in _OF_THE_REPLY if part in group}
     return _Candidate(name, {REPLY_FIELD: name} | held, group.get("text"), is_an_engines)
 
@@ -112,13 +112,15 @@ def _of_a_chat(parts: Parts) -> _Candidate | None:
     return _Candidate(str(parts[PROMPT_FIELD]), {}, turns[-1].get("content", turns[-1].get("value")))
 
 
-def _the_reply(candidates: list[_Candidate]) -> _Candidate:
+def _the_reply(candidates: list[_Candidate], *, has_a_gold: bool) -> _Candidate:
     """Each rule narrows them down, unless it would leave none."""
     everything = candidates
     has_no_doubt_of_answer = any(_BESIDE_AN_ANSWER.match(bare(each.name)) for each in candidates)
     for is_kept in (
         lambda each: each.is_an_engines or bare(each.name) == "chosenreply",
         lambda each: not (has_no_doubt_of_answer and bare(each.name) == "answer"),
+        lambda each: not (each.text is None and any(is_list_of(dict, other.text) for other in everything)),
+        lambda each: not (has_a_gold and bare(each.name) == "pred"),  # It is then what a scorer took from the reply.
         lambda each: not isinstance(each.text, int | float) and "choices" not in each.parts,
         lambda each: not (bare(each.name) == "result" and _STATUS.fullmatch(str(each.text))),
         lambda each: _ONLY_MODELS_WRITE.match(bare(each.name)),

@@ -8,6 +8,7 @@ from gencheck.readers.apis.openai_calls import call_of
 from gencheck.readers.apis.responses import RESPONSES
 from gencheck.readers.openai_reply import finish_reason, read_openai_reply
 from gencheck.readers.parts import Parts, is_list_of
+from gencheck.readers.rollouts import chosen_logprobs
 from gencheck.records.errors import first_line
 from gencheck.records.exchange import ABORTED, PENDING, Reply
 from gencheck.records.secrets import also_hiding, keys_quoted_in
@@ -69,7 +70,11 @@ def _as_saved(parts: Parts) -> Reply:
     completion_tokens = count_of(parts.get("completion_tokens"))
     if "choice" in parts:
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-        body = {"choices": [parts["choice"] | {"index": 0}], "prompt_token_ids": ids_of(parts.get("prompt_ids"))}
+        ending = {"finish_reason": parts["choice"].get("stop_reason")}
+        body = {
+            "choices": [ending | parts["choice"] | {"index": 0}],
+            "prompt_token_ids": ids_of(parts.get("prompt_ids")),
+        }
         return read_openai_reply([body | {"usage": usage}])
     text, reason = parts.get("echoed", parts.get("text")), parts.get("finish_reason")
     if isinstance(reason, dict):
@@ -77,10 +82,13 @@ def _as_saved(parts: Parts) -> Reply:
     if text and is_list_of(dict, text):
         counts = {"input_tokens": prompt_tokens, "output_tokens": completion_tokens}
         return _of_blocks(text, {"stop_reason": reason, "status": parts.get("status"), "usage": counts})
-    calls, reasoning, refusal = parts.get("tool_calls"), parts.get("reasoning"), parts.get("refusal")
+    calls = parts.get("tool_calls") or [each for each in [parts.get("function_call")] if each]
+    reasoning, refusal = parts.get("reasoning"), parts.get("refusal")
+    ids = ids_of(parts.get("token_ids")) or ids_among_tokens(parts.get("tokens"))
     return Reply(
         text=str(text) if isinstance(text, int | float) else text or "",
-        token_ids=ids_of(parts.get("token_ids")) or ids_among_tokens(parts.get("tokens")),
+        token_ids=ids,
+        logprobs=chosen_logprobs(parts.get("logprobs"), ids),
         finish_reason=finish_reason(reason) if isinstance(reason, str) else None,
         prompt_tokens=prompt_tokens,
         completion_tokens=completion_tokens,

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from gencheck.readers import parquet
+from gencheck.readers import inspect_archive, parquet
 from gencheck.readers.base import (
     MAX_RECORD_CHARS,
     BadLine,
@@ -24,7 +24,7 @@ from gencheck.readers.habana import HABANA_PRINTOUT, HABANA_RESULTS
 from gencheck.readers.json_document import JSON_DOCUMENT, parse_json
 from gencheck.readers.json_lines import EVENT_STREAM, JSON_LINES
 from gencheck.readers.logs import unfenced
-from gencheck.readers.plain import PLAIN
+from gencheck.readers.plain import PLAIN, require_one_reply
 from gencheck.readers.printed_dict import PASTED_JSON, PRINTED_DICT
 from gencheck.readers.table import TABLE
 from gencheck.readers.terminals.llama_cli import LLAMA_CLI
@@ -51,7 +51,10 @@ _HEAD_CHARS = 2**16
 _HEAD_LINES = 3
 _RUN_FIELDS = (r'"format"\s*:\s*\d', r'"verdict"\s*:', r'"(?:findings|exchanges)"\s*:')
 _NEXT_STEP = "check that it is whole, in UTF-8, and in a format that docs/audit.md lists"
-_PARQUET = Reader("Parquet", lambda _: False, lambda rows: iter(rows))  # type: ignore[arg-type]
+_BINARY = {
+    parquet.MAGIC: ("Parquet", parquet.rows_of),
+    inspect_archive.MAGIC: ("Inspect's log", inspect_archive.samples_of),
+}
 
 
 class ReplyUnclear(GencheckError):
@@ -71,8 +74,8 @@ class Saved:
 def read_saved(path: str, chosen: Fields = BY_THEIR_NAMES) -> Saved:
     """`-` is standard input. `chosen` are the fields that the user named."""
     content, name = _content(path), name_of(path)
-    if next(content):
-        return _saved(_PARQUET, content, name, chosen)
+    if reader := next(content):
+        return _saved(reader, content, name, chosen)
     suffix = Path(path.lower().removesuffix(".gz")).suffix
     return _read(content, name, suffix, chosen, PRINTOUT_READERS + TERMINAL_READERS)
 
@@ -87,16 +90,19 @@ def read_printed(text: str, name: str) -> Saved:
 
 
 def _content(path: str) -> Iterator[Any]:
-    """Whether it is Parquet, and then its rows or its lines."""
+    """Its reader if it is binary, and then its records or its lines."""
     with opened(path) as file:
-        yield (is_parquet := file.peek(4).startswith(parquet.MAGIC))
-        yield from parquet.rows_of(file) if is_parquet else lines_in(file)
+        name, read = _BINARY.get(file.peek(4)[:4], ("", lines_in))
+        yield name and Reader(name, lambda _: False, iter)  # type: ignore[arg-type]
+        yield from read(file)
 
 
 def _read(lines: Iterator[str], name: str, suffix: str, chosen: Fields, of_logs: Sequence[Reader]) -> Saved:
     try:
         reader, head, top = _recognise(lines, suffix, of_logs)
         _require_text(head, name)
+        if reader is PLAIN and of_logs is not PRINTOUT_READERS:  # All that a script prints is its reply.
+            require_one_reply(head, name)
         if reader is JSON_DOCUMENT and all(re.search(field, head) for field in _RUN_FIELDS):
             run = parse_run(parse_json(chain(top, lines)), name)
             return Saved("run file", iter(run.exchanges), run.engine, run)

@@ -12,6 +12,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.miniature import Miniature
 from gencheck.records.precision import Precision
+from gencheck.records.rollouts import Rollouts
 
 FORMAT = 3
 
@@ -169,6 +170,7 @@ class Run(Record):
     sensitivity: dict[str, float] = Field(default_factory=dict)
     """For `rope-base`, `rope-scale`, a typical block (`layer`) and each real number of the config: the smallest change
     that the run would have named, as a share of the declared value."""
+    rollouts: Rollouts | None = None
     sampling: list[SettingReading] = Field(default_factory=list)
     cases: list[CaseResult] = Field(default_factory=list)
     against: "Run | None" = None

@@ -55,6 +55,7 @@ def _sections(run: Run) -> Iterator[str]:
         "Model": run.model,
         "Reference": run.reference,
         "Noise": words.noise_line(run),
+        **words.rollout_lines(run),
         "Versions": ", ".join(f"{name} {version}" for name, version in run.versions.items()),
         "Run": run.depth and f"depth {run.depth}, seed {run.seed}, {run.started}",
     }

@@ -13,7 +13,7 @@ from gencheck.records.run import CaseResult, Run
 _SAFE_IN_A_RUN = (
     *("format", "command", "verdict", "coverage", "not_checked", "checks", "engine", "launch", "model", "baseline"),
     *("weights", "precision", "reference", "depth", "seed", "strict", "noise", "sampling", "culprit", "replies"),
-    *("started", "seconds", "versions", "sides", "model_was_found", "read_as", "alarm"),
+    *("started", "seconds", "versions", "sides", "model_was_found", "read_as", "alarm", "sensitivity", "miniature"),
 )
 _SAFE_IN_A_REPLY = ("prompt_tokens", "completion_tokens", "seconds", "refused", "retried", "tool_calls")
 _SAFE_IN_EVIDENCE = ("measures", "seen", "out_of", "fit", "by_layer")
@@ -41,6 +41,7 @@ def redacted(run: Run) -> Run:
         CaseResult(prompt=REDACTED, **case.model_dump(include={"exchanges", "seen", "unanswered", "not_judged"}))
         for case in run.cases
     ]
+    safe.rollouts = run.rollouts and run.rollouts.model_copy(update={"worst": []})
     safe.trials = run.trials  # A sweep sends the built-in probes alone.
     safe.differences = [d for d in run.differences if not has_own_text or d.what not in CATALOGUE]
     safe.unreadable = [match[0] for line in run.unreadable if (match := re.match(r".*?, line \d+|and \S+ more$", line))]

@@ -217,6 +217,7 @@ def _facts(run: Run) -> Iterator[tuple[str, Text | str]]:
     yield "Launched", run.launch or ""
     yield "Model", (run.model or "") + (f" ({run.reference})" if run.reference else "")
     yield "Noise", words.noise_line(run)
+    yield from words.rollout_lines(run).items()
     for label, lines in (("Read as", run.read_as), ("No result", words.trial_notes(run)), ("Bad line", run.unreadable)):
         yield from ((label, line) for line in _some(lines, _MOST_LISTED))
     checks = [check for check in run.checks if check.name not in ("coverage", run.command)]  # The opening lines.

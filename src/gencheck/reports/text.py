@@ -9,6 +9,7 @@ from gencheck.records.coverage import Count
 from gencheck.records.exchange import Call, Exchange
 from gencheck.records.finding import Finding, Measure, Reproduction
 from gencheck.records.precision import describe_precision
+from gencheck.records.rollouts import CLIPPED_AT, Ratios
 from gencheck.records.run import Alarm, CaseResult, Run, SettingReading, Trial
 
 # Controls, surrogates, line separators, direction marks, and what XML forbids.
@@ -141,7 +142,7 @@ def headline(run: Run) -> str:
         return f"{what}: {', '.join(failing)}."
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
-    if any(check.name == "agreement" and check.status == "pass" for check in run.checks):
+    if any(check.name in ("agreement", "rollouts") and check.status == "pass" for check in run.checks):
         return f"The engine generates what the {'miniature' if run.miniature else 'model'} should{but}."
     if run.command == "watch" and (run.reference or run.findings):
         rare = any(finding.severity == "info" for finding in run.findings)
@@ -182,6 +183,24 @@ def noise_line(run: Run) -> str:
         f"which looks like {looks}. {noise.agreement:.1%} of {noise.tokens:,} tokens are the reference's first choice."
         + source
     )
+
+
+def rollout_lines(run: Run) -> dict[str, str]:
+    if not (found := run.rollouts):
+        return {}
+
+    def in_words(k3: float, ratios: Ratios) -> str:
+        spans = (f"{low:.3g} to {high:.3g}" for low, high in (ratios.tokens, ratios.sequences))
+        outside = f"{ratios.outside:.1%} outside {1 - CLIPPED_AT:g} to {1 + CLIPPED_AT:g}"
+        return f"k3 {k3:.2g}; token ratios {next(spans)} ({outside}); sequence ratios {next(spans)}."
+
+    lines = {"Rollouts": f"{in_words(found.k3, found.ratios)} The {found.tokens:,} logprobs are {found.logprobs_are}."}
+    if found.expected_ratios:
+        lines["If healthy"] = in_words(found.expected_k3 or 0, found.expected_ratios)
+    worst = (
+        f"{t.text!r} ({t.exchange}, token {t.position}): {t.engine:.2f} for {t.model:.2f}" for t in found.worst[:3]
+    )
+    return lines | {"Worst": "; ".join(worst)}
 
 
 def reading_cells(reading: SettingReading) -> tuple[str, str, str]:

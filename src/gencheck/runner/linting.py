@@ -6,7 +6,7 @@ from gencheck.checks.base import Judgement
 from gencheck.checks.weights import NAME, compare_weights
 from gencheck.judging.pipeline import conclude
 from gencheck.judging.tally import Tally
-from gencheck.lint import conversion, declarations, end_tokens
+from gencheck.lint import conversion, declarations, end_tokens, generation_prompt
 from gencheck.model.card import ModelCard, read_card
 from gencheck.model.hub import has_weights
 from gencheck.model.template import TemplateRefuses
@@ -22,8 +22,10 @@ from gencheck.records.skips import Inconclusive, Skip
 RULES: dict[str, Callable[[ModelCard], Iterable[Finding]]] = {
     "end tokens": end_tokens.disagreements,
     "BOS": declarations.doubled_bos,
+    "generation prompt": generation_prompt.wrong_opening,
     "AutoTokenizer": declarations.auto_tokenizer,
     "sampling defaults": declarations.sampling_defaults,
+    "RoPE base": declarations.rope_base_in_the_newer_field,
     "RoPE scaling": declarations.rope_scaling,
 }
 

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from gencheck.records.exchange import Exchange, TokenLogprob
+from gencheck.records.exchange import RAW_LOGPROBS, Exchange, TokenLogprob
 from gencheck.records.request import NEUTRAL
 from gencheck.records.scores import NO_TOKEN, Floats, Ints, Scores
 from gencheck.stats.mismatch import compared_width, logprob_factor, with_factor
@@ -50,17 +50,24 @@ def table_of(entries: Sequence[TokenLogprob], scores: Scores, id_of: IdOf) -> tu
     return ids, values
 
 
+def chosen_by_row(scores: Scores, exchange: Exchange, id_of: IdOf) -> Floats:
+    """NaN where there is none."""
+    values = np.full(len(scores.tokens), np.nan, np.float32)
+    for row, entry in _by_row(exchange.reply.logprobs or (), scores, id_of):
+        if entry.logprob is not None and entry.logprob > _LOWEST_LOGPROB:
+            values[row] = entry.logprob
+    return values
+
+
 def with_chosen_logprobs(scores: Scores, exchange: Exchange, id_of: IdOf) -> Scores:
-    """Only where they are the same before the sampler and after it. A logprob of 0 is one after it."""
+    """Only where they are those before the sampler. A logprob of 0 is one after it."""
     settings = exchange.request.settings
     is_cut = any(getattr(settings, name) not in (None, NEUTRAL[name]) for name in ("top_k", "top_p", "min_p"))
-    if not exchange.reply.logprobs or settings.temperature not in (0, 1) or settings.penalised or is_cut:
+    are_raw = exchange.notes.get(RAW_LOGPROBS) or (settings.temperature in (0, 1) and not is_cut)
+    if not exchange.reply.logprobs or settings.penalised or not are_raw:
         return scores
-    values = np.full(len(scores.tokens), np.nan, np.float32)
-    for row, entry in _by_row(exchange.reply.logprobs, scores, id_of):
-        if entry.logprob and entry.logprob > _LOWEST_LOGPROB:
-            values[row] = entry.logprob
-    return replace(scores, chosen_logprobs=values)
+    values = chosen_by_row(scores, exchange, id_of)
+    return replace(scores, chosen_logprobs=np.where(values == 0, np.nan, values))
 
 
 def with_logprobs(scores: Scores, exchange: Exchange, table: tuple[Ints, Floats]) -> Scores:

@@ -116,7 +116,7 @@ def _of_logprobs(logits: Floats, logprobs: Floats, known: Mask) -> Likelihood:
     )
 
 
-def _spreads(chosen: Floats) -> Floats:
+def spreads_of(chosen: Floats) -> Floats:
     """Of a logprob's error, for one logit of noise. That of a sure token hardly moves."""
     return np.hypot(-np.expm1(chosen) * math.sqrt(2), _CUT_OFF)
 
@@ -124,7 +124,7 @@ def _spreads(chosen: Floats) -> Floats:
 def _of_chosen(logits: Floats, chosen: Floats) -> Likelihood:
     """The engine's token is in the first column. An offset and a slope are fitted over all positions."""
     chances = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
-    spreads, towards = _spreads(chosen), np.eye(1, _WIDTH) - chances
+    spreads, towards = spreads_of(chosen), np.eye(1, _WIDTH) - chances
     forms = (
         np.column_stack([np.ones(len(chosen)), (towards * np.nan_to_num(logits, neginf=0)).sum(1)]) / spreads[:, None]
     )
@@ -153,7 +153,7 @@ def chosen_noise(replies: Sequence[Scores]) -> float:
         for s in replies
         if s.chosen_logprobs is not None
     ]
-    errors = np.concatenate([np.zeros(0), *((engine - model) / _spreads(engine) for engine, model in pairs)])
+    errors = np.concatenate([np.zeros(0), *((engine - model) / spreads_of(engine) for engine, model in pairs)])
     return math.sqrt(np.nanmean(errors**2)) if np.isfinite(errors).sum() >= FEWEST_TOKENS else math.inf
 
 

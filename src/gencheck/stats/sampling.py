@@ -58,6 +58,13 @@ def _edges(draws: Choices, sampler: Sampler) -> Floats:
     return edge
 
 
+def logprobs_after(draws: Choices, sampler: Sampler) -> Floats:
+    """Of the chosen tokens. One that noise has carried across the edge counts as kept."""
+    edge = np.minimum(_edges(draws, sampler), -draws.margins)
+    weights = np.exp(np.maximum(draws.rivals / sampler.temperature, -60)) * draws.counts
+    return -draws.margins / sampler.temperature - np.log((weights * (draws.rivals >= edge[:, None] - 1e-4)).sum(axis=1))
+
+
 def log_likelihood(draws: Choices, sampler: Sampler, noise: float) -> float:
     weights = np.exp(np.maximum(draws.rivals / sampler.temperature, -60)) * draws.counts
     chosen = np.exp(np.maximum(-draws.margins / sampler.temperature, -60))

@@ -83,10 +83,10 @@ def left_unparsed(saved: Sequence[Exchange], replies: int, *, is_replayed: bool)
 
 
 def _without_content(exchange: Exchange) -> _Problem | None:
-    reply = exchange.reply
+    reply, thought = exchange.reply, (exchange.reply.reasoning or "").strip()
     if reply.finish_reason == "length":
         return _NO_ROOM_TO_ANSWER
-    if not reply.finish_reason and (reply.reasoning or "").rstrip().endswith((".", "!", "?", "。", "！")):
+    if not reply.finish_reason and (thought.endswith((".", "!", "?", "。", "！")) or thought.startswith(('{"', "{\n"))):
         return _ANSWER_IN_REASONING._replace(severity="warning")
     if reply.finish_reason != "stop" or exchange.request.settings.stop:
         return None

@@ -14,6 +14,11 @@ _OF_REASONING = re.compile(r"think|channel|<.message|constrain", re.I)
 _RESERVED = re.compile(r"unused|reserved|extra_id|dummy|SPECIAL_|control_|PAD\d|place.?holder", re.I)
 # gpt-oss's channels, after their special tokens were skipped.
 _BARE_CHANNEL = re.compile(r"assistant(?:final|analysis|commentary)|\A(?:analysis[A-Z][a-z]* |commentary to=\w)")
+_OPENS_WITH_A_NAME = re.compile(r"\s*(assistant|model|thought|analysis|commentary|final)\n+(?![a-z]+$)\S", re.M)
+_NEEDS_A_GENERATION_PROMPT = (
+    "The prompt most likely lacks the opening of the assistant's turn. Render it with add_generation_prompt=True, "
+    "and check the template with gencheck lint."
+)
 _IN_A_SENTENCE = re.compile(r"[^\W\d],? \(?\0(?:\)?[,.:;]?(?: |\n|\Z))")
 NEEDS_A_PARSER = (
     "Start the engine with this model's reasoning parser (--reasoning-parser in vLLM and SGLang, --jinja and "
@@ -115,6 +120,8 @@ def _is_named_in_a_sentence(text: str, token: re.Match[str]) -> bool:
 
 
 def _leaked(token: re.Match[str]) -> Defect:
+    if re.search("tool.?call", token[0]):
+        return Defect("tool-call", *token.span(), "has a tool call in its content, and none in tool_calls")
     fix = NEEDS_A_PARSER if _OF_REASONING.search(token[0]) else DAMAGED_LOGITS if _RESERVED.search(token[0]) else ""
     fix = _NEEDS_BYTES if token[0].startswith("<0x") else fix
     return Defect("leaked-token", *token.span(), f"shows the token {token[0]}", token=token[0], fix=fix)
@@ -122,6 +129,9 @@ def _leaked(token: re.Match[str]) -> Defect:
 
 def bare_channel(sample: Sample) -> Defect | None:
     text = sample.text
+    if (opening := _OPENS_WITH_A_NAME.match(text)) and not re.search(rf"(?<![>\n])\b{opening[1]}\b", sample.prompt):
+        fix = _NEEDS_A_GENERATION_PROMPT if opening[1] in ("assistant", "model") else NEEDS_A_PARSER
+        return Defect("leaked-token", *opening.span(1), f"opens with the name {opening[1]}", fix=fix)
     if ("assistant" not in text and not text.startswith(("analysis", "comm"))) or not (
         found := _BARE_CHANNEL.search(text)
     ):

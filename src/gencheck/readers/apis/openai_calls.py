@@ -1,13 +1,21 @@
 """The tool calls of an OpenAI chat reply, put together from a stream's deltas as OpenAI's own client does it."""
 
+import json
 from typing import Any
 
 from gencheck.readers.apis.base import id_errors
 from gencheck.records.message import ToolCall
 
 
+def _function_of(entry: dict[str, Any]) -> dict[str, Any]:
+    """Inspect puts the name alone under `function`, and the arguments as an object beside it."""
+    if isinstance(function := entry.get("function"), str):
+        return {"name": function, "arguments": json.dumps(entry.get("arguments"))}
+    return function or {}
+
+
 def call_of(entry: dict[str, Any]) -> ToolCall:
-    function = entry.get("function") or entry
+    function = _function_of(entry) or entry
     return ToolCall.of(function.get("name"), function.get("arguments", function.get("args")), entry.get("id"))
 
 
@@ -19,7 +27,7 @@ class CallCollector:
 
     def add(self, entries: list[dict[str, Any]], *, is_delta: bool) -> None:
         for entry in entries:
-            function = entry.get("function") or {}
+            function = _function_of(entry)
             if not isinstance(function.get("arguments") or "", str) or function.get("arguments") == {}:
                 self._errors.append("arguments as an object, where the API has a JSON string")
             piece = call_of(entry).model_copy(update={} if function.get("arguments") else {"arguments": ""})

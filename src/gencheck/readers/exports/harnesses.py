@@ -73,11 +73,32 @@ def _benchmark(record: Record) -> Iterator[Any]:
         yield {"completion": text, "error": error and error.strip().splitlines()[-1]}
 
 
+def _branches(record: Record) -> Iterator[Any]:
+    """A chat that is saved as a tree, with a branch for each reply that was written again."""
+    nodes = record["mapping"]
+
+    def turns_up_to(name: str | None) -> list[Record]:
+        message = (node := nodes[name]).get("message") or {}
+        text = "\n".join(map(str, (message.get("content") or {}).get("parts") or ()))
+        turn = [{"role": message["author"]["role"], "content": text}] if text else []
+        return (turns_up_to(node["parent"]) if node.get("parent") else []) + turn
+
+    for name, message in ((name, node.get("message") or {}) for name, node in nodes.items()):
+        if (message.get("author") or {}).get("role") == "assistant":
+            *earlier, last = turns_up_to(name)
+            yield (
+                {"id": name, "messages": earlier, "completion": last["content"]}
+                if last["role"] == "assistant"
+                else NOT_RECORDED
+            )
+
+
 def _has_turns(record: Record) -> bool:
     return is_list_of(dict, record["choices"]) and "turns" in record["choices"][0]
 
 
 LM_EVAL = Export(["resps"], bool, _lm_eval, Fields("resps", "arguments"))
+CHAT_TREE = Export(["current_node"], lambda record: "mapping" in record, _branches, Fields("mapping", "its parents"))
 MT_BENCH = Export(["choices"], _has_turns, _turns, Fields("choices.turns"))
 # A model without a tool parser is asked to write its calls as text.
 BFCL = Export(["result"], _is_bfcl, _bfcl, Fields("result"), {"calls_may_be_text": True})

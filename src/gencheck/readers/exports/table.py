@@ -8,6 +8,7 @@ from gencheck.readers.exports.base import Export, Record
 EXPORTS = (
     harnesses.LM_EVAL,
     harnesses.MT_BENCH,
+    harnesses.CHAT_TREE,
     harnesses.BFCL,
     harnesses.VLLM_BENCHMARK,
     tracers.LANGFUSE_TRACE,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from gencheck.readers.base import Fields, Reader
-from gencheck.readers.logs import FENCE
+from gencheck.readers.logs import FENCE, SHELL_PROMPT
 from gencheck.readers.terminals.chat import Turn, exchanges_of, is_around_a_reply, shown_lines
 from gencheck.records.exchange import Exchange
 
@@ -42,7 +42,7 @@ def _is_a_run(prompt: str) -> bool:
 
 
 def _read(lines: Iterable[str]) -> Iterator[Exchange]:
-    turns, is_new = [Turn(None, [])], False
+    turns, is_new, is_in_the_shell = [Turn(None, [])], False, False
     for line in shown_lines(lines):
         if command := _COMMAND.match(line):
             turns, is_new = [*_without_comment(turns), Turn(_prompt_in(command) or None, [], True)], True
@@ -55,8 +55,8 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange]:
             is_new &= not _is_asked(turns[-1])
         elif line.startswith("... ") and turns[-1].prompt and not turns[-1].lines:
             turns[-1] = turns[-1]._replace(prompt=f"{turns[-1].prompt}\n{line[4:]}".replace('"""', ""))
-        elif line.startswith("$ ") and len(turns) == 1:
-            continue
+        elif len(turns) == 1 and (is_in_the_shell or line.startswith("$ ") or SHELL_PROMPT.match(line)):
+            is_in_the_shell |= bool(SHELL_PROMPT.match(line))  # What another command prints is no reply.
         elif not (_STATISTIC.match(line) or _CHATTER.match(line) or is_around_a_reply(line)):
             turns[-1].lines.append(line)
     kept = [turn for turn in turns if turn.prompt is None or _is_asked(turn)]
