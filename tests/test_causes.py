@@ -157,7 +157,9 @@ def test_the_logprob_of_the_chosen_token_shows_what_the_tokens_do_not(model, tmp
         file = log_of(tmp_path / "log.jsonl", [url] * 16, change, temperature=1, logprobs=1)
     run = gencheck.audit(file, model=str(model), precision="32")
     assert problems(run) == expected
-    assert [(f.params["layer"], f.params["value"]) for f in run.findings if f.is_cause] == [(1, gain)] * ("layer" in expected)
+    assert [(f.params["layer"], f.params["value"]) for f in run.findings if f.is_cause] == [(1, gain)] * (
+        "layer" in expected
+    )
 
 
 def test_two_fields_with_one_effect_are_one_finding_in_every_round_of_probes(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from gencheck.stats.budget import LIKELIER, Level
 from gencheck.stats.excess import excess
 from gencheck.stats.likelihood import chosen_noise
 from gencheck.stats.mismatch import NOISE_PER_MISMATCH, Residuals, mismatch_of
-from gencheck.stats.thresholds import BREAK_RATIO, FAR_FORK
+from gencheck.stats.thresholds import BREAK_RATIO, FAR_FORK, USUAL_HEADROOM
 
 _ORDINARY_SURPRISE, _MOST_SURPRISE = 0.5, 4  # Margins, in multiples of the limit.
 _TWINS = 8  # Each flips a given tie nearly every second time.
@@ -42,15 +42,24 @@ def under(inputs: Observations, hypothesis: Hypothesis, excluded: frozenset[str]
     other = inputs.knowing(hypothesis=hypothesis, excluded=excluded, instability=1)
     measured = other.calibration.measured_on(other.noise_rows(other.measured))
     other = replace(other, _calibration=measured.allowing_for_its_causes(inputs.reference, other.measured))
-    if inputs.reference.has_experts and (scored := [exchange for exchange, _ in other.scored(other.measured)]):
-        found = excess(other.noise_rows(scored), other.calibration.warn_at)
-        if found.is_over(LIKELIER) and 2 * found.is_off.sum() <= len(scored):
-            tied = _on_a_routing_tie(other, list(compress(scored, found.is_off)), other.calibration.warn_at)
-            keys = {(prompt_key(exchange), exchange.reply.text) for exchange in tied}
-            return other.knowing(
-                excluded=excluded | {e.id for e in inputs.exchanges if (prompt_key(e), e.reply.text) in keys}
-            )
-    return other
+    if not inputs.reference.has_experts or not (doubted := _few_that_are_off(other)):
+        return other
+    tied = {(prompt_key(e), e.reply.text) for e in _on_a_routing_tie(other, doubted, other.calibration.warn_at)}
+    return other.knowing(excluded=excluded | {e.id for e in inputs.exchanges if (prompt_key(e), e.reply.text) in tied})
+
+
+def _few_that_are_off(inputs: Observations) -> list[Exchange]:
+    """Chats are the longest prompts, so a tie in their common opening looks like a break."""
+    scored = [exchange for exchange, _ in inputs.scored(inputs.measured)]
+    if not scored:
+        return []
+    found = excess(rows := inputs.noise_rows(scored), inputs.calibration.warn_at)
+    if found.is_over(LIKELIER):
+        off = list(compress(scored, found.is_off))
+    else:
+        start = break_point(inputs, scored) or math.inf
+        off = [exchange for exchange, scores in zip(scored, rows, strict=True) if scores.length > start]
+    return off if 2 * len(off) <= len(scored) else []
 
 
 def without_routing_ties(inputs: Observations, exchanges: Sequence[Exchange], limit: float) -> list[Exchange]:
@@ -60,7 +69,7 @@ def without_routing_ties(inputs: Observations, exchanges: Sequence[Exchange], li
 
 
 def _on_a_routing_tie(inputs: Observations, exchanges: Sequence[Exchange], limit: float) -> list[Exchange]:
-    """Those on which some simulated healthy engine is over the limit too. A tie in a prompt moves its whole reply."""
+    """Those on which some simulated healthy engine is about as far over the limit. A tie moves a whole reply."""
     twins = [changed_model(rounding=inputs.calibration.precision, dither=number) for number in range(_TWINS)]
     if not (inputs.reference.has_experts and inputs.reference.can(twins[0])):
         return []
@@ -68,7 +77,8 @@ def _on_a_routing_tie(inputs: Observations, exchanges: Sequence[Exchange], limit
 
     def is_tied(exact: Scores | None, *rounded: Scores | None) -> bool:
         rows = exact and inputs.reference.noise_rows(exact)
-        return any(mismatch_of([rows.as_answered_by(twin)]).noise > limit for twin in rounded if rows and twin)
+        most = max((mismatch_of([rows.as_answered_by(twin)]).noise for twin in rounded if rows and twin), default=0)
+        return bool(rows and most > limit and mismatch_of([rows]).noise <= USUAL_HEADROOM * most)
 
     return list(compress(exchanges, map(is_tied, *under_each)))
 
