@@ -70,6 +70,12 @@ def test_each_turn_of_the_model_is_a_reply(name):
     assert [(e.request.prompt_ids, e.reply.token_ids, [t.logprob for t in e.reply.logprobs]) for e in items] == EPISODE
 
 
+@pytest.mark.parametrize("logprobs", [True, 5, [{"3": {"logprob": -0.1}}], [-0.1]])
+def test_a_reply_keeps_its_text_beside_any_logprobs(logprobs):
+    (item,) = read_record({"prompt": "Hi", "prompt_ids": [1], "token_ids": [3], "text": "Ho", "logprobs": logprobs}, 1)
+    assert (item.request.prompt, item.reply.text, bool(item.reply.logprobs)) == ("Hi", "Ho", logprobs == [-0.1])
+
+
 def test_logprobs_of_another_length_are_not_judged():
     (item,) = read_record({"prompt_ids": [1], "response_ids": [3, 4], "logprobs": [-0.1]}, 1)
     assert item.problem == "it has 1 logprobs for 2 tokens"

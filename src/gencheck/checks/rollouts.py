@@ -150,7 +150,9 @@ def _ratios(logarithms: Floats, pairs: Pairs) -> Ratios:
         return float(low), float(high)
 
     outside = float(np.mean(np.abs(np.expm1(np.minimum(logarithms, 50))) > CLIPPED_AT))
-    return Ratios(tokens=span(logarithms), sequences=span(np.bincount(pairs.reply, logarithms)), outside=outside)
+    return Ratios(
+        tokens=span(logarithms), sequences=span(np.bincount(pairs.reply, logarithms).astype(float)), outside=outside
+    )
 
 
 CHECK = Check(NAME, ("logprobs", "temperature"), _judge, depth="quick")

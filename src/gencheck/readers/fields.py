@@ -174,7 +174,7 @@ def _exchanges(sample: Parts) -> list[Exchange]:
     request = request_of(sample)
     if sample.get("is_chat"):
         return _turns(request, sample)
-    reply, last = reply_of(sample), (request.messages or [None])[-1]
+    reply, last = reply_of(sample), request.messages[-1] if request.messages else None
     if last and last.role == "assistant" and last.in_words and last.content == reply.text:  # The chat holds its copy.
         return _turns(request, sample)
     reply.max_tokens_used = 0 if sample.get("max_tokens") == 0 and not reply.text else None

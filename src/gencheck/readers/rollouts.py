@@ -14,40 +14,44 @@ _BY_ROW = ("prompt_ids", "token_ids", "logprobs", "mask", "prompt_mask", "attent
 
 def rollouts_in(parts: Parts) -> list[Parts] | None:
     """One for each turn of the model. None if the record has neither logprobs nor a mask, and is no batch of ids."""
-    prompt = parts.get("prompt_ids", parts.get("prompt"))
-    names = [name for name in ("token_ids", "text", "tokens") if _holds_ids(parts.get(name))]
-    if not names or not (parts.keys() & {"logprobs", "mask"} or is_list_of(list, parts[names[0]])):
+    name = next((name for name in ("token_ids", "text", "tokens") if _holds(int, parts.get(name))), "")
+    has_logprobs = _holds(float, parts.get("logprobs"))
+    if not name or not (has_logprobs or "mask" in parts or is_list_of(list, parts[name])):
         return None
-    ids, rest = (
-        parts[names[0]],
-        {name: value for name, value in parts.items() if name not in ("text", "tokens", "messages")},
-    )
+    prompt: Any = parts.get("prompt_ids", parts.get("prompt"))
+    ids, rest = parts[name], {part: value for part, value in parts.items() if part not in ("text", "tokens")}
+    rest |= {} if has_logprobs else {"logprobs": None}
     if is_list_of(list, ids):
-        columns = {name: each for name in _BY_ROW if isinstance(each := parts.get(name), list)} | {"token_ids": ids}
+        columns = {part: each for part in _BY_ROW if isinstance(each := rest.get(part), list)} | {"token_ids": ids}
         columns |= {"prompt_ids": prompt} if is_list_of(list, prompt) else {}
         if len({len(column) for column in columns.values()}) > 1:
             raise Unreadable("its lists of prompts, replies and logprobs differ in length")
-        rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-        return [turn for row in rows for turn in rollouts_in(rest | {"logprobs": None, "prompt": None} | row) or ()]
-    if names == ["tokens"] and isinstance(length := parts.get("response_length"), int):  # They start with the prompt.
+        rows = (
+            rest | {"prompt": None} | dict(zip(columns, row, strict=True))
+            for row in zip(*columns.values(), strict=True)
+        )
+        return [turn for row in rows for turn in rollouts_in(row) or [row]]
+    if name == "tokens" and isinstance(length := parts.get("response_length"), int):  # They start with the prompt.
         prompt, ids = ids[: len(ids) - length], ids[len(ids) - length :]
+    if is_list_of(int, prompt):
+        is_seen = parts.get("prompt_mask") or parts.get("attention_mask") or [1] * len(prompt)
+        rest |= {"prompt_ids": list(compress(prompt, is_seen)), "messages": None}
+    if all(parts.get("mask") or ()):
+        return [rest | {"token_ids": ids} | ({"text": text} if isinstance(text := parts.get("text"), str) else {})]
     if not is_list_of(int, prompt):
-        return [parts | {"token_ids": ids}] if all(parts.get("mask") or [1]) else _refuse_without_a_prompt()
-    is_seen = parts.get("prompt_mask") or parts.get("attention_mask") or [1] * len(prompt)
-    return list(_turns(rest | {"prompt": None}, list(compress(prompt, is_seen)), ids))
+        raise Unreadable("it has a mask over its tokens, but not the ids of its prompt")
+    return list(_turns(rest | {"prompt": None}, rest["prompt_ids"], ids))
 
 
-def _refuse_without_a_prompt() -> list[Parts]:
-    raise Unreadable("it has a mask over its tokens, but not the ids of its prompt")
-
-
-def _holds_ids(value: Any) -> bool:
-    return is_list_of(int, value) or (is_list_of(list, value) and any(is_list_of(int, row) for row in value))
+def _holds(kind: type, value: Any) -> bool:
+    """In a list, or in a list of lists."""
+    rows = value if is_list_of(list, value) else [value]
+    return any(isinstance(row, list) and any(type(each) is kind for each in row) for row in rows)
 
 
 def _turns(parts: Parts, prompt: list[int], ids: list[int]) -> Iterator[Parts]:
     """What the mask leaves out is padding, or what a tool or a user wrote."""
-    mask, logprobs, start = parts.get("mask") or [1] * len(ids), parts.get("logprobs"), 0
+    mask, logprobs, start = parts["mask"], parts.get("logprobs"), 0
     if len(mask) != len(ids):
         raise Unreadable(f"its mask has {len(mask)} entries for {len(ids)} tokens")
     if logprobs and len(logprobs) == sum(map(bool, mask)) < len(ids):
