@@ -30,6 +30,8 @@ class EngineInfo(Record):
     """As the engine reports it, or as its size implies."""
     checkpoint: str | None = None
     """The folder or Hugging Face name that it loaded, if it says."""
+    quantisation: str | None = None
+    """The method that it was started with, or found in the checkpoint."""
     dtype: Precision | None = None
     """The type that it was started with. A quantised checkpoint overrides that."""
     parsers: dict[str, str] = Field(default_factory=dict)
@@ -111,9 +113,10 @@ def names_in_metadata(header: Mapping[str, Any]) -> list[str]:
 def declared_by(options: Mapping[str, Any]) -> dict[str, Any]:
     """Fields of an EngineInfo, from an engine's options or from the flags that it was launched with."""
     named = {name.lstrip("-").replace("-", "_").lower(): value for name, value in options.items() if value}
-    scheme = named.get("quantization") or named.get("q")
+    scheme = named.get("quantization")
     fields = {
         "precision": precision_of_scheme(scheme) if isinstance(scheme, str) else None,
+        "quantisation": scheme if isinstance(scheme, str) else None,
         "dtype": precision_of_dtype(named.get("dtype")),
         "kv_cache": _kv_cache_of(named),
         "parsers": {part: str(named[name]) for part, name in _PARSERS.items() if name in named},

@@ -45,8 +45,9 @@ def declared_precision(engine: EngineInfo) -> Precision | None:
     folder = checkpoint_folder(engine, engine.checkpoint)
     if engine.precision or not folder or not (folder / "config.json").is_file():
         return engine.precision
-    quantisation = quantisation_in(folder)
-    return quantisation.precision if quantisation else engine.dtype or "bf16"
+    if quantisation := quantisation_in(folder):
+        return quantisation.precision
+    return None if engine.quantisation else engine.dtype or "bf16"
 
 
 def model_on_this_machine(engine: EngineInfo) -> str | None:
