@@ -84,6 +84,7 @@ def test_the_command_makes_the_same_again_and_says_how_to_serve_it(command, sour
         ("qwen2", {}, 256, {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 256}),
         ("deepseek_v3", {}, 64, {"num_key_value_heads": 2, "kv_lora_rank": 512, "n_routed_experts": 64}),
         ("falcon_h1", {"mamba_n_groups": 2}, 64, {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_ssm": 256}),
+        ("gpt_bigcode", {}, 64, {"n_embd": 256, "n_inner": 1024}),
         ("gpt2", {}, 64, {"n_embd": 128, "n_head": 2, "n_layer": 12}),
     ],
 )
