@@ -180,7 +180,7 @@ def test_a_model_that_is_not_loaded_is_no_fault_and_no_pass_and_conform_resumes(
 def test_llama_server_agrees_or_differs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outputs = {"junit": "run.xml", "html": "run.html", "markdown": "run.md"}
-    run = gencheck.conform("llama", "qwen2", "gpt2", "olmoe", "phi3", **llama_server(), **outputs)
+    run = gencheck.conform("llama", "olmo", "gpt2", "olmoe", "phi3", **llama_server(), **outputs)
     assert [trial.outcome for trial in run.trials] == ["pass"] * 4 + ["fail"]
     assert [(each.params["miniature"], each.id) for each in run.findings] == [("phi3", "attention-window")]
     assert all("gencheck miniature phi3" in Path(f"run.{kind}").read_text() for kind in ("xml", "html", "md"))
