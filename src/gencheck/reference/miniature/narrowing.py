@@ -88,7 +88,7 @@ def _changes(settings: Config, config: Any, known: dict[int, int], step: int) ->
     def narrow(value: Any) -> Any:
         if type(value) is not int:
             return list(map(narrow, value)) if isinstance(value, list) else value
-        is_implied = value == before * settings.get("expand", 4 * ("n_inner" in settings))  # Converters compute it.
+        is_implied = value == before * settings.get("expand", 4)  # Some converters compute it so.
         if value in known or is_implied:
             return known.get(value) or round(value * ratio)
         return min(value, block * max(1, round(_OF_AN_INNER_WIDTH * value * ratio / block)))
