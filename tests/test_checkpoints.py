@@ -107,7 +107,8 @@ def _groups(weights, activations=None):
 @pytest.mark.parametrize(
     ("scheme", "precision"),
     [
-        *(("fp8", "fp8"), ("awq_marlin", "4"), ("mxfp4", "4"), ("w4afp8", "4"), ("modelopt_fp4", "4"), ("gptq", None)),
+        *(("fp8", "fp8"), ("awq_marlin", "4"), ("mxfp4", "4"), ("w4afp8", "4"), ("gptq", None)),
+        ("modelopt_fp4", "fp4"),
         ({"quant_method": "gptq", "bits": 8}, "8"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "4"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8"),

@@ -1,7 +1,7 @@
 """How each run counts, and the tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import starmap
 from math import inf
 from statistics import median
@@ -99,10 +99,11 @@ def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
         yield f"{rung[0]}, {rung[1]:.1%}", *(f"{count} of {len(own)}" for count in (named, *peers))
 
 
-def section(seed: int, results: Results, drawn: int) -> str:
+def section(seeds: Mapping[str, int], results: Results, drawn: int) -> str:
     faults = starmap(row, ((case, measured) for case, measured in results if case.fault))
     parts = (
-        f"Seed {seed}." + f" Of its {drawn} runs, {drawn - len(results)} have not been made." * (len(results) < drawn),
+        f"Seeds: {', '.join(f'{seed} for {group}' for group, seed in seeds.items())}."
+        + f" Of its {drawn} runs, {drawn - len(results)} have not been made." * (len(results) < drawn),
         table(("Group", "Runs", "Outcomes", "Median engine tokens"), _by_group(results)),
         table(("Median; most", "Own time, in plain replays", "In gencheck's replays", "Reads"), _costs(results)),
         table(

@@ -20,7 +20,8 @@ def _measured(trials: Trials, least: float) -> Iterator[Cause]:
         return
     factor, each = logprob_factor(replies), np.log([logprob_factor([rows]) + 1e-9 for rows in replies])
     noise = mismatch_of([with_factor(scores, factor) for scores in replies]).size / spread(replies)
-    error = max(each.std(), noise) / math.sqrt(len(each))
+    # A few replies may agree by chance, so one more is taken to be off by all of the noise.
+    error = math.sqrt(len(each) * each.var() + noise**2) / len(each)
     by_chance = trials.inputs.budget.level("cause", tests=1).deviations * error
     # Noise itself flattens logits, by about its square. Logprobs that are mostly noise say nothing.
     if abs(math.log(factor + 1e-9)) < least + by_chance + WEIGHT_OF_SHARED_ERRORS * noise**2 or 2 * noise > 1:
