@@ -1,12 +1,13 @@
 """The one test for a cause: it gains more than chance does, on other prompts too, and more than any rival."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from gencheck.causes.cause import Dial
 from gencheck.causes.fitting import Suspect
 from gencheck.causes.trials import Trials, by_unit, shows_in_tokens
 from gencheck.records.exchange import Exchange
@@ -59,6 +60,12 @@ def ranked(finalists: Sequence[Finalist]) -> list[Finalist]:
 
     by_place = {finalist.suspect.cause.place: finalist for finalist in sorted(finalists, key=worth)}
     return sorted(by_place.values(), key=gain_of, reverse=True)
+
+
+def left_by_the_fit(finalist: Finalist, likeness: Mapping[Dial, float]) -> dict[Dial, float]:
+    """As `Suspect.leaves`."""
+    lost = -_WORTH_OF_A_FITTED_VALUE * math.log(max(1 - finalist.found.share, 1e-9))
+    return {dial: lost * share for dial, share in likeness.items()}
 
 
 def advantage(trials: Trials, first: Finalist, second: Finalist) -> Comparison:

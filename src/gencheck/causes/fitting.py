@@ -30,6 +30,8 @@ class Suspect:
     values: Values = ()
     alike: Mapping[Dial, float] = field(default_factory=dict)
     """As `Sifted.alike`. A later sift is made under this cause, and no longer shows them."""
+    leaves: Mapping[Dial, float] = field(default_factory=dict)
+    """The share of the squared noise that each dial may explain only because these values are a little off."""
 
     @classmethod
     def at(cls, family: Family, dial: Dial, values: float | Values) -> "Suspect":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from gencheck.causes.cause import Cause, Dial, Family
-from gencheck.causes.confirming import Finalist, advantage, finalists_of, inflation_by_twins, ranked
+from gencheck.causes.confirming import Finalist, advantage, finalists_of, inflation_by_twins, left_by_the_fit, ranked
 from gencheck.causes.fitting import Suspect, fit, fitted_together, helpful, race
 from gencheck.causes.sifting import Sifted, sift
 from gencheck.causes.trials import OutOfTime, Trials
@@ -160,7 +160,9 @@ class Search:
         self.listener.stage("Looking for a cause")
         finalists: list[Finalist] = []
         for number, (entrants, leads) in enumerate(self._waves(trials)):
-            finalists = ranked([*finalists, *self._finalists(trials, entrants, leads, is_first_wave=not number)])
+            new = self._finalists(trials, entrants, leads, is_first_wave=not number)
+            new = [each for each in new if self._is_more_than_a_remainder(each.suspect.dial, each.found.share)]
+            finalists = ranked([*finalists, *new])
             if finalists and self._is_promising(trials, finalists):
                 if self._leaves_nothing(trials, finalists):
                     break
@@ -244,7 +246,9 @@ class Search:
             by_family = groupby(sorted(leads, key=lambda lead: dials[lead[0]].name), lambda lead: dials[lead[0]])
             return [Suspect.at(family, *lead) for family, own in by_family for lead in list(own)[: _MOST_LEADS - 1]]
         leads = sifted.leads(Level(WORTH_MORE_PROBES).shared_by(len(sifted.dials)))
-        leads = [(dial, values) for dial, values in leads if dial in dials]
+        leads = [
+            (d, values) for d, values in leads if d in dials and self._is_more_than_a_remainder(d, sifted.share_of(d))
+        ]
         is_by_chance = sifted.leans.usual_square < WEIGHT_OF_SHARED_ERRORS and not sifted.leads(self.level_of_each)
         if leads and is_by_chance and self.can_ask_for_more and not trials.is_suspect:
             self.wants_more_prompts = True
@@ -320,7 +324,14 @@ class Search:
         if rivals := [each for each in close if each not in alike]:
             self.wants_more_prompts, self.rivals = True, [each.suspect.cause for each in (best, *rivals)]
             return None
-        return self._sifted_alike(min((each.suspect for each in (best, *alike)), key=self._plainness))
+        chosen, sifted = min((each.suspect for each in (best, *alike)), key=self._plainness), self.first_sift
+        leaves = left_by_the_fit(best, sifted.likeness(chosen.dial)) if sifted and chosen.dial else {}
+        return replace(self._sifted_alike(chosen), leaves=leaves)
+
+    def _is_more_than_a_remainder(self, dial: Dial | None, share: float) -> bool:
+        """What the fit of an earlier cause is off by must not pass for a further cause."""
+        left = sum(each.leaves.get(dial, 0) for each in self.found) if dial else 0
+        return not left or share > left + LEAST_EFFECT**2
 
     def _are_alike(self, trials: Trials, best: Finalist, other: Finalist) -> bool:
         if other.suspect.dial in [each.dial for each in self._like(best.suspect)]:

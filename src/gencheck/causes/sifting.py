@@ -49,6 +49,14 @@ class Sifted:
         steps = self.leans.alike(self.dials.index(dial)) if dial in self.dials else {}
         return {self.dials[n]: s * math.log1p(self.dials[n].step) / math.log1p(dial.step) for n, s in steps.items()}
 
+    def likeness(self, dial: Dial) -> dict[Dial, float]:
+        """The share of its effect that each dial can imitate."""
+        correlations = self.leans.correlations(self.dials.index(dial)) if dial in self.dials else []
+        return {other: float(each**2) for other, each in zip(self.dials, correlations, strict=False)}
+
+    def share_of(self, dial: Dial) -> float:
+        return float(self.leans.shares[self.dials.index(dial)])
+
     def sensitivity(self, level: Level) -> dict[str, float]:
         """For each kind of dial, the change that would be named five times in six, as a share of the declared value."""
         smallest, by_kind = (

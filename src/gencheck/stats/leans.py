@@ -82,8 +82,12 @@ class Leans:
 
     def alike(self, cause: int) -> dict[int, float]:
         """The causes that no reply tells from this one, each with its steps for one of this one's."""
+        correlations = self.correlations(cause)
+        steps = correlations * np.sqrt(self._variances[cause] / self._variances)
+        same = np.flatnonzero(np.abs(correlations) > _SAME_DIRECTION)
+        return {int(other): float(steps[other]) for other in same if other != cause}
+
+    def correlations(self, cause: int) -> Floats:
         centred = self.slopes - self.slopes.mean(axis=0)
         products = len(centred) / (len(centred) - 1) * centred[:, cause] @ centred
-        correlations = products / np.sqrt(self._variances[cause] * self._variances)
-        same = np.flatnonzero(np.abs(correlations) > _SAME_DIRECTION)
-        return {int(other): float(products[other] / self._variances[other]) for other in same if other != cause}
+        return products / np.sqrt(self._variances[cause] * self._variances)
