@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import filterfalse, groupby
 
 from gencheck.causes.cause import Cause, Dial, Family
 from gencheck.causes.confirming import Finalist, advantage, finalists_of, inflation_by_twins, left_by_the_fit, ranked
@@ -161,8 +161,7 @@ class Search:
         finalists: list[Finalist] = []
         for number, (entrants, leads) in enumerate(self._waves(trials)):
             new = self._finalists(trials, entrants, leads, is_first_wave=not number)
-            new = [each for each in new if self._is_more_than_a_remainder(each.suspect.dial, each.found.share)]
-            finalists = ranked([*finalists, *new])
+            finalists = ranked([*finalists, *filterfalse(self._is_a_remainder, new)])
             if finalists and self._is_promising(trials, finalists):
                 if self._leaves_nothing(trials, finalists):
                     break
@@ -245,10 +244,8 @@ class Search:
             leads = [(dial, values) for dial, values in sifted.leads(Level(0.5)) if dial in dials]
             by_family = groupby(sorted(leads, key=lambda lead: dials[lead[0]].name), lambda lead: dials[lead[0]])
             return [Suspect.at(family, *lead) for family, own in by_family for lead in list(own)[: _MOST_LEADS - 1]]
-        leads = sifted.leads(Level(WORTH_MORE_PROBES).shared_by(len(sifted.dials)))
-        leads = [
-            (d, values) for d, values in leads if d in dials and self._is_more_than_a_remainder(d, sifted.share_of(d))
-        ]
+        leads = sifted.leads(Level(WORTH_MORE_PROBES).shared_by(len(sifted.dials)), self._left_by_fits)
+        leads = [(dial, values) for dial, values in leads if dial in dials]
         is_by_chance = sifted.leans.usual_square < WEIGHT_OF_SHARED_ERRORS and not sifted.leads(self.level_of_each)
         if leads and is_by_chance and self.can_ask_for_more and not trials.is_suspect:
             self.wants_more_prompts = True
@@ -328,10 +325,14 @@ class Search:
         leaves = left_by_the_fit(best, sifted.likeness(chosen.dial)) if sifted and chosen.dial else {}
         return replace(self._sifted_alike(chosen), leaves=leaves)
 
-    def _is_more_than_a_remainder(self, dial: Dial | None, share: float) -> bool:
-        """What the fit of an earlier cause is off by must not pass for a further cause."""
-        left = sum(each.leaves.get(dial, 0) for each in self.found) if dial else 0
-        return not left or share > left + LEAST_EFFECT**2
+    @property
+    def _left_by_fits(self) -> dict[Dial, float]:
+        return {dial: sum(each.leaves.get(dial, 0) for each in self.found) for dial in self._dials or ()}
+
+    def _is_a_remainder(self, finalist: Finalist) -> bool:
+        """What the value of an earlier cause is off by must not pass for a further cause."""
+        left = self._left_by_fits.get(finalist.suspect.dial, 0) if finalist.suspect.dial else 0
+        return bool(left) and finalist.found.share < left + LEAST_EFFECT**2
 
     def _are_alike(self, trials: Trials, best: Finalist, other: Finalist) -> bool:
         if other.suspect.dial in [each.dial for each in self._like(best.suspect)]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,9 +33,10 @@ class Sifted:
         """The least effect, as a share of the noise."""
         return max(LEAST_EFFECT, NOISE_FLOOR / self.noise)
 
-    def leads(self, level: Level) -> list[tuple[Dial, Values]]:
+    def leads(self, level: Level, left: Mapping[Dial, float] = {}) -> list[tuple[Dial, Values]]:
         """The dials that stand out, the clearest first, each with the value that its slope points to."""
-        deviates, effects = self.leans.deviates, np.sqrt(self.leans.shares)
+        shares = self.leans.shares - [left.get(dial, 0) for dial in self.dials]
+        deviates, effects = self.leans.deviates, np.sqrt(np.maximum(shares, 0))
         places = [n for n in np.argsort(-deviates) if deviates[n] > level.deviations and effects[n] > self._least / 2]
         return [(self.dials[place], self.start_of(place)) for place in places]
 
@@ -53,9 +54,6 @@ class Sifted:
         """The share of its effect that each dial can imitate."""
         correlations = self.leans.correlations(self.dials.index(dial)) if dial in self.dials else []
         return {other: float(each**2) for other, each in zip(self.dials, correlations, strict=False)}
-
-    def share_of(self, dial: Dial) -> float:
-        return float(self.leans.shares[self.dials.index(dial)])
 
     def sensitivity(self, level: Level) -> dict[str, float]:
         """For each kind of dial, the change that would be named five times in six, as a share of the declared value."""
