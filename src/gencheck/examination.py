@@ -64,7 +64,7 @@ def examine(source: Source) -> Run:
     assert diagnosis
     diagnosis = source.settled(diagnosis)
     inputs, tally = source.judged(diagnosis, tally_of_causes(diagnosis, source.weights))
-    run.reference = inputs.scorer.description if inputs.scorer else None
+    run.reference = inputs.scorer.description if inputs.scorer and inputs.knows_the_model else None
     run.miniature = inputs.card.miniature if inputs.card else None
     list_findings(run, tally)
     try:

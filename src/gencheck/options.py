@@ -42,6 +42,8 @@ class Options:
     baseline: str | None = None
     reference: str | None = None
     """The URL of a trusted vLLM or SGLang deployment that scores the tokens."""
+    no_reference: bool = False
+    """Judge only what needs no weights, and let that pass."""
     device: str | None = None
     dtype: str | None = None
     max_memory: int | None = None
@@ -104,6 +106,9 @@ class Options:
                     else "use --model instead"
                 )
                 raise GencheckError(f"--baseline cannot be combined with {option}; {step}.")
+        for name in ("weights", "reference", "baseline", "collect_only"):
+            if self.no_reference and getattr(self, name):
+                raise GencheckError(f"--no-reference cannot be combined with --{name.replace('_', '-')}; drop one.")
         named(self.only)
         if self.device and not re.fullmatch(r"cpu|mps|cuda(:\d+)?", self.device):
             raise GencheckError(f"There is no device {self.device}; use --device with cpu, cuda, cuda:N or mps.")
@@ -146,7 +151,7 @@ class Options:
     def for_probes(self) -> ProbePlan:
         # Two engines have to get the same requests.
         stops_early = self.depth != "deep" and not (self.collect_only or self.against)
-        return ProbePlan(self.seed, self.depth, self.concurrency, stops_early)
+        return ProbePlan(self.seed, self.depth, self.concurrency, stops_early, self.timeout)
 
     def for_scorer(self, target: object = None) -> ScorerSource:
         """`target` is the engine under test, whose API key the reference does not get."""
@@ -175,6 +180,7 @@ class Options:
             weights=self.weights,
             launch=self.launch if is_live else None,
             precision=self.precision,
+            no_reference=self.no_reference,
             depth=self.depth if is_live else None,
             seed=self.seed if is_live else None,
             strict=self.strict,

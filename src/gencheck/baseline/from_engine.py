@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gencheck.baseline import probes as further
 from gencheck.baseline import source_checks
-from gencheck.baseline.from_reference import PATH_TOKENS, STORED_TOP
+from gencheck.baseline.from_reference import PATH_TOKENS
 from gencheck.checks import main_probes
 from gencheck.checks.chat.probes import chat_probes
 from gencheck.checks.prober import Probe, Prober
@@ -15,19 +15,18 @@ from gencheck.engines.registry import model_of
 from gencheck.judging.loading import ScorerLoader
 from gencheck.model.card import ModelCard
 from gencheck.options import Options
-from gencheck.records.baseline import LOGIT_UNIT, NO_RIVAL, Baseline, RecordedPath, RecordedProbe
+from gencheck.records.baseline import STORED_TOP, Baseline, RecordedPath, RecordedProbe
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
+from gencheck.records.setup import Setup
+from gencheck.scorers.baseline import BaselineScorer
+from gencheck.scorers.engine_paths import END, path_of
 from gencheck.stats.thresholds import LEAST_JUDGED, UNSIMULATED_NOISE
 
-Row = list[tuple[str, float]]
-
-_END, _FURTHER = "", "further paths"
-# With no logprobs every rival is taken to be this far behind, so that only the rate of forks counts.
-_ASSUMED_LEAD = 0.7
-_FAR_BEHIND = 8.0
+_FURTHER = "further paths"
+_OPENINGS, _FIRST_TOKENS = 32, 4
 _NO_TEMPLATE = re.compile(r"(no|provide a) chat.template|template (is )?not (found|set)", re.I)
 
 
@@ -52,7 +51,9 @@ def record_engine(target: object, options: Options, listener: Listener) -> Basel
         baseline.probes = [*further.own_probes(own, baseline.paths, card), *_with_paths(checks_probes, baseline)]
         source_checks.require_every_kind(exchanges, baseline, engine.info.target)
         listener.stage("Checking the engine against its own baseline")
-        source_checks.require_a_pass(engine, baseline)
+        repeats = source_checks.require_a_pass(engine, baseline).exchanges
+    for place, noise in BaselineScorer(baseline, "").noise_by_path(repeats).items():
+        baseline.paths[place].repeat_noise = noise
     return baseline
 
 
@@ -67,12 +68,13 @@ def _ask(prober: Prober) -> list[Exchange]:
     info = prober.info
     probes = main_probes.probes(prober.card, prober.plan.seed, info)
     if not prober.card and info.can("prompt"):  # Only a raw prompt can be taken up again after a fork.
-        probes = [p for p in probes if p.request.messages and p.notes["closed"]] + main_probes.text_probes(
-            prober.plan.seed
-        )
+        probes = [p for p in probes if p.request.messages and p.notes["closed"]]
+        probes += main_probes.text_probes(prober.plan.seed)
+    probes = [replace(probe, request=probe.request.but(max_tokens=PATH_TOKENS)) for probe in probes]
 
     def sent(**settings: object) -> list[Exchange]:
-        asked = [Probe(p.name, p.request.but(max_tokens=PATH_TOKENS, **settings), p.notes) for p in probes]
+        asked = probes + _first_tokens(prober, probes) * bool(settings)
+        asked = [replace(probe, request=prober.afresh(probe.request.but(**settings))) for probe in asked]
         return prober.send(main_probes.NAME, asked)
 
     if not info.can("logprobs"):
@@ -85,12 +87,21 @@ def _ask(prober: Prober) -> list[Exchange]:
     return plain if sum(not exchange.answered for exchange in plain) < failed else exchanges
 
 
+def _first_tokens(prober: Prober, others: Sequence[Probe]) -> list[Probe]:
+    """A chat that cannot be taken up again after a fork still gives the logprobs of its first tokens."""
+    if not prober.chats or (prober.card and prober.info.can("prompt")):
+        return []
+    seed, info, taken = prober.plan.seed, prober.info, [probe.request.messages for probe in others]
+    chats = main_probes.probes(prober.card, seed, info) + main_probes.opening_probes(prober.card, seed, info, _OPENINGS)
+    chats = [probe for probe in chats if probe.request.messages and probe.request.messages not in taken]
+    return [replace(probe, request=probe.request.but(max_tokens=_FIRST_TOKENS)) for probe in chats]
+
+
 def _sent_alike(prober: Prober, main: Sequence[Exchange], probes: Sequence[Probe]) -> list[Exchange]:
     """With logprobs, if the main probes had them."""
     settings = main[0].request.settings.model_dump(include={"logprobs", "top_logprobs"})
-    return prober.send(
-        _FURTHER, [replace(p, request=prober.with_neutral_settings(p.request.but(**settings))) for p in probes]
-    )
+    requests = [prober.afresh(prober.with_neutral_settings(probe.request.but(**settings))) for probe in probes]
+    return prober.send(_FURTHER, [replace(p, request=request) for p, request in zip(probes, requests, strict=True)])
 
 
 def _with_paths(probes: Sequence[RecordedProbe], baseline: Baseline) -> list[RecordedProbe]:
@@ -103,14 +114,10 @@ def _with_paths(probes: Sequence[RecordedProbe], baseline: Baseline) -> list[Rec
 def _baseline(
     main: Sequence[Exchange], others: Sequence[Exchange], info: EngineInfo, card: ModelCard | None, options: Options
 ) -> Baseline:
-    ends, ids = {_END, *(card.end_tokens.values() if card else [])}, {_END: 0}
+    ids = {END: 0}
 
     def paths_of(exchanges: Sequence[Exchange]) -> Iterator[RecordedPath]:
-        for exchange in (exchange for exchange in exchanges if exchange.answered):
-            messages = exchange.request.messages
-            prompt = exchange.request.prompt or (card.as_raw_prompt(messages) if card and messages else None)
-            if rows := _rows(exchange, ends, source_checks.has_ended(exchange, card)):
-                yield _path(exchange, prompt, rows, ids)
+        return filter(None, (path_of(exchange, card, ids) for exchange in exchanges if exchange.answered))
 
     paths, further_paths = list(paths_of(main)), list(paths_of(others))
     if not paths:
@@ -120,6 +127,7 @@ def _baseline(
         source=f"{info.name} {info.version or ''}".strip(),
         parameters=info.parameters,
         has_real_ids=False,
+        setup=Setup.of(info, main, options.precision),
         is_chat_model=any(path.messages for path in paths),
         end_tokens={0: ""},
         noise=UNSIMULATED_NOISE,
@@ -128,49 +136,4 @@ def _baseline(
         further_paths=further_paths,
         pieces={token: piece.encode("utf-8", "replace").decode("latin-1") for piece, token in ids.items()},
         chat=chat_probes(card, options.seed) if card else None,
-    )
-
-
-def _rows(exchange: Exchange, ends: set[str], has_ended: bool | None) -> list[Row]:
-    """For each token, the best texts with their logprobs. The path ends where the text is no longer plain."""
-    reply, rows, written = exchange.reply, list[Row](), ""
-    entries = reply.logprobs or []
-    if entries and all(len(entry.best) > 1 for entry in entries):
-        for entry in entries:
-            rivals = [(piece, value) for piece, value in entry.best if piece != entry.text]
-            row = [
-                (_END if piece in ends else piece, value)
-                for piece, value in [(entry.text, entry.logprob or 0), *rivals]
-            ]
-            written += row[0][0]
-            # A penalty, or a piece of a character, would make the path differ from the logprobs.
-            if (
-                not written.isascii()
-                or not reply.text.lstrip().startswith(written.strip())
-                or (rivals and rivals[0][1] > row[0][1])
-            ):
-                return rows
-            rows.append(row)
-        if rows[-1][0][0] == _END:
-            return rows if written.strip() == reply.text.strip() else rows[:-1]
-    else:
-        words = re.findall(r" ?[A-Za-z]+| ?[^\sA-Za-z]|\s", reply.text)[: None if has_ended else -1]
-        rows = [[(word, 0.0), (NO_RIVAL, -_ASSUMED_LEAD)] for word in words]
-    return rows + [[(_END, 0.0), (NO_RIVAL, -_ASSUMED_LEAD)]] * bool(has_ended)
-
-
-def _path(exchange: Exchange, prompt: str | None, rows: list[Row], ids: dict[str, int]) -> RecordedPath:
-    rows = [(row + [(NO_RIVAL, row[-1][1])] * STORED_TOP)[:STORED_TOP] for row in rows]
-    ends = [next((value for piece, value in row if piece == _END), row[-1][1] - _FAR_BEHIND) for row in rows]
-    pieces = [row[0][0] for row in rows]
-    return RecordedPath(
-        name=exchange.probe,
-        messages=exchange.request.messages,
-        prompt=prompt,
-        top_ids=[[ids.setdefault(piece, len(ids)) for piece, _ in row] for row in rows],
-        top_logits=[[round(value / LOGIT_UNIT) for _, value in row] for row in rows],
-        log_total=[0] * len(rows),
-        end_logit=[round(value / LOGIT_UNIT) for value in ends],
-        # Between a word and a space, any tokenizer splits the text as it was generated.
-        resumable=[0, *(row for row in range(1, len(rows)) if pieces[row][:1] == " " and pieces[row - 1][-1:].strip())],
     )

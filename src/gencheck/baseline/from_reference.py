@@ -17,7 +17,7 @@ from gencheck.checks.prober import Probe
 from gencheck.judging.loading import ScorerLoader
 from gencheck.model.card import ModelCard
 from gencheck.options import Options
-from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedCause, RecordedPath
+from gencheck.records.baseline import LOGIT_UNIT, STORED_TOP, Baseline, RecordedCause, RecordedPath
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
@@ -30,7 +30,7 @@ from gencheck.scorers.local import LocalScorer
 from gencheck.scorers.prompt_edits import OwnTemplate
 from gencheck.stats.noise import noise_between
 
-PATH_TOKENS, STORED_TOP = 48, 10
+PATH_TOKENS = 48
 _SHIFTED_TOP = 5
 _AFTER_THE_END = 6
 _CHARACTERS_IN_A_BATCH = 1500

@@ -14,7 +14,9 @@ from gencheck.records.coverage import CHATS, RAW_PROMPTS, group_of
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
+from gencheck.records.run import Run
 from gencheck.runner.live import run_engine
+from gencheck.scorers.engine_paths import has_ended
 from gencheck.stats import thresholds
 
 # The share of replies in which a small healthy model may show each. Anything else may show in one.
@@ -24,19 +26,6 @@ _CHECK_IT = "check it with gencheck run"
 
 def _untrusted(target: str, problem: str, step: str = _CHECK_IT) -> GencheckError:
     return GencheckError(f"{target} cannot be trusted for a baseline, since {problem}; {step}.")
-
-
-def has_ended(exchange: Exchange, card: ModelCard | None) -> bool | None:
-    """Whether the model ended the reply, as far as its length shows too. None if nothing tells."""
-    reply, limit = exchange.reply, exchange.token_limit or 0
-    counted = reply.completion_tokens or len(reply.token_ids or ()) or (card and len(card.encode_raw(reply.text)))
-    # A token has at least one byte, and at most about one word.
-    fewest, most = (
-        (counted, counted) if counted else (len(reply.text.split()), len(reply.text.encode("utf-8", "replace")))
-    )
-    if reply.finish_reason == "length" or fewest >= (limit if counted else 0.6 * limit):
-        return False
-    return True if reply.finish_reason == "stop" or most < 0.8 * limit else None
 
 
 def require_sound_text(exchanges: list[Exchange], target: str, card: ModelCard | None) -> None:
@@ -83,7 +72,7 @@ def _reasons(exchange: Exchange) -> bool:
     return exchange.reply.reasoning is not None or "<think>" in exchange.reply.text
 
 
-def require_a_pass(engine: Engine, baseline: Baseline) -> None:
+def require_a_pass(engine: Engine, baseline: Baseline) -> Run:
     """An engine that samples, or that goes another way from a prefix, would leave a baseline that nothing passes."""
     with tempfile.TemporaryDirectory() as folder:
         save_baseline(baseline, file := Path(folder, "baseline.json"))
@@ -99,3 +88,4 @@ def require_a_pass(engine: Engine, baseline: Baseline) -> None:
         raise _untrusted(engine.info.target, f"it fails against its own replies ({run.findings[0].id})")
     if run.verdict == "inconclusive":
         raise _untrusted(engine.info.target, f"it does not pass against its own replies ({first_line(run.reason)})")
+    return run

@@ -52,8 +52,9 @@ class Sifted:
 
     def likeness(self, dial: Dial) -> dict[Dial, float]:
         """The share of its effect that each dial can imitate."""
-        correlations = self.leans.correlations(self.dials.index(dial)) if dial in self.dials else []
-        return {other: float(each**2) for other, each in zip(self.dials, correlations, strict=False)}
+        if dial not in self.dials:
+            return {}
+        return dict(zip(self.dials, (self.leans.correlations(self.dials.index(dial)) ** 2).tolist(), strict=True))
 
     def sensitivity(self, level: Level) -> dict[str, float]:
         """For each kind of dial, the change that would be named five times in six, as a share of the declared value."""

@@ -8,7 +8,7 @@ from gencheck.checks.main_probes import NAME
 from gencheck.checks.wrong_replies import wrong_replies
 from gencheck.records.exchange import IMAGES, OWN_CASE, Exchange
 from gencheck.records.finding import Finding, Measure
-from gencheck.records.precision import describe_precision
+from gencheck.records.precision import OTHER_KERNELS, describe_precision
 from gencheck.records.run import Noise
 from gencheck.records.scores import ModelChange
 from gencheck.records.skips import Skip
@@ -29,12 +29,16 @@ NOISE_TESTS = 6
 def judge(inputs: Observations) -> Judgement:
     greedy = [exchange for exchange, _ in inputs.scored(inputs.greedy)]
     measured = [exchange for exchange, _ in inputs.scored(inputs.measured)]
+    if not inputs.knows_the_model and not inputs.calibration.uses_logprobs and not measured:
+        raise Skip("with no reference it needs logprobs, which the engine does not give")
     if not measured:
         raise Skip("no greedy reply with a known prompt could be replayed")
     calibration, declared = inputs.calibration, inputs.choices(greedy or measured, NO_FAULT)
     mismatch = mismatch_of(inputs.noise_rows(measured, NO_FAULT))
     level = inputs.budget.level("noise", NOISE_TESTS)
     findings = [*_unexplained(inputs, measured, level), *wrong_replies(inputs, greedy, level)]
+    if not inputs.knows_the_model and inputs.reference.earlier:  # That is drift, which has a check of its own.
+        findings = [found for found in findings if found.id != "unexplained"]
     if len(declared) < FEWEST_TOKENS and not findings:
         raise Skip(f"only {len(declared)} greedy tokens could be compared, and it takes {FEWEST_TOKENS}")
     left, is_replayed = (
@@ -45,7 +49,7 @@ def judge(inputs: Observations) -> Judgement:
         measured=noise_of(inputs, measured, NO_FAULT),
         under_causes=left if is_replayed else None,
         limit=calibration.warn_at,
-        limit_for=calibration.precision,
+        limit_for=OTHER_KERNELS if calibration.basis == "kernels" else calibration.precision,
         looks_like=calibration.looks_like(left),
         expected=dict(calibration.expected),
         tokens=len(declared),
@@ -87,6 +91,7 @@ def _finding(inputs: Observations, group: list[Exchange], *, is_error: bool) -> 
         "reported": f"{precision}, which it seems to use,",
         "weights": "rounding with its own weights",
         "assumed": precision,
+        "kernels": "other kernels",
     }[calibration.basis]
     start = None if inputs.is_about_images else break_point(inputs, group)
     what = "logprobs" if noise == mismatch_of(inputs.noise_rows(group)).noise else "tokens"
@@ -112,6 +117,9 @@ def _finding(inputs: Observations, group: list[Exchange], *, is_error: bool) -> 
         looks_like=calibration.looks_like(noise),
         layers=list(whereabouts.layers),
     )
+    if calibration.basis == "kernels":
+        made.summary = f"Asked the same twice, the engine's {what} differ by more than other kernels can explain."
+        made.fix = "Run gencheck on each replica alone. If the engine quantises its KV cache, give --precision fp8."
     made.evidence.by_layer, made.evidence.notes = dict(whereabouts.by_layer), list(whereabouts.notes)
     return made
 

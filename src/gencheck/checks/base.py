@@ -58,6 +58,8 @@ class Check:
     depth: Depth = "standard"
     """The lowest depth that runs it."""
     needs_reference: bool = True
+    needs_the_model: bool = False
+    """The engine's own logprobs will not do as that reference."""
     needs_training: bool = False
     """It is left out for a miniature, whose random weights follow no instruction and never stop."""
     works_from_a_baseline: bool = False

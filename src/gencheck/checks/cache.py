@@ -7,7 +7,7 @@ from gencheck.checks import prompts
 from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
-from gencheck.records.exchange import Reply
+from gencheck.records.exchange import CONTROL, Reply
 from gencheck.records.finding import Measure
 from gencheck.records.request import Request
 from gencheck.records.skips import Inconclusive, Skip
@@ -33,7 +33,8 @@ def probes(recipe: Recipe, wanted: int = _PROMPT_TOKENS, context: int | None = N
     tokens = min((wanted, *(limit - _TOKENS - _ROOM_TO_EXTEND for limit in limits)))
     for _ in range(3 if recipe.deep else 1):
         recall = Recall(recipe.random, items=9, unique=not recipe.is_for_a_baseline)
-        fitting = recall.sentences_within(recipe.card, tokens) if recipe.card else tokens // _TOKENS_A_SENTENCE - 4
+        card, estimate = recipe.card, tokens // _TOKENS_A_SENTENCE - 4
+        fitting = recall.sentences_within(card.count_tokens, tokens) if card else estimate
         count = max(_FEWEST_SENTENCES, fitting)
         sentences, middle = recall.sentences(count + 2), count // 2
         others = "\n".join([recall.lines[0], *prompts.numbered_list(recipe.random, 9)[1:]])
@@ -67,7 +68,9 @@ def ask(prober: Prober) -> None:
     for probe in planned:
         if info.can("stream", route=route) or probe.name not in (_ABORTED, _AFTER_AN_ABORT):
             before = prober.engine.cache_counts()
-            reply = prober.send_one(NAME, probe.name, prober.with_neutral_settings(probe.request, route)).reply
+            request = prober.to_compare(prober.with_neutral_settings(probe.request, route))
+            notes = {CONTROL: True} if prober.has_no_reference and probe.name == _COLD else {}
+            reply = prober.send_one(NAME, probe.name, request, **notes).reply
             if (
                 before
                 and reply.cached_tokens is None

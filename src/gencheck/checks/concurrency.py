@@ -58,7 +58,8 @@ def ask(prober: Prober) -> None:
     def as_taken(probe: Probe) -> Probe:
         request = probe.request if info.can("stream") else probe.request.but(stream=None)
         alike = Request.raw(request.text, temperature=0, max_tokens=_TOKENS)
-        return replace(probe, request=prober.with_neutral_settings(request if info.takes_mixed_settings else alike))
+        request = prober.with_neutral_settings(request if info.takes_mixed_settings else alike)
+        return replace(probe, request=prober.to_compare(request))
 
     for batch, members in groupby(map(as_taken, prober.planned(NAME, probes)), lambda probe: probe.notes.get("batch")):
         if batch is None:
@@ -84,6 +85,8 @@ def judge(inputs: Observations) -> Judgement:
         findings = _wrong_under_load(inputs, together, level)
     overlapping = sum(_overlaps(exchange, together) for exchange, _ in inputs.scored(together))
     is_timed = sum(bool(exchange.reply.streamed_between) for exchange in together) > 1
+    if not (findings or inputs.scored(together)):
+        raise Skip("none was cut off, but with no reference it takes logprobs to compare them")
     why = "the engine answered them one after another" if is_timed else "only streams show whether replies overlap"
     checked = f"{len(together)} requests in flight with others, of which {overlapping} were seen to overlap"
     return Judgement(checked, findings).unless_shown(overlapping, why)

@@ -1,10 +1,12 @@
 """The long prompts of a miniature. It is so narrow that every threshold of its config is in reach."""
 
 import math
+from dataclasses import replace
 
 from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.recall import Recall
 from gencheck.model.card import ModelCard
+from gencheck.records.exchange import CONTROL
 from gencheck.records.request import Request
 from gencheck.scorers.measuring import exceeds_noise
 from gencheck.stats.budget import LIKELIER
@@ -29,6 +31,15 @@ def context_needed(card: ModelCard) -> int:
     return min(_past(max([2048, *_marks(card, "standard")])) + 4 * _TOKENS, card.context_length or 2 * _LONGEST)
 
 
+def as_sent(prober: Prober, probe: Probe) -> Probe:
+    """With no reference, the reply to a long prompt is a control for other set-ups."""
+    request = prober.with_neutral_settings(probe.request)
+    if not prober.compares_logprobs:
+        return replace(probe, request=request)
+    notes = probe.notes | {CONTROL: True} if prober.has_no_reference else probe.notes
+    return replace(probe, request=prober.afresh(prober.to_compare(request)), notes=notes)
+
+
 def ask(prober: Prober, check: str, card: ModelCard) -> None:
     """Decoding crosses each mark in one prompt, and prefill in another. A cause needs a third to confirm it."""
     inputs = prober.calibrated if prober.calibrated and prober.calibrated.scorer else None
@@ -39,7 +50,7 @@ def ask(prober: Prober, check: str, card: ModelCard) -> None:
         body = Recall(prober.random(f"{name} {mark}")).body(length // 6)
         text = card.vocabulary.decode(card.vocabulary.encode(body)[:length]).strip()
         request = Request.raw(text, temperature=0, max_tokens=_TOKENS, **logprobs)
-        return Probe(name, prober.with_neutral_settings(request), {"mark": mark})
+        return as_sent(prober, Probe(name, request, {"mark": mark}))
 
     for mark in _marks(card, prober.plan.depth):
         sent = prober.send(
@@ -47,5 +58,5 @@ def ask(prober: Prober, check: str, card: ModelCard) -> None:
         )
         if not all(exchange.answered for exchange in sent):
             return
-        if inputs and exceeds_noise(inputs, sent, LIKELIER):
+        if inputs and inputs.knows_the_model and exceeds_noise(inputs, sent, LIKELIER):
             prober.send(check, [probe("prefill again", mark, _past(mark))])

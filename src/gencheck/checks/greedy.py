@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from gencheck.checks import own_choice
 from gencheck.checks.base import Check, Judgement, answered_by, finding
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.finding import Measure
 from gencheck.records.texts import shared_length
 from gencheck.scorers.honesty import share_chosen
+from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.observations import Observations
 from gencheck.stats import budget, thresholds
 from gencheck.stats.mismatch import mismatch_of
@@ -26,7 +28,7 @@ def _why_it_is_greedy(inputs: Observations) -> str | None:
 
 def ask(prober: Prober) -> None:
     inputs = prober.calibrated
-    if inputs and inputs.scorer and not _why_it_is_greedy(inputs):
+    if inputs and inputs.knows_the_model and not _why_it_is_greedy(inputs):
         open_ended = [exchange for exchange in prober.sent("agreement") if not exchange.notes.get("closed")]
         open_ended = [exchange for exchange in open_ended if (exchange.token_limit or _TOKENS) >= _TOKENS]
         probes = [Probe("again", e.request.but(max_tokens=_TOKENS), {"first": e.id}) for e in open_ended[:_REPEATS]]
@@ -34,6 +36,9 @@ def ask(prober: Prober) -> None:
 
 
 def judge(inputs: Observations) -> Judgement:
+    if not inputs.knows_the_model:
+        judgement = Judgement("each token against the engine's own logprobs", own_choice.findings(inputs))
+        return judgement.unless_shown(any(map(has_rivals, inputs.greedy)), "the engine gives no logprobs")
     if not inputs.of(NAME) and inputs.greedy and (why := _why_it_is_greedy(inputs)):
         return Judgement(why)
     firsts = {exchange.id: exchange for exchange in inputs.exchanges}

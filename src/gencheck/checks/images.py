@@ -126,4 +126,4 @@ def judge(inputs: Observations) -> Judgement:
     )
 
 
-CHECK = Check(NAME, ("image-ignored", "image-preprocessing"), judge, ask, needs_training=True)
+CHECK = Check(NAME, ("image-ignored", "image-preprocessing"), judge, ask, needs_the_model=True, needs_training=True)

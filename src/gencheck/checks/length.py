@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -10,8 +10,9 @@ import numpy as np
 
 from gencheck.causes.diagnosis import cause_on_long_prompts
 from gencheck.causes.table import IDS_ON_LONG_PROMPTS
-from gencheck.checks import crossings
+from gencheck.checks import crossings, cut_context
 from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise
+from gencheck.checks.cut_context import COUNT_SLACK, LEAST_COUNTED_SHARE
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.checks.recall import Recall
 from gencheck.model.card import ModelCard
@@ -33,37 +34,38 @@ _REACH = {"standard": 2048, "deep": 8192}
 _SLOWEST_PROMPT = {"standard": 120, "deep": 240}
 _TOKENS, _BEFORE_THE_MARK = 36, 12
 _SHORTEST = 128
-# Engines count a prompt a little differently: with or without BOS, or with their own tokenizer.
-_LEAST_COUNTED_SHARE, _COUNT_SLACK = 0.97, 4
 _FEWEST_OUTLIERS = 3
 _STORY = "\n\nAfter all that, the most surprising thing was"
 
 
-def _marks(card: ModelCard, depth: str, limit: int | None = None) -> list[int]:
+def _marks(card: ModelCard | None, depth: str, limit: int | None = None) -> list[int]:
     """`limit` is the engine's context size."""
     reach = _REACH.get(depth, _REACH["standard"])
-    special = [card.window, card.rope and card.rope.trained_length, limit]
+    special = [card.window, card.rope and card.rope.trained_length, limit] if card else [limit]
     marks = {512 * 2**step for step in range(8) if 512 * 2**step <= reach}
     marks |= {mark for mark in special if isinstance(mark, int) and _SHORTEST <= mark <= 2 * reach}
     if limit and limit in marks:  # And one prompt that is plainly too long for the engine.
-        marks = {mark for mark in marks if mark <= limit} | {int(1.15 * limit) + 64}
+        marks = {mark for mark in marks if mark <= limit} | {int((1.15 if card else 1.4) * limit) + 64}
+    if not card:  # From the engine's count of a short prompt, those of the others can be foreseen.
+        return sorted(marks | {_SHORTEST})
     return sorted({min(mark, (card.context_length or 2 * reach) - _TOKENS) for mark in marks})
 
 
 def probes(recipe: Recipe) -> list[Probe]:
     card, recall = recipe.card, Recall(recipe.random)
-    return [probe for mark in _marks(card, recipe.plan.depth) for probe in _pair(card, recall, mark)] if card else []
+    marks = _marks(card, recipe.plan.depth)
+    return [probe for mark in marks for probe in _pair(card.count_tokens, recall, mark)] if card else []
 
 
 def ask(prober: Prober) -> None:
     card, limit, recall = prober.card, prober.info.context_limit, Recall(prober.random(NAME))
-    if not (card or prober.recorded) or not prober.info.can("prompt"):
+    if not (prober.has_no_reference or ((card or prober.recorded) and prober.info.can("prompt"))):
         raise Skip("it needs raw prompts and the model's tokenizer")
     if card and card.miniature:
         crossings.ask(prober, NAME, card)
         return
-    if card:
-        pairs = (_pair(card, recall, mark) for mark in _marks(card, prober.plan.depth, limit))
+    if card or prober.has_no_reference:
+        pairs = (_pair(prober.token_counter(NAME), recall, mark) for mark in _marks(card, prober.plan.depth, limit))
     else:
         pairs = (list(pair) for _, pair in groupby(prober.planned(NAME, probes), lambda probe: probe.notes["mark"]))
     taken, seconds = _SHORTEST, 0.0
@@ -74,37 +76,37 @@ def ask(prober: Prober) -> None:
         sent = _send(prober, pair)
         if not all(exchange.answered for exchange in sent):
             if card and not limit:
-                _send(prober, _pair(card, recall, _find_limit(prober, card, recall, taken, mark)))
+                _send(prober, _pair(card.count_tokens, recall, _find_limit(prober, recall, taken, mark)))
             break
         taken, seconds = mark, sent[0].reply.seconds or 0.0
 
 
-def _prompt(card: ModelCard, recall: Recall, length: int, ending: str) -> str:
-    return recall.body(recall.sentences_within(card, length, ending)) + ending
+def _prompt(count_tokens: Callable[[str], int], recall: Recall, length: int, ending: str) -> str:
+    return recall.body(recall.sentences_within(count_tokens, length, ending)) + ending
 
 
-def _pair(card: ModelCard, recall: Recall, mark: int) -> list[Probe]:
-    endings = {"recall": recall.question, "story": _STORY}
-    texts = {name: _prompt(card, recall, mark - _BEFORE_THE_MARK // 3, ending) for name, ending in endings.items()}
+def _pair(count_tokens: Callable[[str], int], recall: Recall, mark: int) -> list[Probe]:
+    endings, length = {"recall": recall.question, "story": _STORY}, mark - _BEFORE_THE_MARK // 3
+    texts = {name: _prompt(count_tokens, recall, length, ending) for name, ending in endings.items()}
     return [
-        Probe(name, Request.raw(text, temperature=0, max_tokens=_TOKENS), {"mark": mark})
+        Probe(name, Request.raw(text, temperature=0, max_tokens=_TOKENS), {"mark": mark} | recall.notes)
         for name, text in texts.items()
     ]
 
 
 def _send(prober: Prober, pair: list[Probe]) -> list[Exchange]:
     """Nothing is sent that would turn truncation off."""
-    pair = [replace(probe, request=prober.with_neutral_settings(probe.request)) for probe in pair]
+    pair = [crossings.as_sent(prober, probe) for probe in pair]
     if pair[0].notes["mark"] <= (prober.info.context_limit or math.inf):
         return prober.send(NAME, pair, alone=True)
     first = prober.send(NAME, pair[:1])  # It is too long, so the second would most likely be refused too.
     return first + (prober.send(NAME, pair[1:]) if first[0].answered else [])
 
 
-def _find_limit(prober: Prober, card: ModelCard, recall: Recall, taken: int, refused: int) -> int:
+def _find_limit(prober: Prober, recall: Recall, taken: int, refused: int) -> int:
     while refused - taken > 2 * _BEFORE_THE_MARK:
         middle = (taken + refused) // 2
-        request = Request.raw(_prompt(card, recall, middle, _STORY), temperature=0, max_tokens=1)
+        request = Request.raw(_prompt(prober.token_count, recall, middle, _STORY), temperature=0, max_tokens=1)
         taken, refused = (middle, refused) if prober.send_one(NAME, "fits", request).answered else (taken, middle)
     return taken
 
@@ -114,9 +116,11 @@ def judge(inputs: Observations) -> Judgement:
     for exchange in answered_by(inputs, NAME):
         if "mark" in exchange.notes:
             by_length[exchange.notes["mark"]].append(exchange)
-    require_low_noise(inputs)
     if not by_length:
         raise Skip("the engine answered no long prompt")
+    if not inputs.knows_the_model:
+        return _by_its_counts(inputs, [exchange for pair in by_length.values() for exchange in pair])
+    require_low_noise(inputs)
     agrees_up_to, findings, level = 0, list[Finding](), inputs.budget.level(NAME, tests=len(by_length))
     for mark, pair in sorted(by_length.items()):
         found = _counted_short(inputs, pair, level) or _shifted(inputs, pair, level)
@@ -139,6 +143,13 @@ def judge(inputs: Observations) -> Judgement:
     return Judgement(checked, findings).unless_shown(reached, "no long prompt was both taken whole and replayed")
 
 
+def _by_its_counts(inputs: Observations, exchanges: list[Exchange]) -> Judgement:
+    longest = max(exchange.reply.prompt_tokens or 0 for exchange in exchanges) * inputs.engine.counts_are_exact
+    checked = f"by the engine's own counts, no prompt of up to {longest:,} tokens was cut"
+    judgement = Judgement(checked, cut_context.findings(inputs, exchanges))
+    return judgement.unless_shown(longest, "the engine does not count the tokens of a prompt")
+
+
 def _reached(inputs: Observations, pair: list[Exchange]) -> int:
     """The furthest position whose token was replayed, unless the engine's count shows that it took less."""
     scored = inputs.scored(pair)
@@ -149,16 +160,16 @@ def _reached(inputs: Observations, pair: list[Exchange]) -> int:
 
 def _is_counted_short(inputs: Observations, exchange: Exchange, scores: Scores) -> bool:
     counted = inputs.engine.counts_are_exact and exchange.reply.prompt_tokens
-    return bool(counted and counted < _LEAST_COUNTED_SHARE * len(scores.prompt) - 2 * _COUNT_SLACK)
+    return bool(counted and counted < LEAST_COUNTED_SHARE * len(scores.prompt) - 2 * COUNT_SLACK)
 
 
 def _counted_short(inputs: Observations, pair: list[Exchange], level: Level) -> Finding | None:
     """Only the first prompt of each length: a later one may be counted without its cached part."""
     for exchange, scores in inputs.scored(pair[:1]):
         counted, sent = exchange.reply.prompt_tokens, len(scores.prompt)
-        at_limit = counted and abs(counted - (inputs.engine.context_limit or 0)) <= _COUNT_SLACK / 2
+        at_limit = counted and abs(counted - (inputs.engine.context_limit or 0)) <= COUNT_SLACK / 2
         if _is_counted_short(inputs, exchange, scores) and (at_limit or exceeds_noise(inputs, pair, level)):
-            summary = f"The engine silently cuts a prompt of {sent:,} tokens down to {counted:,}."
+            summary = cut_context.truncated(sent, counted or 0)
             return _finding(inputs, "prompt-truncated", summary, pair, counted or 0, sent=sent)
     return None
 
@@ -168,11 +179,10 @@ def _shifted(inputs: Observations, pair: list[Exchange], level: Level) -> Findin
     if not limit or not scored or any(len(scores.prompt) > limit for _, scores in scored):
         return None
     # Output beyond the context can only come from dropping part of it.
-    beyond = [exchange for exchange, scores in scored if len(scores.prompt) + scores.count > limit + _COUNT_SLACK]
+    beyond = [exchange for exchange, scores in scored if len(scores.prompt) + scores.count > limit + COUNT_SLACK]
     if not beyond:
         return None
-    summary = f"At position {limit:,} the engine silently drops part of the context and goes on."
-    made = _finding(inputs, "context-shift", summary, beyond, limit)
+    made = _finding(inputs, "context-shift", cut_context.shifted(limit), beyond, limit)
     does_harm = (
         exceeds_noise(inputs, beyond, level)
         or inputs.choices(beyond).margins.max(initial=0) > inputs.calibration.decisive_margin

@@ -50,11 +50,23 @@ def ask(prober: Prober) -> None:
 def judge(inputs: Observations) -> Judgement:
     scored = inputs.scored(answered_by(inputs, NAME))
     findings = [found for pair in scored if (found := _problem(inputs, *pair))]
+    findings = findings or _aborted_runs(inputs)
     counted = _counted(inputs, scored + inputs.scored(inputs.of("agreement")))
     reached = sum(e.reply.finish_reason == "length" or scores.count >= (e.token_limit or 0) for e, scores in scored)
     checked = f"{len(scored)} limits, of which {reached} were reached" + ", and the usage counts" * bool(counted)
     judgement = Judgement(checked, findings + _usage(counted))
     return judgement.unless_shown(reached, "no reply that could be replayed came to its limit")
+
+
+def _aborted_runs(inputs: Observations) -> list[Finding]:
+    """With no reference: a reply that the model ends has a finish reason, if the engine's others do."""
+    has_reasons = inputs.main_replies and all(exchange.reply.finish_reason for exchange in inputs.main_replies)
+    runs = [e for e in inputs.of(NAME) if e.probe == _RUN and e.reply.text and not e.reply.finish_reason]
+    if inputs.knows_the_model or not (has_reasons and runs):
+        return []
+    count = runs[0].reply.completion_tokens
+    summary = f"The engine cuts off a repeat of one token{f' after {count}' * bool(count)}, and gives no finish reason."
+    return [finding("early-stop", summary, runs, value=count)]
 
 
 def _problem(inputs: Observations, exchange: Exchange, scores: Scores) -> Finding | None:

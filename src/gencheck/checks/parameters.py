@@ -10,6 +10,7 @@ from gencheck.checks.base import Check, Judgement, answered_by, finding, require
 from gencheck.checks.prober import Probe, Prober, Recipe
 from gencheck.records.exchange import Exchange
 from gencheck.records.request import PENALTIES, Request, Route
+from gencheck.records.scores import Scores
 from gencheck.records.skips import Skip
 from gencheck.scorers.observations import Observations
 from gencheck.scorers.spots import worst_spot
@@ -24,6 +25,7 @@ NAME = "parameters"
 # Strong enough that the reference leaves no doubt, and within OpenAI's ranges.
 _PENALTIES = {"repetition_penalty": 2.0, "presence_penalty": 2.0, "frequency_penalty": 2.0}
 _TRUNCATIONS = {"top_k": 2, "top_p": 0.05, "min_p": 0.7}
+_LEAST_PENALTY, _FEWEST_CLOSE_CALLS = 1.5, 2  # In logits: what each of those takes off a likely token.
 _HOT = 2.0
 _EXTRA_TOKENS = 10
 _SAME_SEED_TRIES, _DRAWS_FROM_A_BASELINE = 4, 10
@@ -67,8 +69,9 @@ def _requests(prober: Prober, route: Route) -> Iterator[tuple[str, Request, dict
         tokens = scale * (56 if name == "presence_penalty" else 28)
         yield name, _most_repetitive(prober, route, name, tokens).but(max_tokens=tokens, **{name: value}), {}
     # A baseline knows only a reply's first draws, and not how much of the probability lies in the tail.
-    tries, tokens = (_DRAWS_FROM_A_BASELINE, 2) if prober.recorded else (1, 16 * scale)
-    for name, value in (_TRUNCATIONS | ({"top_p": 0.001} if prober.recorded else {})).items():
+    is_on_paths = prober.recorded or prober.has_no_reference
+    tries, tokens = (_DRAWS_FROM_A_BASELINE, 2) if is_on_paths else (1, 16 * scale)
+    for name, value in (_TRUNCATIONS | ({"top_p": 0.001} if is_on_paths else {})).items():
         for _ in range(tries):
             # A mild temperature: top-p may act after it, and would then keep many tokens.
             yield name, story.but(temperature=1.3, max_tokens=tokens, seed=random.randrange(2**31), **{name: value}), {}
@@ -118,13 +121,32 @@ def _bias_ignored(inputs: Observations, exchanges: list[Exchange], level: Level)
 
 def _penalty_ignored(inputs: Observations, exchanges: list[Exchange], level: Level) -> bool | None:
     obeying, ignoring = (inputs.scores(exchanges[0], inputs.hypothesis.but(obeys_penalties=o)) for o in (True, False))
-    if obeying is None or ignoring is None or not inputs.reference.has_logits:
+    if obeying is None or ignoring is None:
         return None
+    if not inputs.reference.has_logits:
+        return _repeats_as_ever(inputs, exchanges[0], ignoring)
     rows = obeying.usable & (ignoring.top_logits[:, 0] > ignoring.end_logit)
     with_it, without = (
         Choices.of([s.only(rows)]).log_likelihoods(inputs.calibration.tolerance) for s in (obeying, ignoring)
     )
     return _by_gain(float(np.clip(without - with_it, -5, 5).sum()), level)
+
+
+def _repeats_as_ever(inputs: Observations, exchange: Exchange, plain: Scores) -> bool | None:
+    """Logprobs do not say how far a repetition penalty moves a logit, only that it moves a repeat back."""
+    if (plain.usable & (plain.margins > inputs.calibration.tolerance)).any():
+        return False
+
+    def is_new(token: int, row: int) -> bool:
+        word = inputs.reference.text([token]).strip()
+        return word.isalpha() and token not in plain.output[:row] and word not in exchange.request.text
+
+    close_calls = sum(
+        token in plain.output[:row] and is_new(plain.top_ids[row, 1], row)
+        for row, token in enumerate(plain.output)
+        if plain.usable[row] and plain.chosen[row] - plain.top_logits[row, 1] < _LEAST_PENALTY
+    )
+    return True if close_calls >= _FEWEST_CLOSE_CALLS and not plain.margins[plain.usable].any() else None
 
 
 def _truncation_ignored(inputs: Observations, exchanges: list[Exchange], level: Level) -> bool | None:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gencheck.checks.base import Check, Judgement, answered_by, finding, require_steady_replies
+from gencheck.checks.base import Check, Judgement, answered_by, finding, require_low_noise, require_steady_replies
+from gencheck.checks.main_probes import NAME as MAIN
 from gencheck.checks.prober import Probe, Prober
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.exchange import OVERLAPPED, Exchange
+from gencheck.records.exchange import CONTROL, OVERLAPPED, Exchange
 from gencheck.records.finding import Finding, Measure, Severity
 from gencheck.records.request import Request, Settings
 from gencheck.records.skips import Skip
+from gencheck.scorers.controls import OF_CHECK
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.measuring import without_routing_ties
@@ -31,6 +33,8 @@ def for_this_engine(engine: EngineInfo) -> list[Check]:
 
 def _ask_to_score(prober: Prober) -> None:
     inputs, info = prober.calibrated, prober.info
+    if prober.has_no_reference:
+        return _ask_to_go_on(prober)
     if not (inputs and inputs.card and inputs.calibration.uses_logprobs and info.can("prompt_ids", "logprobs")):
         raise Skip("it needs --model, and an engine that takes token ids and gives logprobs")
     scored = [(e, s) for e, s in inputs.scored(inputs.greedy) if has_rivals(e) and len(s.prompt) <= _LONGEST_PROMPT]
@@ -40,6 +44,40 @@ def _ask_to_score(prober: Prober) -> None:
         request = Request(prompt_ids=list(scores.prompt), given_ids=scores.output[:tokens], settings=settings)
         probes.append(Probe("scored", request, derived_from=exchange.id))
     prober.send(PREFILL, probes, alone=True)
+
+
+def _ask_to_go_on(prober: Prober) -> None:
+    """From the start of a control's reply, which the engine then reads as a prompt."""
+    controls = [e for e in prober.sent(CONTROL) if e.notes.get(OF_CHECK) == MAIN and e.request.prompt]
+    probes = []
+    for control in [each for each in controls if each.probe == "opening"][:_REPLIES]:
+        pieces = [entry.text for entry in control.reply.logprobs or ()]
+        # Between a word and a space, any tokenizer splits the text as it was generated.
+        rows = [row for row in range(1, len(pieces)) if pieces[row][:1] == " " and pieces[row - 1][-1:].isalpha()]
+        for row in rows[-_TOKENS_ONE_BY_ONE:] if "".join(pieces).isascii() else ():
+            request = control.request.but(prompt=control.request.text + "".join(pieces[:row]), max_tokens=1)
+            probes.append(Probe("scored", prober.afresh(prober.to_compare(request)), {"row": row}, control.id))
+    prober.send(PREFILL, probes, alone=True)
+
+
+def _judge_by_its_controls(inputs: Observations) -> Judgement:
+    counts = {exchange.id: exchange.reply.prompt_tokens for exchange in inputs.of(CONTROL)}
+    scored = [
+        exchange
+        for exchange in answered_by(inputs, PREFILL)
+        if not (before := counts.get(exchange.derived_from or ""))
+        or not inputs.engine.counts_are_exact
+        or exchange.reply.prompt_tokens == before + exchange.first_row
+    ]
+    mismatch, limit = mismatch_of(inputs.noise_rows(scored)), inputs.calibration.tolerance
+    if not mismatch:
+        raise Skip("the engine gave no logprobs for a given text")
+    checked = f"{len(mismatch)} tokens, read as part of a prompt"
+    if not _is_over(inputs, scored, NO_FAULT, limit, inputs.budget.level("noise", tests=2 * _REPLIES)):
+        return Judgement(checked)
+    summary = "On the same tokens, the engine's prefill and its decoding differ by more than other kernels would."
+    measures = [Measure(name="noise between them", value=mismatch.noise, limit=limit)]
+    return Judgement(checked, [finding("prefill-decode", summary, scored, measures=measures)])
 
 
 def _is_over(
@@ -55,6 +93,9 @@ def _is_over(
 
 def _judge_prefill(inputs: Observations) -> Judgement:
     calibration, level = inputs.calibration, inputs.budget.level("noise", tests=2 * _REPLIES)
+    if not inputs.knows_the_model:
+        require_low_noise(inputs)
+        return _judge_by_its_controls(inputs)
     require_steady_replies(inputs)
     limit, causes = calibration.warn_at, inputs.hypothesis.but(edits=())  # Its prompts are given as ids.
     scored = without_routing_ties(inputs, answered_by(inputs, PREFILL), limit)

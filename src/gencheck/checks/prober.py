@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from gencheck.engines.base import Engine
+from gencheck.engines.base import DEFAULT_TIMEOUT, Engine
 from gencheck.model.card import ModelCard
+from gencheck.records.baseline import STORED_TOP
 from gencheck.records.chat_format import ChatFormat, ChatProbes
 from gencheck.records.engine_info import EngineInfo
 from gencheck.records.errors import EngineError, EngineLost
@@ -41,6 +42,7 @@ class ProbePlan:
     concurrency: int = 4
     stops_early: bool = True
     """The main probes end as soon as the answer is known."""
+    timeout: float = DEFAULT_TIMEOUT
 
 
 class Recipe(NamedTuple):
@@ -79,6 +81,9 @@ class Prober:
     """The main replies, once they have been scored. Later checks choose their probes by them."""
     recorded: Recorded | None = None
     reads_logprobs_by_id: bool = False
+    has_no_reference: bool = False
+    compares_logprobs: bool = False
+    """With those that an engine gave: this one's for the same prompts, or another set-up's."""
     after_reply: Callable[[], None] = lambda: None
     lost: str | None = None
     """Why the engine can no longer be asked."""
@@ -136,7 +141,24 @@ class Prober:
         return [e.model_copy(update={"request": e.request.but(logprobs=None, top_logprobs=None)}) for e in answered]
 
     def token_count(self, text: str) -> int:
-        return len(self.card.encode_raw(text)) if self.card else len(text) // 3
+        return self.card.count_tokens(text) if self.card else len(text) // 3
+
+    def token_counter(self, check: str) -> Callable[[str], int]:
+        """With no tokenizer, it goes by the engine's count of the longest prompt that the check has sent."""
+        counted = [exchange for exchange in self.sent(check) if exchange.reply.prompt_tokens]
+        if self.card or not (counted and self.info.counts_are_exact):
+            return self.token_count
+        longest = max(counted, key=lambda exchange: (exchange.reply.prompt_tokens, -len(exchange.request.text)))
+        return lambda text: round(len(text) * (longest.reply.prompt_tokens or 0) / len(longest.request.text))
+
+    def afresh(self, request: Request) -> Request:
+        """Past the engine's prompt cache, where it can be told so."""
+        return request.but(extra=request.extra | dict(self.engine.without_its_cache))
+
+    def to_compare(self, request: Request) -> Request:
+        """Logprobs tell far more than the few tokens before a fork."""
+        is_wanted = self.compares_logprobs and request.settings.greedy
+        return request.but(logprobs=True, top_logprobs=STORED_TOP) if is_wanted else request
 
     def takes_as_a_chat(self, request: Request, route: Route | None = None) -> bool:
         return self.info.can("messages", *() if request.is_plain else ("tools",), route=route)

@@ -1,10 +1,13 @@
 """Prompts that can only be continued by looking back at their start, so that a lost context shows at once."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from random import Random
 
 from gencheck.checks import prompts
-from gencheck.model.card import ModelCard
+from gencheck.records.exchange import Exchange
+
+_ANSWER = "answer"
 
 
 class Recall:
@@ -29,10 +32,19 @@ class Recall:
     def prompt(self, sentences: int) -> str:
         return self.body(sentences) + self.question
 
-    def sentences_within(self, card: ModelCard, tokens: int, ending: str | None = None) -> int:
+    @property
+    def notes(self) -> dict[str, str]:
+        return {_ANSWER: self.lines[1].partition(" ")[2]}
+
+    def sentences_within(self, count_tokens: Callable[[str], int], tokens: int, ending: str | None = None) -> int:
         """The most with which the prompt, or the body with this ending, stays within so many tokens."""
 
         def size(sentences: int) -> int:
-            return len(card.encode_raw(self.body(sentences) + (self.question if ending is None else ending)))
+            return count_tokens(self.body(sentences) + (self.question if ending is None else ending))
 
         return max(0, bisect_right(range(tokens // 6), tokens, key=size) - 1)
+
+
+def has_recalled(exchange: Exchange) -> bool:
+    """For a prompt with the notes of a Recall."""
+    return _ANSWER in exchange.notes and exchange.notes[_ANSWER] in exchange.reply.message.in_words.lower()

@@ -194,4 +194,4 @@ def _penalty_readings(inputs: Observations) -> list[SettingReading]:
     ]
 
 
-CHECK = Check(NAME, ("temperature", "top-k", "top-p", "min-p"), judge, ask)
+CHECK = Check(NAME, ("temperature", "top-k", "top-p", "min-p"), judge, ask, needs_the_model=True)

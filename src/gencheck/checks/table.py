@@ -7,6 +7,7 @@ from gencheck.checks import (
     agreement,
     cache,
     concurrency,
+    drift,
     end_token,
     errors,
     greedy,
@@ -52,7 +53,7 @@ CHECKS: tuple[Check, ...] = (
 
 def named(only: Sequence[str]) -> list[Check]:
     """`only` holds names of checks, finding ids, or ID:PARAMETER."""
-    return [check for name in only if name != OWN_CASE for check in _checks_for(name)]
+    return [check for name in only if name not in (OWN_CASE, drift.NAME) for check in _checks_for(name)]
 
 
 def is_a_name(name: str) -> bool:
@@ -74,7 +75,8 @@ def _names_of(check: Check) -> list[str]:
 def not_made(only: Sequence[str], results: Sequence[CheckResult]) -> CheckResult | None:
     """A skipped check, if one of `only` was left with no check at all."""
     for name in only:
-        own = [result for result in results if result.name in [check.name for check in named([name])]]
+        names = [check.name for check in named([name])] or [name]
+        own = [result for result in results if result.name in names]
         if own and all(result.status == "skipped" for result in own):
             return own[0]
     return None

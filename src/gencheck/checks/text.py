@@ -112,9 +112,10 @@ def judge(inputs: Observations) -> Judgement:
     # Broken text in an excluded reply is a symptom of the cause that was named.
     seen = [pair for pair in _seen(inputs, replies) if pair[0].id not in inputs.excluded]
     flagged = {exchange.id for exchange, _ in seen}
-    others = inputs.scored([e for e in inputs.main_replies if e.id not in flagged]) if inputs.scorer else []
+    others = inputs.scored([e for e in inputs.main_replies if e.id not in flagged]) if inputs.knows_the_model else []
     seen += [(exchange, defect) for exchange, found in others if (defect := unlikely_stretch(inputs.reference, found))]
-    scores = {e.id: found for e, found in inputs.scored([e for e, _ in seen if not e.request.constrained])}
+    replayed = [exchange for exchange, _ in seen if inputs.knows_the_model and not exchange.request.constrained]
+    scores = {exchange.id: found for exchange, found in inputs.scored(replayed)}
     findings = _not_replayed([pair for pair in seen if pair[0].id not in scores], len(replies))
     scored = [
         (e, defect) for e, defect in seen if e.id in scores and not _is_past_the_end(inputs, scores[e.id], defect)

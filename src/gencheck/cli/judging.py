@@ -17,6 +17,7 @@ GIT_BISECT_SKIP, GIT_BISECT_STOP = 125, 128
 @click.argument("target", required=False)
 @shared.judging
 @shared.baseline
+@shared.no_reference
 @shared.depth
 @click.option("--prompt", multiple=True, metavar="TEXT", help="Your own prompt, which is sent first.")
 @click.option("--prompts", metavar="FILE", help="Your own requests: text lines, JSON bodies or a curl command.")

@@ -50,6 +50,7 @@ timeout = click.option(
     "--timeout", type=click.FloatRange(0, 1e6, min_open=True), metavar="SECONDS", help="For one reply (300)."
 )
 baseline = click.option("--baseline", metavar="FILE", help="Judge against a recorded baseline, with no weights.")
+no_reference = click.option("--no-reference", is_flag=True, help="Judge only what needs no weights, and let that pass.")
 trust = click.option("--trust-remote-code", is_flag=True, help="Run code that the model's files hold.")
 raw = click.option("--raw", is_flag=True, help="Take prompts as they are, even for a chat model.")
 fetch_images = click.option("--fetch-images", is_flag=True, help="Fetch the images that requests name by their URLs.")

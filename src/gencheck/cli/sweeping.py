@@ -11,6 +11,7 @@ from gencheck.cli import options as shared
 
 @click.command()
 @click.argument("file", metavar="FILE.toml")
+@shared.no_reference
 @shared.loading
 @shared.outputs
 def matrix(file: str, **options: Any) -> int:
@@ -20,7 +21,8 @@ def matrix(file: str, **options: Any) -> int:
     from gencheck.sweep.matrix import run_matrix
     from gencheck.sweep.specification import read_specification
 
-    outputs, specification, chosen = outputs_of(options), read_specification(file), Options(**given(options))
+    outputs, chosen = outputs_of(options), Options(**given(options))
+    specification = read_specification(file, no_reference=chosen.no_reference)
     inputs = [file, *(name for entry in specification.entries for name in (entry.model, entry.baseline, entry.file))]
     return judged(lambda listener: outputs.of(lambda: run_matrix(specification, file, chosen, listener), inputs))
 
@@ -32,6 +34,7 @@ def matrix(file: str, **options: Any) -> int:
 @click.option("--finding", metavar="ID", help="Follow this finding alone; ID:PARAMETER narrows it to one parameter.")
 @shared.judging
 @shared.baseline
+@shared.no_reference
 @shared.depth
 @shared.engine
 @shared.loading

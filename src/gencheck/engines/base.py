@@ -51,8 +51,11 @@ class Engine(ABC):
     info: EngineInfo
     takes_batches = False
     """Requests that are in flight together reach it in one call."""
-    without_its_cache: Mapping[str, Any] = {}
-    """The fields that make it read the whole prompt again."""
+
+    @property
+    def without_its_cache(self) -> Mapping[str, Any]:
+        """The fields that make it read the whole prompt again."""
+        return {}
 
     @abstractmethod
     def generate(self, request: Request) -> Reply: ...

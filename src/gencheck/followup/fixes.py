@@ -81,7 +81,7 @@ _FIXES = {
 
 
 def send_fixes(prober: Prober, findings: Sequence[Finding]) -> None:
-    for name, fix in _FIXES.items():
+    for name, fix in _FIXES.items() if not prober.has_no_reference else ():  # Nothing could say that it worked.
         for finding in (finding for finding in findings if finding.id == name):
             if settings := fix.settings(prober, finding):
                 _resend(prober, finding, settings)

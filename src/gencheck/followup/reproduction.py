@@ -69,7 +69,7 @@ def attach(findings: Sequence[Finding], inputs: Observations) -> None:
 
 def confirm(findings: Sequence[Finding], inputs: Observations, prober: Prober, *, shrink: bool) -> None:
     """Looks for a request with one right reply, and sends it to see that the engine gives another."""
-    if not inputs.scorer or (prober.info.slow_to_launch and not shrink):
+    if not inputs.knows_the_model or (prober.info.slow_to_launch and not shrink):
         return
     quiet = replace(prober, exchanges=[], without_reply=[])  # These requests are no evidence, so no run keeps them.
     wanted = [

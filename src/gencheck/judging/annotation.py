@@ -21,7 +21,7 @@ _ALTERNATIVES = 3
 def annotate(findings: Sequence[Finding], inputs: Observations) -> None:
     for exchange in [exchange for exchange in inputs.exchanges if exchange.check == OWN_CASE][:_MOST_REPLIES]:
         exchange.rendering = rendering_of(inputs, exchange)
-    for side in inputs.sides if inputs.scorer else ():
+    for side in inputs.sides if inputs.knows_the_model else ():
         _add_tokens(findings, side)
 
 

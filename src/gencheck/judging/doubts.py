@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from gencheck.checks import agreement, baseline, images, regressions, sampler, weights
+from gencheck.checks import agreement, baseline, drift, images, regressions, sampler, weights
 from gencheck.checks.base import Judgement
 from gencheck.checks.table import not_made
 from gencheck.judging.rerun import Rerun
 from gencheck.judging.verdict import COVERAGE, Doubt, Remedy
 from gencheck.model.gguf_file import is_gguf
+from gencheck.records.precision import OTHER_KERNELS
 from gencheck.records.run import OUT_OF_TIME, Run
 from gencheck.stats.thresholds import FEWEST_TOKENS
 
@@ -16,8 +17,12 @@ from gencheck.stats.thresholds import FEWEST_TOKENS
 def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]) -> Iterator[Doubt]:
     if run.interrupted:
         yield Doubt(COVERAGE, run.interrupted, "again" if run.unreadable else "live")
-    if run.command == "run" and judgements and not run.reference:
-        yield Doubt(agreement.NAME, "Without --model or --baseline, only the text could be checked.", "model")
+    if run.command == "run" and judgements and not (run.reference or run.no_reference):
+        reason = "Without --model or --baseline, the engine could only be compared with itself."
+        yield Doubt(agreement.NAME, f"{reason} With --no-reference, that can pass.", "model")
+    drifted = judgements.get(drift.NAME)
+    if run.no_reference and drifted and drifted.outcome == "skipped":
+        yield Doubt(drift.NAME, f"The two set-ups could not be compared: {drifted.note}.", "model")
     yield from _too_much_noise(run, judgements)
     measured = judgements.get(agreement.NAME)
     is_measured = any(judgement.noise for judgement in judgements.values())
@@ -47,7 +52,7 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
 def _too_much_noise(run: Run, judgements: Mapping[str, Judgement]) -> Iterator[Doubt]:
     """It may be a quantised KV cache, or damage. Neither is a pass, even where a test cannot rule chance out."""
     for name, noise in ((name, judgement.noise) for name, judgement in judgements.items() if judgement.noise):
-        if noise.left <= noise.limit:
+        if noise.left <= noise.limit or (noise.limit_for == OTHER_KERNELS and drift.NAME in judgements):
             continue
         is_of_images = name == images.CHECK.name
         reason = f"The noise{' with images' * is_of_images} is {noise.left:.3f}, over its limit of {noise.limit:.3f}."
@@ -55,6 +60,8 @@ def _too_much_noise(run: Run, judgements: Mapping[str, Judgement]) -> Iterator[D
             yield Doubt(name, f"{reason} On {noise.tokens:,} tokens that may be chance.", "more tokens")
         elif any(exchange.notes.get("seems_greedy") for exchange in run.exchanges):
             yield Doubt(name, f"{reason} The replies may be sampled; if not, give --temperature 0.", "greedy")
+        elif noise.limit_for == OTHER_KERNELS:
+            yield Doubt(name, f"{reason} The replicas may differ, or the KV cache be quantised.", "precision")
         elif is_of_images:
             yield Doubt(name, f"{reason} The vision tower may be damaged, or coarsely quantised.", "images")
         elif run.engine.checkpoint and run.engine.precision == "bf16" and not run.precision:
@@ -83,11 +90,12 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
         rerun = rerun.but(max_time=None)
     if is_gguf(model) and run.finding(weights.NAME):
         return lint_command(model, "SOURCE")
-    with_model, live = rerun.but(model=model, baseline=None), Rerun(("run", "URL"), {"model": model})
+    with_model, live = rerun.but(model=model, baseline=None, no_reference=None), Rerun(("run", "URL"), {"model": model})
     file = None if run.engine.has_adapter else run.engine.weight_file
     if remedy == "weights" and file and not run.weights and not is_gguf(model):
         return lint_command(file, model)
-    deeper = with_model.but(only=None) if rerun.options.get("only") else with_model.but(depth="deep")
+    same = rerun if run.no_reference else with_model
+    deeper = same.but(only=None) if rerun.options.get("only") else same.but(depth="deep")
     commands: dict[Remedy, Rerun] = {
         "again": rerun,
         "audit": Rerun(("audit", rerun.options.get("out") or "RUN.json")),
@@ -97,6 +105,7 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
         "images": (with_model if is_live else live).but(only=["images"], depth="deep"),
         "more tokens": deeper if is_live else live,
         "other checks": rerun.but(only=None),
+        "precision": rerun.but(precision="fp8"),
         "prompt": rerun if is_live else rerun.but(prompt_file="PROMPT.txt"),
         # If the weights were compared, or are the checkpoint's, what is left is how the engine itself rounds.
         "weights": rerun.but(precision="BITS")

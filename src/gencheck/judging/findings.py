@@ -10,7 +10,7 @@ from gencheck.records.finding import SEVERITIES, Finding
 from gencheck.records.run import Noise, Run
 
 # Each of these is a closer account of the same disagreement as `unexplained`.
-_ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply", "intermittent")
+_ACCOUNT_FOR_NOISE = ("weights", "constant-token", "temperature", "empty", "wrong-reply", "intermittent", "drift")
 _MAIN_PATHS = ("a batch", "decoding")  # The narrower first.
 TOLD_APART_BY = {
     "parameter-ignored": "parameter",
@@ -94,6 +94,8 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
                 first.evidence.seen = min(max(first.evidence.seen, len(first.exchanges)), first.evidence.out_of)
     if ("cache", None) in merged:  # That is why some replies were wrong.
         merged.pop(("intermittent", None), None)
+    if any(finding.is_cause and finding.severity == "error" for finding in merged.values()):  # That is the drift.
+        merged.pop(("drift", None), None)
     of_a_path = _say_which_path(merged)
     kept = sorted(merged.values(), key=_rank)
     unexplained = merged.get(("unexplained", None), of_a_path)

@@ -4,16 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from gencheck.checks import errors, images, length, regressions
+from gencheck.checks import copying, errors, images, length, regressions
 from gencheck.checks.chat.asking import RAW_TEXT
 from gencheck.checks.table import CHECKS
 from gencheck.records.coverage import JUDGED, Coverage, group_of, reason_of_error
-from gencheck.records.exchange import AS_GIVEN, FIX, MAIN_CHECKS, OWN_CASE, TRANSIENT_STATUSES, Exchange
+from gencheck.records.exchange import AS_GIVEN, CONTROL, FIX, MAIN_CHECKS, OWN_CASE, TRANSIENT_STATUSES, Exchange
 from gencheck.records.run import CaseResult
 from gencheck.scorers.base import Scorer
 
 _REPLAYED_CHECKS = {*MAIN_CHECKS, *(check.name for check in CHECKS if check.needs_reference)}
 _NOT_ABOUT_THE_REQUEST = (401, 403, 408, *TRANSIENT_STATUSES)
+_MAY_BE_TOO_LONG = (length.NAME, copying.NAME, FIX)
 _ORDINARY_SETTINGS = {"temperature", "max_tokens"}
 
 
@@ -42,7 +43,7 @@ def entries(
         if not exchange.answered:
             is_excused = _is_unsupported(exchange) and not (has_stopped and place > last_answer)
             return "unsupported" if is_excused else reason_of_error(exchange.reply)
-        if exchange.check not in (*checks_made, *MAIN_CHECKS, FIX, errors.NAME):
+        if exchange.check not in (*checks_made, *MAIN_CHECKS, CONTROL, FIX, errors.NAME):
             return "skipped"
         return _why_not_judged(exchange, scorer) or JUDGED
 
@@ -55,13 +56,13 @@ def _is_optional(exchange: Exchange) -> bool:
     is_more_than_a_chat = request.extra or request.wants_details or exchange.probe == RAW_TEXT
     asks_for_more = bool(is_more_than_a_chat or request.features - _ORDINARY_SETTINGS)
     return exchange.check not in (*MAIN_CHECKS, regressions.NAME) and (
-        asks_for_more or exchange.check in (length.NAME, FIX)
+        asks_for_more or exchange.check in _MAY_BE_TOO_LONG
     )
 
 
 def _is_unsupported(exchange: Exchange) -> bool:
     """Some engines answer a prompt that is too long, or a field that they do not know, with a bare 500."""
-    is_refusal = exchange.reply.refused or images.refuses_images(exchange) or exchange.check in (length.NAME, FIX)
+    is_refusal = exchange.reply.refused or images.refuses_images(exchange) or exchange.check in _MAY_BE_TOO_LONG
     return _is_optional(exchange) and is_refusal and exchange.reply.error_status not in _NOT_ABOUT_THE_REQUEST
 
 
@@ -69,7 +70,7 @@ def _why_not_judged(exchange: Exchange, scorer: Scorer | None) -> str | None:
     reply, is_main = exchange.reply, exchange.check in MAIN_CHECKS
     if reply.tool_calls and not (reply.calls and (is_main or exchange.request.tools)):
         return "tool-call"
-    if scorer:
+    if scorer and scorer.knows_the_model:
         if is_main and exchange.request.constrained:
             return "constrained" if exchange.request.settings.constrained else "unknown-fields"
         return scorer.why_not_scored(exchange) if exchange.check in _REPLAYED_CHECKS else None

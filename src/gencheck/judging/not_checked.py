@@ -34,6 +34,10 @@ def not_checked(run: Run) -> Iterator[str]:
             yield "Damage to a part of a tensor, or a slight fine-tune: only a few rows of the source were fetched."
     if run.command == "lint":
         return
+    if run.no_reference:
+        yield "Whether the model would write these tokens: a fault that every request shares needs --model."
+        yield from _checks_left_out(run)
+        return
     if not run.reference:
         yield "Whether the model would write these tokens. Only the text was checked; add --model."
         return
@@ -48,6 +52,10 @@ def not_checked(run: Run) -> Iterator[str]:
     for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):
         if run.command == "run" and run.coverage.groups.keys() & {CHATS, RAW_PROMPTS} == {CHATS, RAW_PROMPTS} - {group}:
             yield f"{what}: none was sent."
+    yield from _checks_left_out(run)
+
+
+def _checks_left_out(run: Run) -> Iterator[str]:
     made = {check.name for check in run.checks if check.status != "skipped"}
     if run.command == "run" and (left := [check.name for check in CHECKS if check.name not in made]):
         listed = {check.name for check in run.checks}

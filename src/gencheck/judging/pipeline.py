@@ -51,6 +51,8 @@ def calibrate(
     """Measures the noise and looks for its causes. Every judge then reads the result."""
     if not inputs.scorer:
         return Diagnosis(inputs)
+    if not inputs.knows_the_model:
+        return Diagnosis(calibrated(inputs, criteria.precision))
     listener.stage("Replaying the replies through the reference")
     inputs.scored(inputs.main_replies)
     if text.writes_one_token(inputs := calibrated(inputs, criteria.precision)):
@@ -63,7 +65,7 @@ def calibrate(
 
 def with_images_calibrated(inputs: Observations, criteria: Criteria, listener: Listener) -> Observations:
     """The same for replies to prompts with images, on top of the causes that the others showed."""
-    if not inputs.scorer or not inputs.on_images.scored(inputs.on_images.main_replies):
+    if not inputs.knows_the_model or not inputs.on_images.scored(inputs.on_images.main_replies):
         return replace(inputs, images=None)
     from gencheck.causes.images.diagnosis import diagnose_images
 
@@ -78,7 +80,7 @@ def judge(
     """Replies to prompts with images are judged whichever checks were asked for."""
     checks = [*checks, *[images.CHECK] * bool(checks and inputs.images and images.CHECK not in checks)]
     tally = Tally(judgements=_judged(inputs, checks, listener, not_asked))
-    if inputs.scorer and any(exchange.request.images for exchange in inputs.exchanges):
+    if inputs.knows_the_model and any(exchange.request.images for exchange in inputs.exchanges):
         of_any_reply = (end_token.CHECK, text.CHECK, sampler.CHECK) if inputs.images else (text.CHECK,)
         tally += Tally(judgements=_judged(inputs.on_images, [c for c in checks if c in of_any_reply], listener, {}))
     judgements = tally.judgements
@@ -98,7 +100,9 @@ def _judged(
                 if check.name in not_asked:
                     raise not_asked[check.name]
                 require_training_for(check, inputs.card)
-                if check.needs_reference and not inputs.scorer:
+                if (check.needs_reference and not inputs.scorer) or (
+                    check.needs_the_model and not inputs.knows_the_model
+                ):
                     raise Skip(NEEDS_MODEL)
                 judgements[check.name] = check.judge(inputs)
             except Skip as skip:
@@ -108,7 +112,7 @@ def _judged(
 
 def tally_of_causes(diagnosis: Diagnosis, weights: Mapping[str, Judgement]) -> Tally:
     """The search and the comparison of the weights are made once, however many batches are judged."""
-    if not diagnosis.inputs.scorer:
+    if not diagnosis.inputs.knows_the_model:
         return Tally(judgements={CAUSES: Judgement.of_skip(Skip(NEEDS_MODEL)), **weights})
     tried = "those that could be tried" if diagnosis.not_tried else "prompt, positions, penalties, layers and config"
     judgements = {CAUSES: Judgement(tried, diagnosis.findings, sensitivity=diagnosis.sensitivity), **weights}

@@ -13,7 +13,17 @@ COVERAGE = "coverage"
 """The ledger's row in the table of checks."""
 
 Remedy = Literal[
-    "again", "audit", "model", "more tokens", "weights", "prompt", "live", "images", "other checks", "greedy"
+    "again",
+    "audit",
+    "model",
+    "more tokens",
+    "weights",
+    "prompt",
+    "live",
+    "images",
+    "other checks",
+    "greedy",
+    "precision",
 ]
 
 

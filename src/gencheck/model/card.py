@@ -320,6 +320,9 @@ class ModelCard:
         needs_bos = self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]
         return [self.bos_id, *ids] if needs_bos else ids  # type: ignore[list-item]
 
+    def count_tokens(self, text: str) -> int:
+        return len(self.encode_raw(text))
+
     def processor_input(self, request: Request, change: ImageChange) -> ProcessorInput:
         return ProcessorInput(self.render(request.messages or [], request.template_arguments), request.images, change)
 

@@ -88,6 +88,7 @@ def read_openai_reply(events: Sequence[dict[str, Any]]) -> Reply:
         calls=calls.calls or None,
         api_errors=calls.errors or None,
         refusal=refusal or None,
+        fingerprint=next((str(mark) for event in events if (mark := event.get("system_fingerprint"))), None),
         error="HTTP 200: it ended with the finish reason error" if reason == "error" else None,
     )
 

@@ -15,9 +15,10 @@ from gencheck.records.message import Message
 from gencheck.records.precision import PRECISIONS
 from gencheck.records.replacing import head_of
 from gencheck.records.request import Request
+from gencheck.records.setup import Setup
 
 BASELINE_FORMAT = 2
-LOGIT_UNIT = 0.01
+LOGIT_UNIT, STORED_TOP = 0.01, 10
 NO_RIVAL = "\0"
 """Fills the rows of an engine that gave fewer logprobs, or none."""
 
@@ -46,6 +47,8 @@ class RecordedPath(Record):
     """The first token, were the logits read from a padding slot or from the position before."""
     shifts: dict[str, list[list[int]]] = Field(default_factory=dict)
     """For each recorded cause, how it moves the first few logits of each row."""
+    repeat_noise: NoiseScale | None = None
+    """How far the logprobs of the engine that it was recorded from lay from it, when that was asked again."""
 
     @model_validator(mode="after")
     def _rows_agree(self) -> Self:
@@ -101,6 +104,8 @@ class Baseline(Record):
     parameters: int | None = None
     has_real_ids: bool = True
     """False if it was recorded from an engine, whose tokens are known only by their text."""
+    setup: Setup | None = None
+    """Of that engine."""
     is_chat_model: bool
     has_experts: bool = False
     end_tokens: dict[int, str]

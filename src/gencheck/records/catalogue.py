@@ -165,6 +165,12 @@ CATALOGUE: dict[str, Entry] = {
         "Check that --model is what the engine serves, and pass its weight file as --weights to look for damaged "
         "tensors. If it is quantised further than was assumed, give --precision. " + _NARROW,
     ),
+    "drift": Entry(
+        "Forward pass",
+        "The engine's logprobs differ from those that it gave when a baseline was recorded, or from another set-up's.",
+        "Another version, flag, GPU or weight file. Other kernels alone give a warning.",
+        "If the change was meant, record the baseline again. --model tells which side is right, and names the cause.",
+    ),
     "logprobs": Entry(
         "Forward pass",
         "The logprobs that the engine reports are not the model's.",
@@ -221,7 +227,7 @@ CATALOGUE: dict[str, Entry] = {
     ),
     "prefill-decode": Entry(
         "Serving",
-        "On the same tokens, the engine follows the model in prefill and not in decoding, or the reverse.",
+        "On the same tokens, the engine's prefill and its decoding differ. With a reference, it says which is wrong.",
         "The two have separate kernels. Only decoding reads the KV cache back, and runs in a captured graph.",
         "Try another attention back end, no graphs, and an unquantised KV cache. " + _REPORT,
     ),

@@ -19,6 +19,9 @@ RENDERED_IN_CODE = "rendered_in_code"
 """The note of a chat that the engine renders without the model's template, and rightly so."""
 RAW_LOGPROBS = "raw_logprobs"
 """The note of a saved reply whose logprobs turned out to be those before the sampler."""
+CONTROL = "control"
+"""The `check` of a request that is sent in the plainest way, for other replies to be compared with. Also the note of a
+probe that is one itself."""
 FIX = "fix"
 """The `check` of a request that is sent again with a fix."""
 IMAGES = "images"
@@ -87,6 +90,8 @@ class Reply(Record):
     error: str | None = None
     refused: bool = False
     """The error is an open refusal of the request (HTTP 4xx), not a failure of the engine."""
+    fingerprint: str | None = None
+    """OpenAI's `system_fingerprint`."""
     retried: bool = False
     """An earlier try ended in a server error or a reset."""
     seconds: float | None = None
@@ -161,9 +166,14 @@ class Exchange(Record):
         return self.check in (OWN_CASE, "")
 
     @property
+    def first_row(self) -> int:
+        """Of the path on which it is scored."""
+        return int(self.notes.get("row") or 0)
+
+    @property
     def is_resumed(self) -> bool:
-        """It goes on from the middle of a baseline's path, so it is no whole reply."""
-        return bool(self.notes.get("row"))
+        """It goes on from the middle of a path, so it is no whole reply."""
+        return bool(self.first_row)
 
     @property
     def is_redacted(self) -> bool:

@@ -6,6 +6,8 @@ from typing import Any, Literal, cast, get_args
 
 Precision = Literal["32", "fp16", "bf16", "fp8", "8", "7", "6", "5", "4", "fp4", "3", "2"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
+OTHER_KERNELS = "kernels"
+"""What a limit allows for, if an engine is compared with itself."""
 
 _DTYPES: dict[str, Precision] = {"float32": "32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 _FINEST_FIRST = ("32", "fp16", "bf16", "8", "7", "6", "5", "fp8", "4", "fp4", "3", "2")
@@ -22,7 +24,7 @@ def is_quantised(precision: Precision) -> bool:
 
 def describe_precision(precision: str) -> str:
     names = {"32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "8-bit floats", "own": "its own weights"}
-    names["fp4"] = "4-bit weights and activations"
+    names |= {"fp4": "4-bit weights and activations", OTHER_KERNELS: "other kernels"}
     return names.get(precision, f"{precision}-bit weights")
 
 

@@ -161,6 +161,8 @@ class Run(Record):
     precision: Precision | None = None
     """The precision that the user promised."""
     reference: str | None = None
+    no_reference: bool = False
+    """It could pass on the checks that need no weights."""
     depth: Depth | None = None
     seed: int | None = None
     strict: bool = False
@@ -206,6 +208,12 @@ class Run(Record):
     def holds_own_text(self) -> bool:
         """The user's, as against the built-in probes and the replies to them."""
         return self.command in ("audit", "watch") or any(exchange.is_own for exchange in self.exchanges)
+
+    @property
+    def tokens_spent(self) -> tuple[int, int]:
+        """Of prompts and of replies, as far as the engine counts them."""
+        replies = [exchange.reply for exchange in self.exchanges]
+        return sum(each.prompt_tokens or 0 for each in replies), sum(each.completion_tokens or 0 for each in replies)
 
     def ended_by(self, error: Exception) -> "Run":
         """What a file says when the command exits with 2. A fault that was found before still stands."""

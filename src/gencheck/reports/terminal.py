@@ -234,6 +234,8 @@ def _facts(run: Run) -> Iterator[tuple[str, Text | str]]:
         yield from ((label * (place == 0), line) for place, line in enumerate(lines))
     if "engine" in run.seconds:
         yield "Time", f"{run.seconds['total']:.0f} s, {run.seconds['engine']:.0f} s of them waiting for the engine"
+        if any(tokens := run.tokens_spent):
+            yield "Tokens", "{:,} in prompts and {:,} in replies".format(*tokens)
 
 
 def _against(run: Run, other: Run) -> Iterator[RenderableType]:

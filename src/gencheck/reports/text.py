@@ -8,7 +8,7 @@ from typing import Any
 from gencheck.records.coverage import Count
 from gencheck.records.exchange import Call, Exchange
 from gencheck.records.finding import Finding, Measure, Reproduction
-from gencheck.records.precision import describe_precision
+from gencheck.records.precision import OTHER_KERNELS, describe_precision
 from gencheck.records.rollouts import CLIPPED_AT, Ratios
 from gencheck.records.run import Alarm, CaseResult, Run, SettingReading, Trial
 
@@ -142,6 +142,10 @@ def headline(run: Run) -> str:
         return f"{what}: {', '.join(failing)}."
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
+    if run.no_reference:
+        is_compared = any(check.name == "drift" and check.status == "pass" for check in run.checks)
+        what = "agrees with the other set-up" if is_compared else "shows no fault of its own"
+        return f"The engine {what}{but}. It was not compared with the model."
     if any(check.name in ("agreement", "rollouts") and check.status == "pass" for check in run.checks):
         return f"The engine generates what the {'miniature' if run.miniature else 'model'} should{but}."
     if run.command == "watch" and (run.reference or run.findings):
@@ -171,6 +175,8 @@ def _alarm_line(alarm: Alarm) -> str:
 def noise_line(run: Run) -> str:
     if not (noise := run.noise):
         return ""
+    if noise.limit_for == OTHER_KERNELS:
+        return f"{noise.measured:.3f} logits on {noise.tokens:,} tokens (limit {noise.limit:.3f}, for other kernels)."
     remaining = "" if noise.under_causes is None else f", and {noise.under_causes:.3f} under the causes named"
     looks = noise.looks_like if noise.looks_like.startswith("worse") else describe_precision(noise.looks_like)
     source = f" The mismatch of its logprobs is {noise.mismatch:.3f}." if noise.mismatch else ""
@@ -216,13 +222,18 @@ def reading_cells(reading: SettingReading) -> tuple[str, str, str]:
 def sides_line(run: Run) -> str:
     """The last word on two engines."""
     order = ("not known", "only the second", "only the first", "both")
+    placed = {str(side): [name for name in ids if name != "drift"] for side, ids in run.sides.items()}
     parts = [
         f"{', '.join(ids)}: not judged alike on the two, so it cannot be placed."
         if side == "not known"
         else f"{', '.join(ids)}: on {side}."
         for side in order
-        if (ids := next((ids for name, ids in run.sides.items() if name == side), None))
+        if (ids := placed.get(side))
     ]
+    if run.finding("drift"):
+        alone = [side.removeprefix("only ") for side in order[1:3] if placed.get(side)]
+        worse = f"so {alone[0]} is the worse" if len(alone) == 1 else "but nothing shows which is the worse"
+        parts.append(f"The two differ, {worse}.")
     engines = {"first": run, "second": run.against or run}
     parts += [f"The {name} engine has no verdict." for name, its in engines.items() if its.verdict == "inconclusive"]
     is_clean = not any(found.severity != "info" for its in engines.values() for found in its.findings)

@@ -17,23 +17,34 @@ _ROOM_BETWEEN_INTERVALS, _ROOM_BETWEEN_LIMITS = 1.02, 1.5
 
 
 def run_both(target: object, options: Options, listener: Listener, rerun: Rerun | None = None) -> Run:
-    run = run_engine(target, options, listener, rerun)
-    if run.interrupted:
-        return run
-    # What is known of the first engine's weights says nothing of the second's.
-    second = replace(
-        options, model=run.model, launch=None, weights=None, precision=None, served_name=None, engine_options={}
-    )
-    alone = replace(second, against=None, header=()).as_command("run", options.against)
-    second = replace(second, max_time=options.max_time and max(1, options.max_time - run.seconds["total"]))
-    try:
-        run.against = run_engine(options.against, second, listener, alone, after=target or options.launch)
-    except GencheckError as error:
-        error.run = run
-        raise
-    run.differences = [*_prompt_differences(run, run.against), *_setting_differences(run, run.against)]
-    run.sides = sides_of(run, run.against)
+    """With no reference the second engine is asked first, since it stands in for one."""
+
+    def run_the_second(model: str | None, spent: float) -> Run:
+        # What is known of the first engine's weights says nothing of the second's.
+        second = replace(options, model=model, launch=None, weights=None, served_name=None, engine_options={})
+        second = replace(second, precision=options.precision if options.no_reference else None)
+        alone = replace(second, against=None, header=()).as_command("run", options.against)
+        return run_engine(options.against, _after(second, spent), listener, alone, after=target or options.launch)
+
+    if options.no_reference:
+        if (other := run_the_second(options.model, 0)).was_cancelled:
+            return other
+        run = run_engine(target, _after(options, other.seconds["total"]), listener, rerun, other=other)
+    else:
+        if (run := run_engine(target, options, listener, rerun)).interrupted:
+            return run
+        try:
+            other = run_the_second(run.model, run.seconds["total"])
+        except GencheckError as error:
+            error.run = run
+            raise
+    run.against, run.sides = other, sides_of(run, other)
+    run.differences = [*_prompt_differences(run, other), *_setting_differences(run, other)]
     return run
+
+
+def _after(options: Options, seconds: float) -> Options:
+    return replace(options, max_time=options.max_time and max(1, options.max_time - seconds))
 
 
 def sides_of(first: Run, second: Run) -> dict[Side, list[str]]:
@@ -51,6 +62,8 @@ def sides_of(first: Run, second: Run) -> dict[Side, list[str]]:
 
 def _is_cleared(finding: Finding, here: Run, there: Run) -> bool:
     """Whether the other engine was judged on the requests that show it, and as strictly."""
+    if finding.id == "drift":
+        return False
     shown = {(e.check, e.probe) for e in here.exchanges if e.id in finding.exchanges}
     not_made = {check.name for check in there.checks if check.status == "skipped"}
     judged = {(e.check, e.probe) for e in there.exchanges if e.answered and e.check not in not_made}

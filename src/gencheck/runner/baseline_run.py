@@ -4,10 +4,11 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import PurePath
 
-from gencheck.checks import baseline, main_probes, regressions
+from gencheck.checks import baseline, drift, main_probes, regressions
 from gencheck.checks.base import Check
 from gencheck.checks.prober import Probe, Prober, Recorded
 from gencheck.checks.table import named
@@ -18,6 +19,7 @@ from gencheck.records.exchange import Exchange
 from gencheck.records.finding import Finding
 from gencheck.records.precision import Precision
 from gencheck.records.request import Request, Settings
+from gencheck.records.setup import Setup
 from gencheck.records.skips import Skip
 from gencheck.runner import main_rounds
 from gencheck.runner.kind_of_run import KindOfRun
@@ -69,7 +71,10 @@ class BaselineRun(KindOfRun):
     @property
     def own_checks(self) -> Sequence[Check]:
         added = self.baseline.regressions
-        return [baseline.CHECK, *self._own.checks, *[regressions.check_of(added)] * bool(added)]
+        checks = [baseline.CHECK, *self._own.checks, *[regressions.check_of(added)] * bool(added)]
+        if self.baseline.setup and any(path.repeat_noise for path in self.baseline.paths):
+            checks.append(drift.check_of(self.baseline.setup, "its baseline", self.precision))
+        return checks
 
     @property
     def required_checks(self) -> list[str]:
@@ -138,15 +143,22 @@ class BaselineRun(KindOfRun):
                 return
 
     def _has_seen_enough(self, prober: Prober, turn: int) -> bool:
+        if self._is_brief(prober):
+            return True
         inputs = calibrated(self.inputs(prober), self.precision)
         if turn == 0:
             return bool(baseline.broken_after_forks(inputs))
         return turn + 1 >= _ROUNDS_TO_NAME_A_CAUSE and _is_hopeless(inputs)
 
+    def _is_brief(self, prober: Prober) -> bool:
+        """An engine repeats its own logprobs so closely that a few tokens of each path show any change."""
+        setup, now = self.baseline.setup, Setup.of(prober.info, promised=self.precision)
+        return bool(prober.compares_logprobs and prober.plan.depth == "quick" and setup and now.is_the_engine_of(setup))
+
     def _send(self, prober: Prober, probes: list[Probe]) -> list[Exchange]:
         made = []
         try:
-            for probe, exchange in zip(probes, self._replies(prober, probes), strict=True):
+            for probe, exchange in self._replies(prober, probes):
                 if exchange.request.messages == probe.request.messages:
                     made.append(exchange)
                 else:  # The server turned out to take chats only, and got a raw prompt as one.
@@ -157,13 +169,21 @@ class BaselineRun(KindOfRun):
             self._reached[probe.notes["path"]].add(probe.notes["row"])
         return made
 
-    def _replies(self, prober: Prober, probes: list[Probe]) -> list[Exchange]:
-        first = []
+    def _replies(self, prober: Prober, probes: list[Probe]) -> list[tuple[Probe, Exchange]]:
+        first, rest = [], list(probes)
         if self.baseline.has_rivals and not prober.exchanges and not prober.info.slow_to_launch:
-            first = [main_rounds.send_asking_for_logprobs(prober, probes[0], len(probes) - 1)]
-        rest = probes[len(first) :]
-        gives_them = any(map(has_rivals, prober.exchanges))
-        return first + prober.send(main_probes.NAME, list(map(main_rounds.with_logprobs, rest)) if gives_them else rest)
+            rest.remove(probe := min(probes, key=lambda each: bool(each.notes.get("closed"))))
+            exchange = main_rounds.send_asking_for_logprobs(prober, self._as_recorded(prober, probe), len(rest))
+            first, prober.compares_logprobs = [(probe, exchange)], bool(self.baseline.setup) and has_rivals(exchange)
+        sent = [self._as_recorded(prober, probe) for probe in rest]
+        sent = list(map(main_rounds.with_logprobs, sent)) if any(map(has_rivals, prober.exchanges)) else sent
+        return [*first, *zip(rest, prober.send(main_probes.NAME, sent), strict=True)]
+
+    def _as_recorded(self, prober: Prober, probe: Probe) -> Probe:
+        request = prober.afresh(probe.request) if self.baseline.setup else probe.request
+        if self._is_brief(prober) and not probe.notes.get("closed"):
+            request = request.but(max_tokens=min(request.settings.max_tokens or _LATER_TOKENS, _LATER_TOKENS))
+        return replace(probe, request=request)
 
     def _mark_rows_reached(self, exchanges: list[Exchange]) -> None:
         """A row that two replies pass through counts for the first alone."""

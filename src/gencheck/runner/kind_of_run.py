@@ -46,5 +46,8 @@ class KindOfRun(ABC):
     @abstractmethod
     def require_support(self, check: Check, prober: Prober) -> None: ...
 
+    def after_asking(self, check: Check, prober: Prober) -> None:  # noqa: B027
+        """Sends what else it takes to judge the check's replies."""
+
     def fail_on_regressions(self, findings: Sequence[Finding]) -> None:  # noqa: B027
         """Turns warnings that were once fixed into errors."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from gencheck.causes.diagnosis import Diagnosis
-from gencheck.checks import errors, images, paths, text
+from gencheck.checks import copying, errors, images, length, paths, text
 from gencheck.checks.base import Check, Judgement, require_steady_replies
 from gencheck.checks.prober import Prober
 from gencheck.checks.table import CHECKS, named, selected
@@ -41,44 +41,56 @@ from gencheck.runner.baseline_run import BaselineRun
 from gencheck.runner.kind_of_run import KindOfRun
 from gencheck.runner.model_run import ModelRun
 from gencheck.runner.own_prompts import OwnPrompts
+from gencheck.runner.self_run import SelfRun
 from gencheck.scorers.observations import Observations
 
 _NO_TIME = Skip(OUT_OF_TIME)
 
 
 def run_engine(
-    target: object, options: Options, listener: Listener, rerun: Rerun | None = None, *, after: object = None
+    target: object,
+    options: Options,
+    listener: Listener,
+    rerun: Rerun | None = None,
+    *,
+    after: object = None,
+    other: Run | None = None,
 ) -> Run:
-    """`after` is the first engine, if this one is the second of --against. The user's key is that one's."""
+    """`after` is the first engine, if this one is the second of --against. The user's key is that one's.
+
+    `other` is a run of another set-up with no reference, which this one is compared with.
+    """
     clock, announced = Clock(options.time_budget, options.max_time), Announced(listener)
     try:
         with clock.interrupting():
-            return _run(target, options, announced, rerun or options.as_command("run", target), clock, after)
+            return _run(target, options, announced, rerun or options.as_command("run", target), clock, after, other)
     except TimeIsUp:
         raise GencheckError("--max-time ran out before the engine could be asked; raise it.") from None
 
 
-def _run(target: object, options: Options, listener: Announced, rerun: Rerun, clock: Clock, after: object) -> Run:
+def _run(
+    target: object, options: Options, listener: Announced, rerun: Rerun, clock: Clock, after: object, other: Run | None
+) -> Run:
     started, checks = time.monotonic(), selected(options.depth, options.only)
     options = options if options.baseline else replace(options, model=options.model or model_of(target))
-    kind, wanted = _kind_of_run(options, rerun, after or target, listener), options.for_engine
+    kind, wanted = _kind_of_run(options, rerun, after or target, listener, other), options.for_engine
     if after:
         wanted = replace(wanted, key=wanted.key.for_second_server("GENCHECK_AGAINST_API_KEY", target, after))
     checks = [check for check in CHECKS if check in (*checks, *named(kind.required_checks))]
+    goes_far = length.CHECK in checks and (options.depth == "deep" or length.NAME in options.only)
     options = replace(options, only=[*options.only, *kind.required_checks])
     run = options.new_run("run")
     with opened(target, wanted, options.for_launch, listener) as engine:
         engine.info.precision = served_model.declared_precision(engine.info)
-        if not (options.baseline or options.collect_only or kind.card):
+        if not (options.baseline or options.collect_only or options.no_reference or kind.card):
             model, rerun = _model_of_the_engine(engine.info, rerun, listener)
-            kind, run.model_was_found = (
-                _kind_of_run(replace(options, model=model), rerun, after or target, listener),
-                bool(model),
-            )
-        checks = list(dict.fromkeys([*checks, *kind.own_checks, *paths.for_this_engine(engine.info) * bool(kind.card)]))
+            kind = _kind_of_run(replace(options, model=model), rerun, after or target, listener, other)
+            run.model_was_found = bool(model)
+        further = paths.for_this_engine(engine.info) * (not kind.recorded) + [copying.CHECK] * goes_far
+        checks = list(dict.fromkeys([*checks, *kind.own_checks, *further]))
         run.model, run.engine, criteria = kind.model_name, engine.info, replace(options.for_judging(rerun), clock=clock)
         prober = Prober(engine, kind.card, listener, options.for_probes, run.exchanges, recorded=kind.recorded)
-        prober.reads_logprobs_by_id = bool(kind.card)
+        prober.reads_logprobs_by_id = isinstance(kind, ModelRun) and bool(kind.card)
         with _keeping_what_was_collected(run, prober, criteria, listener):
             kind.start(engine.info)
             if options.collect_only:
@@ -92,14 +104,14 @@ def _run(target: object, options: Options, listener: Announced, rerun: Rerun, cl
     return run
 
 
-def _kind_of_run(options: Options, rerun: Rerun, target: object, listener: Listener) -> KindOfRun:
+def _kind_of_run(options: Options, rerun: Rerun, target: object, listener: Listener, other: Run | None) -> KindOfRun:
     if options.baseline:
         return BaselineRun(options.baseline, options.model, options.precision, options.only)
-    own, loader = (
-        OwnPrompts(options.requests, options.raw, options.repeat),
-        ScorerLoader(options.for_scorer(target), listener),
-    )
-    return ModelRun(loader, own, options.for_judging(rerun), collect_only=options.collect_only)
+    own = OwnPrompts(options.requests, options.raw, options.repeat)
+    loader, criteria = ScorerLoader(options.for_scorer(target), listener), options.for_judging(rerun)
+    if options.no_reference or not (loader.card or options.collect_only):
+        return SelfRun(loader, own, criteria, other)
+    return ModelRun(loader, own, criteria, collect_only=options.collect_only)
 
 
 def _model_of_the_engine(engine: EngineInfo, rerun: Rerun, listener: Listener) -> tuple[str | None, Rerun]:
@@ -117,7 +129,7 @@ def _model_of_the_engine(engine: EngineInfo, rerun: Rerun, listener: Listener) -
         weights_folder(download.name, small_files_folder(download.name), Listener())
         return download.name, rerun.but(model=download.name)
     size = f" (it downloads {download.size / 1e9:.1f} GB)" if download else ""
-    listener.note(f"{served}Without --model, only the text is checked and the run cannot pass. For a verdict{size}:")
+    listener.note(f"{served}Without --model, the engine is only compared with itself. For a verdict{size}:")
     listener.command(str(rerun.but(model=download.name if download else "MODEL")))
     return None, rerun.but(model=download.name) if download else rerun
 
@@ -200,11 +212,17 @@ def _collect(run: Run, prober: Prober, kind: KindOfRun, checks: Sequence[Check],
     )
 
 
+def _writes_garbage(inputs: Observations) -> bool:
+    if inputs.knows_the_model:
+        return inputs.calibration.is_too_noisy and bool(text.beyond_doubt(inputs))
+    return bool(inputs.scorer and not (inputs.card and inputs.card.miniature) and text.beyond_doubt(inputs))
+
+
 def _let_checks_ask(
     prober: Prober, kind: KindOfRun, checks: Sequence[Check], criteria: Criteria, not_asked: dict[str, Skip]
 ) -> None:
     inputs = prober.calibrated
-    writes_garbage = inputs and inputs.scorer and inputs.calibration.is_too_noisy and text.beyond_doubt(inputs)
+    writes_garbage = inputs and _writes_garbage(inputs)
     for check in checks:
         try:
             if check.ask:
@@ -217,6 +235,7 @@ def _let_checks_ask(
                     raise Skip("the engine writes garbage on ordinary prompts")
                 if list(criteria.only) != [OWN_CASE]:
                     check.ask(prober)
+                    kind.after_asking(check, prober)
         except Skip as skip:
             not_asked[check.name] = skip
     errors.ask_again_after_an_error(prober)

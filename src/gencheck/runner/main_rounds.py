@@ -1,6 +1,6 @@
 """Sends the built-in greedy probes: with logprobs a short first round, and more only if that leaves a doubt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gencheck.causes.diagnosis import Diagnosis
@@ -21,6 +21,7 @@ from gencheck.stats.thresholds import FIRST_TOKENS
 _OPENINGS, _FEW_OPENINGS, _FINE = (32, 12), (6, 8), ("32", "fp16")
 _LONGER_CHATS, _CLOSED_TOKENS = 2, 24
 _SUSPECTS, _REPEATS = 4, 2
+_BETWEEN_LOOKS, _BEFORE_GIVING_UP = 2, 8
 # Whatever a test would flag at a hundred times its level is worth more probes.
 _SUSPICIOUS = Budget(batches=0.01)
 
@@ -41,6 +42,16 @@ def send_asking_for_logprobs(prober: Prober, probe: Probe, to_follow: int) -> Ex
             return exchange
         prober.exchanges.remove(exchange)
     return prober.send(NAME, [probe], to_follow=to_follow)[0]
+
+
+def send_until(prober: Prober, probes: Sequence[Probe], is_hopeless: Callable[[], bool]) -> None:
+    while probes:
+        size = len(probes) if prober.info.slow_to_launch else _BETWEEN_LOOKS * prober.in_flight
+        prober.send(NAME, probes[:size], to_follow=len(probes := probes[size:]))
+        if len(prober.exchanges) >= _BEFORE_GIVING_UP or not probes:
+            prober.require_an_answer()
+        if is_hopeless():
+            return
 
 
 def longest_open(all_probes: Sequence[Probe]) -> Probe:

@@ -1,4 +1,4 @@
-"""The main requests of a run with a model, or with none: the user's own prompts, then the built-in greedy probes."""
+"""The main requests of a run with a model: the user's own prompts, then the built-in greedy probes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,18 +16,17 @@ from gencheck.records.skips import Skip
 from gencheck.runner import main_rounds
 from gencheck.runner.kind_of_run import KindOfRun
 from gencheck.runner.own_prompts import OwnPrompts
+from gencheck.runner.watching_the_text import TextWatch
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.measuring import calibrated
 from gencheck.scorers.observations import Observations
-
-_BETWEEN_LOOKS, _BEFORE_GIVING_UP, _WATCHED = 2, 8, 16
 
 
 class ModelRun(KindOfRun):
     def __init__(self, loader: ScorerLoader, own: OwnPrompts, criteria: Criteria, *, collect_only: bool) -> None:
         self.loader, self.own, self.criteria, self.collect_only = loader, own, criteria, collect_only
         self.model_name, self.card = loader.source.model, loader.card
-        self._announced: set[str] = set()
+        self._watch = TextWatch(self.card)
         self._rounds, self._were_cut = 1, False
         self._local_engine: EngineInfo | None = None
 
@@ -38,7 +37,7 @@ class ModelRun(KindOfRun):
 
     @property
     def weights_judgements(self) -> Mapping[str, Judgement]:
-        if self.loader.weights_judgements or not self._local_engine or "constant-token" in self._announced:
+        if self.loader.weights_judgements or not self._local_engine or self._watch.has_seen("constant-token"):
             return self.loader.weights_judgements
         return weights.look_for_nan(self._local_engine)
 
@@ -57,7 +56,7 @@ class ModelRun(KindOfRun):
             raise Skip(NEEDS_MODEL)
 
     def ask(self, prober: Prober) -> None:
-        prober.after_reply = lambda: self._watch(prober)
+        prober.after_reply = lambda: self._after_a_reply(prober)
         try:
             self.own.ask(prober)
             if list(self.criteria.only) != [OWN_CASE]:
@@ -68,7 +67,7 @@ class ModelRun(KindOfRun):
 
     def _ask_built_in(self, prober: Prober) -> None:
         probes = main_probes.probes(self.card, prober.plan.seed, prober.info, deep=prober.deep)
-        if prober.info.slow_to_launch or not (self.card or self.collect_only):
+        if prober.info.slow_to_launch:
             self._send_all(prober, probes)
             return
         first = main_rounds.longest_open(probes)
@@ -89,13 +88,7 @@ class ModelRun(KindOfRun):
     def _send_all(self, prober: Prober, probes: list[Probe]) -> None:
         if self._serve_only_to_calibrate:
             probes = probes[: len(probes) // 2 + 1]
-        while probes:
-            size = len(probes) if prober.info.slow_to_launch else _BETWEEN_LOOKS * prober.in_flight
-            prober.send(main_probes.NAME, probes[:size], to_follow=len(probes := probes[size:]))
-            if len(prober.exchanges) >= _BEFORE_GIVING_UP or not probes:
-                prober.require_an_answer()
-            if self._writes_one_token_for_ever(prober):
-                return
+        main_rounds.send_until(prober, probes, lambda: self._writes_one_token_for_ever(prober))
 
     def ask_more(self, prober: Prober, diagnosis: Diagnosis) -> None:
         main_rounds.send_another_round(prober, diagnosis, self._rounds, were_cut=self._were_cut and self._rounds == 1)
@@ -107,16 +100,11 @@ class ModelRun(KindOfRun):
 
     def _writes_one_token_for_ever(self, prober: Prober) -> bool:
         """More requests would then add nothing, unless the model itself does the same."""
-        if self.collect_only or "constant-token" not in self._announced:
+        if self.collect_only or not self._watch.has_seen("constant-token"):
             return False
         inputs = self.inputs(prober)
         return text.writes_one_token(calibrated(inputs, self.criteria.precision) if inputs.scorer else inputs)
 
-    def _watch(self, prober: Prober) -> None:
+    def _after_a_reply(self, prober: Prober) -> None:
         self.loader.catch_up(prober.exchanges)
-        # The latest replies are enough, and keep a long list of prompts from being read over and over.
-        latest, ends = tuple(prober.exchanges[-_WATCHED:]), self.card.end_tokens if self.card else {}
-        for finding in text.beyond_doubt(Observations(latest, prober.info, end_tokens=ends)):
-            if finding.id not in self._announced:
-                self._announced.add(finding.id)
-                prober.listener.found(finding)
+        self._watch.look(prober)

@@ -11,6 +11,7 @@ from gencheck.records.chat_format import ChatFormat
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
 from gencheck.records.scores import BlockChange, DeclaredField, Floats, Ints, ModelChange, Scores
+from gencheck.records.setup import Setup
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis
 from gencheck.scorers.logprobs import has_rivals, table_of, with_chosen_logprobs, with_logprobs, without_penalised
 from gencheck.stats.mismatch import with_factor
@@ -34,6 +35,10 @@ class Scorer(ABC):
     """False for logprobs of the top tokens only, which say too little to estimate a sampler or a penalty."""
     scores_any_text: bool = True
     """False for a baseline, which knows nothing beyond a fork."""
+    knows_the_model: bool = True
+    """False if it knows only what the engine itself wrote, or another set-up of it."""
+    earlier: Setup | None = None
+    """The set-up whose logprobs it holds, unless that is the one being judged."""
     block_changes: Sequence[BlockChange] = ()
     """Those that it can make."""
     rope_parameters: Mapping[str | None, Mapping[str, Any]] = {}
@@ -94,6 +99,10 @@ class Scorer(ABC):
     def own_noise(self, exchanges: Sequence[Exchange]) -> float:
         """The τ that the reference's own rounding adds."""
         return 0.0
+
+    def repeat_noise(self, exchange: Exchange) -> float | None:
+        """The τ with which the earlier set-up repeated its own reply to this prompt."""
+        return None
 
     def forget(self) -> None:
         """Drops remembered scores, so that a long audit keeps its memory flat."""

@@ -10,11 +10,13 @@ import numpy as np
 
 from gencheck.records.baseline import LOGIT_UNIT, Baseline, RecordedPath
 from gencheck.records.chat_format import ChatFormat, ReasoningFormat
-from gencheck.records.exchange import FIX, OWN_CASE, Exchange
+from gencheck.records.exchange import FIX, OWN_CASE, Exchange, Reply
 from gencheck.records.request import Request
 from gencheck.records.scores import NO_TOKEN, ModelChange, Scores
 from gencheck.scorers.base import Scorer
+from gencheck.scorers.engine_paths import lists_its_reasoning
 from gencheck.scorers.hypothesis import Hypothesis
+from gencheck.stats.mismatch import mismatch_of
 
 _REASONING = ("<think>", "<|channel|>")
 _MARKER = re.compile(rb"<\|\w+\|>|</?think>")
@@ -32,7 +34,7 @@ class BaselineScorer(Scorer):
         self.baseline, self.description = baseline, description
         self.end_tokens, self.pad_id = baseline.end_tokens, baseline.pad_id
         self.is_chat_model, self.has_experts = baseline.is_chat_model, baseline.has_experts
-        self.has_logits = baseline.has_real_ids
+        self.has_logits, self.earlier = baseline.has_real_ids, baseline.setup
         self._pieces = {token: text.encode("latin-1", "replace") for token, text in baseline.pieces.items()}
         self._ids = {piece: token for token, piece in self._pieces.items()}
         self.paths = [*baseline.paths, *baseline.further_paths]
@@ -60,7 +62,7 @@ class BaselineScorer(Scorer):
         return {} if (place := next(places, None)) is None else {"path": place, "row": 0}
 
     def prompt_up_to(self, exchange: Exchange, scores: Scores, row: int) -> str | None:
-        path, row = self._path(exchange), exchange.notes["row"] + row
+        path, row = self._path(exchange), exchange.first_row + row
         return path.prompt + self.text(path.ids[:row]) if path.prompt and row in path.resumable else None
 
     def piece(self, token: int) -> bytes:
@@ -80,12 +82,21 @@ class BaselineScorer(Scorer):
     def own_noise(self, exchanges: Sequence[Exchange]) -> float:
         return self.baseline.own_noise
 
+    def repeat_noise(self, exchange: Exchange) -> float | None:
+        return self._path(exchange).repeat_noise
+
+    def noise_by_path(self, exchanges: Sequence[Exchange]) -> dict[int, float]:
+        """Of the replies that have logprobs, and start where their path does."""
+        scored = ((self._place(e), self._scores(e)) for e in exchanges if e.greedy and not e.is_resumed)
+        noises = {place: mismatch_of([self.noise_rows(s)]).noise for place, s in scored if s and place is not None}
+        return {place: round(noise, 4) for place, noise in noises.items() if noise}
+
     def why_not_scored(self, exchange: Exchange) -> str | None:
         if exchange.reply.tool_calls:  # The user's own is judged as a call, and its tokens by resuming its path.
             return None if exchange.check == OWN_CASE and exchange.reply.calls else "tool-call"
-        if "path" not in exchange.notes:
+        if self._place(exchange) is None:
             return "no-prompt"
-        return "reasoning-withheld" if self._written(exchange) is None else None
+        return "reasoning-withheld" if self._is_withheld(exchange) else None
 
     def logits(self, exchanges: Sequence[Exchange], hypotheses: Sequence[Hypothesis]) -> list[list[Scores | None]]:
         return [[self._under(exchange, hypothesis.recorded) for exchange in exchanges] for hypothesis in hypotheses]
@@ -100,10 +111,15 @@ class BaselineScorer(Scorer):
         return set(self._rows(self._path(exchange), exchange, max(1, count)).tolist())
 
     def _path(self, exchange: Exchange) -> RecordedPath:
-        return self.paths[exchange.notes["path"]]
+        place = self._place(exchange)
+        assert place is not None
+        return self.paths[place]
+
+    def _place(self, exchange: Exchange) -> int | None:
+        return exchange.notes.get("path")
 
     def _scores(self, exchange: Exchange) -> Scores | None:
-        key = exchange.content, exchange.notes.get("path"), exchange.notes.get("row")
+        key = exchange.content, self._place(exchange), exchange.first_row
         if key not in self._scored:
             scores = self._follow(exchange)
             self._scored[key] = scores and self._with_logprobs(scores, exchange)
@@ -133,13 +149,14 @@ class BaselineScorer(Scorer):
         )
 
     def _rows(self, path: RecordedPath, exchange: Exchange, count: int) -> np.ndarray:
-        return np.minimum(exchange.notes["row"] + np.arange(count), len(path.top_ids) - 1)
+        return np.minimum(exchange.first_row + np.arange(count), len(path.top_ids) - 1)
 
     def _follow(self, exchange: Exchange) -> Scores | None:
-        if not exchange.answered or exchange.reply.tool_calls or self.why_not_scored(exchange):
+        reply = exchange.reply
+        if not exchange.answered or reply.tool_calls or self._place(exchange) is None or self._is_withheld(exchange):
             return None
-        path, start = self._path(exchange), exchange.notes["row"]
-        ids = exchange.reply.token_ids if self.baseline.has_real_ids else None
+        path, start = self._path(exchange), exchange.first_row
+        ids = reply.token_ids if self.baseline.has_real_ids else self._listed(reply)
         output, known, hidden = self._from_ids(path, start, ids) if ids else self._from_text(path, start, exchange)
         rows, tokens = self._rows(path, exchange, len(output) + 1), np.array([*output, NO_TOKEN])
         top_ids, logits = np.array(path.top_ids)[rows], np.array(path.top_logits, dtype=np.float32)[rows] * LOGIT_UNIT
@@ -161,6 +178,14 @@ class BaselineScorer(Scorer):
         )
         return replace(scores.choosing(tokens), usable=usable)
 
+    def _listed(self, reply: Reply) -> list[int]:
+        """The tokens of a reply with reasoning. Its logprobs show the markers that its parsed text lacks."""
+        entries = reply.logprobs if not self.baseline.has_real_ids and lists_its_reasoning(reply) else None
+        return [self.id_printed_as(entry.text) or NO_TOKEN - 1 for entry in entries or ()]
+
+    def _is_withheld(self, exchange: Exchange) -> bool:
+        return not self._listed(exchange.reply) and self._written(exchange) is None
+
     def _written(self, exchange: Exchange) -> str | None:
         """With any reasoning put back between the path's own markers. None if the engine withholds it."""
         path, reply = self._path(exchange), exchange.reply
@@ -170,7 +195,7 @@ class BaselineScorer(Scorer):
             is_withheld = exchange.request.messages and reasons and not reply.text.lstrip().startswith(start.strip())
             return None if is_withheld else reply.text
         marks = (self.chat_format and self.chat_format.reasoning) or ReasoningFormat()
-        recorded = self.text(path.ids[exchange.notes["row"] :])
+        recorded = self.text(path.ids[exchange.first_row :])
         expected = "" if marks.is_open_after(path.prompt or "") else re.escape(marks.opening.strip())
         if not reply.reasoning or not (opening := re.match(rf"\s*{expected}\s*", recorded)):
             return None

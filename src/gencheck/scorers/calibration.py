@@ -11,12 +11,14 @@ from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision, is_quantised
 from gencheck.records.scores import OWN_WEIGHTS, ModelChange, Scores
+from gencheck.records.setup import Setup
 from gencheck.scorers.base import Scorer
 from gencheck.scorers.honesty import NONE_GIVEN
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
 from gencheck.stats import thresholds
 from gencheck.stats.budget import Budget
 from gencheck.stats.excess import tokens_exceed
+from gencheck.stats.kernels import allowance_between
 from gencheck.stats.mismatch import Mismatch, mismatch_of
 from gencheck.stats.noise import Choices, overall_noise
 
@@ -41,7 +43,7 @@ class Whereabouts(NamedTuple):
 class Calibration:
     precision: str
     """What `warn_at` allows for: a precision, or OWN_WEIGHTS."""
-    basis: Literal["promised", "reported", "weights", "assumed"]
+    basis: Literal["promised", "reported", "weights", "assumed", "kernels"]
     expected: Mapping[str, float]
     """The noise that each precision gives."""
     precision_limit: float
@@ -59,6 +61,8 @@ class Calibration:
     uses_chosen_logprobs: bool = False
     instability: float = 1.0
     """How many times further rounding moves the model under the hypothesis. A damaged model is often less stable."""
+    least_noise: float = 0.0
+    """That other kernels give. An engine may repeat itself exactly, and still round otherwise on another path."""
     intermittent_share: float = 0.0
     """Of the main replies: those that were wrong, if the others were right."""
     whereabouts: Whereabouts = Whereabouts()  # noqa: RUF009 - immutable
@@ -92,7 +96,8 @@ class Calibration:
     @property
     def tolerance(self) -> float:
         """The noise that other prompts stay within. An engine that is far off does not get to set its own."""
-        return thresholds.TOLERANCE_FACTOR * min(self.noise, self.fail_at) + thresholds.TOLERANCE_FLOOR
+        noise = max(min(self.noise, self.fail_at), self.least_noise)
+        return thresholds.TOLERANCE_FACTOR * noise + thresholds.TOLERANCE_FLOOR
 
     @property
     def decisive_margin(self) -> float:
@@ -127,6 +132,14 @@ class Calibration:
         noise = scorer.added_noise(changed_model(rounding=self.precision), exchanges, self.hypothesis) or 0
         ratio = noise / max(self.expected[self.precision], 1e-9)
         return replace(self, instability=min(max(1, ratio), thresholds.MOST_INSTABILITY))
+
+    def between_kernels(self, setup: Setup, earlier: Setup | None, *, is_promised: bool) -> "Calibration":
+        """For an engine that is compared with itself, or with another set-up."""
+        allowed = allowance_between(setup, earlier or setup)
+        # It may quantise its KV cache and not say so.
+        most = allowed if earlier or is_promised else allowance_between(Setup(), Setup())
+        noises = dict.fromkeys(("noise", "own_noise", "least_noise"), allowed.noise)
+        return replace(self, basis="kernels", precision_limit=allowed.limit, failing_limit=most.limit, **noises)  # type: ignore[arg-type]
 
     def measured_on(self, replies: Sequence[Scores]) -> "Calibration":
         choices = Choices.of([scores for scores in replies if not scores.temperature])

@@ -10,6 +10,7 @@ import numpy as np
 from gencheck.records.exchange import Exchange
 from gencheck.records.precision import Precision
 from gencheck.records.scores import Scores
+from gencheck.records.setup import Setup
 from gencheck.scorers.calibration import noise_in, simulate_limits
 from gencheck.scorers.honesty import why_unusable
 from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, changed_model
@@ -34,6 +35,9 @@ def calibrated(inputs: Observations, promised: Precision | None) -> Observations
     limits = simulate_limits(inputs.reference, simulated_on, promised, inputs.engine, mismatch)
     # Further off than any rounding, they may belong to other tokens. So large a fault shows in the tokens anyway.
     limits = replace(limits, uses_chosen_logprobs=chosen_noise([scores for _, scores in rows]) < limits.expected["4"])
+    if not inputs.knows_the_model:
+        setup = Setup.of(inputs.engine, promised=promised)
+        limits = limits.between_kernels(setup, inputs.reference.earlier, is_promised=bool(promised))
     return under(replace(inputs, _calibration=limits), NO_FAULT)
 
 

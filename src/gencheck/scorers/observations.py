@@ -55,15 +55,19 @@ class Observations:
     @property
     def sides(self) -> list["Observations"]:
         """Each exchange is covered by one of them."""
-        return [self, self.on_images] if self.scorer else [self]
+        return [self, self.on_images] if self.knows_the_model else [self]
 
     def covers(self, exchange: Exchange) -> bool:
-        return not self.scorer or bool(exchange.request.images) == self.is_about_images
+        return not self.knows_the_model or bool(exchange.request.images) == self.is_about_images
 
     @property
     def reference(self) -> Scorer:
         assert self.scorer, "a judge that needs the reference is skipped without one"
         return self.scorer
+
+    @property
+    def knows_the_model(self) -> bool:
+        return bool(self.scorer and self.scorer.knows_the_model)
 
     @property
     def card(self) -> ModelCard | None:

@@ -42,6 +42,9 @@ LEAST_SHARE_CHOSEN = 0.7
 """Of greedy tokens, to be first in the engine's own logprobs. A strong penalty turns a quarter of them."""
 LEAST_NOISE_FOR_A_MISMATCH, DISHONEST_NATS = 0.25, 6
 """Noise is over half the mismatch. Tokens that rule this share out, by so many nats, come from other logits."""
+FEWEST_PASSED_OVER, SHARE_OF_ONE_KIND = 2, 0.8
+"""With no reference: the prompts on which an engine has to pass over its own first token, and the share of those tokens
+that have to be repeats, or end tokens, for that to be the reason."""
 BREAK_RATIO, BREAK_NATS = 2.0, 15
 """To say "from position N": the disagreement after it over that before, and the evidence, all positions being tried."""
 

@@ -50,11 +50,11 @@ def validate(versions: Sequence[str], commands: list[str | None], follow: str | 
         raise GencheckError("--versions needs two or more different versions, oldest first, such as 1.0,1.1,1.2.")
     if not any("{version}" in command for command in commands if command):
         raise GencheckError("Nothing depends on the version; put {version} in --launch or --setup.")
-    if not (options.model or options.baseline):
-        raise GencheckError("There is nothing to judge by; give --model or --baseline.")
+    if not (options.model or options.baseline or options.no_reference):
+        raise GencheckError("There is nothing to judge by; give --model, --baseline or --no-reference.")
     if follow and follow.partition(":")[0] not in CATALOGUE:
         raise GencheckError(f"There is no finding {follow}; gencheck explain lists them.")
-    if follow and all(check.depth != "quick" for check in named([follow])) and options.baseline:
+    if follow and any(named([follow])) and all(c.depth != "quick" for c in named([follow])) and options.baseline:
         raise GencheckError(f"A baseline cannot show {follow}; give --model instead.")
 
 
@@ -67,10 +67,14 @@ class _Bisection:
     options: Options
     listener: Listener
     tried: dict[int, Attempt] = field(default_factory=dict)
+    first_good: Attempt | None = None
+    """With no reference, the others are compared with it."""
 
     def concludes(self, run: Run) -> bool:
         """False if the version that it would name does not fail again. That one is then left out."""
         versions, last = self.versions, len(self.versions) - 1
+        if self.options.no_reference and not self.first_good:
+            self.first_good = next((each for index in range(last) if (each := self.result(index)).passed), None)
         newest = self._first_judged(range(last, -1, -1))
         if newest is None:
             run.reason = "No version could be judged; see why below."
@@ -105,6 +109,8 @@ class _Bisection:
     def _reason(self, good: int, bad: int, newest: int) -> str:
         versions = self.versions
         reason = f"The first bad version is {versions[bad]}; {versions[good]} is good."
+        if self.first_good and self.result(bad).trial.findings == ["drift"]:
+            reason = f"The first version that differs from {self.first_good.trial.label} is {versions[bad]}."
         if bad > good + 1:
             reason += f" {', '.join(versions[good + 1 : bad])} could not be judged, and may be bad too."
         if not self.result(bad).shares_a_finding(self.result(newest)):
@@ -137,7 +143,7 @@ class _Bisection:
             return Attempt(trial=Trial(values=values, outcome="did-not-start", note=f"Its set-up failed ({problem})."))
         changes = {name: filled(getattr(self.options, name)) for name in ("launch", "launch_log", "python")}
         options = replace(self.options, **changes)  # type: ignore[arg-type]
-        return attempt(filled(self.target), options, values, self.listener, self.follow)
+        return attempt(filled(self.target), options, values, self.listener, self.follow, self.first_good)
 
 
 def _failure_of(command: str) -> str | None:

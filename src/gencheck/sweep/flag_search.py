@@ -102,7 +102,8 @@ class FlagSearch:
         if not changes and not fixes:  # The defaults fail, and it takes several flags to fix them.
             fixes = self._changes(self._where(lambda result: result.passed)[0])
             unless = _words(fixes)
-        reason = f"Generation is wrong with {_words(changes)}" + f", unless {unless} is set" * bool(fixes)
+        what = "changes" if self.tried(smallest).trial.findings == ["drift"] else "is wrong"
+        reason = f"Generation {what} with {_words(changes)}" + f", unless {unless} is set" * bool(fixes)
         reason += ". A second run confirmed it."
         if needed := {name: value for name, value in changes.items() if not self._was_tried_without(smallest, name)}:
             reason += f" It could not be tried without {_words(needed, ' or ')}."

@@ -24,7 +24,8 @@ def run_matrix(specification: Specification, path: str, options: Options, listen
     if specification.depth != "quick" and any(entry.baseline for entry in specification.entries):
         listener.note("A baseline covers the quick checks only; for the others, give model instead.")
     run, attempts = options.new_run("matrix"), _Attempts(specification, options, listener, Journal(path))
-    run.culprit, run.model = [], ", ".join(entry.name for entry in specification.entries)
+    run.culprit, run.model = [], ", ".join(entry.name for entry in specification.entries) or None
+    run.no_reference = specification.no_reference
     run.strict = run.strict or specification.strict
     try:
         for entry in specification.entries:
@@ -85,7 +86,8 @@ class _Attempts:
                 self.listener.note(f"Going on from an earlier run; delete {self.journal.folder} to start afresh.")
             self._has_resumed = True
             return result
-        result = attempt(target, options, combination, self.listener)
+        others = (each for each in self.listed if each.passed and each.run and each.trial.model == entry.name)
+        result = attempt(target, options, combination, self.listener, other=next(others, None))
         if result.is_judged:
             self.journal.put(key, result)
         return result

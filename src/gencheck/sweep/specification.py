@@ -58,6 +58,7 @@ class Specification(ModelEntry):
     timeout: float = DEFAULT_TIMEOUT
     seed: int = 0
     strict: bool = False
+    no_reference: bool = False
     _rules: list[Combination] = PrivateAttr(default_factory=list)
 
     @field_validator("precision", mode="before")
@@ -78,8 +79,8 @@ class Specification(ModelEntry):
     def _is_complete(self) -> Self:
         if not (self.launch or self.target):
             raise ValueError("it needs launch or target")
-        if not all(entry.model or entry.baseline for entry in self.entries):
-            raise ValueError("it needs model or baseline")
+        if not (self.no_reference or all(entry.model or entry.baseline for entry in self.entries)):
+            raise ValueError("it needs model or baseline, or --no-reference")
         if "{flags}" not in self._command and (self.launch or not takes_constructor_options(self.target)):
             raise ValueError("its command needs {flags}")
         for name, values in self.axes.items():
@@ -169,6 +170,7 @@ class Specification(ModelEntry):
             launch=filled(self.launch),
             engine_options=constructor,
             strict=self.strict or base.strict,
+            no_reference=self.no_reference,
             **shared,
         )
 
@@ -184,9 +186,10 @@ def _require_closed_quotes(value: str) -> None:
         raise ValueError(f"the value {value!r} has a quote that is not closed") from None
 
 
-def read_specification(path: str) -> Specification:
+def read_specification(path: str, *, no_reference: bool = False) -> Specification:
     try:
-        specification = Specification.model_validate(tomllib.loads(read_text(path, MAX_FILE_BYTES)))
+        keys = tomllib.loads(read_text(path, MAX_FILE_BYTES))
+        specification = Specification.model_validate(keys | ({"no_reference": True} if no_reference else {}))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise GencheckError(f"{path} is not valid TOML ({first_line(error)}); correct it.") from None
     except ValidationError as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import Field
 
-from gencheck.checks import agreement
+from gencheck.checks import agreement, drift
 from gencheck.checks.table import not_made
 from gencheck.engines.launching import log_path
 from gencheck.judging.not_checked import too_small_to_see
@@ -29,7 +29,7 @@ class Attempt(Record):
     sensitivity: dict[str, float] = Field(default_factory=dict)
     next_command: str | None = None
     run: Run | None = None
-    """Kept where it failed."""
+    """Kept where it failed, or where other set-ups are compared with it."""
 
     @property
     def failed(self) -> bool:
@@ -59,19 +59,32 @@ class Quiet(Listener):
 
 
 def attempt(
-    target: object, options: Options, values: dict[str, str], listener: Listener, follow: str | None = None
+    target: object,
+    options: Options,
+    values: dict[str, str],
+    listener: Listener,
+    follow: str | None = None,
+    other: Attempt | None = None,
 ) -> Attempt:
-    """With `follow` (a finding id, or ID:PARAMETER), only that finding makes it a failure."""
+    """With `follow` (a finding id, or ID:PARAMETER), only that finding makes it a failure.
+
+    `other` is the set-up that it is compared with, if there is no reference.
+    """
     started = time.monotonic()
     result = Attempt(trial=Trial(values=values, model=options.model or options.baseline, outcome="inconclusive"))
     trial, log = result.trial, log_path(options.launch_log) if options.launch else None
     try:
-        run = run_engine(target, replace(options, launch_log=str(log) if log else None), Quiet(listener, trial.label))
+        options = replace(options, launch_log=str(log) if log else None)
+        run = run_engine(target, options, Quiet(listener, trial.label), other=other.run if other else None)
     except EngineError as error:
         trial.outcome = "did-not-start" if isinstance(error, EngineDidNotStart) else "inconclusive"
         trial.note = str(error)
     else:
-        _record(result, run, follow)
+        _record(result, run, None if follow == drift.NAME and not other else follow)
+        if options.no_reference and not other:
+            result.run = run
+        elif other and (drifted := run.finding(drift.NAME)):
+            drifted.summary = drifted.summary.replace(drift.OF_ANOTHER_SETUP, other.trial.label)
     if log and result.passed and not options.launch_log:
         log.unlink()
     elif log and not result.passed and str(log) not in trial.note:

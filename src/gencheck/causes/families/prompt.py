@@ -16,7 +16,7 @@ from gencheck.scorers.hypothesis import NO_FAULT, Hypothesis, edited_prompt
 from gencheck.scorers.measuring import noise_of
 from gencheck.scorers.prompt_edits import FirstToken, Truncated, has_engines_prompt, with_edits
 from gencheck.stats.budget import LIKELIER
-from gencheck.stats.thresholds import FEWEST_TOKENS, NOISE_FLOOR, TOKENS_TO_SEARCH_ON_GREEDY
+from gencheck.stats.thresholds import DATE_TOKENS, FEWEST_TOKENS, NOISE_FLOOR, TOKENS_TO_SEARCH_ON_GREEDY
 
 _LIKELIEST = 3
 _MOST_PROMPTS = 64
@@ -30,7 +30,8 @@ def _ids(card: ModelCard, exchange: Exchange, hypothesis: Hypothesis) -> list[in
 
 def _plain(trials: Trials) -> list[Exchange]:
     """The checks of tools and reasoning judge the prompts of the others."""
-    return [e for e in trials.replies if e.request.is_plain and not has_engines_prompt(e)][:_MOST_PROMPTS]
+    replies = trials.replies if trials.inputs.knows_the_model else trials.given
+    return [e for e in replies if e.request.is_plain and not has_engines_prompt(e)][:_MOST_PROMPTS]
 
 
 def _forms(trials: Trials, card: ModelCard, limit: int | None = None) -> list[Cause]:
@@ -58,22 +59,42 @@ def _miscounted(trials: Trials, card: ModelCard, hypothesis: Hypothesis) -> list
     return [e for e in counted if e.reply.prompt_tokens != len(_ids(card, e, hypothesis))]
 
 
+def _fitting_the_report(trials: Trials, card: ModelCard) -> tuple[list[Cause], bool]:
+    """And whether that is of the tokens, and not only of their number."""
+    reporting = [exchange for exchange in _plain(trials) if exchange.reply.prompt_ids]
+    if differing := [e for e in reporting if e.reply.prompt_ids != _ids(card, e, trials.current)]:
+        return [_from_ids(trials, card, differing)], True
+    forms = _forms(trials, card) if len(_miscounted(trials, card, trials.current) or []) > 1 else []
+    return [cause for cause in forms if not _miscounted(trials, card, trials.current + cause.change)], False
+
+
 def _reported(trials: Trials) -> Iterator[Cause]:
     """Unless the replay contradicts it."""
-    if not (card := trials.card):
-        return
-    differing = [
-        e for e in _plain(trials) if e.reply.prompt_ids and e.reply.prompt_ids != _ids(card, e, trials.current)
-    ]
-    causes = [_from_ids(trials, card, differing)] if differing else []
-    if not differing and len(_miscounted(trials, card, trials.current) or []) > 1:
-        causes = [
-            cause for cause in _forms(trials, card) if not _miscounted(trials, card, trials.current + cause.change)
-        ]
+    causes, has_the_ids = _fitting_the_report(trials, trials.card) if trials.card else ([], False)
     if cause := best_of(trials, causes):
         gain = trials.compare(cause, trials.replies).gain
-        if gain > (-trials.inputs.budget.level("cause", tests=1).nats if differing else 0):
+        if gain > (-trials.inputs.budget.level("cause", tests=1).nats if has_the_ids else 0):
             yield replace(cause, is_reported=True)
+
+
+def by_its_report_alone(trials: Trials) -> Cause | None:
+    """With no replay. A count that is a little off may be another way to count, or another date."""
+    if not (card := trials.card):
+        return None
+    causes, has_the_ids = _fitting_the_report(trials, card)
+    if has_the_ids:
+        return causes[0]
+    miscounted = _miscounted(trials, card, trials.current) or []
+    chats = [e for e in miscounted if abs((e.reply.prompt_tokens or 0) - len(_ids(card, e, NO_FAULT))) > DATE_TOKENS]
+    if len(chats) < 2 or not all(exchange.request.messages for exchange in chats):
+        return None
+    return next(iter(causes), _by_count(card, chats[0], NO_FAULT))
+
+
+def _by_count(card: ModelCard, exchange: Exchange, hypothesis: Hypothesis) -> Cause:
+    counted, expected = exchange.reply.prompt_tokens, len(_ids(card, exchange, hypothesis))
+    summary = f"The engine renders chats differently from the model's template: {counted} prompt tokens for {expected}."
+    return Cause("chat-template", summary, params={"kind": "unknown", "value": counted, "expected": expected})
 
 
 def _from_ids(trials: Trials, card: ModelCard, differing: list[Exchange]) -> Cause:
@@ -127,14 +148,9 @@ def _unknown_template(trials: Trials, found: Sequence[Cause]) -> Iterator[Cause]
     if on_raw > limit or not is_most or not on_chats.is_over(LIKELIER if by_count else inputs.budget.level("cause", 1)):
         return
     summary = "The engine follows the model on raw prompts but not on chats, so it renders them differently."
-    params: dict[str, object] = {"kind": "unknown"}
-    if by_count and miscounted:
-        counted, expected = miscounted[0].reply.prompt_tokens, len(_ids(card, miscounted[0], trials.current))
-        summary = (
-            f"The engine renders chats differently from the model's template: {counted} prompt tokens for {expected}."
-        )
-        params |= {"value": counted, "expected": expected}
-    yield Cause("chat-template", summary, NO_FAULT, params, excludes=frozenset(e.id for e in chats))
+    cause = Cause("chat-template", summary, params={"kind": "unknown"})
+    cause = _by_count(card, miscounted[0], trials.current) if by_count and miscounted else cause
+    yield replace(cause, excludes=frozenset(exchange.id for exchange in chats))
 
 
 FAMILY = Family(

@@ -82,7 +82,10 @@ _NO_TOOL_PARSER = {
 
 class LlamaServer(OpenAIServer):
     fields: ClassVar[dict[str, str]] = OPENAI_FIELDS | _OWN_FIELDS
-    without_its_cache: Mapping[str, Any] = {"cache_prompt": False}
+
+    @property
+    def without_its_cache(self) -> Mapping[str, Any]:
+        return {"cache_prompt": False}
 
     @classmethod
     def recognises(cls, transport: Transport) -> bool:

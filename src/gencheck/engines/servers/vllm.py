@@ -1,7 +1,9 @@
 """vLLM's OpenAI server. Old releases reject unknown fields, so each newer one is sent only where it exists."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
+from uuid import uuid4
 
 from gencheck.engines.prompt_logprobs import as_logprobs, vllm_request, vllm_rows
 from gencheck.engines.servers.counted_ids import add_prompt_ids, without_incomplete_ids
@@ -19,6 +21,7 @@ _SINCE = {
     "stream_options": (0, 5, 0),
     "prompt_logprobs": (0, 5, 5),
     "return_tokens_as_token_ids": (0, 8, 0),
+    "cache_salt": (0, 9, 0),
     "return_token_ids": (0, 10, 2),
     "structured_outputs": (0, 11, 0),
 }
@@ -95,6 +98,10 @@ class Vllm(OpenAIServer):
         config = self.transport.look_object("/server_info?config_format=json").get("vllm_config")
         parts = [config.get(name) or {} for name in _SECTIONS] if isinstance(config, dict) else []
         return {name: value for part in parts for name, value in part.items()}
+
+    @property
+    def without_its_cache(self) -> Mapping[str, Any]:
+        return {} if "cache_salt" in self._lacks else {"cache_salt": uuid4().hex}
 
     def cache_counts(self) -> tuple[float, float] | None:
         metrics = str(self.transport.look("/metrics", fresh=True))

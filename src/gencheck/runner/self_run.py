@@ -1,0 +1,112 @@
+"""A run with no reference: the same checks, with the engine's own controls in the place of the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gencheck.checks import cache, drift, length, main_probes, paths, reported_prompts, text, weights
+from gencheck.checks.base import Check, Judgement, require_training_for
+from gencheck.checks.prober import Probe, Prober
+from gencheck.engines.transport import is_on_this_machine
+from gencheck.judging.loading import ScorerLoader
+from gencheck.judging.pipeline import NEEDS_MODEL, Criteria
+from gencheck.records.baseline import STORED_TOP
+from gencheck.records.engine_info import EngineInfo
+from gencheck.records.exchange import CONTROL, OWN_CASE, Exchange
+from gencheck.records.request import NEUTRAL, Request, Settings
+from gencheck.records.run import Run
+from gencheck.records.skips import Skip
+from gencheck.runner import main_rounds
+from gencheck.runner.kind_of_run import KindOfRun
+from gencheck.runner.own_prompts import OwnPrompts
+from gencheck.runner.watching_the_text import TextWatch
+from gencheck.scorers.controls import OF_CHECK, ControlScorer
+from gencheck.scorers.logprobs import has_rivals
+from gencheck.scorers.observations import Observations, prompt_key
+
+_COMPARED_TOKENS = 16
+_OPENINGS, _OPENINGS_OF_CHATS = (12, 8), (32, 4)  # Prompts, and tokens for each.
+_NEED_LOGPROBS = (cache.NAME, paths.PREFILL)
+
+
+class SelfRun(KindOfRun):
+    def __init__(self, loader: ScorerLoader, own: OwnPrompts, criteria: Criteria, other: Run | None) -> None:
+        """`other` is a run of another set-up, which the main replies are then compared with."""
+        self.own, self.criteria, self.model_name, self.card = own, criteria, loader.source.model, loader.card
+        self._scorer, self._watch = ControlScorer(self.card, other), TextWatch(self.card)
+        self._local_engine: EngineInfo | None = None
+
+    @property
+    def own_checks(self) -> Sequence[Check]:
+        checks = [*self.own.checks, *[reported_prompts.CHECK] * bool(self.card)]
+        checks += [length.CHECK] * bool(self.card and self.card.miniature and not self.criteria.only)
+        if earlier := self._scorer.earlier:
+            checks.append(drift.check_of(earlier, drift.OF_ANOTHER_SETUP, self.criteria.precision))
+        return checks
+
+    @property
+    def weights_judgements(self) -> Mapping[str, Judgement]:
+        is_worth_a_look = self._local_engine and not self._watch.has_seen("constant-token")
+        return weights.look_for_nan(self._local_engine) if self._local_engine and is_worth_a_look else {}
+
+    def start(self, engine: EngineInfo) -> None:
+        self._local_engine = engine if is_on_this_machine(engine.target) else None
+
+    def inputs(self, prober: Prober) -> Observations:
+        self._scorer.learn(prober.exchanges)
+        return Observations(tuple(prober.exchanges), prober.info, self._scorer, self._watch.end_tokens)
+
+    def require_support(self, check: Check, prober: Prober) -> None:
+        require_training_for(check, self.card)
+        if check.needs_the_model or (check.needs_reference and prober.info.slow_to_launch):
+            raise Skip(NEEDS_MODEL)
+        if check.name in _NEED_LOGPROBS and not prober.compares_logprobs:
+            raise Skip("with no reference it needs logprobs, which the engine does not give")
+
+    def ask(self, prober: Prober) -> None:
+        prober.has_no_reference, prober.after_reply = True, lambda: self._watch.look(prober)
+        try:
+            self.own.ask(prober)
+            if list(self.criteria.only) != [OWN_CASE]:
+                self._ask_built_in(prober)
+            prober.require_an_answer()
+        finally:
+            prober.after_reply = lambda: None
+
+    def _ask_built_in(self, prober: Prober) -> None:
+        probes = main_probes.probes(self.card, prober.plan.seed, prober.info, deep=prober.deep)
+        if not prober.info.slow_to_launch:
+            probes.remove(first := main_rounds.longest_open(probes))
+            prober.compares_logprobs = has_rivals(main_rounds.send_asking_for_logprobs(prober, first, len(probes)))
+        if prober.compares_logprobs:
+            probes += main_rounds.openings(prober, 0, _OPENINGS if prober.info.can("prompt") else _OPENINGS_OF_CHATS)
+            probes = [replace(p, request=prober.afresh(p.request)) for p in map(main_rounds.with_logprobs, probes)]
+        main_rounds.send_until(prober, probes, lambda: self._writes_one_token_for_ever(prober))
+        if not self._writes_one_token_for_ever(prober):
+            self._send_controls(prober, main_probes.NAME)
+
+    def _writes_one_token_for_ever(self, prober: Prober) -> bool:
+        return self._watch.has_seen("constant-token") and text.writes_one_token(self.inputs(prober))
+
+    def after_asking(self, check: Check, prober: Prober) -> None:
+        if check.probes:
+            self._send_controls(prober, check.name)
+
+    def _send_controls(self, prober: Prober, check: str) -> None:
+        """One for each prompt that has none, as long as the longest reply to it."""
+        self._scorer.learn(prober.exchanges)
+        asked = [e for e in prober.exchanges if e.check == check and e.answered and not self._scorer.has_a_control(e)]
+        asked = [exchange for exchange in asked if "mark" not in exchange.notes]
+        longest = {prompt_key(e): e for e in sorted(asked, key=lambda exchange: exchange.token_limit or 0)}
+        probes = [Probe(e.probe, _control_of(e, prober), {OF_CHECK: check}, e.id) for e in longest.values()]
+        prober.send(CONTROL, probes if prober.compares_logprobs else [], alone=True)
+        self._scorer.learn(prober.exchanges)
+
+
+def _control_of(exchange: Exchange, prober: Prober) -> Request:
+    """One token longer, to show whether the reply would have gone on."""
+    request, tokens = exchange.request, (exchange.token_limit or _COMPARED_TOKENS) + 1
+    if exchange.check == main_probes.NAME and not exchange.notes.get("closed"):
+        tokens = min(tokens, _COMPARED_TOKENS)
+    neutral = {name: value for name, value in NEUTRAL.items() if getattr(request.settings, name) is not None}
+    settings = Settings(temperature=0, max_tokens=tokens, logprobs=True, top_logprobs=STORED_TOP, **neutral)  # type: ignore[arg-type]
+    return prober.afresh(request.but(settings=settings, abort_after=None, extra={}))
