@@ -15,7 +15,8 @@ _NOTICE = "<!-- Written by `make docs`. -->"
 def commands() -> str:
     root = click.Context(cli, info_name="gencheck", terminal_width=110, **cli.context_settings)
     parts = ["# Commands", _NOTICE, "Exit status: 0 pass, 1 fail, 2 could not run, 3 inconclusive."]
-    for name, command in cli.commands.items():
+    for name in cli.list_commands(root):
+        command = cli.commands[name]
         parts += [f"## {name}", f"```text\n{command.get_help(click.Context(command, root, name))}\n```"]
     return "\n\n".join(parts) + "\n"
 

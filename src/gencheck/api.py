@@ -191,7 +191,7 @@ def _sorted_out(keywords: dict[str, Any]) -> tuple[dict[str, Any], Outputs, dict
     }
     if unknown := sorted(set(given) - _OPTIONS - set(Settings.model_fields) - {*FORMATS, "redact"}):
         raise GencheckError(f"There is no option {unknown[0]}; see docs/python.md for those that exist.")
-    for name in ("stop", "only", "header"):
+    for name in ("stop", "only", "header", "accept"):
         if isinstance(given.get(name), str):
             given[name] = [given[name]]
     if "precision" in given:

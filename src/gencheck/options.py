@@ -20,6 +20,7 @@ from gencheck.judging.rerun import Rerun
 from gencheck.model.card import require_model
 from gencheck.model.hub import require_weights
 from gencheck.records.baseline import load_baseline
+from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.errors import GencheckError
 from gencheck.records.files import is_a_stream, require_readable
 from gencheck.records.precision import PRECISIONS, Precision
@@ -82,6 +83,8 @@ class Options:
     ray_workers: int | None = None
 
     strict: bool = False
+    accept: Sequence[str] = ()
+    """The ids of warnings that are to be notes."""
     time_budget: float | None = None
     max_time: float | None = None
     shrink: bool = False
@@ -110,6 +113,8 @@ class Options:
             if self.no_reference and getattr(self, name):
                 raise GencheckError(f"--no-reference cannot be combined with --{name.replace('_', '-')}; drop one.")
         named(self.only)
+        if unknown := [name for name in self.accept if name not in CATALOGUE]:
+            raise GencheckError(f"There is no finding {unknown[0]} to accept; gencheck explain lists them.")
         if self.device and not re.fullmatch(r"cpu|mps|cuda(:\d+)?", self.device):
             raise GencheckError(f"There is no device {self.device}; use --device with cpu, cuda, cuda:N or mps.")
         if self.reference and not (self.model or self.weights):
@@ -184,6 +189,7 @@ class Options:
             depth=self.depth if is_live else None,
             seed=self.seed if is_live else None,
             strict=self.strict,
+            accepted=list(self.accept),
             versions={
                 "gencheck": version("gencheck"),
                 "python": platform.python_version(),

@@ -46,8 +46,8 @@ def _marks(card: ModelCard | None, depth: str, limit: int | None = None) -> list
     marks |= {mark for mark in special if isinstance(mark, int) and _SHORTEST <= mark <= 2 * reach}
     if limit and limit in marks:  # And one prompt that is plainly too long for the engine.
         marks = {mark for mark in marks if mark <= limit} | {int((1.15 if card else 1.4) * limit) + 64}
-    if not card:  # From the engine's count of a short prompt, those of the others can be foreseen.
-        return sorted(marks | {_SHORTEST})
+    if not card:  # From the engine's count of one prompt, that of a slightly longer one can be foreseen.
+        return sorted(marks | {_SHORTEST} | ({limit - limit // 8} if limit and limit in marks else set()))
     return sorted({min(mark, (card.context_length or 2 * reach) - _TOKENS) for mark in marks})
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gencheck.checks.base import finding
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import CONTROL, Exchange
 from gencheck.records.finding import Finding, Spot
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.observations import Observations, prompt_key
@@ -36,7 +36,8 @@ def _passed_over(exchange: Exchange) -> Iterator[_PassedOver]:
 
 
 def findings(inputs: Observations) -> list[Finding]:
-    plain = [e for e in inputs.greedy if has_rivals(e) and not (e.request.settings.penalised or e.is_own)]
+    closed = [e for e in inputs.of(CONTROL) if e.derived_from in {e.id for e in inputs.greedy if not has_rivals(e)}]
+    plain = [e for e in (*inputs.greedy, *closed) if has_rivals(e) and not (e.request.settings.penalised or e.is_own)]
     seen = [each for exchange in plain for each in _passed_over(exchange)]
     ends = {"", *(inputs.card.end_tokens.values() if inputs.card else ())}
     kinds = {

@@ -24,6 +24,7 @@ from gencheck.scorers.observations import Observations
 NO_SUCH_ROUTE = (404, 405, 501)
 # Each has been through all of its retries, so asking on would only take long.
 _MOST_BUSY_IN_A_ROW = 3
+_TOKENS_A_CHARACTER = 0.22  # Of plain English.
 _Ask = Callable[[list[Request]], Iterable[Reply]]
 
 
@@ -144,12 +145,14 @@ class Prober:
         return self.card.count_tokens(text) if self.card else len(text) // 3
 
     def token_counter(self, check: str) -> Callable[[str], int]:
-        """With no tokenizer, it goes by the engine's count of the longest prompt that the check has sent."""
-        counted = [exchange for exchange in self.sent(check) if exchange.reply.prompt_tokens]
-        if self.card or not (counted and self.info.counts_are_exact):
+        """With no tokenizer, it goes by the engine's counts of the check's prompts, which grow by the same filler."""
+        counts = {e.reply.prompt_tokens: len(e.request.text) for e in self.sent(check)[::-1] if e.reply.prompt_tokens}
+        if self.card or not (counts and self.info.counts_are_exact):
             return self.token_count
-        longest = max(counted, key=lambda exchange: (exchange.reply.prompt_tokens, -len(exchange.request.text)))
-        return lambda text: round(len(text) * (longest.reply.prompt_tokens or 0) / len(longest.request.text))
+        fewest, most = min(counts), max(counts)
+        is_measured = most > 1.5 * fewest and counts[most] > counts[fewest]
+        rate = (most - fewest) / (counts[most] - counts[fewest]) if is_measured else _TOKENS_A_CHARACTER
+        return lambda text: round(most + rate * (len(text) - counts[most]))
 
     def afresh(self, request: Request) -> Request:
         """Past the engine's prompt cache, where it can be told so."""

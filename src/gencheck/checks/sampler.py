@@ -32,6 +32,7 @@ _MOST_GROUPS = 8
 _NATS_OF_NOISE = 0.02
 _GARBLED_TOKENS, _GARBLED_NATS = 4, 8.0
 _FINEST_NOISE = 0.03
+_TIGHTEST_STOCK_DEFAULTS = {"top_k": 15, "top_p": 0.75, "min_p": 0.15}  # Up to these, only the tail is trimmed.
 
 
 def ask(prober: Prober) -> None:
@@ -166,6 +167,7 @@ def _finding(
         return finding(label, summary, group, severity="info", blame="model", measures=measures, **params)
     summary = f"The engine applies {label} of about {rounded:g} to requests that do not set it."
     made = finding(label, summary, group, severity="warning", blame="settings", measures=measures, **params)
+    made.severity = "warning" if _is_looser(name, _TIGHTEST_STOCK_DEFAULTS[name], value) else "info"
     reported = {n: v for n, v in inputs.engine.defaults.items() if n in sampling.TRUNCATIONS and v != NEUTRAL[n]}
     if reported:
         listed = ", ".join(f"{n} {v:g}" for n, v in reported.items())

@@ -164,8 +164,8 @@ def _problem(inputs: Observations, exchange: Exchange, base: Exchange) -> Findin
     if len(text) < len(owed) and not _may_end_here(inputs, base, len(base.reply.text) - len(whole) + len(text)):
         summary = f"The engine loses text when it is given the stop string {stops[0]!r}"
         made = problem(summary, len(text), len(text), owed[len(text) :])
-        if exchange.request.settings.stream and reply.finish_reason == "length":  # The client is told that it was cut.
-            made.severity = "warning"
+        if exchange.request.settings.stream and reply.finish_reason == "length":
+            made.severity = "info"  # The client is told that it was cut, and it takes a contrived stop string.
             made.summary = (
                 f"When max_tokens ends a stream, text held back for a possible stop string is lost ({manner})."
             )

@@ -10,6 +10,7 @@ import threading
 import click
 
 from gencheck.cli import device, inspecting, judging, miniatures, serving, sweeping, watching
+from gencheck.cli.help import Group
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.installed import LEFT_OUT, lacks
 from gencheck.records.secrets import learn_keys, without_keys
@@ -17,7 +18,7 @@ from gencheck.records.secrets import learn_keys, without_keys
 COULD_NOT_RUN, INTERRUPTED = 2, 3
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="gencheck", prog_name="gencheck")
 def cli() -> None:
     """Tells whether an LLM inference engine generates what the model should, and if not, why.

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import click
 
+from gencheck.cli.help import Command
+
 _FAULT = "rope-base"
 
 
-@click.command("check-device")
+@click.command("check-device", cls=Command)
 @click.option("--device", help="cpu, cuda, cuda:1 or mps. By default, the first accelerator.")
 def check_device(device: str | None) -> int:
     """Check that the reference computes correctly on a device. It needs no network and no model."""

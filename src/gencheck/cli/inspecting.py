@@ -6,13 +6,14 @@ from typing import Any
 import click
 
 from gencheck.cli import options as shared
+from gencheck.cli.help import Command
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.records.errors import GencheckError
 
 _WIDTH = 80
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("first", metavar="RUN.json")
 @click.argument("second", metavar="[NEW.json]", required=False)
 @shared.documents
@@ -36,7 +37,7 @@ def report(first: str, second: str | None, strict: bool, **options: Any) -> int:
     return int(strict and is_worse(earlier, run))
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("finding", metavar="[ID]", required=False)
 def explain(finding: str | None) -> None:
     """Say what a finding means and what usually causes it. With no ID, list them."""

@@ -3,17 +3,19 @@
 import gc
 import sys
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import click
 
 from gencheck.cli import options as shared
+from gencheck.cli.help import Command
 
 # git takes any other status below 128 for a bad commit.
 GIT_BISECT_SKIP, GIT_BISECT_STOP = 125, 128
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("target", required=False)
 @shared.judging
 @shared.baseline
@@ -53,7 +55,7 @@ def run(target: str | None, prompt: tuple[str, ...], prompts: str | None, git_bi
     return result.exit_status
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("files", nargs=-1, metavar="FILE...")
 @shared.judging
 @click.option("--prompt", metavar="TEXT", help="The prompt, where a file lacks it.")
@@ -86,7 +88,7 @@ def audit(files: tuple[str, ...], prompt: str | None, prompt_file: str | None, *
     return judged(lambda listener: api.audit(*(files or ["-"]), prompt=text, listener=listener, **options))
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("name", metavar="MODEL")
 @click.option("--model", "-m", metavar="M", help="The model that a GGUF file was made from, to compare it with.")
 @shared.trust
@@ -104,7 +106,7 @@ def lint(name: str, **options: Any) -> int:
     return judged(lambda listener: outputs.of(lambda: lint_model(name, chosen, listener), inputs))
 
 
-@click.command()
+@click.command(cls=Command)
 @shared.model
 @click.option("--from", "target", metavar="TARGET", help="Record from this trusted engine, not from the reference.")
 @click.option("--out", required=True, metavar="FILE", help="The baseline to write.")
@@ -140,9 +142,11 @@ def record(target: str | None, out: str, prompts: str | None, **options: Any) ->
     checks = ", ".join(dict.fromkeys(probe.check for probe in baseline.probes if probe not in baseline.own_probes))
     more = f", and the probes of {checks}" if checks else ""
     click.echo(f"Wrote {out}: {baseline.tokens:,} tokens on {len(baseline.paths)} paths{more}.", err=out == "-")
+    if repeats := [path.repeat_noise for path in baseline.paths if path.repeat_noise]:
+        click.echo(f"Asked again, the engine repeats its logprobs to {median(repeats):.3f} logits.", err=out == "-")
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("run_file", metavar="RUN.json")
 @click.option("--baseline", required=True, metavar="FILE", help="The baseline to add to.")
 @click.option("--finding", metavar="ID", help="Add only this one. By default every error, or else every warning.")

@@ -7,13 +7,14 @@ from typing import Any
 import click
 
 from gencheck.cli import options as shared
+from gencheck.cli.help import Command
 
 _width = click.option(
     "--width", type=int, metavar="N", help="The least width (64). K-quants need 256, and tensor parallelism more."
 )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("model")
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")
 @_width
@@ -58,7 +59,7 @@ def _how_to_check(out: str) -> list[str]:
     ]
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option("--launch", required=True, metavar="COMMAND", help="Starts the server on {model} or {file}, at {port}.")
 @click.option("--prepare", metavar="COMMAND", help="Runs first. {model} is the folder, and {file} a path to write.")

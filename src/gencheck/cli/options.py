@@ -11,6 +11,13 @@ from gencheck.reference.options import DTYPES
 
 Decorator = Callable[[Any], Any]
 
+# Importing the checks would slow --help down.
+CHECK_NAMES = (
+    "errors, agreement, stopping, text, greedy, prefill, sampler, stops, limits, parameters, streams, structured, "
+    "reasoning, tools, images, cache, concurrency, length"
+)
+VERBOSE = "gencheck.verbose"
+
 
 def together(*decorators: Decorator) -> Decorator:
     def apply(command: Any) -> Any:
@@ -105,7 +112,11 @@ engine = together(
 depth = together(
     click.option("--depth", type=click.Choice(["quick", "standard", "deep"]), help="How much to ask (standard)."),
     click.option(
-        "--only", multiple=True, metavar="CHECKS", callback=_names, help="Checks or finding ids, with commas."
+        "--only",
+        multiple=True,
+        metavar="CHECKS",
+        callback=_names,
+        help=f"Finding ids or checks, with commas: {CHECK_NAMES}.",
     ),
     seed,
 )
@@ -127,6 +138,14 @@ sampling = together(
 )
 
 documents = together(
+    click.option(
+        "--verbose",
+        "-v",
+        is_flag=True,
+        expose_value=False,
+        callback=lambda context, _option, value: context.meta.update({VERBOSE: value}),
+        help="Print every check, note and measurement.",
+    ),
     click.option("--html", metavar="FILE", help="Write a page that needs no network."),
     click.option("--markdown", metavar="FILE", help="Write a bug report."),
     click.option("--junit", metavar="FILE", help="Write JUnit XML."),
@@ -134,4 +153,10 @@ documents = together(
     click.option("--redact", is_flag=True, help="Leave your own prompts and replies out of these files."),
 )
 
-outputs = together(documents, click.option("--strict", is_flag=True, help="Warnings fail the run too."))
+outputs = together(
+    documents,
+    click.option(
+        "--accept", multiple=True, metavar="ID", callback=_names, help="Make this warning a note. It hides no error."
+    ),
+    click.option("--strict", is_flag=True, help="Warnings fail the run too."),
+)

@@ -10,6 +10,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from gencheck.cli.options import VERBOSE
 from gencheck.records.background import in_background
 from gencheck.records.errors import NotWritten
 from gencheck.records.events import Listener, duration
@@ -110,7 +111,8 @@ def shown(judge: Callable[[], Run], *, redact: bool = False) -> Run:
     """The verdict reaches the screen even if a file could not be written."""
 
     def show(run: Run) -> Run:
-        print_run(redacted(run) if redact else run, console_for_the_report())
+        verbose = bool(click.get_current_context().meta.get(VERBOSE))
+        print_run(redacted(run) if redact else run, console_for_the_report(), verbose=verbose)
         return run
 
     try:

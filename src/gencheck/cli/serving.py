@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gencheck.cli import options as shared
+from gencheck.cli.help import Command
 from gencheck.records.errors import GencheckError
 from gencheck.server.faults import FAULTS, parse_faults
 
@@ -37,7 +38,7 @@ def _reference(model: str | None, options: dict[str, Any]) -> "Reference":
         )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("text", metavar="[PROMPT]", required=False)
 @shared.model
 @click.option("--prompt", metavar="TEXT", help="The same as PROMPT.")
@@ -68,7 +69,7 @@ def generate(
         click.echo(safe(step.text), nl=step.finish_reason is not None)
 
 
-@click.command(epilog=_FAULT_LIST)
+@click.command(cls=Command, epilog=_FAULT_LIST)
 @click.argument("name", metavar="[MODEL]", required=False)
 @shared.model
 @click.option("--host", default="127.0.0.1", show_default=True, help="The server has no authentication.")
@@ -115,7 +116,7 @@ _DEMO_REQUESTS: dict[str, Any] = {
 }
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--model", "-m", metavar="M", default=DEMO_MODEL, show_default=True, help="The model to use.")
 @click.option("--html", metavar="FILE", help="Write the broken engine's report as a page.")
 def demo(model: str, html: str | None) -> int:

@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from gencheck.cli import options as shared
+from gencheck.cli.help import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("file", metavar="FILE.toml")
 @shared.no_reference
 @shared.loading
@@ -27,7 +28,7 @@ def matrix(file: str, **options: Any) -> int:
     return judged(lambda listener: outputs.of(lambda: run_matrix(specification, file, chosen, listener), inputs))
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("target", required=False)
 @click.option("--versions", required=True, metavar="A,B,C", help="Oldest first. {version} stands for one of them.")
 @click.option("--setup", metavar="COMMAND", help="Run this before each version, to install or build it.")

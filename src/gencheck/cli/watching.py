@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 from gencheck.cli import options as shared
+from gencheck.cli.help import Command
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("source", required=False)
 @click.option("--upstream", metavar="URL", help="Relay traffic to this engine, and judge what passes.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="Where the relay and the metrics listen.")

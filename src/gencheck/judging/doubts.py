@@ -90,7 +90,8 @@ def next_command(run: Run, remedy: Remedy, rerun: Rerun) -> str | None:
         rerun = rerun.but(max_time=None)
     if is_gguf(model) and run.finding(weights.NAME):
         return lint_command(model, "SOURCE")
-    with_model, live = rerun.but(model=model, baseline=None, no_reference=None), Rerun(("run", "URL"), {"model": model})
+    url = run.engine.target if "://" in run.engine.target else "URL"
+    with_model, live = rerun.but(model=model, baseline=None, no_reference=None), Rerun(("run", url), {"model": model})
     file = None if run.engine.has_adapter else run.engine.weight_file
     if remedy == "weights" and file and not run.weights and not is_gguf(model):
         return lint_command(file, model)

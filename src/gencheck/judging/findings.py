@@ -1,5 +1,6 @@
 """Puts findings in order, each fault once, and gives each its fix."""
 
+import math
 import shlex
 from collections.abc import Iterable
 from string import Formatter
@@ -21,7 +22,7 @@ TOLD_APART_BY = {
     **dict.fromkeys(("weights", "tool-call", "reasoning", "image-ignored", "image-preprocessing"), "kind"),
 }
 _FAULTS_WITH_ANY_MODEL = ("engine-error", "constant-token", "salad")
-_ANOTHER_MODELS_AGREEMENT = 0.7
+_ANOTHER_MODELS_AGREEMENT, _DEFAULT_ROPE_BASE = 0.7, 10_000
 _FOR_THE_MODEL = "This is no fault of the engine. Change the sampling settings, or use a larger model."
 _WITHOUT_REFERENCE = "Add --model to learn whether the model would write this too. "
 
@@ -38,7 +39,23 @@ def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -
         _add_what_a_baseline_cannot_tell(listed, run.model, noise)
     if run.model_was_found and run.model != run.engine.checkpoint:
         _allow_for_another_model(listed, run.model)
-    return listed
+    for finding in listed:
+        if not run.miniature and _is_likely_a_flag(finding):
+            finding.blame = "settings"
+        if finding.severity == "warning" and finding.id in run.accepted:
+            finding.severity = "info"
+            finding.evidence.notes.append("This warning was accepted.")
+    return sorted(listed, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def _is_likely_a_flag(finding: Finding) -> bool:
+    """A port that does not read a value falls back to the default, or errs in some layers. It invents none."""
+    params = finding.params
+    if finding.blame != "engine" or "layer_type" in params:
+        return False
+    if finding.id == "rope-base":
+        return not math.isclose(params.get("value") or _DEFAULT_ROPE_BASE, _DEFAULT_ROPE_BASE, rel_tol=0.25)
+    return finding.id == "eos-suppressed" or (finding.id == "rope-scale" and (params.get("value") or 0) > 1)
 
 
 def _allow_for_a_borrowed_tokenizer(findings: list[Finding]) -> None:
@@ -160,7 +177,7 @@ def fix_for(finding: Finding, run: Run) -> str:
     entry = CATALOGUE[finding.id]
     if finding.blame == "model" and entry.topic == "Text":
         return _FOR_THE_MODEL
-    if finding.severity == "info":
+    if finding.severity == "info" and (finding.blame == "model" or entry.topic != "Sampler"):
         return ""
     opening = _WITHOUT_REFERENCE if finding.blame == "unknown" and not run.reference and entry.topic == "Text" else ""
     names = {

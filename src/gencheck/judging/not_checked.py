@@ -59,7 +59,7 @@ def _checks_left_out(run: Run) -> Iterator[str]:
     made = {check.name for check in run.checks if check.status != "skipped"}
     if run.command == "run" and (left := [check.name for check in CHECKS if check.name not in made]):
         listed = {check.name for check in run.checks}
-        why = "see Skipped" if listed >= set(left) else "see --depth and --only"
+        why = "--verbose says why" if listed >= set(left) else "see --depth and --only"
         yield f"The checks {', '.join(left)} ({why})."
 
 
@@ -72,9 +72,11 @@ def too_small_to_see(runs: Iterable[_Measured]) -> Iterator[str]:
         for kind, words in (("rope-base", "a RoPE base"), ("layer", "a typical block"))
         if runs and all(kind in run.sensitivity for run in runs)
     ]
-    if bounds:
-        seen = f" But {', or '.join(named)}{',' * (len(named) > 1)} would have been seen." if named else ""
-        yield f"A fault that adds less than {max(bounds):.2g} logits of noise.{seen}"
+    if bounds and named:
+        seen = ", or ".join(named) + "," * (len(named) > 1)
+        yield f"Very small faults. But {seen} would have been seen."
+    elif bounds:
+        yield f"A fault that adds less than {max(bounds):.2g} logits of noise."
 
 
 def _of_the_weights(run: Run) -> Iterator[str]:

@@ -166,6 +166,8 @@ class Run(Record):
     depth: Depth | None = None
     seed: int | None = None
     strict: bool = False
+    accepted: list[str] = Field(default_factory=list)
+    """The ids of warnings that the user has made notes."""
     interrupted: str | None = None
     """Why the run ended before its plan did."""
     noise: Noise | None = None

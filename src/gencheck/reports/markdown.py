@@ -45,6 +45,8 @@ def _sections(run: Run) -> Iterator[str]:
         yield from ("Next:", _block(run.next_command, "sh"))
     if run.not_checked:
         yield from ("Not checked:", "\n".join(f"- {_prose(line)}" for line in run.not_checked))
+    for finding in (finding for finding in run.findings if finding.severity != "info"):
+        yield from _finding(run, finding)
     facts = {
         "Engine": words.engine_words(run) if run.engine.kind != "unknown" else None,
         "Launched with": run.launch,
@@ -59,7 +61,7 @@ def _sections(run: Run) -> Iterator[str]:
         "Versions": ", ".join(f"{name} {version}" for name, version in run.versions.items()),
         "Run": run.depth and f"depth {run.depth}, seed {run.seed}, {run.started}",
     }
-    yield _table(["Set-up", ""], [[name, value] for name, value in facts.items() if value])
+    yield from ("## Set-up", _table(["", ""], [[name, value] for name, value in facts.items() if value]))
     if run.reference:
         yield words.ABOUT_THE_METHOD
     if run.command_line:
@@ -75,7 +77,7 @@ def _sections(run: Run) -> Iterator[str]:
                 yield from (f"{label}:", _block(text[:_LONGEST_PROMPT]))
     if run.trials:
         yield from _trials(run)
-    for finding in run.findings:
+    for finding in (finding for finding in run.findings if finding.severity == "info"):
         yield from _finding(run, finding)
     if run.sampling:
         rows: list[list[object]] = [
@@ -133,7 +135,7 @@ def _finding(run: Run, finding: Finding) -> Iterator[str]:
     if finding.reproduction:
         yield from _reproduction(run, finding.reproduction)
     if finding.fix:
-        yield f"**Fix.** {_prose(finding.fix)}"
+        yield f"**Fix.** {_prose(finding.fix.replace('; --markdown writes the report', ''))}"
 
 
 def _reproduction(run: Run, found: Reproduction) -> Iterator[str]:

@@ -41,12 +41,12 @@ def new_console(**options: object) -> Console:
     return console
 
 
-def print_run(run: Run, console: Console) -> None:
-    _print(_parts(run), console)
+def print_run(run: Run, console: Console, *, verbose: bool = False) -> None:
+    _print(_parts(run, verbose=verbose), console)
 
 
-def as_text(run: Run) -> str:
-    return _plain(_parts(run))
+def as_text(run: Run, *, verbose: bool = False) -> str:
+    return _plain(_parts(run, verbose=verbose))
 
 
 def finding_as_text(finding: Finding) -> str:
@@ -80,30 +80,54 @@ def _labelled(rows: Iterable[tuple[str, Text | str]], indent: int = 0, width: in
     return Padding(grid, (0, 0, 0, indent), expand=False)
 
 
-def _parts(run: Run) -> Iterator[RenderableType]:
+def _parts(run: Run, *, verbose: bool) -> Iterator[RenderableType]:
+    # A note on the user's own prompt or file may be the very answer.
+    is_brief = not (verbose or run.holds_own_text) and run.command == "run"
     yield Text.assemble((run.verdict.upper(), _STYLES[run.verdict]), "  ", _line(words.headline(run), "bold"))
     yield _line(words.coverage_line(run))
     if run.interrupted and run.interrupted != run.reason:
         yield _line(f"The run ended early: {run.interrupted}")
     if run.next_command:
         yield _Command(f"Next: {words.one_line(run.next_command)}")
-    if run.not_checked:
-        yield from ("", _labelled(("Not checked" * (place == 0), line) for place, line in enumerate(run.not_checked)))
+    if run.not_checked and not is_brief:
+        yield from ("", _labelled(_not_checked(run)))
     if run.cases:
         yield ""
         cases = [f"{case.prompt[:40]!r}{'…' * (len(case.prompt) > 40)}: {words.case_line(case)}" for case in run.cases]
         yield _labelled(_case_rows(run, _some(cases, 2 * _MOST_LISTED)))
     if run.trials:
         yield from ("", _trials(run))
-    for finding in run.findings:
+    for finding in (finding for finding in run.findings if finding.severity != "info" or not is_brief):
         yield ""
         yield from _finding_parts(finding)
-    if run.sampling:
+    if run.sampling and not is_brief:
         yield from ("", _sampling(run))
     yield ""
-    yield _labelled(_facts(run))
+    facts = _summary(run) if is_brief and run.passed else _facts(run)
+    yield _labelled([*facts, *_notes(run)] if is_brief else facts)
     if run.against:
-        yield from _against(run, run.against)
+        yield from _against(run, run.against, verbose=verbose)
+
+
+def _not_checked(run: Run) -> Iterator[tuple[str, str]]:
+    return (("Not checked" * (place == 0), line) for place, line in enumerate(run.not_checked))
+
+
+def _summary(run: Run) -> Iterator[tuple[str, Text | str]]:
+    yield "Engine", words.engine_words(run)
+    yield "Model", run.model or ""
+    yield (
+        "Covered",
+        ", ".join(check.name for check in run.checks if check.status == "pass" and check.name != "coverage"),
+    )
+    yield from _not_checked(run)
+    if not run.reference or run.baseline:
+        yield "Tokens", words.tokens_line(run)
+
+
+def _notes(run: Run) -> Iterator[tuple[str, str]]:
+    if notes := dict.fromkeys(finding.id for finding in run.findings if finding.severity == "info"):
+        yield "Notes", f"{', '.join(notes)} (--verbose shows them)"
 
 
 def _case_rows(run: Run, lines: list[str]) -> Iterator[tuple[str, str]]:
@@ -234,13 +258,12 @@ def _facts(run: Run) -> Iterator[tuple[str, Text | str]]:
         yield from ((label * (place == 0), line) for place, line in enumerate(lines))
     if "engine" in run.seconds:
         yield "Time", f"{run.seconds['total']:.0f} s, {run.seconds['engine']:.0f} s of them waiting for the engine"
-        if any(tokens := run.tokens_spent):
-            yield "Tokens", "{:,} in prompts and {:,} in replies".format(*tokens)
+        yield "Tokens", words.tokens_line(run)
 
 
-def _against(run: Run, other: Run) -> Iterator[RenderableType]:
+def _against(run: Run, other: Run, *, verbose: bool) -> Iterator[RenderableType]:
     yield from ("", _line(f"The same checks on {words.engine_words(other)}", "bold"), "")
-    yield from _parts(other)
+    yield from _parts(other, verbose=verbose)
     table = _table("Differences", "first engine", "second engine")
     for difference in run.differences:
         table.add_row(*map(_line, (difference.what, difference.here[:300], difference.there[:300])))

@@ -17,6 +17,7 @@ _UNSAFE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff]"
 )
 
+_FIRST_SENTENCE = re.compile(r"(?<=\.) (?=[A-Z]\w*,? |\w+_\w+ )")
 _BLAME = {
     "engine": "the engine's fault",
     "settings": "a setting",
@@ -137,9 +138,9 @@ def headline(run: Run) -> str:
             else "No error was found in the model's files."
         )
     if failing:
-        was_replayed = run.reference or any(finding.is_cause for finding in run.findings)
-        what = "The engine does not generate what the model should" if was_replayed else "The output is broken"
-        return f"{what}: {', '.join(failing)}."
+        first = next(finding for finding in run.findings if run.fails_on(finding))
+        others = [name for name in failing if name != first.id]
+        return _FIRST_SENTENCE.split(first.summary, 1)[0] + f" It also shows {', '.join(others)}." * bool(others)
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
     if run.no_reference:
@@ -164,6 +165,10 @@ def coverage_line(run: Run) -> str:
     return f"{_alarm_line(run.alarm)} {line}" if run.alarm else line
 
 
+def tokens_line(run: Run) -> str:
+    return "{:,} in prompts and {:,} in replies".format(*run.tokens_spent) * any(run.tokens_spent)
+
+
 def _alarm_line(alarm: Alarm) -> str:
     where = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in alarm.slice.items()) or "all traffic"
     return (
@@ -179,9 +184,7 @@ def noise_line(run: Run) -> str:
         return f"{noise.measured:.3f} logits on {noise.tokens:,} tokens (limit {noise.limit:.3f}, for other kernels)."
     remaining = "" if noise.under_causes is None else f", and {noise.under_causes:.3f} under the causes named"
     looks = noise.looks_like if noise.looks_like.startswith("worse") else describe_precision(noise.looks_like)
-    source = f" The mismatch of its logprobs is {noise.mismatch:.3f}." if noise.mismatch else ""
-    if noise.why_no_logprobs:
-        source = f" Logprobs were not used, since {noise.why_no_logprobs}."
+    source = f" Logprobs were not used, since {noise.why_no_logprobs}." * bool(noise.why_no_logprobs)
     if second := noise.second_replay:
         source += f" With the reference quantised like the engine's file: {second.left:.3f} (limit {second.limit:.3f})."
     return (

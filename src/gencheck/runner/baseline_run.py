@@ -82,9 +82,9 @@ class BaselineRun(KindOfRun):
         return [regression.check for regression in self.baseline.regressions if regression.check]
 
     def fail_on_regressions(self, findings: Sequence[Finding]) -> None:
-        """Also where the finding is otherwise a warning."""
+        """Also where the finding is otherwise a warning or a note."""
         for regression, found in product(self.baseline.regressions, findings):
-            if regression.check and found.severity == "warning" and regressions.is_the_same_bug(regression, found):
+            if regression.check and found.blame != "model" and regressions.is_the_same_bug(regression, found):
                 found.severity = "error"
 
     def start(self, engine: EngineInfo) -> None:
