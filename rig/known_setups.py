@@ -37,6 +37,7 @@ HEALTHY = {
     "gpt2-q8": llama("Q8_0", model=GPT2),
     "gpt2-q4": llama("Q4_0", model=GPT2),
     "q4km-gateway": behind(gateway, llama("Q4_K_M")),
+    "gpt2-q8-gateway": behind(gateway, llama("Q8_0", model=GPT2)),
     "granite-q4km": llama("Q4_K_M", *_SHORT, model=GRANITE),
     **{f"distilgpt2-{name.lower()}": llama(name, model=DISTILGPT2) for name in ("f16", "Q8_0", "Q4_K_M", "Q4_0")},
     "distilgpt2-gateway": behind(gateway, llama("Q4_0", model=DISTILGPT2)),

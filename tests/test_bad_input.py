@@ -135,7 +135,7 @@ def test_429_is_retried_and_500_is_evidence():
     with server(lambda h, count: h.send(429 if count == 1 else 500, '{"error": "out of memory"}')) as (url, posts):
         run = gencheck.run(url, depth="quick")
     assert posts[0] == posts[1]
-    assert len(posts) == len(run.exchanges) + 1
+    assert len(posts) == len(run.exchanges) + 2  # The first probe is sent again without logprobs.
     assert (run.verdict, run.findings[0].id) == ("fail", "engine-error")
 
 

@@ -155,10 +155,10 @@ def test_noise_over_the_limit_is_no_pass_and_leads_to_lint():
 
 
 def test_a_pass_says_what_it_could_not_see(command, mock):
-    out = squeezed(command("run", mock().url, "--baseline", RECORDED)[1]).partition("Engine an")[0]
+    out = squeezed(command("run", mock().url, "--baseline", RECORDED)[1])
     assert "precision is unknown" in out
     assert "Give --precision" in out
-    assert "cache, concurrency, length (see Skipped)" in out
+    assert "cache, concurrency, length (--verbose says why)" in out
     assert "precision is unknown" not in squeezed(
         command("run", mock().url, "--baseline", RECORDED, "--precision", 8)[1]
     )

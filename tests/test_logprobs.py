@@ -58,7 +58,7 @@ def test_a_healthy_engine_is_cleared_by_the_first_round(healthy, tiny):
     assert (run.verdict, problems(run), run.noise.why_no_logprobs) == ("pass", [], None)
     assert tokens_of(run) <= 350
     assert run.noise.mismatch < 0.01
-    assert any(line.startswith("A fault that adds less than") for line in run.not_checked)
+    assert any(line.endswith("would have been seen.") for line in run.not_checked)
     assert not any(e.request.settings.logprobs for e in run.exchanges if e.notes["closed"])
 
 

@@ -18,7 +18,7 @@ def test_the_pytest_fixture_fails_with_the_report(pytester):
     """)
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=2, failed=1)
-    result.stdout.fnmatch_lines(["*FAIL  The output is broken: constant-token.*"])
+    result.stdout.fnmatch_lines(["*FAIL  The reply repeats '#' 200 times.*"])
 
 
 def test_ctrl_c_during_a_run_stops_pytest(pytester):

@@ -29,7 +29,7 @@ def swept(tmp_path_factory):
     path = str(tmp_path_factory.mktemp("matrix") / "matrix.toml")
 
     def run(rule, axes="abcd", **keys):
-        def attempt(target, options, values, listener):
+        def attempt(target, options, values, listener, other):
             return outcome_of(rule, set(options.launch.replace("--", "").split()), values)
 
         axes = {name: ["", f"--{name}"] for name in axes}
@@ -42,7 +42,7 @@ def swept(tmp_path_factory):
 
 
 def bisected(rule, versions="abcdefgh"):
-    def attempt(target, options, values, listener, follow):
+    def attempt(target, options, values, listener, follow, other):
         return outcome_of(rule, values["version"], values)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -89,11 +89,11 @@ def test_the_matrix_finds_a_flag_that_needs_another_off_and_resumes(relay, basel
     axes = {"graphs": ["", "--graphs"], "trim": ["", "--trim"], "reuse": ["", "--reuse"]}
     path, attempts = matrix_file(tmp_path, baseline, relay, axes), []
 
-    def interrupted_once(*arguments):
+    def interrupted_once(*arguments, **keywords):
         attempts.append(arguments[2])
         if len(attempts) == 3:
             raise KeyboardInterrupt
-        return attempt(*arguments)
+        return attempt(*arguments, **keywords)
 
     monkeypatch.setattr(matrix, "attempt", interrupted_once)
     assert command("matrix", path)[0] == 3

@@ -17,7 +17,7 @@ from gencheck.stats.budget import LIKELIER, Level
 from gencheck.stats.comparison import Comparison, best_step, compare
 from gencheck.stats.likelihood import Observed
 
-_TWINS = 3
+_TWINS, _INTEGERS = 3, ("8", "6", "5", "4")
 _WORTH_OF_A_FITTED_VALUE = 0.03  # Of the gain. Errors that all prompts share draw a value a little off the true one.
 
 
@@ -84,14 +84,15 @@ def inflation_by_twins(trials: Trials, finalist: Finalist, inflation: float) -> 
     taken off the engine's lean, and how far they differ adds to the `inflation` that is known.
     """
     cause, calibration = finalist.suspect.cause, trials.inputs.calibration
-    rounds_weights = calibration.precision == "fp8" or (
-        calibration.precision.isdigit() and calibration.precision != "32"
-    )
+    precision = calibration.precision
+    if calibration.basis == "assumed":  # Coarser twins would drown a lean that the rounding of activations gives.
+        precision = min(_INTEGERS, key=lambda name: abs(calibration.expected[name] - calibration.noise))
+    rounds_weights = precision == "fp8" or (precision.isdigit() and precision != "32")
     cache = trials.current.cache.keys or trials.current.cache.values
     if not (rounds_weights or cache) or finalist.found.effect > calibration.warn_at or shows_in_tokens(cause):
         return inflation
     # A cache's type may have been found for its keys alone.
-    rounded = ModelChange(rounding=calibration.precision, keys=cache, values=cache)
+    rounded = ModelChange(rounding=precision, keys=cache, values=cache)
     twins = [Hypothesis(replace(rounded, dither=number)) for number in range(_TWINS)]
     if not trials.can(twins[0]):
         return inflation

@@ -30,7 +30,6 @@ Seen = tuple[Exchange, Defect]
 _SMALL_MODELS_DO = ("loop", "run-on", "broken-text")
 # On how many prompts it must show. A small model may well get stuck on one.
 _BEYOND_DOUBT = {"constant-token": 3, "eos-ignored": 1, "eos-padding": 1}
-_FEWEST_TO_WARN = 4  # Of the built-in probes, with no reference.
 _ROOM_FOR_A_RUN = 48  # Tokens.
 
 
@@ -118,9 +117,6 @@ def judge(inputs: Observations) -> Judgement:
     replayed = [exchange for exchange, _ in seen if inputs.knows_the_model and not exchange.request.constrained]
     scores = {exchange.id: found for exchange, found in inputs.scored(replayed)}
     findings = _not_replayed([pair for pair in seen if pair[0].id not in scores], len(replies))
-    for found in findings if inputs.scorer and not inputs.knows_the_model else ():
-        if found.severity == "warning" and len(found.exchanges) < _FEWEST_TO_WARN:
-            found.severity = "info"
     scored = [
         (e, defect) for e, defect in seen if e.id in scores and not _is_past_the_end(inputs, scores[e.id], defect)
     ]

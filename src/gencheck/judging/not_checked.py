@@ -12,6 +12,7 @@ from gencheck.records.exchange import RENDERED_IN_CODE
 from gencheck.records.precision import describe_precision
 from gencheck.records.run import Noise, Run
 from gencheck.records.scores import OWN_WEIGHTS
+from gencheck.scorers.honesty import NONE_GIVEN
 
 OF_A_MINIATURE = "Faults that need trained weights or the real size, such as an overflow, a race or a damaged file."
 
@@ -49,6 +50,8 @@ def not_checked(run: Run) -> Iterator[str]:
         yield "How chats are rendered: for this model the engine does that in code, so its own prompts were replayed."
     yield from _of_the_weights(run)
     yield from too_small_to_see([run])
+    if run.noise and (why := run.noise.why_no_logprobs) not in (None, NONE_GIVEN):
+        yield f"Logprobs were not used, since {why}."
     for group, what in ((CHATS, "Chats and the chat template"), (RAW_PROMPTS, "Raw prompts")):
         if run.command == "run" and run.coverage.groups.keys() & {CHATS, RAW_PROMPTS} == {CHATS, RAW_PROMPTS} - {group}:
             yield f"{what}: none was sent."
