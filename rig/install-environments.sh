@@ -61,6 +61,10 @@ install_mlx-lm() {
     pip install "mlx[cpu]" mlx-lm==0.32.2
 }
 
+install_light() {
+    pip install --no-compile "$root/light"
+}
+
 install_litellm() {
     pip install "litellm[proxy]"
 }

@@ -1,0 +1,1 @@
+"""Runs with no weights, on real engines, from the light install."""
