@@ -14,6 +14,7 @@ import yaml
 import gencheck
 from gencheck.checks.table import CHECKS
 from gencheck.cli import cli
+from gencheck.cli.options import CHECK_NAMES
 from gencheck.records.catalogue import CATALOGUE
 from gencheck.sweep.specification import Specification
 from rig.generated_docs import DOCS, PAGES
@@ -91,3 +92,12 @@ def test_the_ci_command_stops_an_engine_that_is_noisier_than_its_precision(monke
     kept = {name: options[name] for name in ("precision", "junit")}
     monkeypatch.chdir(tmp_path)
     assert [gencheck.run(Playback(noise), baseline=RECORDED, **kept).exit_status for noise in (0.08, 0.45)] == [0, 1]
+
+
+def test_the_help_lists_every_check_and_command_and_its_examples_parse():
+    assert CHECK_NAMES.split(", ") == [check.name for check in CHECKS]
+    root = click.Context(cli)
+    assert (cli.list_commands(root)[0], sorted(cli.list_commands(root))) == ("run", sorted(cli.commands))
+    for name, command in cli.commands.items():
+        example = command.get_help(click.Context(command, root, name)).split("Example:\n")[1].splitlines()[0]
+        assert command.make_context(name, shlex.split(example)[2:], root).command is command

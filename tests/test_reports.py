@@ -125,3 +125,22 @@ def test_model_text_stays_text_on_the_page(browser, hostile, tmp_path):
     assert page.locator("script, img").count() == 0
     assert "<script>alert(1)</script>" in page.locator(".reply").inner_text()
     assert events == [(tmp_path / "page.html").as_uri()]
+
+
+def test_a_pass_fits_a_screen_and_verbose_has_the_rest(command, healthy, tiny):
+    brief, verbose = (command("run", healthy, "-m", tiny, "--depth", "quick", *more)[1] for more in ([], ["-v"]))
+    assert len(brief.splitlines()) <= 15 < len(verbose.splitlines())
+    assert all(words in " ".join(brief.split()) for words in ("PASS", "Covered", "would have been seen", "Not checked"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "verdicts"), [("repetition-penalty=1.3", ["fail", "pass"]), ("rope-base", ["fail", "fail"])]
+)
+def test_accept_makes_a_warning_a_note_and_hides_no_error(tiny, tiny_reference, fault, verdicts):
+    with built_in(tiny_reference, fault) as url:
+        runs = [gencheck.run(url, tiny, depth="quick", strict=True, accept=ids) for ids in ([], fault.split("=")[0])]
+    assert [run.verdict for run in runs] == verdicts
+    sentence = runs[0].findings[0].summary[:30]
+    assert as_text(runs[0]).startswith(f"FAIL  {sentence}")
+    assert markdown.render(runs[0]).split("\n## ")[1].startswith(runs[0].findings[0].severity)

@@ -66,7 +66,10 @@ def _judge(inputs: Observations, earlier: Setup, name: str, promised: Precision 
     made = _finding(inputs, involved, f"{summary} {_where(groups, differing, limit_of)}".strip(), severity)
     made.evidence.measures = [Measure(name="noise", value=made.params["value"], limit=limit)]
     made.params |= {"changes": (changes := setup.changes_from(earlier)), "where": list(differing)}
-    made.evidence.notes.append(f"It reports {'; '.join(changes)}." if changes else "It reports nothing else.")
+    made.evidence.notes.append(
+        f"It reports {'; '.join(changes)}." if changes else "It reports the same version and settings."
+    )
+    made.fix = "" if inputs.knows_the_model else "Run gencheck with the model's weights, to learn which side is right."
     return Judgement(checked, [made])
 
 

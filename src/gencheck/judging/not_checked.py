@@ -35,7 +35,7 @@ def not_checked(run: Run) -> Iterator[str]:
             yield "Damage to a part of a tensor, or a slight fine-tune: only a few rows of the source were fetched."
     if run.command == "lint":
         return
-    if run.no_reference:
+    if run.no_reference or run.was_checked_for_drift:
         yield "Whether the model would write these tokens: a fault that every request shares needs --model."
         yield from _checks_left_out(run)
         return

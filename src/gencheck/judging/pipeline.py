@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gencheck.causes.diagnosis import Diagnosis, diagnose
-from gencheck.checks import agreement, end_token, errors, images, sampler, text
+from gencheck.checks import agreement, drift, end_token, errors, images, sampler, text
 from gencheck.checks.base import Check, Judgement, require_training_for
 from gencheck.checks.table import CHECKS
 from gencheck.judging import ledger
@@ -145,7 +145,7 @@ def conclude(run: Run, tally: Tally, criteria: Criteria, doubts: Sequence[Doubt]
     judgements = _judgements(tally)
     run.command_line = str(criteria.rerun) if criteria.rerun.words else None
     if run.miniature:
-        for finding in run.findings:
+        for finding in (finding for finding in run.findings if finding.id != drift.NAME):  # That takes two set-ups.
             finding.commands = [run.miniature.recipe.command(run.model or "DIR"), *filter(None, [run.command_line])]
     run.coverage, run.replies = tally.coverage, tally.coverage.judged
     by_id = {exchange.id: exchange for exchange in run.exchanges}

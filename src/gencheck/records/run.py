@@ -212,6 +212,10 @@ class Run(Record):
         return self.command in ("audit", "watch") or any(exchange.is_own for exchange in self.exchanges)
 
     @property
+    def was_checked_for_drift(self) -> bool:
+        return any(check.name == "drift" and check.status != "skipped" for check in self.checks)
+
+    @property
     def tokens_spent(self) -> tuple[int, int]:
         """Of prompts and of replies, as far as the engine counts them."""
         replies = [exchange.reply for exchange in self.exchanges]

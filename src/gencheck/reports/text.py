@@ -143,9 +143,10 @@ def headline(run: Run) -> str:
         return _FIRST_SENTENCE.split(first.summary, 1)[0] + f" It also shows {', '.join(others)}." * bool(others)
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
-    if run.no_reference:
-        is_compared = any(check.name == "drift" and check.status == "pass" for check in run.checks)
-        what = "agrees with the other set-up" if is_compared else "shows no fault of its own"
+    if run.was_checked_for_drift or run.no_reference:
+        other = "its baseline" if run.baseline else "the other set-up"
+        what = f"is within rounding of {other}" if run.finding("drift") else f"computes the same as {other}"
+        what = what if run.was_checked_for_drift else "shows no fault of its own"
         return f"The engine {what}{but}. It was not compared with the model."
     if any(check.name in ("agreement", "rollouts") and check.status == "pass" for check in run.checks):
         return f"The engine generates what the {'miniature' if run.miniature else 'model'} should{but}."
@@ -234,7 +235,8 @@ def sides_line(run: Run) -> str:
         if (ids := placed.get(side))
     ]
     if run.finding("drift"):
-        alone = [side.removeprefix("only ") for side in order[1:3] if placed.get(side)]
+        errors = {found.id for its in (run, run.against or run) for found in its.findings if found.severity == "error"}
+        alone = [side.removeprefix("only ") for side in order[1:3] if errors & set(placed.get(side, ()))]
         worse = f"so {alone[0]} is the worse" if len(alone) == 1 else "but nothing shows which is the worse"
         parts.append(f"The two differ, {worse}.")
     engines = {"first": run, "second": run.against or run}
