@@ -77,7 +77,7 @@ def yesterday(healthy, tmp_path_factory):
 )
 def test_drift_has_three_answers(tiny_reference, yesterday, faults, severities):
     with built_in(tiny_reference, *faults) as url:
-        run = gencheck.run(url, baseline=yesterday, depth="quick", precision="32")
+        run = gencheck.run(url, baseline=yesterday, depth="quick")
     assert [finding.severity for finding in run.findings if finding.id == "drift"] == severities
     assert errors(run) == ["drift"] * (severities == ["error"])
     assert run.tokens_spent[1] <= 400

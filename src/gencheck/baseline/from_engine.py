@@ -1,6 +1,5 @@
 """Records a baseline from a trusted engine. Its tokens are known only by their text."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -27,7 +26,6 @@ from gencheck.stats.thresholds import LEAST_JUDGED, UNSIMULATED_NOISE
 
 _FURTHER = "further paths"
 _OPENINGS, _FIRST_TOKENS = 32, 4
-_NO_TEMPLATE = re.compile(r"(no|provide a) chat.template|template (is )?not (found|set)", re.I)
 
 
 def record_engine(target: object, options: Options, listener: Listener) -> Baseline:
@@ -58,13 +56,14 @@ def record_engine(target: object, options: Options, listener: Listener) -> Basel
 
 
 def _without_a_base_models_chats(exchanges: list[Exchange]) -> list[Exchange]:
-    """Its server rightly refuses every chat, and says why."""
     chats = [exchange.reply for exchange in exchanges if exchange.request.messages]
-    is_base_model = all(reply.refused and _NO_TEMPLATE.search(reply.error or "") for reply in chats)
+    is_base_model = all(reply.lacks_a_template for reply in chats)
     return [exchange for exchange in exchanges if not (is_base_model and exchange.request.messages)]
 
 
 def _ask(prober: Prober) -> list[Exchange]:
+    if not prober.card and prober.engine.has_a_foreign_template():
+        prober.missing_routes |= {(route, "messages") for route in prober.info.offers}
     info = prober.info
     probes = main_probes.probes(prober.card, prober.plan.seed, info)
     if not prober.card and info.can("prompt"):  # Only a raw prompt can be taken up again after a fork.

@@ -78,6 +78,10 @@ class Engine(ABC):
         """The prompt tokens found in its cache and those looked up, for all clients. None if it does not say."""
         return None
 
+    def has_a_foreign_template(self) -> bool:
+        """Its chat template has markers that the model lacks, as when it wraps a base model's chats in a stock one."""
+        return False
+
     def generate_each(self, requests: Sequence[Request]) -> Iterator[Reply]:
         """Replies in order. An engine that is slow to launch takes them all in one go."""
         return (self.generate(request) for request in requests)

@@ -118,7 +118,9 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
     unexplained = merged.get(("unexplained", None), of_a_path)
     if unexplained and any(map(_accounts_for_noise, kept)):
         kept.remove(unexplained)
-    elif unexplained and unexplained.severity == "error":
+        unexplained = None
+    unexplained = unexplained or merged.get(("drift", None))
+    if unexplained and unexplained.severity == "error":
         for symptom in [finding for finding in kept if _is_minor_symptom(finding)]:
             unexplained.evidence.notes.append(f"{symptom.id} shows too, in {', '.join(symptom.exchanges[:3])}.")
             kept.remove(symptom)

@@ -32,6 +32,7 @@ REDACTED = "[redacted]"
 ABORTED, PENDING = "abort", ("queued", "in_progress")
 """Finish reasons of a reply that its client left, and of one that is still to come."""
 TRANSIENT_STATUSES = (429, 502, 503, 504)
+_NO_TEMPLATE = re.compile(r"(no|provide a) chat.template|template (is )?not (found|set)", re.I)
 _BYTES_A_LOGPROB, _BYTES_AN_ID = 200, 36
 
 
@@ -112,6 +113,11 @@ class Reply(Record):
     def is_failure_of_the_engine(self) -> bool:
         """A saved error with no status may as well be the client's own timeout or exception."""
         return bool(self.error and not self.refused and (self.error_status or self.call))
+
+    @property
+    def lacks_a_template(self) -> bool:
+        """A base model's server rightly refuses every chat, and says why."""
+        return self.refused and bool(_NO_TEMPLATE.search(self.error or ""))
 
     @property
     def failed_on_invalid_utf8(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gencheck.checks import cache, drift, length, main_probes, paths, reported_prompts, text, weights
-from gencheck.checks.base import Check, Judgement, require_training_for
+from gencheck.checks.base import Check, Judgement, finding, require_training_for
 from gencheck.checks.prober import Probe, Prober
 from gencheck.engines.transport import is_on_this_machine
 from gencheck.judging.loading import ScorerLoader
@@ -34,6 +34,7 @@ class SelfRun(KindOfRun):
         self.own, self.criteria, self.model_name, self.card = own, criteria, loader.source.model, loader.card
         self._scorer, self._watch = ControlScorer(self.card, other), TextWatch(self.card)
         self._local_engine: EngineInfo | None = None
+        self._of_the_template: dict[str, Judgement] = {}
 
     @property
     def own_checks(self) -> Sequence[Check]:
@@ -46,7 +47,8 @@ class SelfRun(KindOfRun):
     @property
     def weights_judgements(self) -> Mapping[str, Judgement]:
         is_worth_a_look = self._local_engine and not self._watch.has_seen("constant-token")
-        return weights.look_for_nan(self._local_engine) if self._local_engine and is_worth_a_look else {}
+        of_the_file = weights.look_for_nan(self._local_engine) if self._local_engine and is_worth_a_look else {}
+        return of_the_file | self._of_the_template
 
     def start(self, engine: EngineInfo) -> None:
         self._local_engine = engine if is_on_this_machine(engine.target) else None
@@ -73,16 +75,29 @@ class SelfRun(KindOfRun):
             prober.after_reply = lambda: None
 
     def _ask_built_in(self, prober: Prober) -> None:
+        if not self.card and prober.engine.has_a_foreign_template():
+            self._leave_chats_out(prober, "The engine's chat template has markers that are no tokens of its model.")
         probes = main_probes.probes(self.card, prober.plan.seed, prober.info, deep=prober.deep)
         if not prober.info.slow_to_launch:
             probes.remove(first := main_rounds.longest_open(probes))
-            prober.compares_logprobs = has_rivals(main_rounds.send_asking_for_logprobs(prober, first, len(probes)))
+            exchange = main_rounds.send_asking_for_logprobs(prober, first, len(probes))
+            if exchange.request.messages and exchange.reply.lacks_a_template and prober.info.can("prompt"):
+                prober.exchanges.remove(exchange)
+                self._leave_chats_out(prober, "The engine has no chat template.")
+                return self._ask_built_in(prober)
+            prober.compares_logprobs = has_rivals(exchange)
         if prober.compares_logprobs:
             probes += main_rounds.openings(prober, 0, _OPENINGS if prober.info.can("prompt") else _OPENINGS_OF_CHATS)
             probes = [replace(p, request=prober.afresh(p.request)) for p in map(main_rounds.with_logprobs, probes)]
         main_rounds.send_until(prober, probes, lambda: self._writes_one_token_for_ever(prober))
         if not self._writes_one_token_for_ever(prober):
             self._send_controls(prober, main_probes.NAME)
+
+    def _leave_chats_out(self, prober: Prober, why: str) -> None:
+        prober.missing_routes |= {(route, "messages") for route in prober.info.offers}
+        summary = f"{why} So no chat was sent. That is no fault if it serves a base model."
+        found = finding("chat-template", summary, [], severity="warning", blame="unknown")
+        self._of_the_template = {"template": Judgement("its markers", [found])}
 
     def _writes_one_token_for_ever(self, prober: Prober) -> bool:
         return self._watch.has_seen("constant-token") and text.writes_one_token(self.inputs(prober))

@@ -18,6 +18,7 @@ from gencheck.scorers.observations import Observations, distinct, prompt_key
 from gencheck.stats import noise
 from gencheck.stats.budget import LIKELIER, Level
 from gencheck.stats.excess import excess
+from gencheck.stats.kernels import allowance_between
 from gencheck.stats.likelihood import chosen_noise
 from gencheck.stats.mismatch import NOISE_PER_MISMATCH, Residuals, mismatch_of
 from gencheck.stats.thresholds import BREAK_RATIO, FAR_FORK, USUAL_HEADROOM
@@ -35,9 +36,12 @@ def calibrated(inputs: Observations, promised: Precision | None) -> Observations
     limits = simulate_limits(inputs.reference, simulated_on, promised, inputs.engine, mismatch)
     # Further off than any rounding, they may belong to other tokens. So large a fault shows in the tokens anyway.
     limits = replace(limits, uses_chosen_logprobs=chosen_noise([scores for _, scores in rows]) < limits.expected["4"])
+    setup, earlier = Setup.of(inputs.engine, promised=promised), inputs.reference.earlier
     if not inputs.knows_the_model:
-        setup = Setup.of(inputs.engine, promised=promised)
-        limits = limits.between_kernels(setup, inputs.reference.earlier, is_promised=bool(promised))
+        limits = limits.between_kernels(setup, earlier, is_promised=bool(promised))
+    elif earlier and setup.is_the_engine_of(earlier) and not promised:
+        # What other kernels give is a warning of drift, and no doubt.
+        limits = replace(limits, precision_limit=max(limits.precision_limit, allowance_between(setup, earlier).limit))
     return under(replace(inputs, _calibration=limits), NO_FAULT)
 
 

@@ -31,6 +31,7 @@ _NATIVE_FIELDS = (
     | {"max_tokens": "n_predict"}
 )
 _SAMPLER = ("temperature", "top_k", "top_p", "min_p")
+_STOCK_MARKER = "<|im_start|>"  # It falls back to ChatML.
 
 _REMEDIES = {
     "eos-ignored": "Set tokenizer.ggml.eot_token_id to {token_id} in the GGUF file, or start llama-server with "
@@ -143,6 +144,10 @@ class LlamaServer(OpenAIServer):
 
     def takes_model_name(self, name: object) -> bool:
         return len(model_cards(self.transport)) == 1 or super().takes_model_name(name)
+
+    def has_a_foreign_template(self) -> bool:
+        template = str(self.transport.look_object("/props").get("chat_template"))
+        return _STOCK_MARKER in template and len(self._tokens(_STOCK_MARKER)) > 1
 
     def _prefilled(self, request: Request, forced: ForcedText) -> dict[str, Any]:
         """The parser reads a last assistant message as the start of the output. One token ends it, or cuts it off."""
