@@ -7,8 +7,11 @@ import pytest
 
 import gencheck
 from gencheck.cli import exit_status_of
+from gencheck.records.exchange import CONTROL, Exchange, Reply, TokenLogprob
+from gencheck.records.request import Request
 from gencheck.records.setup import Setup
 from gencheck.reports.terminal import as_text
+from gencheck.scorers.controls import ControlScorer
 from gencheck.stats.kernels import allowance_between
 from tests.tiny import built_in, problems
 
@@ -128,3 +131,12 @@ def test_the_limits_are_those_of_the_docs_and_other_weights_get_more():
 
     assert [round(limit(each), 2) for each in ("32", "bf16", "4", "fp8", None)] == [0.24, 0.24, 0.37, 1.27, 1.27]
     assert limit("4", engine="another") > 4 * limit("4")
+
+
+@pytest.mark.parametrize(("text", "margin"), [(", and", 1), ("about it", 2), (" about it", 2), ("that it", 0)])
+def test_a_first_token_is_known_with_its_space_or_without_one(text, margin):
+    request, best = Request.raw("She told me", temperature=0), [(" that", -1), (",", -2), (" about", -3), (" of", -9)]
+    reply = Reply(text=" that", finish_reason="length", logprobs=[TokenLogprob(text=" that", logprob=-1, best=best)])
+    (scorer := ControlScorer(None)).learn([Exchange(id="1", notes={CONTROL: True}, request=request, reply=reply)])
+    (scores,) = scorer.score([Exchange(id="2", request=request, reply=Reply(text=text))])
+    assert scores.margins[0] == pytest.approx(margin)

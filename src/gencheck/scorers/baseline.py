@@ -214,7 +214,8 @@ class BaselineScorer(Scorer):
         for row in path.top_ids[start:]:
             own, is_end = self.piece(row[0]), row[0] in self.end_tokens
             if is_opening and not rest.startswith(own) and rest[:1].strip():
-                rest = own[: len(own) - len(own.lstrip())] + rest  # Servers strip the space at a reply's start.
+                spaced = own[: len(own) - len(own.lstrip())] + rest  # Servers strip the space at a reply's start.
+                rest = max(spaced, rest, key=lambda text: any(map(bytes.strip, self._fitting(row, text).values())))
             is_opening = is_opening and not own.strip()
             if not rest:
                 break
@@ -230,7 +231,7 @@ class BaselineScorer(Scorer):
                 if len(after) > 2 and rest.strip()[: len(after)] == after[: len(rest.strip())]:
                     return [*output, row[0], *self._named(rest)], len(output) + 1, (len(output),)
             # The longest stored token that the text starts with, unless the path itself goes on to fit.
-            fitting = [token for token in row if self.piece(token) and rest.startswith(self.piece(token))]
+            fitting = list(self._fitting(row, rest))
             onward = b"".join(map(self.piece, path.ids[start + len(output) :][:2]))
             token = (
                 row[0]
@@ -247,6 +248,9 @@ class BaselineScorer(Scorer):
                 is_ambiguous = token != row[0] and row[0] in fitting
                 return [*output, *self._named(rest)], len(output) - is_ambiguous, ()
         return [*output, *self._named(rest)], len(output), ()
+
+    def _fitting(self, row: list[int], text: bytes) -> dict[int, bytes]:
+        return {token: piece for token in row if (piece := self.piece(token)) and text.startswith(piece)}
 
     def _named(self, text: bytes) -> list[int]:
         """Ids for text off the path: padding as it is, and anything else as one new token."""
