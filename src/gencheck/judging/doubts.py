@@ -23,6 +23,8 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
     drifted = judgements.get(drift.NAME)
     if run.no_reference and drifted and drifted.outcome == "skipped":
         yield Doubt(drift.NAME, f"The two set-ups could not be compared: {drifted.note}.", "model")
+    if drift.NAME in only and not (drifted or run.no_reference):
+        yield Doubt(drift.NAME, "The check drift needs a baseline from record --from.", "other checks")
     yield from _too_much_noise(run, judgements)
     measured = judgements.get(agreement.NAME)
     is_measured = any(judgement.noise for judgement in judgements.values())
