@@ -89,7 +89,7 @@ def test_logprobs_that_are_not_honest_accuse_nobody(healthy, tiny, change, why):
         run = gencheck.run(url, tiny, depth="quick", precision="32")
     assert (run.verdict, problems(run), run.coverage.judged) == ("pass", [], len(run.exchanges))
     assert why in run.noise.why_no_logprobs
-    assert "Logprobs were not used" in " ".join(as_text(run).split())
+    assert "Logprobs were not used" in " ".join(as_text(run, verbose=True).split())
     assert tokens_of(run) > 900
 
 
