@@ -41,7 +41,7 @@ class Outcome(Record):
 
     def add_to(self, file: Path) -> None:
         with file.open("a") as lines:
-            lines.write(self.model_dump_json(exclude_defaults=True) + "\n")
+            lines.write(self.model_dump_json(exclude_defaults=True).replace(f"{HOME}/", "") + "\n")
 
 
 def kept_run(file: Path, make: Callable[[], Run]) -> Run:
