@@ -63,7 +63,7 @@ def _without_a_base_models_chats(exchanges: list[Exchange]) -> list[Exchange]:
 
 def _ask(prober: Prober) -> list[Exchange]:
     if not prober.card and prober.engine.has_a_foreign_template():
-        prober.missing_routes |= {(route, "messages") for route in prober.info.offers}
+        prober.leave_chats_out()
     info = prober.info
     probes = main_probes.probes(prober.card, prober.plan.seed, info)
     if not prober.card and info.can("prompt"):  # Only a raw prompt can be taken up again after a fork.

@@ -115,9 +115,8 @@ class Trials:
         """No more noise is left than a healthy engine has."""
         calibration = self.inputs.calibration
         usual = calibration.warn_at if self.inputs.is_about_images else calibration.usual_noise
-        if (
-            self.inputs.reference.has_experts and calibration.noise <= usual
-        ):  # Routing ties leave a few replies over it.
+        # Routing ties leave a few replies over it.
+        if self.inputs.reference.has_experts and calibration.noise <= usual:
             return not self.is_over
         return not self.is_over and not self.excess_over(usual).is_over(LIKELIER)
 

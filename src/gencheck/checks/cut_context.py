@@ -10,7 +10,7 @@ from gencheck.scorers.observations import Observations
 
 # Engines count a prompt a little differently: with or without BOS, or with their own tokenizer.
 LEAST_COUNTED_SHARE, COUNT_SLACK = 0.97, 4
-_LEAST_SHARE_OF_AN_ESTIMATE = 0.85
+_LEAST_SHARE_OF_AN_ESTIMATE = 0.85  # The slope between two short prompts rests on a few sentences of filler.
 
 
 def truncated(sent: int, counted: int, *, is_estimate: bool = False) -> str:

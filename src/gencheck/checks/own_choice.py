@@ -36,7 +36,8 @@ def _passed_over(exchange: Exchange) -> Iterator[_PassedOver]:
 
 
 def findings(inputs: Observations) -> list[Finding]:
-    closed = [e for e in inputs.of(CONTROL) if e.derived_from in {e.id for e in inputs.greedy if not has_rivals(e)}]
+    without_logprobs = {exchange.id for exchange in inputs.greedy if not has_rivals(exchange)}
+    closed = [control for control in inputs.of(CONTROL) if control.derived_from in without_logprobs]
     plain = [e for e in (*inputs.greedy, *closed) if has_rivals(e) and not (e.request.settings.penalised or e.is_own)]
     seen = [each for exchange in plain for each in _passed_over(exchange)]
     ends = {"", *(inputs.card.end_tokens.values() if inputs.card else ())}

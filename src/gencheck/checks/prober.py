@@ -24,7 +24,7 @@ from gencheck.scorers.observations import Observations
 NO_SUCH_ROUTE = (404, 405, 501)
 # Each has been through all of its retries, so asking on would only take long.
 _MOST_BUSY_IN_A_ROW = 3
-_TOKENS_A_CHARACTER = 0.22  # Of plain English.
+_TOKENS_A_CHARACTER = 0.22  # Of plain English. It serves only until the engine has counted two lengths.
 _Ask = Callable[[list[Request]], Iterable[Reply]]
 
 
@@ -162,6 +162,9 @@ class Prober:
         """Logprobs tell far more than the few tokens before a fork."""
         is_wanted = self.compares_logprobs and request.settings.greedy
         return request.but(logprobs=True, top_logprobs=STORED_TOP) if is_wanted else request
+
+    def leave_chats_out(self) -> None:
+        self.missing_routes |= {(route, "messages") for route in self.info.offers}
 
     def takes_as_a_chat(self, request: Request, route: Route | None = None) -> bool:
         return self.info.can("messages", *() if request.is_plain else ("tools",), route=route)

@@ -32,7 +32,8 @@ _MOST_GROUPS = 8
 _NATS_OF_NOISE = 0.02
 _GARBLED_TOKENS, _GARBLED_NATS = 4, 8.0
 _FINEST_NOISE = 0.03
-_TIGHTEST_STOCK_DEFAULTS = {"top_k": 15, "top_p": 0.75, "min_p": 0.15}  # Up to these, only the tail is trimmed.
+# Stock defaults go as far as top-k 20, top-p 0.8 and min-p 0.1. A fitted value is a little off.
+_TIGHTEST_STOCK_DEFAULTS = {"top_k": 15, "top_p": 0.75, "min_p": 0.15}
 
 
 def ask(prober: Prober) -> None:

@@ -1,50 +1,31 @@
 """The main requests of a run with a model: the user's own prompts, then the built-in greedy probes."""
 
-from collections.abc import Mapping, Sequence
-
 from gencheck.causes.diagnosis import Diagnosis
-from gencheck.checks import length, main_probes, text, weights
-from gencheck.checks.base import Check, Judgement, require_training_for
+from gencheck.checks import main_probes, text
+from gencheck.checks.base import Check, require_training_for
 from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.table import named
-from gencheck.engines.transport import is_on_this_machine
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import NEEDS_MODEL, Criteria
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.exchange import OWN_CASE
 from gencheck.records.skips import Skip
 from gencheck.runner import main_rounds
-from gencheck.runner.kind_of_run import KindOfRun
 from gencheck.runner.own_prompts import OwnPrompts
-from gencheck.runner.watching_the_text import TextWatch
+from gencheck.runner.probing_run import ProbingRun
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.measuring import calibrated
 from gencheck.scorers.observations import Observations
 
 
-class ModelRun(KindOfRun):
+class ModelRun(ProbingRun):
     def __init__(self, loader: ScorerLoader, own: OwnPrompts, criteria: Criteria, *, collect_only: bool) -> None:
-        self.loader, self.own, self.criteria, self.collect_only = loader, own, criteria, collect_only
-        self.model_name, self.card = loader.source.model, loader.card
-        self._watch = TextWatch(self.card)
-        self._rounds, self._were_cut = 1, False
-        self._local_engine: EngineInfo | None = None
-
-    @property
-    def own_checks(self) -> Sequence[Check]:
-        is_a_miniature = bool(self.card and self.card.miniature and not self.criteria.only)
-        return [*self.own.checks, *[length.CHECK] * is_a_miniature]
-
-    @property
-    def weights_judgements(self) -> Mapping[str, Judgement]:
-        if self.loader.weights_judgements or not self._local_engine or self._watch.has_seen("constant-token"):
-            return self.loader.weights_judgements
-        return weights.look_for_nan(self._local_engine)
+        super().__init__(loader, own, criteria)
+        self.collect_only, self._rounds, self._were_cut = collect_only, 1, False
 
     def start(self, engine: EngineInfo) -> None:
         if self.collect_only:
             return
-        self._local_engine = engine if is_on_this_machine(engine.target) else None
+        super().start(engine)
         self.loader.start(engine, is_engine_here=bool(self._local_engine), is_brief=True)
 
     def inputs(self, prober: Prober) -> Observations:
@@ -54,16 +35,6 @@ class ModelRun(KindOfRun):
         require_training_for(check, self.card)
         if check.needs_reference and not (self.collect_only or self.loader.scorer()):
             raise Skip(NEEDS_MODEL)
-
-    def ask(self, prober: Prober) -> None:
-        prober.after_reply = lambda: self._after_a_reply(prober)
-        try:
-            self.own.ask(prober)
-            if list(self.criteria.only) != [OWN_CASE]:
-                self._ask_built_in(prober)
-            prober.require_an_answer()
-        finally:
-            prober.after_reply = lambda: None
 
     def _ask_built_in(self, prober: Prober) -> None:
         probes = main_probes.probes(self.card, prober.plan.seed, prober.info, deep=prober.deep)
@@ -100,11 +71,7 @@ class ModelRun(KindOfRun):
 
     def _writes_one_token_for_ever(self, prober: Prober) -> bool:
         """More requests would then add nothing, unless the model itself does the same."""
-        if self.collect_only or not self._watch.has_seen("constant-token"):
+        if self.collect_only or not self._has_seen_a_constant_token:
             return False
         inputs = self.inputs(prober)
         return text.writes_one_token(calibrated(inputs, self.criteria.precision) if inputs.scorer else inputs)
-
-    def _after_a_reply(self, prober: Prober) -> None:
-        self.loader.catch_up(prober.exchanges)
-        self._watch.look(prober)

@@ -3,22 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gencheck.checks import cache, drift, length, main_probes, paths, reported_prompts, text, weights
+from gencheck.checks import cache, drift, main_probes, paths, reported_prompts, text
 from gencheck.checks.base import Check, Judgement, finding, require_training_for
 from gencheck.checks.prober import Probe, Prober
-from gencheck.engines.transport import is_on_this_machine
 from gencheck.judging.loading import ScorerLoader
 from gencheck.judging.pipeline import NEEDS_MODEL, Criteria
 from gencheck.records.baseline import STORED_TOP
-from gencheck.records.engine_info import EngineInfo
-from gencheck.records.exchange import CONTROL, OWN_CASE, Exchange
+from gencheck.records.exchange import CONTROL, Exchange
 from gencheck.records.request import NEUTRAL, Request, Settings
 from gencheck.records.run import Run
 from gencheck.records.skips import Skip
 from gencheck.runner import main_rounds
-from gencheck.runner.kind_of_run import KindOfRun
 from gencheck.runner.own_prompts import OwnPrompts
-from gencheck.runner.watching_the_text import TextWatch
+from gencheck.runner.probing_run import ProbingRun
 from gencheck.scorers.controls import OF_CHECK, ControlScorer
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.observations import Observations, prompt_key
@@ -28,34 +25,27 @@ _OPENINGS, _OPENINGS_OF_CHATS = (12, 8), (32, 4)  # Prompts, and tokens for each
 _NEED_LOGPROBS = (cache.NAME, paths.PREFILL)
 
 
-class SelfRun(KindOfRun):
+class SelfRun(ProbingRun):
     def __init__(self, loader: ScorerLoader, own: OwnPrompts, criteria: Criteria, other: Run | None) -> None:
         """`other` is a run of another set-up, which the main replies are then compared with."""
-        self.own, self.criteria, self.model_name, self.card = own, criteria, loader.source.model, loader.card
-        self._scorer, self._watch = ControlScorer(self.card, other), TextWatch(self.card)
-        self._local_engine: EngineInfo | None = None
+        super().__init__(loader, own, criteria)
+        self._scorer = ControlScorer(self.card, other)
         self._of_the_template: dict[str, Judgement] = {}
 
     @property
     def own_checks(self) -> Sequence[Check]:
-        checks = [*self.own.checks, *[reported_prompts.CHECK] * bool(self.card)]
-        checks += [length.CHECK] * bool(self.card and self.card.miniature and not self.criteria.only)
+        checks = [*super().own_checks, *[reported_prompts.CHECK] * bool(self.card)]
         if earlier := self._scorer.earlier:
             checks.append(drift.check_of(earlier, drift.OF_ANOTHER_SETUP, self.criteria.precision))
         return checks
 
     @property
     def weights_judgements(self) -> Mapping[str, Judgement]:
-        is_worth_a_look = self._local_engine and not self._watch.has_seen("constant-token")
-        of_the_file = weights.look_for_nan(self._local_engine) if self._local_engine and is_worth_a_look else {}
-        return of_the_file | self._of_the_template
-
-    def start(self, engine: EngineInfo) -> None:
-        self._local_engine = engine if is_on_this_machine(engine.target) else None
+        return {**super().weights_judgements, **self._of_the_template}
 
     def inputs(self, prober: Prober) -> Observations:
         self._scorer.learn(prober.exchanges)
-        return Observations(tuple(prober.exchanges), prober.info, self._scorer, self._watch.end_tokens)
+        return Observations(tuple(prober.exchanges), prober.info, self._scorer, self.end_tokens)
 
     def require_support(self, check: Check, prober: Prober) -> None:
         require_training_for(check, self.card)
@@ -65,14 +55,8 @@ class SelfRun(KindOfRun):
             raise Skip("with no reference it needs logprobs, which the engine does not give")
 
     def ask(self, prober: Prober) -> None:
-        prober.has_no_reference, prober.after_reply = True, lambda: self._watch.look(prober)
-        try:
-            self.own.ask(prober)
-            if list(self.criteria.only) != [OWN_CASE]:
-                self._ask_built_in(prober)
-            prober.require_an_answer()
-        finally:
-            prober.after_reply = lambda: None
+        prober.has_no_reference = True
+        super().ask(prober)
 
     def _ask_built_in(self, prober: Prober) -> None:
         if not self.card and prober.engine.has_a_foreign_template():
@@ -94,13 +78,13 @@ class SelfRun(KindOfRun):
             self._send_controls(prober, main_probes.NAME)
 
     def _leave_chats_out(self, prober: Prober, why: str) -> None:
-        prober.missing_routes |= {(route, "messages") for route in prober.info.offers}
+        prober.leave_chats_out()
         summary = f"{why} So no chat was sent. That is no fault if it serves a base model."
         found = finding("chat-template", summary, [], severity="warning", blame="unknown")
         self._of_the_template = {"template": Judgement("its markers", [found])}
 
     def _writes_one_token_for_ever(self, prober: Prober) -> bool:
-        return self._watch.has_seen("constant-token") and text.writes_one_token(self.inputs(prober))
+        return self._has_seen_a_constant_token and text.writes_one_token(self.inputs(prober))
 
     def after_asking(self, check: Check, prober: Prober) -> None:
         if check.probes:

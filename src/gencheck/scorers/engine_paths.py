@@ -30,7 +30,7 @@ def lists_its_reasoning(reply: Reply) -> bool:
 def has_ended(exchange: Exchange, card: ModelCard | None) -> bool | None:
     """Whether the model ended the reply, as far as its length shows too. None if nothing tells."""
     reply, limit = exchange.reply, exchange.token_limit or 0
-    counted = reply.completion_tokens or len(reply.token_ids or ()) or (card and len(card.encode_raw(reply.text)))
+    counted = reply.completion_tokens or len(reply.token_ids or ()) or (card and card.count_tokens(reply.text))
     # A token has at least one byte, and at most about one word.
     fewest, most = (
         (counted, counted) if counted else (len(reply.text.split()), len(reply.text.encode("utf-8", "replace")))
