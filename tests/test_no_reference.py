@@ -6,12 +6,15 @@ from unittest.mock import patch
 import pytest
 
 import gencheck
+from gencheck.checks import own_choice
 from gencheck.cli import exit_status_of
+from gencheck.records.engine_info import EngineInfo
 from gencheck.records.exchange import CONTROL, Exchange, Reply, TokenLogprob
 from gencheck.records.request import Request
 from gencheck.records.setup import Setup
 from gencheck.reports.terminal import as_text
 from gencheck.scorers.controls import ControlScorer
+from gencheck.scorers.observations import Observations
 from gencheck.stats.kernels import allowance_between
 from tests.tiny import built_in, problems
 
@@ -140,3 +143,14 @@ def test_a_first_token_is_known_with_its_space_or_without_one(text, margin):
     (scorer := ControlScorer(None)).learn([Exchange(id="1", notes={CONTROL: True}, request=request, reply=reply)])
     (scores,) = scorer.score([Exchange(id="2", request=request, reply=Reply(text=text))])
     assert scores.margins[0] == pytest.approx(margin)
+
+
+@pytest.mark.parametrize("reported", [None, "presence_penalty"])
+def test_a_penalty_is_named_only_as_the_engine_reports_it(reported):
+    entry = TokenLogprob(text=" new", logprob=-2, best=[(" old", -1), (" new", -2)])
+    requests = [Request.raw(f"{word} old", temperature=0) for word in ("An", "The")]
+    exchanges = tuple(
+        Exchange(id=r.text, check="agreement", request=r, reply=Reply(logprobs=[entry])) for r in requests
+    )
+    (found,) = own_choice.findings(Observations(exchanges, EngineInfo(defaults={reported: 0.6} if reported else {})))
+    assert (found.id, found.params.get("parameter")) == ("repetition-penalty", reported)

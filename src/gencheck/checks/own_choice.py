@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gencheck.checks.base import finding
 from gencheck.records.exchange import CONTROL, Exchange
 from gencheck.records.finding import Finding, Spot
+from gencheck.records.request import NEUTRAL, PENALTIES
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.observations import Observations, prompt_key
 from gencheck.stats.thresholds import FEWEST_PASSED_OVER, NOISE_FLOOR, SHARE_OF_ONE_KIND
@@ -60,7 +61,12 @@ def _finding(inputs: Observations, name: str, seen: list[_PassedOver], replies: 
     fact = f"At temperature 0 the engine passed over the first token of its own logprobs {len(seen)} times"
     if name == "repetition-penalty":
         summary = f"{fact}, mostly where that was a repeat. So it applies a penalty that was not asked for."
-        made = finding(name, summary, exchanges, severity="warning", blame="settings", parameter="repetition_penalty")
+        made = finding(name, summary, exchanges, severity="warning", blame="settings")
+        defaults = inputs.engine.defaults
+        if reported := [each for each in PENALTIES if defaults.get(each, NEUTRAL[each]) != NEUTRAL[each]]:
+            made.params["parameter"] = reported[0]
+        else:
+            made.evidence.notes.append("It may be a repetition, presence or frequency penalty; --model tells which.")
     elif name == "eos-suppressed":
         made = finding(name, f"{fact}, where that was the end token.", exchanges, token="the end token")
     else:  # A bias on some tokens, or logprobs of another position, would look the same.

@@ -145,7 +145,7 @@ def headline(run: Run) -> str:
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
     if run.was_checked_for_drift or run.no_reference:
         other = "its baseline" if run.baseline else "the other set-up"
-        what = f"is within rounding of {other}" if run.finding("drift") else f"computes the same as {other}"
+        what = f"differs a little from {other}" if run.finding("drift") else f"computes the same as {other}"
         what = what if run.was_checked_for_drift else "shows no fault of its own"
         return f"The engine {what}{but}. It was not compared with the model."
     if any(check.name in ("agreement", "rollouts") and check.status == "pass" for check in run.checks):
