@@ -105,6 +105,15 @@ def _miss_chance(inputs: Observations, exchange: Exchange, lead: float) -> float
     return 1 / (1 + math.exp(min(50, max(-50, lead / math.hypot(inputs.calibration.tolerance, 1.3 * temperature)))))
 
 
+def _least_chance(inputs: Observations, scores: Scores, row: int) -> float:
+    """In a reply that errs as far with other tokens, a miss says nothing of the end token."""
+    lead, is_other = abs(scores.end_lead[row]), np.arange(len(scores.tokens)) < _end_row(inputs, scores)
+    is_other &= scores.usable & (scores.end_lead < 0)
+    is_missed, is_as_clear = scores.margins >= lead, scores.top_logits[:, 0] - scores.top_logits[:, 1] >= lead
+    tries = is_missed[is_other & (is_missed | is_as_clear)]
+    return max(thresholds.SUREST_REPLY, float(tries.mean()) if tries.size else 0)
+
+
 def stop_problem(inputs: Observations, exchange: Exchange, scores: Scores) -> StopProblem | None:
     return (
         _past_the_end(inputs, exchange, scores)
@@ -167,7 +176,9 @@ def _missed_end(inputs: Observations, exchange: Exchange, scores: Scores) -> Sto
         )
     )
     summary = "The engine never chooses the end token {token}, even where the model clearly wants it."
-    return StopProblem("eos-suppressed", exchange, scores, row, max(chance, thresholds.SUREST_REPLY), summary)
+    return StopProblem(
+        "eos-suppressed", exchange, scores, row, max(chance, _least_chance(inputs, scores, row)), summary
+    )
 
 
 def _wrong_end(inputs: Observations, exchange: Exchange, scores: Scores) -> StopProblem | None:
@@ -181,8 +192,8 @@ def _wrong_end(inputs: Observations, exchange: Exchange, scores: Scores) -> Stop
     was_cut = _was_cut_by_limit(inputs, exchange, scores)
     # Servers strip the space before an end token, so a text may end a little before the model does.
     may_have_ended = not reply.token_ids and not inputs.reference.piece(int(scores.top_ids[row, 0])).strip()
-    chance = (
-        1.0 if may_have_ended else max(_miss_chance(inputs, exchange, -scores.end_lead[row]), thresholds.SUREST_REPLY)
+    chance = max(
+        _miss_chance(inputs, exchange, -scores.end_lead[row]), _least_chance(inputs, scores, row), may_have_ended
     )
     if reply.finish_reason == "length":
         if exchange.token_limit and not was_cut and scores.usable[:-1].all():

@@ -255,15 +255,16 @@ def _is_models_own(inputs: Observations, group: list[Seen], onsets: list[Scores]
 
 def _differs_from_its_tokens(inputs: Observations, group: list[Seen]) -> bool:
     """The fault is then in the detokeniser. With no ids, only greedy replies tell: a draw may be any byte."""
+    bytewise = 0  # Replies in which each byte of a character seems decoded on its own. One may be two stray bytes.
     for exchange, defect in group:
         reply = exchange.reply
         if reply.token_ids:
             spelled = reply.model_copy(update={"text": inputs.reference.text(reply.token_ids)})
             if not defect_in(exchange.model_copy(update={"reply": spelled})):
                 return True
-        elif exchange.greedy and reply.text.startswith("\ufffd\ufffd", defect.start) and len(group) > 1:
-            return True  # Each byte of one character was decoded on its own.
-    return False
+        else:
+            bytewise += exchange.greedy and reply.text.startswith("\ufffd\ufffd", defect.start)
+    return bytewise > 1
 
 
 CHECK = Check(
