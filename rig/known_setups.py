@@ -1,6 +1,6 @@
 """The set-ups that the tests run, by name."""
 
-from rig.loopback import gateway
+from rig.loopback import gateway, without_logprobs
 from rig.paths import CONDA_FORGE, DISTILGPT2, GPT2, GRANITE
 from rig.setups import (
     behind,
@@ -75,6 +75,7 @@ FAULTY = {
     "q4km-attention": scaled_block("Q4_K_M", "attention", 17, 1.12),
     "q4km-replica": one_bad_replica(llama("Q4_K_M"), rope_scale("Q4_K_M", 2), among=10),
     "q8-gateway-base": behind(gateway, rope_base("Q8_0", 60_000)),
+    "steep-mlp": behind(without_logprobs, scaled_block("Q8_0", "mlp", 9, 1.79)),  # A gain of 1.7 explains little.
     "gpt2-mlp": scaled_block("Q8_0", "mlp", 5, 1.2, model=GPT2),
     "granite-attention-scale": config_field(
         "Q4_K_M", "attention_multiplier", "granitemoe.attention.scale", 0.0169, *_SHORT, model=GRANITE

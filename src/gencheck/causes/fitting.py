@@ -151,7 +151,13 @@ def _turned(trials: Trials, suspect: Suspect, sample: list[Exchange]) -> _Fit:
         errors = np.minimum(errors, abs(move) / 4) if gain > LIKELIER.nats else errors  # Rounding must not undo a step.
         values = _roundest(dial, dial.point_of(origin) + move, errors)
         if values in found or (gain < _WORTH_A_REPLAY_NATS and len(repr(values)) >= len(repr(origin))):
-            break
+            # Over a long way they do not. So while noise is left, the line to a value close by has the last word.
+            nearby = (float(f"{_probes(dial, origin)[0][0]:.3g}"),)
+            is_far = is_plain and abs(others[0][0] - origin[0]) > 2 * (nearby[0] - origin[0])
+            is_a_lead = trials.is_over and found[origin].gain > LIKELIER.nats
+            if not (is_far and is_a_lead) or trials.under(causes[origin], sample).is_explained:
+                break
+            values = nearby
     best = max(found, key=lambda each: found[each].share)
     is_as_good = values in found and found[values].gain > found[best].gain - _ERRORS_TO_A_ROUND_VALUE**2
     best = values if is_as_good and len(repr(values)) < len(repr(best)) else best
