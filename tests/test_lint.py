@@ -129,6 +129,12 @@ def test_without_the_vocabulary(lint, tmp_path, pointer, changes, verdict):
     assert "it needs the vocabulary" in out
 
 
+def test_a_tokenizer_that_is_only_in_tiktokens_format_is_not_guessed(lint, tmp_path):
+    folder = small_files(tmp_path)
+    (folder / "tokenizer.json").rename(folder / "tiktoken.model")
+    assert "only as tiktoken.model" in " ".join(lint(folder)[1].split())
+
+
 def test_a_tokenizer_that_transformers_cannot_load_is_not_said_to_agree(lint, tmp_path):
     remote = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     run, out = lint(small_files(tmp_path, tokenizer_config=remote, config={"model_type": "own"}))

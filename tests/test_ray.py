@@ -66,6 +66,7 @@ def test_two_workers_give_what_one_process_gives_even_if_one_is_killed(tiny, tin
     [
         ({}, {"CPU": 64, "GPU": 8}, (8, {"num_gpus": 1, "num_cpus": 1})),
         ({"device": "cpu"}, {"CPU": 64, "GPU": 8}, (16, {"num_cpus": 4})),
+        ({"ray_workers": 3}, {"CPU": 64, "GPU": 2}, (3, {"num_gpus": 0.5, "num_cpus": 1})),
         ({}, {"CPU": 2}, (2, {"num_cpus": 1})),
         ({"ray_workers": 4}, {"CPU": 2}, (4, {"num_cpus": 0.5})),
     ],

@@ -1,6 +1,7 @@
 """Spreads the batches of an audit over a Ray cluster. Ray Data schedules them, and runs a lost worker's again."""
 
 import logging
+import math
 import os
 import pickle
 from collections.abc import Iterable, Iterator
@@ -83,7 +84,8 @@ def _shares(options: Options, resources: dict[str, float]) -> tuple[int, dict[st
     gpus = 0 if options.device == "cpu" or options.reference else int(resources.get("GPU", 0))
     workers = options.ray_workers or gpus or max(min(2, cores), cores // _CORES_A_WORKER, 1)
     if gpus:
-        return workers, {"num_gpus": min(1, gpus / workers), "num_cpus": min(1, cores / workers)}
+        # No worker's share may span two GPUs.
+        return workers, {"num_gpus": 1 / math.ceil(workers / gpus), "num_cpus": min(1, cores / workers)}
     return workers, {"num_cpus": min(_CORES_A_WORKER, cores // workers or cores / workers) or 1}
 
 

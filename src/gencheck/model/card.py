@@ -112,6 +112,11 @@ class ModelCard:
             # AutoTokenizer may rebuild the tokenizer and lose parts of it, so the file comes first.
             if file.is_file():
                 return Vocabulary(Tokenizer.from_str(read_text(file)))
+            if (file.parent / "tiktoken.model").is_file():  # It lacks the rule that splits words, which is in code.
+                raise GencheckError(
+                    f"{self.name} has its tokenizer only as tiktoken.model, which transformers converts wrongly; "
+                    "add a tokenizer.json to a copy of its folder, or use --no-reference without --model."
+                )
             vocabulary = Vocabulary(self.auto_tokenizer().backend_tokenizer)
             if vocabulary.size > len(vocabulary.added):
                 return vocabulary
