@@ -25,7 +25,7 @@ from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.packing import Pack
 from gencheck.reference.rotary import Rotary
 from gencheck.reference.rounding import Rounding
-from gencheck.reference.slopes import Backward
+from gencheck.reference.slopes import Backward, KnownSlopes
 from gencheck.reference.stages import Stages, stages_of
 from gencheck.reference.summaries import summarise
 from gencheck.reference.sweep import Lane, lanes_for, length_of, parents_worth_keeping, sweep, within
@@ -52,6 +52,7 @@ class Reference:
         self.stages: Stages | None = None
         self.can_pack = self._can_start_late = False
         self._kept: _Kept = {}
+        self._known_slopes = KnownSlopes()
         self._width = int(self.architecture.embedding.weight.shape[1])
         bytes_a_token = 4 * self._width * (len(self.architecture.layers) + 1)
         self._room = int(min(_MOST_KEPT_TOKENS, self.placement.spare_bytes / bytes_a_token))
@@ -79,7 +80,7 @@ class Reference:
         return Rounding(change.rounding, change.dither) if change.rounding else None
 
     def forget(self) -> None:
-        self._kept = {}
+        self._kept, self._known_slopes = {}, KnownSlopes()
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -135,15 +136,16 @@ class Reference:
         It is what each step adds to a weighted sum of each job's logits, whose `ids` and `weights` are [row, k].
         """
         directions = dict(zip(jobs, zip(ids, weights, strict=True), strict=True))
-        slopes: dict[Job, torch.Tensor] = {}
-        left = list(directions)
+        slopes = self._known_slopes.along(directions, steps)
+        left = [job for job in directions if job not in slopes]
         layers = len(self.architecture.layers)
         total = layers * sum(length_of(job) * (1 + (job not in self._kept)) for job in left)
         with self._running(), counting_down(self.architecture, total, listener or Listener()):
             try:
                 while left:
                     part = within(left, self._room) or left[:1]
-                    slopes |= self._backward(part, directions, steps)
+                    slopes |= (new := self._backward(part, directions, steps))
+                    self._known_slopes.add(new, directions, steps)
                     left = [job for job in left if job not in slopes]
             except GencheckError:
                 raise

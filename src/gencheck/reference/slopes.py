@@ -11,14 +11,40 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gencheck.records.scores import Job, ModelChange
+from gencheck.records.scores import Floats, Ints, Job, ModelChange
 from gencheck.reference.blocks import ROPE, first_of, with_first
 from gencheck.reference.rotary import tensors_of
 from gencheck.reference.sweep import Lane
+
+
+_Directions = Mapping[Job, tuple[Ints, Floats]]
+_SAME_DIRECTION = 0.999  # A cosine.
+
+
+class KnownSlopes:
+    """Each round of probes asks again for the slopes of the earlier replies, under a slightly other noise."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[ModelChange, ...], dict[Job, tuple[Ints, Floats, torch.Tensor]]] = defaultdict(dict)
+
+    def add(self, slopes: Mapping[Job, torch.Tensor], directions: _Directions, steps: Sequence[ModelChange]) -> None:
+        self._known[tuple(steps)] |= {job: (*directions[job], row) for job, row in slopes.items()}
+
+    def along(self, directions: _Directions, steps: Sequence[ModelChange]) -> dict[Job, torch.Tensor]:
+        """A slope is linear in its direction, so it serves for any multiple of that."""
+        known, found = self._known[tuple(steps)], {}
+        for job in directions.keys() & known.keys():
+            (ids, weights), (old_ids, old, row) = directions[job], known[job]
+            if np.array_equal(ids, old_ids):
+                product, norm = np.vdot(weights, old), np.linalg.norm(old)
+                if product > _SAME_DIRECTION * norm * np.linalg.norm(weights):
+                    found[job] = row * float(product / norm**2)
+        return found
 
 
 class _Held:
