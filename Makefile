@@ -31,7 +31,8 @@ test: lint
 engines:
 	rig/build-llama-cpp.sh
 	rig/install-programs.sh $(addprefix llama.cpp-,9222 8646 6999 6441 6402 6191) $(addprefix ollama-0.,24.0 13.5 13.0 12.5 12.0)
-	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii litellm vllm mlx-lm
+	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii litellm vllm mlx-lm \
+		mlx-lm-0.31.3
 
 test-engines: $(INSTALLED) engines test-floor
 	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long
@@ -47,7 +48,7 @@ bench: bench-speed
 	rig/install-programs.sh $(addprefix llama.cpp-,9222 8646 6999 6441 6402 6191) ollama-0.24.0
 	rig/install-environments.sh llama-cpp-python transformers-4 transformers-serve ctranslate2 onnxruntime-genai openvino \
 		infer-check vllm mlx-lm light
-	for name in scoreboard causes conformance no_reference large images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in scoreboard causes conformance no_reference large on_vllm images watch gate; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-speed: $(INSTALLED)
 	rig/install-programs.sh llama.cpp-9222

@@ -61,6 +61,11 @@ install_mlx-lm() {
     pip install "mlx[cpu]" mlx-lm==0.32.2
 }
 
+# It routes LFM2's experts by softmax, and not by sigmoid.
+install_mlx-lm-0.31.3() {
+    pip install "mlx[cpu]" mlx-lm==0.31.3
+}
+
 install_light() {
     pip install --no-compile "$root/light"
 }

@@ -50,5 +50,6 @@ def vllm() -> Commands:
     return {"launch": f"{settings} {program} serve {{model}} {flags}"}
 
 
-def mlx_lm() -> Commands:
-    return {"launch": f"{_installed(python_of('mlx-lm').with_name('mlx_lm.server'))} --model {{model}} --port {{port}}"}
+def mlx_lm(environment: str = "mlx-lm") -> Commands:
+    program = _installed(python_of(environment).with_name("mlx_lm.server"))
+    return {"launch": f"{program} --model {{model}} --port {{port}}"}

@@ -138,6 +138,19 @@ def test_a_slope_is_what_a_small_step_gives(tmp_path, monkeypatch, name, streame
     assert pytest.approx(np.array(seen), rel=0.05, abs=0.08) == slopes.T
 
 
+def test_slopes_are_taken_again_only_along_a_new_direction(tmp_path):
+    reference, passes = reference_of(family("llama", tmp_path)), []
+    jobs, ids = [(REPLAYS[0], ModelChange())], [np.array([*REPLAYS[0].output, 0])[:, None]]
+    steps, ones = [ModelChange(blocks=(BlockChange(1, "mlp", gain=1.01),))], np.ones(ids[0].shape)
+    ramp = ones.cumsum(axis=0)
+    with reference.architecture.layers[0].register_forward_pre_hook(lambda *_: passes.append(1)):
+        first, before = reference.slopes(jobs, ids, [ones], steps), len(passes)
+        assert (reference.slopes(jobs, ids, [3 * ones], steps), len(passes)) == (pytest.approx(3 * first), before)
+    along_the_ramp = reference.slopes(jobs, ids, [ramp], steps)
+    reference.forget()
+    assert along_the_ramp == pytest.approx(reference.slopes(jobs, ids, [ramp], steps))
+
+
 def test_a_change_to_a_late_layer_starts_there(tmp_path):
     reference, rows = reference_of(family("smollm3", tmp_path)), []
     changes = [ModelChange(blocks=(BlockChange(3, "mlp", gain=gain),)) for gain in (0.5, 2)]

@@ -1,10 +1,14 @@
 """vLLM's CPU build: healthy under its flags, and with faults that its flags and overrides make."""
 
 import json
+import subprocess
+from pathlib import Path
 
 import pytest
 
 import gencheck
+from gencheck.miniatures.released import config_for
+from rig import paths
 from rig.paths import GRANITE, SMOLLM
 from rig.python_servers import vllm_server
 from tests.tiny import problems
@@ -64,3 +68,33 @@ def test_a_wrong_tool_parser_is_named():
     ) as url:
         run = gencheck.run(url, only=["tools"])
     assert problems(run)[0] == "tool-call"
+
+
+RENDERED_IN_CODE = {
+    "gpt_oss": (
+        {"vocab_size": 201_088, "eos_token_id": 200_002, "layer_types": ["sliding_attention", "full_attention"] * 2},
+        "openai-gpt-oss-120b.jinja",
+        (),
+    ),
+    # Its template has a default system prompt, which mistral-common leaves out.
+    "mistral": (
+        {"vocab_size": 131_072},
+        "mistralai-Ministral-3-14B-Reasoning-2512.jinja",
+        ("--tokenizer-mode", "mistral"),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", RENDERED_IN_CODE)
+def test_a_miniature_whose_chats_are_rendered_in_code_is_not_accused(kind, command, tmp_path):
+    changes, template, flags = RENDERED_IN_CODE[kind]
+    (source := tmp_path / "source").mkdir()
+    (source / "config.json").write_text(json.dumps(config_for(kind) | changes | {"num_hidden_layers": 4}))
+    paths.require(python := paths.python_of("vllm"))
+    script, templates = Path(paths.__file__).with_name("own_tokenizers.py"), paths.converter().with_name("models")
+    subprocess.run([python, "-P", script, kind, source, templates / "templates" / template], check=True)
+    assert command("miniature", source, "--out", tmp_path / "mini")[0] == 0
+    with vllm_server(tmp_path / "mini", "--max-model-len", "8192", *flags) as url:
+        run = gencheck.run(url, out=tmp_path / "run.json")
+    assert (run.verdict, problems(run)) == ("pass", [])
+    assert any(exchange.request.messages and exchange.answered for exchange in run.exchanges)

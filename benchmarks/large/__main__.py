@@ -13,14 +13,14 @@ import click
 
 from benchmarks.large.one_run import OUTCOMES, Cost
 from benchmarks.page import findings_in_words, table, write_section
+from benchmarks.release import RELEASE, run_of
 from benchmarks.scoreboard.results import Summary
-from gencheck import load_run
 from rig.ggufs import gguf_file
 from rig.paths import SMOLLM3
 from rig.random_ggufs import DENSE_8B, MIXTURE_20B, random_gguf
 from rig.servers import llama_server
 
-_RELEASE, _SMOLLM3_BASE, _WRONG_BASE = "b822f5c", 5e6, 0.6
+_SMOLLM3_BASE, _WRONG_BASE = 5e6, 0.6
 _HEADER = "Set-up", "Result", "Own seconds", "Over the bare multiplications", "Peak memory", "Downloads"
 
 
@@ -31,15 +31,9 @@ def _from_an_empty_cache(url: str, model: str | None, key: str) -> None:
 
 
 def _with_the_release(url: str, model: str | None, key: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        source = subprocess.run(["git", "archive", _RELEASE, "src"], capture_output=True, check=True).stdout
-        subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
-        flags = "--model", str(model), "--depth", "quick", "--out", f"{folder}/run.json"
-        environment = os.environ | {"PYTHONPATH": f"{folder}/src"}
-        subprocess.run([sys.executable, "-m", "gencheck", "run", url, *flags], env=environment, capture_output=True)
-        run = load_run(f"{folder}/run.json")
+    run = run_of(RELEASE, url, "--model", str(model), "--depth", "quick")
     own = run.seconds["total"] - run.seconds["engine"]
-    Cost(key=key, commit=_RELEASE, run=Summary.of(run), own_seconds=own).add_to(OUTCOMES)
+    Cost(key=key, commit=RELEASE, run=Summary.of(run), own_seconds=own).add_to(OUTCOMES)
 
 
 class Case(NamedTuple):
@@ -61,7 +55,7 @@ def _cases() -> Iterator[Case]:
             name=f"{case.name}, RoPE base 40% low", flags=("--rope-freq-base", f"{base * _WRONG_BASE:.0f}")
         )
     yield smollm3._replace(name="SmolLM3-3B, a zeroed tensor", file=partial(gguf_file, "Q4_K_M", "zeroed.17", SMOLLM3))
-    yield smollm3._replace(name=f"SmolLM3-3B, judged by `{_RELEASE}`", run=_with_the_release)
+    yield smollm3._replace(name=f"SmolLM3-3B, judged by `{RELEASE}`", run=_with_the_release)
 
 
 def _row(case: Case, cost: Cost) -> tuple[str, ...]:

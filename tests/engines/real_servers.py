@@ -9,7 +9,7 @@ from gencheck.engines.base import EngineOptions
 from gencheck.engines.registry import open_engine
 from gencheck.records.request import NEUTRAL, Request
 from rig import python_servers, servers
-from rig.paths import llama_cpp_program, ollama_program, python_of
+from rig.paths import SMOLLM, llama_cpp_program, ollama_program, python_of
 from tests.engines.contract import COUNTING, QUESTION, check_contract
 from tests.engines.standins.loopback import serve
 from tests.engines.standins.models import END_OF_TEXT, END_OF_TURN, SPECIAL
@@ -98,6 +98,15 @@ def _vllm(engine):
         assert abs(ours.logprob - theirs.logprob) < 0.1
 
 
+def _mlx_lm(engine):
+    _samples(engine)
+    reply = engine.generate(COUNT.but(logprobs=True, top_logprobs=20, wants_ids=True))
+    assert [(entry.text, len(entry.best)) for entry in reply.logprobs] == [
+        (f"token_id:{n}", 10) for n in reply.token_ids
+    ]
+    assert engine.info.version
+
+
 def _mii(engine):
     """Its tokenizer's EOS is not the token that ends a turn, as with Phi-3."""
     _samples(engine)
@@ -166,4 +175,5 @@ REAL_SERVERS = {
     "triton-first-ensemble": replace(_TRITON, check=_first_triton, start=lambda: _start_triton(FIRST_ENSEMBLE)),
     "triton-llm-api": replace(_TRITON, start=lambda: _start_triton(LLM_API)),
     "vllm": RealServer("vllm-server", _vllm, python_of("vllm"), python_servers.vllm_server),
+    "mlx-lm": RealServer("mlx-lm", _mlx_lm, python_of("mlx-lm"), lambda: python_servers.mlx_lm_server(SMOLLM)),
 }

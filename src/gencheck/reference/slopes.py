@@ -21,7 +21,6 @@ from gencheck.reference.blocks import ROPE, first_of, with_first
 from gencheck.reference.rotary import tensors_of
 from gencheck.reference.sweep import Lane
 
-
 _Directions = Mapping[Job, tuple[Ints, Floats]]
 _SAME_DIRECTION = 0.999  # A cosine.
 
