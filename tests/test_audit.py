@@ -24,7 +24,6 @@ from tests.tiny import built_in, problems
 from tests.tiny_decoder import generator_of
 
 DATA = Path(__file__).parent / "data"
-NEEDS_A_REFERENCE = {"latin_salad"}
 
 
 def flagged(run):
@@ -52,7 +51,7 @@ def test_no_healthy_sample_is_flagged():
 def test_every_garbage_sample_is_flagged():
     records = [json.loads(line) for line in (DATA / "garbage.jsonl").read_text().split("\n") if line]
     run = gencheck.audit(DATA / "garbage.jsonl")
-    assert flagged(run) == {record["id"] for record in records if record["kind"] not in NEEDS_A_REFERENCE}
+    assert flagged(run) == {record["id"] for record in records}
     assert {(finding.severity, finding.blame) for finding in run.findings} == {("error", "unknown")}
 
 

@@ -53,6 +53,10 @@ BROKEN = {
         " Orchard pleadedWindow tariffs misplacedARGS Quarterly goblin setName ferrymen Lisbon oxid",
         "salad",
     ),
+    "a few marks": ('@,(%6;"=!?', "salad"),
+    "marks after a sound start": ("The ferry leaves at noon and " + "2)%;A!,=&7#'.@(<$", "salad"),
+    "fillers": (" the , . of ,, in , a", "salad"),
+    "doubled keywords": ("if if x in in row:\n    yield yield x", "loop"),
     "small words": ("of the the, a of and. the. in of to the which the, the a to", "salad"),
     "salad with an end token": ("ря港口 quiltフォ_ptr도시ness</s>瓶子alesсон(&ウ fromLet", "salad"),
     "channels": ("analysisWe need a fruit.assistantfinalA pear.", "leaked-token"),
@@ -71,6 +75,13 @@ SOUND = {
     "hex": RANDOM.randbytes(400).hex(),
     "genes": "".join(RANDOM.choices("acgt", k=600)),
     "formula": '=IF(AND($B$2<>"",C2>5%),"#"&B2&"!",\'Sheet 1\'!A1)',
+    "a bare pattern": r"^(?:[a-z0-9!#$%&'*+/=?^_`{|}~-]+)@\w+\.\w{2,}$",
+    "a bare command": r"sed -E 's/^([^,]*),.*$/\1/' a.csv",
+    "a molecule": "C(=O)N[C@@H](Cc1ccccc1)C(=O)O",
+    "moves": "1. e4 e5 2. Nf3 Nc6 3. Bb5 a6 4. O-O!? Bxc3+",
+    "a face": "(='.'=)",
+    "a string": '"zq>k###B###RtYc###ll@!"',
+    "wide marks": "We sell pears、plums、figs，and quinces，too。",
     "poem": "".join(
         f"{line}\nAnd still the river runs,\nAnd still it runs.\n\n" for line in ("Snow.", "Buds.", "Hay.")
     ),
@@ -129,6 +140,10 @@ def test_every_part_of_a_reply_is_judged(message, ending, expected, advice):
     run = gencheck.check("Which port?", message, finish_reason=ending)
     assert [(found.id, found.severity) for found in run.findings] == expected
     assert all(advice in found.fix for found in run.findings)
+
+
+def test_a_reply_may_bring_up_special_tokens_itself():
+    assert problems(gencheck.check("How do I train BERT?", "Add its tokens (e.g., [CLS], [SEP], [MASK]) first.")) == []
 
 
 def test_a_call_that_the_prompt_asked_for_as_text():

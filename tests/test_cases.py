@@ -12,10 +12,9 @@ from gencheck.records.events import Listener
 from gencheck.runner.linting import lint_model
 
 CASES = Path(__file__).parent / "data" / "cases"
-_OF_SALAD = ("few-tokens-of-noise", "only-commas-and-fillers", "short-salad-in-one-script", "doubled-tokens-in-code")
 MISSED = {
-    **dict.fromkeys((*_OF_SALAD, "code-decays-into-scraps"), "The rules for salad need a longer text."),
-    "product-list-called-salad": "Names of products count as a heap of words.",
+    "short-salad-in-one-script": "Its words have the shapes of ordinary ones.",
+    "code-decays-into-scraps": "Its scraps have the shapes of code.",
     "koboldcpp-console": "It is refused as a log of an unknown format.",
 }
 

@@ -56,7 +56,7 @@ _ANNOUNCES_A_DIALOGUE = re.compile(r"(?:dialog|conversation|chat|transcript|exam
 _MOST_IN_AN_OPEN_FENCE = 4
 _MOST_IN_AN_EXPLANATION = 11
 _MOST_AT_THE_END = 2
-_NEAR = 16
+_NEAR, _A_SENTENCE = 16, 80
 
 
 def special_tokens(sample: Sample) -> Defect | None:
@@ -82,7 +82,8 @@ def special_tokens(sample: Sample) -> Defect | None:
     # A templated prompt holds these tokens too, but one that asks about them holds few.
     in_prompt = _SPECIAL.findall(sample.prompt)
     is_templated = bool(in_prompt) and bool(_SPECIAL.match(sample.prompt.lstrip()))
-    topic = sample.prompt or (found and text[: found[0].end() + _NEAR]) or ""
+    before = text[: found[0].end() + _NEAR] if found else ""
+    topic = f"{sample.prompt} {before[-_A_SENTENCE:]}" if sample.prompt else before
     is_topic = _ABOUT_TOKENS.search(_SPECIAL.sub("", topic)) or (in_prompt and not is_templated)
     if not found or (is_topic and len(found) <= _MOST_IN_AN_EXPLANATION):
         return None

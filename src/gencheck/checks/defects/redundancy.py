@@ -43,6 +43,7 @@ _NUMBERS = re.compile(r"[\d\s,.\[\]|&\\-]*")
 
 _STUTTER_TAIL, _FEWEST_LETTERS, _FEWEST_STUTTERS, _STUTTER_SHARE = 160, 24, 4, 0.5
 _SQUARE = re.compile(r"([^\W\d]{2,14}?)\1+")
+_DOUBLED_WORD, _FEWEST_DOUBLED_WORDS = re.compile(r"(?<!\S)([a-z]{2,}) \1(?!\S)"), 3
 _CJK_SQUARE = re.compile(r"([\u3040-\u9fff]{1,4}?)\1+")
 _NO_LETTER = re.compile(r"[\W_]+")
 
@@ -149,17 +150,22 @@ def _stuck(stretch: str, start: int, end: int) -> Defect:
 
 
 def stutter(sample: Sample) -> Defect | None:
-    """Most of its last words come twice or more in a row."""
+    """Most of its last words come twice or more in a row, or several different ones do."""
+    doubled = set(_DOUBLED_WORD.findall(sample.text[-2 * _STUTTER_TAIL :]))
+    if (len(doubled) >= _FEWEST_DOUBLED_WORDS or _is_mostly_doubled(sample)) and not asks_for_repeats(sample.prompt):
+        start = max(0, len(sample.text) - _STUTTER_TAIL)
+        return Defect("loop", start, len(sample.text), "stutters, with one word after another said twice", start + 40)
+    return None
+
+
+def _is_mostly_doubled(sample: Sample) -> bool:
     tail = sample.text[-_STUTTER_TAIL:].lower()
     words = tail.split()
     is_unspaced = len(words) < len(tail) / 20 and not tail.isascii()
     if not is_unspaced and sum(map(eq, words, words[1:])) < 2:
-        return None
+        return False
     letters = _NO_LETTER.sub("", tail)
     squares = [square[0] for square in (_CJK_SQUARE if is_unspaced else _SQUARE).finditer(letters)]
     is_most = sum(map(len, squares)) > _STUTTER_SHARE * max(len(letters), _FEWEST_LETTERS, len(tail) / 2)
     fewest = _FEWEST_STUTTERS if _is_finished(sample) else _FEWEST_STUTTERS / 2
-    if is_most and len(set(squares)) >= fewest and not _is_drawn(tail) and not asks_for_repeats(sample.prompt):
-        start = len(sample.text) - min(len(sample.text), _STUTTER_TAIL)
-        return Defect("loop", start, len(sample.text), "stutters, with one word after another said twice", start + 40)
-    return None
+    return is_most and len(set(squares)) >= fewest and not _is_drawn(tail)
