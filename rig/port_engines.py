@@ -51,5 +51,9 @@ def vllm() -> Commands:
 
 
 def mlx_lm(environment: str = "mlx-lm") -> Commands:
-    program = _installed(python_of(environment).with_name("mlx_lm.server"))
-    return {"launch": f"{program} --model {{model}} --port {{port}}"}
+    """On a CPU, it has experts only in float32."""
+    convert, server = (_installed(python_of(environment).with_name(f"mlx_lm.{name}")) for name in ("convert", "server"))
+    return {
+        "prepare": f"{convert} --hf-path {{model}} --mlx-path {{file}} --dtype float32",
+        "launch": f"{server} --model {{file}} --port {{port}}",
+    }

@@ -5,6 +5,7 @@ import pytest
 import gencheck
 from rig.paths import SMOLLM
 from rig.port_engines import mlx_lm
+from rig.python_servers import mlx_lm_server
 from tests.test_shipped_ports import conformed
 from tests.tiny import problems
 
@@ -14,9 +15,10 @@ LFM2_MOE = "lfm2_moe", {"num_hidden_layers": 4, "num_dense_layers": 1, "layer_ty
 
 
 def test_a_healthy_miniature_passes_with_its_logprobs(command, tmp_path):
-    assert command("miniature", SMOLLM, "--out", folder := tmp_path / "mini")[0] == 0
-    launch = mlx_lm()["launch"].replace("{model}", str(folder))
-    run = gencheck.run(None, str(folder), launch=launch, launch_log=str(tmp_path / "log"), out=tmp_path / "run.json")
+    folder = tmp_path / "mini"
+    assert command("miniature", SMOLLM, "--out", folder)[0] == 0
+    with mlx_lm_server(folder) as url:
+        run = gencheck.run(url)
     assert (run.verdict, problems(run), run.noise.mismatch is not None) == ("pass", [], True)
 
 
