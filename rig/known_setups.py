@@ -54,6 +54,7 @@ FAULTY = {
     "masked": llama("Q8_0", "--ignore-eos", expect="eos-suppressed"),
     # A build for this CPU swallows the NaN, and writes fluent text.
     "nan": llama("Q8_0", damage="nan", expect="constant-token", build=CONDA_FORGE, sound_weights=True),
+    "nan-at-times": llama("Q8_0", damage="nan.4", expect="constant-token", build=CONDA_FORGE, sound_weights=True),
     "scale-2": rope_scale("Q8_0", 2),
     "unpermuted": llama("Q8_0", damage="unpermuted", expect="rope-pairing", sound_weights=True),
     "swapped": llama("Q8_0", damage="swapped", expect="layer", sound_weights=True),

@@ -36,8 +36,8 @@ def assert_as_expected(run, setup):
     assert setup.expect in problems(run)
     if setup.expect.startswith("rope"):
         assert not {"unexplained", "prompt-truncated", "attention-window"} & set(problems(run))
-    if setup.expect == "layer":
-        assert [finding.id for finding in run.findings if finding.severity == "error"] == ["layer"]
+    if setup.expect in ("layer", "constant-token"):
+        assert [finding.id for finding in run.findings if finding.severity == "error"] == [setup.expect]
     if run.depth == "quick" and not setup.options().get("only"):
         assert problems(run)[0] == setup.expect
     assert setup.params.items() <= run.finding(setup.expect).params.items()

@@ -1,6 +1,6 @@
 """The search, on the main replies and on long prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from gencheck.causes.cause import Cause
@@ -42,13 +42,20 @@ class Diagnosis:
 
 
 def diagnose(
-    inputs: Observations, deadline: float, listener: Listener, earlier: Diagnosis | None = None, *, is_last_round: bool
+    inputs: Observations,
+    deadline: float,
+    listener: Listener,
+    earlier: Diagnosis | None = None,
+    *,
+    is_last_round: bool,
+    stuck: Collection[str] = (),
 ) -> Diagnosis:
-    """`earlier` is that of the round of probes before."""
+    """`earlier` is that of the round of probes before. The replies that are `stuck` tell no cause."""
     # Temperature and noise have the same form, so sampled replies serve when there are too few greedy ones.
     has_greedy = len(inputs.choices(inputs.greedy)) >= TOKENS_TO_SEARCH_ON_GREEDY
     has_greedy &= not inputs.calibration.uses_chosen_logprobs
     replies = inputs.measured if has_greedy or inputs.calibration.uses_logprobs else distinct(inputs.main_replies)
+    replies = [exchange for exchange in replies if exchange.id not in stuck]
     search = Search(inputs, replies, FAMILIES, _LEVEL, deadline, listener, can_ask_for_more=not is_last_round)
     if earlier and inputs.calibration.uses_logprobs and earlier.inputs.calibration.uses_logprobs:
         search.found, search.has_tried_every_form = list(earlier.certain), earlier.has_tried_every_form

@@ -1,6 +1,6 @@
 """Broken text, and whether the model would have written it too."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -95,14 +95,25 @@ def beyond_doubt(inputs: Observations) -> list[Finding]:
     return [_finding(group, len(inputs.main_replies), "unknown") for group in certain]
 
 
+def stuck_replies(inputs: Observations) -> set[str]:
+    """Those that are one and the same token from the start, whatever the prompt, where the model would not write it.
+
+    Any wrecked model goes on with such a reply, so it would confirm a wrong cause.
+    """
+    runs = {e.id: d.token for e, d in _seen(inputs, inputs.main_replies) if d.id == "constant-token" and d.start <= 1}
+    token, count = next(iter(Counter(runs.values()).most_common(1)), (None, 0))
+    if not token or count < _BEYOND_DOUBT["constant-token"]:
+        return set()
+    if not any(made.id == "constant-token" and made.severity == "error" for made in judge(inputs).findings):
+        return set()
+    return {e.id for e in inputs.main_replies if runs.get(e.id) == token or not e.reply.text.replace(token, "")}
+
+
 def writes_one_token(inputs: Observations) -> bool:
-    """The same one from the start, whatever the prompt, where the model would not. A damaged layer is less steady."""
-    replies = [e for e in inputs.main_replies if (e.token_limit or _ROOM_FOR_A_RUN) >= _ROOM_FOR_A_RUN]
-    defects = [defect_in(exchange, tuple(inputs.end_tokens.values())) for exchange in replies]
-    tokens = [defect.token for defect in defects if defect and defect.id == "constant-token" and defect.start <= 1]
-    if len(tokens) < max(_BEYOND_DOUBT["constant-token"], len(replies)) or len(set(tokens)) > 1:
-        return False
-    return any(made.id == "constant-token" and made.severity == "error" for made in judge(inputs).findings)
+    """In every reply that has room to show it. A damaged layer is less steady."""
+    stuck = stuck_replies(inputs)
+    replies = (e for e in inputs.main_replies if (e.token_limit or _ROOM_FOR_A_RUN) >= _ROOM_FOR_A_RUN)
+    return bool(stuck) and all(exchange.id in stuck for exchange in replies)
 
 
 def judge(inputs: Observations) -> Judgement:

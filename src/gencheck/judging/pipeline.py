@@ -60,7 +60,9 @@ def calibrate(
             inputs, not_tried=("none is looked for, since the engine writes one token whatever the prompt",)
         )
     with criteria.clock.running() as deadline:
-        return diagnose(inputs, deadline, listener, earlier, is_last_round=is_last_round)
+        return diagnose(
+            inputs, deadline, listener, earlier, is_last_round=is_last_round, stuck=text.stuck_replies(inputs)
+        )
 
 
 def with_images_calibrated(inputs: Observations, criteria: Criteria, listener: Listener) -> Observations:
