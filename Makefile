@@ -32,7 +32,7 @@ engines:
 	rig/build-llama-cpp.sh
 	rig/install-programs.sh $(addprefix llama.cpp-,9222 8646 6999 6441 6402 6191) $(addprefix ollama-0.,24.0 13.5 13.0 12.5 12.0)
 	rig/install-environments.sh llama-cpp-python transformers-serve transformers-4 triton mii litellm vllm mlx-lm \
-		mlx-lm-0.31.3
+		mlx-lm-0.31.3 sglang
 
 test-engines: $(INSTALLED) engines test-floor
 	GENCHECK_REQUIRE_ENGINES=1 $(BIN)/pytest -m long

@@ -20,6 +20,14 @@ VLLM_ON_A_CPU = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 
+_SGLANG_ON_A_CPU = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
 _HERE = Path(__file__).parent
 _QUIET = {"OMP_NUM_THREADS": THREADS, "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
@@ -41,6 +49,23 @@ def vllm_server(model: object = SMOLLM, *flags: str) -> contextlib.AbstractConte
     port = free_port()
     command = [python_of("vllm").with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port]
     return serving([*command, "--enforce-eager", *flags], port, env=_QUIET | VLLM_ON_A_CPU)
+
+
+def sglang_server(model: object = SMOLLM, *flags: str) -> contextlib.AbstractContextManager[str]:
+    port = free_port()
+    command = [python_of("sglang"), "-m", "sglang.launch_server", "--model-path", model, "--host", "127.0.0.1"]
+    command += [
+        "--port",
+        port,
+        "--device",
+        "cpu",
+        "--attention-backend",
+        "torch_native",
+        "--sampling-backend",
+        "pytorch",
+    ]
+    command += ["--disable-overlap-schedule", "--max-total-tokens", "16384"]
+    return serving([*command, *flags], port, env=_QUIET | _SGLANG_ON_A_CPU)
 
 
 def mlx_lm_server(model: object, *flags: str) -> contextlib.AbstractContextManager[str]:

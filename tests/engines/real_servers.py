@@ -98,6 +98,15 @@ def _vllm(engine):
         assert abs(ours.logprob - theirs.logprob) < 0.1
 
 
+def _sglang(engine):
+    assert engine.generate(HOT.but(seed=None)).text != engine.generate(COUNT).text  # A seed needs a kernel.
+    asked = COUNT.but(logprobs=True, top_logprobs=5, wants_ids=True)
+    decoded, prompt = engine.generate(asked), engine.generate(CHAT).prompt_ids
+    assert [entry.text for entry in decoded.logprobs] == [f"token_id:{token}" for token in decoded.token_ids]
+    scored = engine.score(asked.but(prompt=None, prompt_ids=prompt[:30], given_ids=prompt[30:]))
+    assert (len(prompt), scored.token_ids, len(scored.logprobs[0].best)) == (37, prompt[30:], 5)
+
+
 def _mlx_lm(engine):
     _samples(engine)
     reply = engine.generate(COUNT.but(logprobs=True, top_logprobs=20, wants_ids=True))
@@ -175,5 +184,6 @@ REAL_SERVERS = {
     "triton-first-ensemble": replace(_TRITON, check=_first_triton, start=lambda: _start_triton(FIRST_ENSEMBLE)),
     "triton-llm-api": replace(_TRITON, start=lambda: _start_triton(LLM_API)),
     "vllm": RealServer("vllm-server", _vllm, python_of("vllm"), python_servers.vllm_server),
+    "sglang": RealServer("sglang", _sglang, python_of("sglang"), python_servers.sglang_server),
     "mlx-lm": RealServer("mlx-lm", _mlx_lm, python_of("mlx-lm"), lambda: python_servers.mlx_lm_server(SMOLLM)),
 }

@@ -74,7 +74,8 @@ def _requests(prober: Prober, route: Route) -> Iterator[tuple[str, Request, dict
     for name, value in (_TRUNCATIONS | ({"top_p": 0.001} if is_on_paths else {})).items():
         for _ in range(tries):
             # A mild temperature: top-p may act after it, and would then keep many tokens.
-            yield name, story.but(temperature=1.3, max_tokens=tokens, seed=random.randrange(2**31), **{name: value}), {}
+            request = story.but(temperature=1.3, max_tokens=tokens, seed=random.randrange(2**31), **{name: value})
+            yield name, request if prober.info.can("seed", route=route) else request.but(seed=None), {}
     first, second = random.randrange(2**31), random.randrange(2**31)
     for seed in (*[first] * _SAME_SEED_TRIES, second):
         yield "seed", story.but(temperature=_HOT, max_tokens=5, seed=seed), {}
