@@ -36,7 +36,9 @@ def _of_gpt_oss(_: Path) -> PreTrainedTokenizerFast:
 
 def _of_mistral(folder: Path) -> PreTrainedTokenizerFast:
     file = shutil.copy(Path(mistral_common.__file__).with_name("data") / "tekken_240911.json", folder / "tekken.json")
-    return convert_tekken_tokenizer(str(file))
+    tokenizer = convert_tekken_tokenizer(str(file))
+    tokenizer.add_bos_token = True  # As in Mistral's own repositories.
+    return tokenizer
 
 
 if __name__ == "__main__":

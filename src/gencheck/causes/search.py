@@ -303,6 +303,9 @@ class Search:
         (best, *others), worth_more = finalists, Level(WORTH_MORE_PROBES).shared_by(len(self._dials or ()))
         if not best.stands_out(worth_more):
             return None
+        if self._may_only_flip_ties(trials, best.suspect):
+            self.wants_more_prompts = True
+            return None
         cause, after = best.suspect.cause, trials.under(best.suspect.cause, best.exchanges)
         inflation = self._inflation(trials, finalists)
         if not best.stands_out(self.level_of_each, inflation):
@@ -324,6 +327,16 @@ class Search:
         chosen, sifted = min((each.suspect for each in (best, *alike)), key=self._plainness), self.first_sift
         leaves = left_by_the_fit(best, sifted.likeness(chosen.dial)) if sifted and chosen.dial else {}
         return replace(self._sifted_alike(chosen), leaves=leaves)
+
+    def _may_only_flip_ties(self, trials: Trials, suspect: Suspect) -> bool:
+        """Any small change gains by flipping the nearest routing ties, as the engine did. A slope flips none."""
+        inputs = trials.inputs
+        if trials.is_suspect or not (inputs.reference.has_experts and inputs.calibration.uses_logprobs):
+            return False
+        sifted = self._sift(trials)
+        return bool(
+            sifted and suspect.dial in sifted.dials and suspect.dial not in dict(sifted.leads(self.level_of_each))
+        )
 
     @property
     def _left_by_fits(self) -> dict[Dial, float]:

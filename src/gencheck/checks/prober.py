@@ -261,11 +261,17 @@ class Prober:
                 and self.card
             ):
                 reply.text = self.card.vocabulary.decode(reply.token_ids, keep_special=False)
-            if self.card and request.messages and reply.prompt_ids and self.card.is_rendered_in_code_by(self.info):
+            if reply.prompt_ids and self._is_encoded_in_code(request):
                 exchange.notes[RENDERED_IN_CODE] = True
             self.exchanges.append(exchange)
             self.after_reply()
             yield exchange
+
+    def _is_encoded_in_code(self, request: Request) -> bool:
+        """A raw prompt in a chat's form counts too: mistral-common reads no special token in a text."""
+        if not (self.card and self.card.is_rendered_in_code_by(self.info)):
+            return False
+        return bool(request.messages or (request.prompt and self.card.is_templated(request.prompt)))
 
     def _give_up_if_busy(self) -> None:
         latest = [exchange.reply for exchange in self.exchanges[-_MOST_BUSY_IN_A_ROW:]]
