@@ -109,6 +109,8 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
             first.exchanges = list(dict.fromkeys(first.exchanges + finding.exchanges))
             if first.evidence.seen and first.evidence.out_of:
                 first.evidence.seen = min(max(first.evidence.seen, len(first.exchanges)), first.evidence.out_of)
+            if not _is_widespread(first) and _is_widespread(finding):  # It was counted among other replies.
+                first.evidence.seen, first.evidence.out_of = finding.evidence.seen, finding.evidence.out_of
     if ("cache", None) in merged:  # That is why some replies were wrong.
         merged.pop(("intermittent", None), None)
     if any(finding.is_cause and finding.severity == "error" for finding in merged.values()):  # That is the drift.
@@ -124,6 +126,7 @@ def _arranged(findings: list[Finding]) -> list[Finding]:
         for symptom in [finding for finding in kept if _is_minor_symptom(finding)]:
             unexplained.evidence.notes.append(f"{symptom.id} shows too, in {', '.join(symptom.exchanges[:3])}.")
             kept.remove(symptom)
+        unexplained.evidence.notes = list(dict.fromkeys(unexplained.evidence.notes))  # A saved run has them already.
     return kept
 
 

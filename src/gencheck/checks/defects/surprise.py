@@ -48,8 +48,8 @@ def shape_of(piece: str) -> str:
     if _IS_LATIN(word):
         case = "w" if word.islower() else "Ww" if word[1:].islower() else "W" if word.isupper() else "wW"
         return f"{space}{case}{sum(len(word) > length for length in _LENGTHS)}" + "é" * (not word.isascii())
-    if word.isascii() or word[0] == "\ufffd":
-        return space + word[: 1 + word.isascii()]
+    if word.isascii():
+        return space + word[:2]
     return space + (_MARK if category(word[0])[0] == "P" else _SYMBOL)
 
 

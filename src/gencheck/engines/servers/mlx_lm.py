@@ -38,6 +38,7 @@ class MlxLm(OpenAIServer):
             served_name=self.options.served_name or _AS_STARTED,
             checkpoint=self.options.served_name or next(iter(folders), None),
             offers={"openai": ["messages", "prompt", "stream", "logprobs", "tools", "chat_template_kwargs", *offered]},
+            remedies={"eos-ignored": "Add {token_id} to eos_token_id in the model's generation_config.json."},
         )
 
     def encode(self, request: Request) -> tuple[str, dict[str, Any]]:
