@@ -49,7 +49,7 @@ def test_a_sound_parser_passes_within_the_budget(served, shape):
 
 def test_a_model_without_tools_is_not_accused(served):
     run = run_on(*served(template(calls="", tools="")))
-    assert (run.findings, note_of(run, "tools")) == ([], "the model's template takes no tools")
+    assert (found(run), note_of(run, "tools")) == ([], "the model's template takes no tools")
     assert not [exchange for exchange in run.exchanges if exchange.check in BOTH]
 
 
