@@ -55,14 +55,13 @@ def calibrate(
         return Diagnosis(calibrated(inputs, criteria.precision))
     listener.stage("Replaying the replies through the reference")
     inputs.scored(inputs.main_replies)
-    if text.writes_one_token(inputs := calibrated(inputs, criteria.precision)):
+    stuck = text.stuck_replies(inputs := calibrated(inputs, criteria.precision))
+    if stuck and text.writes_one_token(inputs):
         return Diagnosis(
             inputs, not_tried=("none is looked for, since the engine writes one token whatever the prompt",)
         )
     with criteria.clock.running() as deadline:
-        return diagnose(
-            inputs, deadline, listener, earlier, is_last_round=is_last_round, stuck=text.stuck_replies(inputs)
-        )
+        return diagnose(inputs, deadline, listener, earlier, is_last_round=is_last_round, stuck=stuck)
 
 
 def with_images_calibrated(inputs: Observations, criteria: Criteria, listener: Listener) -> Observations:
