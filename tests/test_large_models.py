@@ -29,6 +29,7 @@ from tests.test_architectures import REPLAYS, assert_is_the_model, damaged, top_
 from tests.tiny import problems, reference_of
 
 ONE_PROMPT = {"prompt": "Hi", "only": "case", "temperature": 0, "max_tokens": 40}
+OTHER_ACTIVATION = ModelChange(fields=(("hidden_act", "relu"),))
 LLAMA_70B = Size(70 * 10**9, 70 * 10**9, 856 * 10**6, 0, 235 * 10**6)
 DEEPSEEK = Size(671 * 10**9, 37 * 10**9, 11_507 * 10**6, 11_274 * 10**6, 117 * 10**6)
 
@@ -164,6 +165,21 @@ def test_scores_and_slopes_do_not_depend_on_what_is_held(monkeypatch, family, pl
     in_memory, streamed = results(), Placement("cpu", torch.float32, streamed=True, **placement)
     monkeypatch.setattr(loading, "choose_placement", lambda *_: streamed)
     np.testing.assert_allclose(results(), in_memory, atol=5e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_forms_of_a_sweep_share_one_read_of_the_experts(monkeypatch, family):
+    fields = [("rms_norm_eps", 0.1), ("rms_norm_eps", 0.3), ("num_experts_per_tok", 1)]
+    jobs = [(REPLAYS[0], ModelChange(fields=(field,))) for field in fields]
+    in_memory = reference_of(folder_of(family)).score([*jobs, other := (REPLAYS[0], OTHER_ACTIVATION)])
+    monkeypatch.setattr(loading, "choose_placement", lambda *_: Placement("cpu", torch.float32, True, held_bytes=0))
+    reference, read, reads = reference_of(folder_of(family)), WeightLoader.read, []
+    monkeypatch.setattr(WeightLoader, "read", lambda *args: reads.append(repr(args[1:])) or read(*args))
+    reference.score(jobs)
+    of_experts = [each for each in reads if "experts.down_proj'" in each]
+    assert len(of_experts) == len(set(of_experts)) > 0
+    for streamed, expected in zip(reference.score([*jobs, other]), in_memory, strict=True):
+        np.testing.assert_allclose(streamed.top_logits, expected.top_logits, atol=2e-3)
 
 
 @pytest.mark.slow

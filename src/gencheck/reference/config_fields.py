@@ -84,6 +84,10 @@ class ConfigFields:
                     undo.enter_context(patch.dict(holder, {name: value}))
             yield
 
+    def leave_alone(self, fields: Fields, part: nn.Module) -> bool:
+        own, patches = set(part.modules()), self._patches_for(fields)
+        return not any(each.module in own if each.module else each.name in self._read_in_a_pass for each in patches)
+
     def readers(self, fields: Fields, layer: int) -> list[nn.Module]:
         """The fewest modules of this layer that hold all that the fields change in it."""
         patches, whole = self._patches_for(fields), self._architecture.layers[layer]

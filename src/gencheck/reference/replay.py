@@ -28,7 +28,7 @@ from gencheck.reference.rounding import Rounding
 from gencheck.reference.slopes import Backward, KnownSlopes
 from gencheck.reference.stages import Stages, stages_of
 from gencheck.reference.summaries import summarise
-from gencheck.reference.sweep import Lane, lanes_for, length_of, parents_worth_keeping, sweep, within
+from gencheck.reference.sweep import Lane, in_parts, lanes_for, length_of, parents_worth_keeping, sweep, within
 from gencheck.reference.timing import counting_down
 from gencheck.reference.tower import Tower
 
@@ -107,7 +107,7 @@ class Reference:
             lanes = [*dict.fromkeys(new.values()), *lanes_for(self, [job for job in wanted if job not in new], kept)]
             total = sum(len(lane.tokens) * (len(lane.order) - lane.start) for lane in lanes)
             with counting_down(self.architecture, total, listener or Listener()):
-                for part in self._in_sweeps(lanes):
+                for part in in_parts(lanes, _HIDDEN_VALUES_IN_A_SWEEP // self._width):
                     sweep(part, kept)
                     scores |= self._summarised(part)
             self._kept |= lasting
@@ -118,10 +118,6 @@ class Reference:
         for lane in lanes:
             lane.layer_inputs = Spilled() if self.placement.streamed else []
         return {job: lane for lane in lanes for job in lane.jobs}
-
-    def _in_sweeps(self, lanes: Sequence[Lane]) -> list[list[Lane]]:
-        ends = np.cumsum([len(lane.tokens) * self._width for lane in lanes]) // _HIDDEN_VALUES_IN_A_SWEEP
-        return [[lane for lane, end in zip(lanes, ends, strict=True) if end == part] for part in np.unique(ends)]
 
     def slopes(
         self,

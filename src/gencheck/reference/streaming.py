@@ -98,6 +98,8 @@ class WeightLoader:
         if self._layers[name] != self._layer:
             self._turn_to(self._layers[name])
         if (key := (name, expert)) not in self._held:
+            if expert is not None and self._is_full:
+                return self.read(name, slice(expert, expert + 1))[0]
             values = self._filled(name, expert, self._memory_for(name, expert))
             if self._is_full and not is_stack(values.shape):  # A stack that is read whole serves every expert.
                 return values

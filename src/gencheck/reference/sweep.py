@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from torch import nn
 
 from gencheck.records.image import ImageChange
 from gencheck.records.scores import Job, ModelChange
@@ -14,6 +16,7 @@ from gencheck.reference.blocks import first_of
 from gencheck.reference.layer_inputs import LayerInputs
 from gencheck.reference.packing import Pack, attending_within
 from gencheck.reference.rotary import Span
+from gencheck.reference.shared_experts import answered_together
 from gencheck.reference.stages import Call
 
 if TYPE_CHECKING:
@@ -103,6 +106,15 @@ class Lane:
         if self.layer_inputs is not None and self.place == len(self.order):
             self.layer_inputs.append(self.hidden)
 
+    def rehearse_its_layer(self) -> None:
+        number, call = self.order[self.place], self.calls[self.place]
+        with self.altered([number]):
+            self.reference.architecture.layers[number].forward(self.hidden.clone(), *call.args, **call.named)
+
+    def can_share(self, experts: nn.Module) -> bool:
+        is_small = len(self.tokens) <= _LATE_PACK_TOKENS
+        return is_small and not self.rounding and self.reference.fields.leave_alone(self.change.fields, experts)
+
     def input_of(self, layer: int, parents: Mapping[Job, "Lane"]) -> torch.Tensor:
         """Put together from the lanes that hold each job's."""
         hidden, lanes = torch.empty_like(self.hidden), {parents[job] for job in self.paths}
@@ -147,6 +159,12 @@ def within(jobs: Sequence[Job], room: int) -> list[Job]:
     return taken
 
 
+def in_parts(lanes: Sequence[Lane], tokens: int) -> list[list[Lane]]:
+    """In order, with about so many tokens in each."""
+    ends = np.cumsum([len(lane.tokens) for lane in lanes]) // tokens
+    return [[lane for lane, end in zip(lanes, ends, strict=True) if end == part] for part in np.unique(ends)]
+
+
 def lanes_for(
     reference: "Reference", jobs: Sequence[Job], parents: Mapping[Job, Lane] = {}, *, shares_prefixes: bool = True
 ) -> Iterator[Lane]:
@@ -173,6 +191,20 @@ def lanes_for(
         yield from (Lane(reference, own, pack, starts[own[-1]]) for own, pack in packed)
 
 
+def _with_their_experts(lanes: Sequence[Lane], layer: int) -> Iterator[tuple[Lane, AbstractContextManager[Any]]]:
+    """Each lane, with the context in which it runs this layer. Small ones share a read of streamed experts."""
+    left = list(lanes)
+    if len(left) > 1 and (reference := left[0].reference).placement.streamed:
+        architecture = reference.architecture
+        own = [module for module in architecture.layers[layer].modules() if module in architecture.experts]
+        small = [lane for lane in left if len(own) == 1 and lane.can_share(own[0])]
+        for group in in_parts(small, _PACK_TOKENS_WITH_STREAMED_EXPERTS):
+            if group[1:] and (contexts := answered_together(own[0], [lane.rehearse_its_layer for lane in group])):
+                left = [lane for lane in left if lane not in group]
+                yield from zip(group, contexts, strict=True)
+    yield from ((lane, nullcontext()) for lane in left)
+
+
 def sweep(lanes: Sequence[Lane], parents: Mapping[Job, Lane], *, may_fail: bool = False) -> None:
     """Gives each lane its states. Parents come before their children. Swapped layers take two further turns."""
     going = list(lanes)
@@ -197,10 +229,12 @@ def sweep(lanes: Sequence[Lane], parents: Mapping[Job, Lane], *, may_fail: bool 
                 lane.hidden, lane.calls = lane.before_the_layers()
     while any(lane.place < len(lane.order) for lane in going):
         for number in range(len(lanes[0].order)):
-            for lane in [lane for lane in going if lane.order[lane.place : lane.place + 1] == [number]]:
+            due = [lane for lane in going if lane.order[lane.place : lane.place + 1] == [number]]
+            for lane in (lane for lane in due if lane.start and lane.place == lane.start):
                 with trying(lane):
-                    if lane.start and lane.place == lane.start:
-                        lane.hidden = lane.input_of(lane.start, {job: parents[parent_of(job)] for job in lane.jobs})
+                    lane.hidden = lane.input_of(lane.start, {job: parents[parent_of(job)] for job in lane.jobs})
+            for lane, experts in _with_their_experts([lane for lane in due if lane in going], number):
+                with trying(lane), experts:
                     lane.through_a_layer()
     for lane in list(going):
         with trying(lane):
