@@ -62,6 +62,7 @@ BROKEN = {
     "channels": ("analysisWe need a fruit.assistantfinalA pear.", "leaked-token"),
     "call in tags": ("I will look.\n<function=get_tide>\n<parameter=port>Hull</parameter>\n</function>", "tool-call"),
     "call as json": ('{"name": "get_tide", "parameters": {"port": "Hull"}}', "tool-call"),
+    "roles glued to words": ("Sorted:\nfig\nkiwiassistant\n\nOnce more:\nfig\nkiwiassistant\n\nAgain", "run-on"),
     "after an end token": ("It is noon. <|im_end|> Anything else?", "eos-ignored"),
 }
 SOUND = {
@@ -97,6 +98,7 @@ SOUND = {
     "empty grid": "An empty grid:\n" + ("+-----+-----+\n" + "| . . | . . |\n" * 2) * 3,
     "names a tag": "The parser looks for <tool_call> in the text.",
     "reasoning kept whole": "<think>\nShort.\n</think>\n\nYes.",
+    "a package's name": "Install the package homeassistant\n\nThen start it.",
     "dialogue": "User: Is it late?\nAssistant: No.\nUser: Good.",
 }
 

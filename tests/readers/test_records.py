@@ -237,3 +237,8 @@ VALUES = st.recursive(
 def test_records_of_any_shape_leave_their_neighbours_alone(read, records):
     found = outline(read(jsonl([{"text": "first"}, *records, {"text": "last"}])))
     assert (found[0], found[-1]) == ("first", "last")
+
+
+def test_a_list_of_templates_is_no_chat(read):
+    (exchange,) = read(json.dumps({"prompts": [{"raw": "Q: {{question}}"}], "results": [{"output": "Yes."}]}))
+    assert (exchange.reply.text, exchange.request.has_prompt) == ("Yes.", False)

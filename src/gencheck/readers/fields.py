@@ -32,7 +32,8 @@ _NO_REPLY, _NO_RECORD = "it has no reply field", "it is not a record with named 
 
 class NoReply(Unreadable):
     def __init__(self, record: Any, wanted: str | None) -> None:
-        names = first_line(", ".join(map(str, record)) or "none", 80)
+        likeliest_first = sorted(record, key=lambda name: -str(record[name]).count(" "))
+        names = first_line(", ".join(map(str, likeliest_first)) or "none", 80)
         what = f"named {wanted}" if wanted else "such as text, output, completion or response"
         super().__init__(f"{_NO_REPLY} {what}, only: {names}")
 

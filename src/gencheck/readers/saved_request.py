@@ -23,6 +23,8 @@ def messages_in(value: Any) -> list[Message] | None:
     if not is_list_of(dict, value):
         return None
     turns = [{str(name).lower(): field for name, field in turn.items()} for turn in value]
+    if not any(turn.keys() & {"role", "from", "type"} for turn in turns):  # Such as a harness's list of templates.
+        return None
     if any(turn.get("type") in ("function_call", "function_call_output", "reasoning") for turn in turns):
         with contextlib.suppress(Unreadable):
             return responses.messages_of(turns)

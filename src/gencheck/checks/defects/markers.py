@@ -44,7 +44,8 @@ _ABOUT_TOKENS = re.compile(
     r"token|template|chatml|prompt format|\beos\b|\bbos\b|vocabular|special marker|标记|токен", re.I
 )
 _ROLE_LINE = re.compile(
-    r"(?<=[.!?])(?:assistant|user)\n|\n(?:assistant|user)\n(?=\s*\S)|"
+    r"(?<=[.!?])(?:assistant|user)\n|(?<=[^\s_-])assistant\n\n(?=(?s:.){1,2000}?[^\s_-]assistant\n\n)|"
+    r"\n(?:assistant|user)\n(?=\s*\S)|"
     r"\n(?:#{2,3} ?)?(?:User|Human|USER|Instruction): ?\s*\S"
 )
 _ASKS_FOR_DIALOGUE = re.compile(
