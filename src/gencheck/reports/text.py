@@ -130,17 +130,12 @@ def engine_words(run: Run) -> str:
 def headline(run: Run) -> str:
     if run.command in ("matrix", "bisect", "conform") or run.verdict == "inconclusive":
         return run.reason
-    failing = list(dict.fromkeys(finding.id for finding in run.findings if run.fails_on(finding)))
+    if failing := list(filter(run.fails_on, run.findings)):
+        others = len({finding.id for finding in failing}) - 1
+        more = f" {others} more faults were found." if others > 1 else " One more fault was found." * others
+        return _FIRST_SENTENCE.split(failing[0].summary, 1)[0] + more
     if run.command == "lint":
-        return (
-            f"The model's files hold errors: {', '.join(failing)}."
-            if failing
-            else "No error was found in the model's files."
-        )
-    if failing:
-        first = next(finding for finding in run.findings if run.fails_on(finding))
-        others = [name for name in failing if name != first.id]
-        return _FIRST_SENTENCE.split(first.summary, 1)[0] + f" It also shows {', '.join(others)}." * bool(others)
+        return "No error was found in the model's files."
     warnings = sum(finding.severity == "warning" for finding in run.findings)
     but = f", with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
     if run.was_checked_for_drift or run.no_reference:
