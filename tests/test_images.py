@@ -142,6 +142,16 @@ def test_a_cause_is_named_though_another_fault_spoils_the_images_that_should_con
     assert said(run) == [("error", "image-preprocessing", "channel order"), EXIF]
 
 
+@pytest.mark.slow
+def test_a_fault_of_every_image_is_named_though_some_have_a_second(tmp_path):
+    """llama-server treats EXIF and transparency in its own way, so those images are the worst."""
+    set_vision_keys(projector := shutil.copy(tiny_vision.projector_of(QWEN), tmp_path), image_mean=[0.27] * 3)
+    with serving(projector=projector) as url:
+        run = check(url)
+    assert errors(run) == [("image-preprocessing", "normalisation")]
+    assert run.findings[0].params["value"] == pytest.approx([0.27] * 3, abs=0.04)
+
+
 @pytest.mark.long
 def test_an_image_from_before_the_run_is_told_by_equal_replies(server):
     (stuck,) = probes(Random(99))["wide"].images
@@ -212,7 +222,8 @@ def test_a_cause_found_on_your_own_image_is_confirmed_on_probes(server, photo, t
         outputs = {kind: tmp_path / kind for kind in ("out", "html", "markdown")}
         run = check(url, only=None, image=photo, redact=True, **outputs)
     assert errors(run) == [("image-preprocessing", "channel order")]
-    private = [run.exchanges[0].request.images[0], *run.findings[0].evidence.images.sent]
+    own, found = next(exchange for exchange in run.exchanges if exchange.is_own), run.findings[0]
+    private = [own.request.images[0], *found.evidence.images.sent * (found.example == own.id)]
     assert not any(url.partition(",")[2] in path.read_text() for url in private for path in outputs.values())
 
 

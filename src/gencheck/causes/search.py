@@ -62,7 +62,7 @@ class Search:
     def run(self) -> "Search":
         try:
             self.untried = list(self.families)
-            while self._take_a_fact() or (len(self._guessed) < MOST_CAUSES and self._take_the_best_cause()):
+            while self._take_a_fact() or (len(self.guessed) < MOST_CAUSES and self._take_the_best_cause()):
                 self.untried = list(self.families)
             self.untried = []
         except OutOfTime:
@@ -114,7 +114,7 @@ class Search:
         return self.level.shared_by(len(self._dials or ()) + self._tests)
 
     @property
-    def _guessed(self) -> list[Suspect]:
+    def guessed(self) -> list[Suspect]:
         return [each for each in self.found if not each.cause.is_reported and not each.cause.excludes]
 
     def _take_a_fact(self) -> bool:
@@ -206,6 +206,8 @@ class Search:
         """No other form could then be the better one. Where the precision is unknown, only the slopes can tell."""
 
         def is_nothing(after: Trials) -> bool:
+            if trials.inputs.is_about_images and trials.is_mostly_over and not after.is_mostly_over:
+                return True  # A few images that stay off have a fault of their own kind, which is searched for next.
             if after.is_explained or after.is_over or trials.inputs.calibration.basis != "assumed":
                 return after.is_explained
             return bool((sifted := self._sift(after)) and not sifted.leads(self.level_of_each))
@@ -215,13 +217,13 @@ class Search:
     def _waves(self, trials: Trials) -> Iterator[tuple[list[Suspect], list[Suspect]]]:
         """The forms to be raced, and the dials that the slopes lead to."""
         likely = [Suspect(cause, family) for family in self.families for cause in family.likely(trials)]
-        hunches = [] if self._guessed else list(self.hunches)
+        hunches = [] if self.guessed else list(self.hunches)
         yield likely + hunches, self._leads(trials) if trials.is_over or not trials.is_suspect else []
-        if self.has_tried_every_form and not self._guessed and trials.is_suspect:
+        if self.has_tried_every_form and not self.guessed and trials.is_suspect:
             yield [], self._leads(trials)
             return
         leads, dials = self._leads(trials) if trials.is_suspect else [], self._all_dials(trials)
-        families = [family for family in self.families if not (family.is_tried_once and self._guessed)]
+        families = [family for family in self.families if not (family.is_tried_once and self.guessed)]
         for _, members in groupby(sorted(families, key=lambda family: family.wave), lambda family: family.wave):
             wave = list(members)
             self.listener.stage(f"Looking for a cause: {', '.join(family.name for family in wave)}")
@@ -319,6 +321,8 @@ class Search:
                 return None
             ids = frozenset(exchange.id for exchange in best.exchanges)
             return replace(best.suspect, cause=replace(cause, change=NO_FAULT, excludes=ids, is_unconfirmed=True))
+        if trials.inputs.is_about_images and best.holds_on_other_prompts:  # One image's own fault is no rival.
+            others = [each for each in others if each.prompts > 1]
         alike = [each for each in others if self._are_alike(trials, best, each)]
         close = [each for each in others if advantage(trials, best, each).gain / inflation < LIKELIER.nats]
         if rivals := [each for each in close if each not in alike]:
@@ -356,7 +360,7 @@ class Search:
 
     def _accept(self, trials: Trials, suspect: Suspect) -> None:
         self.found.append(self._on_the_replies_that_have_it(trials, suspect))
-        turned = [each for each in self._guessed if each.dial]
+        turned = [each for each in self.guessed if each.dial]
         if len(turned) > 1:
             without = self.trials(without=turned)
             refitted = fitted_together(without, turned, _TOKENS_TO_FIT_ON if without.is_over else math.inf)
@@ -384,16 +388,16 @@ class Search:
         return replace(suspect, cause=replace(cause, change=NO_FAULT, excludes=ids, on_some_replies=cause.change))
 
     def _drop_what_is_not_needed(self) -> None:
-        for each in self._guessed[::-1]:
+        for each in self.guessed[::-1]:
             trials = self.trials(without=[each])
             if not finalists_of(trials, [each])[0].stands_out(self.level_of_each):
                 self.found.remove(each)
 
     def _drop_what_does_not_settle_it(self) -> None:
         """If the noise stays over its limit, they are guesses. Replies that a symptom accounts for do not count."""
-        symptoms = self._symptoms() if self._guessed else []
+        symptoms = self._symptoms() if self.guessed else []
         self.found += symptoms
-        dropped = [each for each in self._guessed if not self._settles(each)]
+        dropped = [each for each in self.guessed if not self._settles(each)]
         self.guesses = [*(each.cause for each in dropped), *self.guesses]
         self.found = [each for each in self.found if each not in (*dropped, *symptoms)]
 

@@ -151,7 +151,9 @@ class Trials:
         if shows_in_tokens(cause):  # It costs no replay.
             return self.replies
         sample = []
-        for exchange in self.exchanges:
+        # One or two images fill a sample. Where most are off, the worst may have a further fault of their own kind.
+        worst = len(self.exchanges) // 3 if self.inputs.is_about_images and self.is_mostly_over else 0
+        for exchange in (*self.exchanges[worst:], *self.exchanges[:worst]):
             if tokens > 0 and self.changes(cause, exchange):
                 rows = self.rows[exchange.id]
                 weight = _TOKENS_FOR_A_LOGPROB if rows.logprobs is None else 1

@@ -70,9 +70,9 @@ def with_images_calibrated(inputs: Observations, criteria: Criteria, listener: L
         return replace(inputs, images=None)
     from gencheck.causes.images.diagnosis import diagnose_images
 
-    inputs = replace(inputs, images=None)
+    certain, inputs = inputs.images.certain if inputs.images else (), replace(inputs, images=None)
     with criteria.clock.running() as deadline:
-        return replace(inputs, images=diagnose_images(inputs, criteria.precision, deadline, listener))
+        return replace(inputs, images=diagnose_images(inputs, certain, criteria.precision, deadline, listener))
 
 
 def judge(

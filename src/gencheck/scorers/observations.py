@@ -32,6 +32,8 @@ class ImageDiagnosis(NamedTuple):
     unconfirmed: tuple[tuple[str, str], ...] = ()
     """Causes that no second image was there to confirm: the exchange's id, and the cause's summary."""
     is_out_of_time: bool = False
+    certain: tuple[Any, ...] = ()
+    """The search's suspects that a further round starts from."""
 
 
 @dataclass(frozen=True)

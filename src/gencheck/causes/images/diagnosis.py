@@ -1,6 +1,9 @@
 """The search on replies to prompts with images, on top of the causes that the others showed."""
 
+from collections.abc import Sequence
+
 from gencheck.causes.findings import finding_of
+from gencheck.causes.fitting import Suspect
 from gencheck.causes.images import limit
 from gencheck.causes.images.table import FAMILIES
 from gencheck.causes.search import Search
@@ -12,20 +15,18 @@ _SIMULATED_ON = 3
 
 
 def diagnose_images(
-    text: Observations, promised: Precision | None, deadline: float, listener: Listener
+    text: Observations, certain: Sequence[Suspect], promised: Precision | None, deadline: float, listener: Listener
 ) -> ImageDiagnosis:
     """`text` is calibrated on the prompts without images. Their limit needs no replay, so it is tried first."""
     listener.stage("Replaying the replies to images through the reference")
     inputs = limit.first_limit(text, promised)
     replies, level = distinct(inputs.main_replies), inputs.budget.level("images", tests=2)
     families = () if text.calibration.is_too_noisy else FAMILIES
-    search = Search(
-        inputs, replies, [family for family in families if not family.wave], level, deadline, listener
-    ).run()
+    first = [family for family in families if not family.wave]
+    search = Search(inputs, replies, first, level, deadline, listener, found=list(certain)).run()
     if families and (trials := search.trials()).is_over:
         inputs = limit.full_limit(inputs, promised, trials.replies[:_SIMULATED_ON])
-        certain = [each for each in search.found if not each.cause.is_reported and not each.cause.excludes]
-        search = Search(inputs, replies, families, level, deadline, listener, found=certain).run()
+        search = Search(inputs, replies, families, level, deadline, listener, found=list(search.guessed)).run()
     findings = [finding_of(search, each) for each in search.found if not each.cause.is_unconfirmed]
     for finding in (finding for finding in findings if finding.severity == "error"):
         listener.found(finding)
@@ -34,4 +35,6 @@ def diagnose_images(
     inputs = search.explained
     if families and trials.off and not search.left_over:
         inputs = limit.allowing_for_a_coarse_tower(inputs, trials.off)
-    return ImageDiagnosis(inputs.calibration, tuple(findings), tuple(doubts), bool(search.untried))
+    return ImageDiagnosis(
+        inputs.calibration, tuple(findings), tuple(doubts), bool(search.untried), tuple(search.guessed)
+    )
