@@ -248,7 +248,7 @@ def _choice(reply):
     return {"message": {"role": "assistant", "content": reply.text}, "logprobs": {"content": entries}}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_saved_log_with_images_is_judged(server, tmp_path):
     model, plain = tiny_vision.folder_of(QWEN), ("wide", "tall", "tiny", "two images")
     with proxy(server, image_faults.swap_channels) as url:

@@ -406,6 +406,8 @@ class Search:
         changed = [exchange for exchange in trials.replies if without.changes(suspect.cause, exchange)]
         if not Trials(trials.inputs, changed).is_mostly_over:
             return True
+        if suspect.cause.is_counted and not suspect.cause.is_likeness:  # What a likeness leaves is not its doing.
+            return any(each.cause.is_likeness and self._settles(each) for each in self.guessed)
         before, after = (noise_of(each.inputs, changed) for each in (without, trials))
         return suspect.cause.is_likeness and after < MOST_LEFT_BY_A_LIKENESS * before
 

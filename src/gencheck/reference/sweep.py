@@ -130,10 +130,16 @@ class Lane:
         swapped = blocks.swapping(self.change.swapped)
         with tower.showing(self.jobs[0][0].images, self.tokens) as pixels, self.altered(self.order), swapped:
             self.states = self.forward(**pixels)[self.slots]
+        tower.has_been_shown |= bool(self.jobs[0][0].images)
 
 
-def _is_plain(job: Job) -> bool:
-    return job[1] == ModelChange() and not (job[0].images and job[0].images.change != ImageChange())
+def _must_run(lane: Lane) -> bool:
+    """It holds a plain replay. A prompt with other tokens around its image looks like one, and may not run."""
+    return any(
+        change == ModelChange()
+        and not (replay.images and (replay.images.change != ImageChange() or lane.reference.tower.has_been_shown))
+        for replay, change in lane.jobs
+    )
 
 
 def parent_of(job: Job) -> Job:
@@ -216,7 +222,7 @@ def sweep(lanes: Sequence[Lane], parents: Mapping[Job, Lane], *, may_fail: bool 
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception:  # The model cannot be run with this change, so the lane gets no states.
-            if not may_fail and any(map(_is_plain, lane.jobs)):
+            if not may_fail and _must_run(lane):
                 raise
             going.remove(lane)
 

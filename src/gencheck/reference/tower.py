@@ -29,7 +29,7 @@ class Tower:
     def __init__(self, card: ModelCard, loaded: Loaded) -> None:
         self._card, self._loaded, self._architecture = card, loaded, loaded.architecture
         self._kept: dict[tuple[object, ...], _Kept] = {}
-        self.passes = 0
+        self.passes, self.has_been_shown = 0, False
 
     @contextmanager
     def showing(self, images: ProcessorInput | None, tokens: list[int]) -> Iterator[dict[str, Any]]:
