@@ -96,10 +96,14 @@ class Lane:
         with self.altered(step=step):
             return self.reference.stages.after(self.forward, hidden)[self.slots]
 
-    def through_a_layer(self) -> None:
-        number, call = self.order[self.place], self.calls[self.place]
+    def up_to_a_layer(self, parents: Mapping[Job, "Lane"]) -> None:
+        if self.start and self.place == self.start:
+            self.hidden = self.input_of(self.start, {job: parents[parent_of(job)] for job in self.jobs})
         if self.layer_inputs is not None:
             self.layer_inputs.append(self.hidden.clone())
+
+    def through_a_layer(self) -> None:
+        number, call = self.order[self.place], self.calls[self.place]
         with self.altered([number]):
             self.hidden = first_of(self.reference.architecture.layers[number](self.hidden, *call.args, **call.named))
         self.place += 1
@@ -236,9 +240,9 @@ def sweep(lanes: Sequence[Lane], parents: Mapping[Job, Lane], *, may_fail: bool 
     while any(lane.place < len(lane.order) for lane in going):
         for number in range(len(lanes[0].order)):
             due = [lane for lane in going if lane.order[lane.place : lane.place + 1] == [number]]
-            for lane in (lane for lane in due if lane.start and lane.place == lane.start):
+            for lane in due:
                 with trying(lane):
-                    lane.hidden = lane.input_of(lane.start, {job: parents[parent_of(job)] for job in lane.jobs})
+                    lane.up_to_a_layer(parents)
             for lane, experts in _with_their_experts([lane for lane in due if lane in going], number):
                 with trying(lane), experts:
                     lane.through_a_layer()
