@@ -29,6 +29,7 @@ def blocks(language, pages=WRITTEN):
     return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
 
 
+ROOT = click.Context(cli, **cli.context_settings)  # click keeps the help option of a command's first context.
 COMMANDS = [
     line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines() if line.startswith("gencheck ")
 ]
@@ -46,7 +47,7 @@ def test_every_finding_of_a_check_is_explained():
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command_in_the_docs_parses(line):
     _, name, *arguments = shlex.split(line, comments=True)
-    assert cli.commands[name].make_context(name, arguments, click.Context(cli)).command.name == name
+    assert cli.commands[name].make_context(name, arguments, ROOT).command.name == name
 
 
 def test_the_matrix_example_is_valid():
@@ -88,7 +89,7 @@ def test_the_ci_job_gives_the_action_the_inputs_that_it_needs():
 
 def test_the_ci_command_stops_an_engine_that_is_noisier_than_its_precision(monkeypatch, tmp_path):
     _, name, *arguments = shlex.split(next(line for line in COMMANDS if "--junit gencheck.xml" in line))
-    options = cli.commands[name].make_context(name, arguments).params
+    options = cli.commands[name].make_context(name, arguments, ROOT).params
     kept = {name: options[name] for name in ("precision", "junit")}
     monkeypatch.chdir(tmp_path)
     assert [gencheck.run(Playback(noise), baseline=RECORDED, **kept).exit_status for noise in (0.08, 0.45)] == [0, 1]
@@ -96,8 +97,8 @@ def test_the_ci_command_stops_an_engine_that_is_noisier_than_its_precision(monke
 
 def test_the_help_lists_every_check_and_command_and_its_examples_parse():
     assert CHECK_NAMES.split(", ") == [check.name for check in CHECKS]
-    root = click.Context(cli)
-    assert (cli.list_commands(root)[0], sorted(cli.list_commands(root))) == ("run", sorted(cli.commands))
+
+    assert (cli.list_commands(ROOT)[0], sorted(cli.list_commands(ROOT))) == ("run", sorted(cli.commands))
     for name, command in cli.commands.items():
-        example = command.get_help(click.Context(command, root, name)).split("Example:\n")[1].splitlines()[0]
-        assert command.make_context(name, shlex.split(example)[2:], root).command is command
+        example = command.get_help(click.Context(command, ROOT, name)).split("Example:\n")[1].splitlines()[0]
+        assert command.make_context(name, shlex.split(example)[2:], ROOT).command is command
