@@ -84,7 +84,7 @@ def diagnose(
         sifted.sensitivity(search.level_of_each) if sifted and not (search.untried or has_a_fault) else {},
         is_settled=bool(search.untried) or not (search.wants_more_prompts or is_marginal or is_uneven),
         suspect_replies=tuple(suspects),
-        certain=tuple(each for each in named if not each.cause.is_reported and not each.cause.excludes),
+        certain=tuple(search.guessed),
         hunches=tuple(
             replace(each, cause=replace(each.cause, change=change, on_some_replies=None, excludes=frozenset()))
             for each in named

@@ -74,6 +74,9 @@ class WeightLoader:
             raise GencheckError(f"{name} in {self.weights.path} has another shape than the model's; check both paths.")
         return values.to(self.placement.device, self.placement.dtype)
 
+    def _expert(self, name: str, number: int) -> torch.Tensor:
+        return self.read(name, slice(number, number + 1))[0]
+
     def _memory_for(self, name: str, expert: int | None) -> torch.Tensor:
         """To touch new memory can cost more than to dequantise into it."""
         shape = self.weights.shapes[name][expert is not None :]
@@ -84,7 +87,7 @@ class WeightLoader:
 
     def _filled(self, name: str, expert: int | None, into: torch.Tensor) -> torch.Tensor:
         if expert is not None:
-            return into.copy_(self.read(name, slice(expert, expert + 1))[0])
+            return into.copy_(self._expert(name, expert))
         for rows in pieces_of(into.shape, self.weights.rows_at_once(name) if into.ndim else 1):
             into[... if rows == EVERY_ROW else rows] = self.read(name, rows)
         return into
@@ -99,7 +102,7 @@ class WeightLoader:
             self._turn_to(self._layers[name])
         if (key := (name, expert)) not in self._held:
             if expert is not None and self._is_full:
-                return self.read(name, slice(expert, expert + 1))[0]
+                return self._expert(name, expert)
             values = self._filled(name, expert, self._memory_for(name, expert))
             if self._is_full and not is_stack(values.shape):  # A stack that is read whole serves every expert.
                 return values
