@@ -53,6 +53,11 @@ BROKEN = {
         " Orchard pleadedWindow tariffs misplacedARGS Quarterly goblin setName ferrymen Lisbon oxid",
         "salad",
     ),
+    "short words and scraps": (
+        "Tor gravel und ferry plom Sec option rinse op tidy fl Lamp soc quarry eb knot Har pl dusk mit lantern sw "
+        "vague Pat Ind indeed tr ankle cu brisk Vit pond ext oat Mur ledge sp Cav thimble ol",
+        "salad",
+    ),
     "a few marks": ('@,(%6;"=!?', "salad"),
     "marks after a sound start": ("The ferry leaves at noon and " + "2)%;A!,=&7#'.@(<$", "salad"),
     "fillers": (" the , . of ,, in , a", "salad"),
@@ -88,6 +93,9 @@ SOUND = {
     ),
     "pyramid": "\n".join(" " * (30 - n) + "*" * (2 * n + 1) for n in range(30)),
     "finnish": "Suomalaiset viettävät kesälomansa mielellään järvenrantamökillä saunoen uiden kalastaen",
+    "german": "Viele kleine Bäckereien verkaufen morgens frische Brötchen sowie süße Teilchen an eilige Pendler",
+    "names in code": "getWidth setWidth getHeight setHeight addListener removeListener onResize onScroll isVisible",
+    "packages": "apt install git curl wget make cmake ninja gcc clang gdb valgrind python3 perl ruby nodejs jq",
     "chinese with code": "用 useState 保存状态，然后调用 setCount(count + 1) 更新它。",
     "greetings": "In Russian it is привет, in Chinese 你好 and in Arabic مرحبا as a rule.",
     "products": "We tested the iPhone and a MacBook against YouTube on the PlayStation in May",

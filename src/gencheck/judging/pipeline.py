@@ -185,7 +185,11 @@ def _result(run: Run, name: str, judgement: Judgement, causes: Judgement | None)
     shown = [(found, run.finding(found.id) or run.findings[0]) for found in findings if run.fails_on(found)]
     if failing := dict.fromkeys(found.id for found, reported in shown if run.fails_on(reported)):
         return CheckResult(name=name, status="fail", note=", ".join(failing))
-    return CheckResult(name=name, status="pass" if judgement.outcome == "made" else "skipped", note=judgement.note)
+    if judgement.outcome != "made":
+        return CheckResult(name=name, status="skipped", note=judgement.note)
+    reported = filter(None, (run.finding(found.id) for found in findings if found.severity == "warning"))
+    warnings = ", ".join(dict.fromkeys(found.id for found in reported if found.severity == "warning"))
+    return CheckResult(name=name, status="pass", note=judgement.note + f" (warning: {warnings})" * bool(warnings))
 
 
 def _with_findings(case: CaseResult, by_id: Mapping[str, Exchange], findings: Sequence[Finding]) -> CaseResult:

@@ -3,6 +3,7 @@
 import re
 
 from gencheck.checks.defects.base import Defect, Sample
+from gencheck.checks.defects.heaps import SEAM, heap_in
 from gencheck.checks.defects.scripts import strays_in
 from gencheck.checks.defects.surprise import WINDOW, surprise
 
@@ -20,19 +21,9 @@ _IN_BRACKETS = re.compile(r"\([^][(){}]*\)|\[[^][(){}]*\]|\{[^][(){}]*\}")
 _QUOTED = re.compile(r"""\s*(["'`]).*\1\s*""")
 _ASKS_FOR_WORDS = re.compile(r"list|words|keyword|tags|synonym|names|without punct|lorem|stream of", re.I)
 
-# Where pieces of identifiers meet.
-_SEAM = re.compile(r"[a-z][A-Z]|[a-z][$@][a-z]|[a-z]_[A-Za-z]|[A-Z]{3}[a-z]{2}")
-_SEPARATOR = re.compile(r"[.,;:!?]\** |\n\s*| [-|–+&/] ")
-_SHORT_WORD = re.compile(r" [a-zà-ž]{1,3}(?= )")
-_SEAMED_WORD = re.compile(rf"\b(?=\w*[a-z]{{3}})\w*(?:{_SEAM.pattern})\w*")
-_CODE_OR_TAGS = re.compile(r"://| = | #\w+ +#|</\w+>|\bSELECT |\w=[\"']| --\w")
-
 _WINDOW = 280
 _ENOUGH_BITS, _ENOUGH_BITS_IN_A_NOTATION, _BITS_FOR_A_STRAY_BRACKET = 20, 120, 3
 _DEEPEST_NESTING = 12
-# In prose, about a third of the words are short.
-_FEWEST_WORDS, _MOST_SHORT_WORDS, _WORDS_TO_A_SEPARATOR = 7, 0.28, 9
-_LATIN_SHARE, _DISTINCT_SHARE, _SHORTEST_MEAN_WORD = 0.68, 0.7, 6.3
 
 
 def unlike_language(sample: Sample) -> Defect | None:
@@ -90,36 +81,15 @@ def _mixed_scripts(sample: Sample) -> tuple[int, str] | None:
         scripts, signs = len({stray.script for stray in near}), sum(1 + stray.is_glued for stray in near)
         around = sample.text[max(0, first.start - 40) :][:_WINDOW]
         is_invited = _ABOUT_LANGUAGES.search(sample.prompt) or _ABOUT_LANGUAGES.search(around)
-        if scripts > 1 and signs + bool(sample.prompt) * (1 + bool(_SEAM.search(around))) > 3 and not is_invited:
+        if scripts > 1 and signs + bool(sample.prompt) * (1 + bool(SEAM.search(around))) > 3 and not is_invited:
             return first.start, "mixes unrelated scripts and scraps of code"
     return None
 
 
 def _heaped_words(sample: Sample) -> tuple[int, str] | None:
-    """One window in three finds it."""
-    last = max(0, len(sample.text) - _WINDOW)
-    starts = range(last % (3 * _WINDOW), last + 1, 3 * _WINDOW)
-    heaps = (start for start in starts if _is_a_heap(sample, sample.text[start : start + _WINDOW]))
-    return next(((start, "heaps up words that make no sentence") for start in heaps), None)
-
-
-def _is_a_heap(sample: Sample, window: str) -> bool:
-    """Words with little to hold them together: hardly any punctuation, and few of the short words of any language."""
-    if not _FEWEST_WORDS <= window.count(" ") < len(window) / _SHORTEST_MEAN_WORD:
-        return False
-    words = window.split()
-    if len(words) < _FEWEST_WORDS or window.count(", ") + window.count(". ") > len(words) / _WORDS_TO_A_SEPARATOR:
-        return False
-    short = len(_SHORT_WORD.findall(window)) / len(words)
-    if short > _MOST_SHORT_WORDS or len(_SEPARATOR.findall(window)) > len(words) / _WORDS_TO_A_SEPARATOR:
-        return False
-    is_latin = sum(each.isascii() and each.isalpha() for each in window) > _LATIN_SHARE * len(window)
-    if not is_latin or len(set(words)) < _DISTINCT_SHARE * len(words) or _CODE_OR_TAGS.search(window):
-        return False
-    seams = len(set(_SEAMED_WORD.findall(window))) / len(words)
-    capitals = sum(word[0].isupper() for word in words[1:]) / len(words)
-    is_jumbled = seams * len(words) >= (2 if len(words) >= 10 else 4) and 0.05 < capitals < 0.7 and short < 0.08 + seams
-    is_endless = (
-        len(window) == _WINDOW and short < 0.08 and not (sample.ended_itself or _SEPARATOR.search(window.strip()))
+    start = heap_in(sample)
+    return (
+        None
+        if start is None or _ASKS_FOR_WORDS.search(sample.prompt)
+        else (start, "heaps up words that make no sentence")
     )
-    return (is_jumbled or is_endless) and not _ASKS_FOR_WORDS.search(sample.prompt)

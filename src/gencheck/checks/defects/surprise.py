@@ -27,7 +27,7 @@ _SYMBOL, _MARK, _OTHER_SCRIPT = "symbol", "mark", "other script"
 _FLATTENING = 0.35  # Random tokens have the shapes of sound text, with their frequencies raised to this power.
 _SHARE_LEFT_SOUND, _WEIGHT_OF_THE_UNSEEN, _MOST_BITS = 0.2, 3, 13
 _ALLOWANCE = 0.5  # Bits a piece. Formulas and drawings are a little odd for a long time.
-_BITS_FOR_THE_WHOLE = 5  # A fault far more often begins with the reply than at any one later place.
+BITS_FOR_THE_WHOLE = 5  # A fault far more often begins with the reply than at any one later place.
 
 
 def pieces_of(text: str) -> list[str]:
@@ -85,7 +85,7 @@ def surprise(text: str, prompt: str, least: float) -> tuple[float, int]:
 
     def highest(bits: Iterable[float]) -> tuple[float, int]:
         sums = [*accumulate(reversed([*bits]), initial=0.0)]
-        sums[-1] += _BITS_FOR_THE_WHOLE * is_whole
+        sums[-1] += BITS_FOR_THE_WHOLE * is_whole
         return (most := max(sums)), len(text) - sum(map(len, pieces[len(pieces) - sums.index(most) :]))
 
     if (found := highest(bits := list(starmap(_bits, pairs))))[0] < least:
