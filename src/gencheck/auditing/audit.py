@@ -119,6 +119,7 @@ class Audit(Source):
     def _read_text(self, inputs: Observations) -> Observations:
         for batch in batches.in_their_order(self._exchanges):
             self._add(batch, judge(inputs.with_exchanges(batch), checks_for(batch), Listener()))
+            self.listener.stage(f"Judged up to reply {self.tally.coverage.asked:,}")
         return inputs
 
     def _replay(self, inputs: Observations) -> Observations:
