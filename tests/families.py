@@ -1,4 +1,4 @@
-"""A tiny random model of each architecture in docs/models.md, and its GGUF file from llama.cpp's converter."""
+"""A miniature of each architecture in docs/models.md, with few layers and a short vocabulary, and its GGUF file."""
 
 import hashlib
 import json
@@ -9,10 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from gencheck.miniatures.tokenizers import words_of
+from gencheck.model.card import read_card
 from rig.paths import CONVERT_TINY, HOME, converter
 from tests import tiny
 
-_SHAPE = tiny.SHAPE | {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.12}
+_SHAPE = tiny.SHAPE | {"hidden_size": 64, "head_dim": 32}
+_WORDS = 400  # So few that a reply repeats some, and a penalty shows.
 _ROPE = {"rope_type": "default", "rope_theta": 50_000.0}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _LATENT = {"num_key_value_heads": 2, "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "head_dim": 16}
@@ -121,28 +124,19 @@ def _settings(model_type, changes):
 
 
 def make_family(folder, model_type, changes):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    """It has no marker, so that a run makes all its checks."""
+    from gencheck.reference.loading import model_without_weights
+    from gencheck.reference.miniature.narrowing import config_of
+    from gencheck.reference.miniature.writing import write_weights
 
-    torch.manual_seed(0)
-    kind = AutoModelForImageTextToText if "text" in changes else AutoModelForCausalLM
-    model = kind.from_config(AutoConfig.for_model(**_settings(model_type, changes)))
-    for name, values in model.state_dict().items():
-        if values.is_floating_point() and (values.ndim == 1 or name.endswith("_bias")):  # They all start out alike.
-            values += 0.1 * torch.randn_like(values)
-    embedding = model.get_input_embeddings().weight.detach()
-    embedding[2] = embedding[3].flip(
-        0
-    )  # The padding token's row starts as zeros, which gives NaN in llama.cpp's Qwen-VL.
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
-        tiny.save_model(model, folder)
-    else:
-        embedding[:300] /= 4  # Single bytes, which would make broken text.
-        model.save_pretrained(folder)
-        tiny.save_tokenizer(folder, model.config.get_text_config().vocab_size)
-    if "layer_types" in changes:  # transformers renames the published checkpoints' words, which the converter needs.
-        config = json.loads((file := folder / "config.json").read_text())
-        file.write_text(json.dumps(config | {"layer_types": changes["layer_types"]}))
+    config = config_of(_settings(model_type, changes))
+    config.architectures = [type(model_without_weights(config).model).__name__]
+    # transformers renames the published checkpoints' kinds of layer, which the converter needs.
+    settings = json.loads(config.to_json_string()) | {name: changes[name] for name in changes.keys() & {"layer_types"}}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings))
+    tiny.save_tokenizer(folder, config.get_text_config().vocab_size)
+    write_weights(settings, words_of(read_card(str(folder)).vocabulary)[-_WORDS:], 0, folder)
     return folder
 
 
@@ -150,7 +144,9 @@ def make_family(folder, model_type, changes):
 def _home():
     import transformers
 
-    recipe = b"".join(Path(file).read_bytes() for file in (__file__, tiny.__file__, CONVERT_TINY))
+    from gencheck.reference.miniature import scaling
+
+    recipe = b"".join(Path(file).read_bytes() for file in (__file__, tiny.__file__, scaling.__file__, CONVERT_TINY))
     home = HOME / "families" / hashlib.sha256(recipe + transformers.__version__.encode()).hexdigest()[:12]
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(HOME / "converter.lock"):

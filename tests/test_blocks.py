@@ -20,7 +20,7 @@ def family(name, folder):
 
 def altered(model, copy, edit=lambda tensors: None, **config):
     shutil.copytree(model, copy)
-    edit(tensors := load_file(copy / "model.safetensors"))
+    edit(tensors := {name: tensor.float() for name, tensor in load_file(copy / "model.safetensors").items()})
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, copy / "model.safetensors")
     (file := copy / "config.json").write_text(json.dumps(json.loads(file.read_text()) | config))
     return copy

@@ -62,8 +62,6 @@ def _make(folder, family):
         re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): values
         for name, values in load_file(folder / "model.safetensors").items()
     }
-    for name in [name for name in weights if "mm_input_projection" in name]:  # It starts as zeros.
-        weights[name] = weights[name].normal_(std=0.2)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     tokenizer, config = ((folder / name).read_text() for name in ("tokenizer.json", "tokenizer_config.json"))
     for old, new in zip(json.loads(tokenizer)["added_tokens"][_FIRST_FREE_ID:], tokens.values(), strict=False):
