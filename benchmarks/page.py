@@ -1,5 +1,6 @@
 """Writes a benchmark's tables into a page of the docs, between their markers."""
 
+import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -21,8 +22,10 @@ def write_section(name: str, text: str, commits: Iterable[str] = (), page: Path 
     page.write_text(f"{before}{start}\nThe source is that of {source}.\n\n{text}\n{end}{rest.split(end)[1]}")
 
 
-def folded(title: str, text: str) -> str:
-    return f"<details><summary>{title}</summary>\n\n{text}\n\n</details>"
+def write_rows(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """For a list that is too long for the page."""
+    with file.open("w", newline="") as opened:
+        csv.writer(opened, lineterminator="\n").writerows([header, *rows])
 
 
 def findings_in_words(findings: Iterable[Finding], *params: str) -> str:

@@ -39,8 +39,12 @@ class _Tensor(NamedTuple):
     """Over a deviation of 1/√fan-in. It may be given for each row."""
 
 
+def path_of(shape: Shape) -> Path:
+    return HOME / "gguf" / f"random-{shape.name}-Q4_K_M.gguf"
+
+
 def random_gguf(shape: Shape) -> Path:
-    if not (path := HOME / "gguf" / f"random-{shape.name}-Q4_K_M.gguf").exists():
+    if not (path := path_of(shape)).exists():
         _write(draft := path.with_suffix(".draft"), shape)
         draft.rename(path)
     return path

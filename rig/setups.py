@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from rig.exports import exported
 from rig.ggufs import gguf_file, projector_file
 from rig.loopback import proxy, rewriting
 from rig.paths import SMOLLM, SMOLVLM, llama_cpp_program, ollama_program, python_of
-from rig.python_servers import llama_cpp_python_server
+from rig.python_servers import llama_cpp_python_server, vllm_server
+from rig.random_ggufs import DENSE_8B, path_of, random_gguf
 from rig.servers import THREADS, llama_server, ollama_server
 
 
@@ -27,6 +29,8 @@ class Setup:
     options: Callable[[], dict[str, Any]] = field(default=dict)
     params: dict[str, Any] = field(default_factory=dict)
     """Those that the finding has to have."""
+    lasting_copy: Callable[[], Path] | None = None
+    """Of a weight file that is deleted when the engine stops."""
 
 
 def llama(
@@ -116,7 +120,26 @@ def ollama(
         lines = modelfile if isinstance(modelfile, str) else modelfile()
         return ollama_server(gguf_file(quantisation, model=model), lines, env)
 
-    return Setup(start, ollama_program(), quantisation, expect, None, model, options.copy)
+    file = partial(gguf_file, quantisation, model=model)
+    return Setup(start, ollama_program(), quantisation, expect, None, model, options.copy, lasting_copy=file)
+
+
+def vllm(*flags: str, expect: str | None = None, value: float | None = None, model: str = SMOLLM) -> Setup:
+    weights = "float32" if "float32" in flags else "bfloat16"
+    return Setup(partial(vllm_server, model, *flags), python_of("vllm"), weights, expect, value, model)
+
+
+def random_8b(*flags: str, expect: str | None = None, value: float | None = None) -> Setup:
+    """Its file is its model."""
+
+    def start() -> AbstractContextManager[str]:
+        return llama_server(random_gguf(DENSE_8B), "-c", "2048", "-np", "1", "--no-repack", *flags)
+
+    return Setup(start, llama_cpp_program("llama-server"), "Q4_K_M", expect, value, str(path_of(DENSE_8B)))
+
+
+def without_a_reference(setup: Setup) -> Setup:
+    return replace(setup, options=lambda: setup.options() | {"no_reference": True})
 
 
 def transformers(dtype: str, model: str = SMOLLM, expect: str | None = None, python: str = "", **more: Any) -> Setup:

@@ -8,7 +8,13 @@ from hypothesis import strategies as st
 from benchmarks.scoreboard.cases import Case, draw_cases
 from benchmarks.scoreboard.faults import Fault
 from benchmarks.scoreboard.healthy import ON_OTHER_ENGINES
-from benchmarks.scoreboard.outcomes import is_named_first, of_a_fault, of_a_healthy_run
+from benchmarks.scoreboard.outcomes import (
+    has_a_second_error,
+    has_a_wrong_cause,
+    is_named_first,
+    of_a_fault,
+    of_a_healthy_run,
+)
 from benchmarks.scoreboard.peer_scores import divergence
 from benchmarks.scoreboard.rates import best_threshold, interval
 from benchmarks.scoreboard.reference_replies import ReferenceReply
@@ -47,7 +53,9 @@ def test_the_seed_draws_enough_different_cases():
     assert len(faults) >= 70
     assert sum(fault.shipped for fault in faults) >= 15
     assert {"layer", "config-field", "tool-call", "reasoning", "image-preprocessing"} <= {fault.id for fault in faults}
-    assert all(case.depth == "standard" for case in cases if case.faults)
+    assert all(
+        case.depth == "standard" for case in cases if case.faults and not (case.is_a_miniature or "8B" in case.name)
+    )
     assert len(healthy) >= 300
     assert sum(case.depth == "standard" for case in healthy) >= 60
     assert sum(case.name in ON_OTHER_ENGINES for case in healthy) >= 60
@@ -95,6 +103,21 @@ def summary(verdict, *findings):
 def test_how_a_fault_counts(run, outcome, is_named):
     case = Case("", llama("Q8_0"), 0, faults=(fault := Fault("layer", {"layer": 3}),))
     assert (of_a_fault(case, run, fault), is_named_first(case, run, fault)) == (outcome, is_named)
+
+
+@pytest.mark.parametrize(
+    ("findings", "counts"),
+    [
+        ([found("layer", layer=3, gain=9)], (False, False)),
+        ([found("layer", layer=4, gain=9)], (True, False)),
+        ([found("layer", layer=3, gain=9), found("salad")], (False, True)),
+        ([found("layer", layer=3, gain=9), found("rope-base", gain=9)], (True, False)),
+        ([found("unexplained")], (False, False)),
+    ],
+)
+def test_a_wrong_cause_and_a_second_error_count_apart(findings, counts):
+    case, run = Case("", llama("Q8_0"), 0, faults=(fault := Fault("layer", {"layer": 3}),)), summary("fail", *findings)
+    assert (has_a_wrong_cause(case, run), has_a_second_error(case, run, fault)) == counts
 
 
 def test_one_fault_of_a_setup_does_not_catch_another():

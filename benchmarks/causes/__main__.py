@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from benchmarks.causes.cases import GROUPS, Case, draw
 from benchmarks.causes.measuring import Measured, measure
-from benchmarks.causes.tables import row, section
+from benchmarks.causes.tables import row, section, write_every_setup
 from benchmarks.kept import results_folder
 from benchmarks.page import write_section
 
@@ -45,6 +45,7 @@ def main(words: tuple[str, ...], seed: int | None) -> None:
     kept = Measured.kept_in(OUTCOMES)
     results = [(case, kept[case.key]) for case in cases if case.key in kept]
     write_section("causes", section(seeds, results, len(cases)), [measured.commit for _, measured in results])
+    write_every_setup(OUTCOMES.parent, results)
 
 
 main()

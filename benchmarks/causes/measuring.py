@@ -62,7 +62,8 @@ def measure(case: Case, run_file: Path) -> Measured:
     card, peers = read_card(setup.model), {}
     if case.rung or case.name == LADDER_SETUP:
         greedy = [exchange for exchange in run.exchanges if exchange.greedy and exchange.answered]
-        peers, _ = by_replay(card, greedy, ReferenceOptions(weights=str(gguf_file(setup.weights, model=setup.model))))
+        weights = ReferenceOptions(weights=str(gguf_file(setup.weights, model=setup.model)))
+        peers, _ = by_replay(load_reference(card, weights, Listener()), greedy)
     return Measured(
         key=case.key,
         commit=source_commit(),

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import starmap
 from math import inf
+from pathlib import Path
 from statistics import median
 
 from benchmarks.causes.cases import LADDER_SETUP, RUNGS, Case
 from benchmarks.causes.measuring import Measured
-from benchmarks.page import findings_in_words, folded, table
+from benchmarks.page import findings_in_words, table, write_rows
 from benchmarks.scoreboard.peer_scores import KL, TOKEN_DIFR
 from benchmarks.scoreboard.results import Summary
 from gencheck.records.finding import Finding
@@ -100,7 +101,6 @@ def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
 
 
 def section(seeds: Mapping[str, int], results: Results, drawn: int) -> str:
-    faults = starmap(row, ((case, measured) for case, measured in results if case.fault))
     parts = (
         f"Seeds: {', '.join(f'{seed} for {group}' for group, seed in seeds.items())}."
         + f" Of its {drawn} runs, {drawn - len(results)} have not been made." * (len(results) < drawn),
@@ -110,10 +110,12 @@ def section(seeds: Mapping[str, int], results: Results, drawn: int) -> str:
             ("Fault, and how far off", "gencheck names it", f"{TOKEN_DIFR} sees it", f"The {KL} sees it"),
             _ladder(results),
         ),
-        folded("Every fault", table(("Set-up", "Outcome", "Findings", "Own seconds", "Reads"), faults)),
-        folded(
-            "Every healthy set-up, with its median sensitivity",
-            table(("Set-up", "Outcomes", "RoPE base", "Block"), _by_healthy_setup(results)),
-        ),
     )
     return "\n\n".join(parts)
+
+
+def write_every_setup(folder: Path, results: Results) -> None:
+    faults = starmap(row, ((case, measured) for case, measured in results if case.fault))
+    write_rows(folder / "faults.csv", ("Set-up", "Outcome", "Findings", "Own seconds", "Reads"), faults)
+    of_healthy = "Set-up", "Outcomes", "Median sensitivity to a RoPE base", "To a block"
+    write_rows(folder / "healthy.csv", of_healthy, _by_healthy_setup(results))

@@ -17,9 +17,8 @@ from gencheck.records.miniature import Recipe
 from rig import port_engines
 from rig.known_setups import FAULTY, OWN_TEMPLATE, SOUND_MODELFILE
 from rig.loopback import gateway, proxy
-from rig.paths import CONDA_FORGE, GPT2, GRANITE, HOME, SMOLLM, llama_cpp_program, python_of
-from rig.python_servers import vllm_server
-from rig.setups import Setup, behind, llama, ollama, rope_base
+from rig.paths import CONDA_FORGE, GPT2, GRANITE, HOME, SMOLLM, llama_cpp_program
+from rig.setups import Setup, behind, llama, ollama, rope_base, vllm
 
 SHIPPED, HEALTHY, DRIFT, LONG, SWEEPS = "shipped", "healthy", "drift", "long context", "sweeps"
 
@@ -86,7 +85,7 @@ def _healthy() -> Iterator[Case]:
     yield case("GPT-2, llama-server Q4_0", llama("Q4_0", model=GPT2), default=1, quick=2)
     yield case("Granite, llama-server Q4_K_M", llama("Q4_K_M", *_SHORT, model=GRANITE), default=0, quick=1)
     yield case("Ollama Q8_0", ollama(SOUND_MODELFILE), default=0, quick=6)
-    yield case("vLLM bfloat16", Setup(vllm_server, python_of("vllm"), "bfloat16"), default=1, quick=5)
+    yield case("vLLM bfloat16", vllm(), default=1, quick=5)
 
 
 def _drift() -> Iterator[Case]:

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from benchmarks.page import write_section
 from benchmarks.scoreboard.cases import Case, draw_cases
-from benchmarks.scoreboard.collecting import collect
+from benchmarks.scoreboard.collecting import collect, judge_again
 from benchmarks.scoreboard.results import FOLDER, keep, kept, run_file
 from benchmarks.scoreboard.tables import Tables, said
 from rig.paths import GRANITE, SMOLLM3
@@ -21,12 +21,12 @@ _OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 
 def _lock(case: Case, seed: int, timeout: float) -> FileLock:
     """Two of the larger models do not fit in memory together."""
-    is_large = case.setup.model in (GRANITE, SMOLLM3)
+    is_large = case.setup.model in (GRANITE, SMOLLM3) or "8B" in case.name
     return FileLock(FOLDER / "large.lock" if is_large else run_file(case, seed).with_suffix(".lock"), timeout)
 
 
-def _make(case: Case, seed: int, outcomes: Path) -> None:
-    keep(outcomes, result := collect(case, seed))
+def _make(case: Case, seed: int, outcomes: Path, again: bool) -> None:
+    keep(outcomes, result := judge_again(case, kept(_OUTCOMES, seed)[case.key]) if again else collect(case, seed))
     click.echo(f"{case.key}: {said(case, result.run)}; {result.run.seconds:.0f} s")
 
 
@@ -34,7 +34,8 @@ def _make(case: Case, seed: int, outcomes: Path) -> None:
 @click.argument("words", nargs=-1)
 @click.option("--seed", default=PUBLISHED_SEED, show_default=True, help="Draws the prompts and the faults' values.")
 @click.option("--outcomes", type=Path, default=_OUTCOMES, help="The file that gets a line for each run.")
-def main(words: tuple[str, ...], seed: int, outcomes: Path) -> None:
+@click.option("--again", is_flag=True, help="Judge the kept replies again, into another file of --outcomes.")
+def main(words: tuple[str, ...], seed: int, outcomes: Path, again: bool) -> None:
     """With WORDS, only the runs whose name holds one of them are made, and no table is written.
 
     Several of these commands may run at once, and share the work.
@@ -46,15 +47,18 @@ def main(words: tuple[str, ...], seed: int, outcomes: Path) -> None:
             with suppress(Timeout), _lock(case, seed, timeout):
                 if case.key not in kept(outcomes, seed):
                     # A process of its own gives its memory back, and warms no cache for the next run.
-                    process = get_context("fork").Process(target=_make, args=(case, seed, outcomes))
+                    process = get_context("fork").Process(target=_make, args=(case, seed, outcomes, again))
                     process.start()
                     process.join()
     results = kept(outcomes, seed)
     if missing := [case.key for case in cases if case.key not in results]:
         raise click.ClickException(f"These runs could not be made: {'; '.join(missing)}.")
-    if not words:
-        commits = [result.commit for result in results.values()]
-        write_section("scoreboard", f"Seed {seed}.\n\n{Tables(cases, results)}", commits)
+    tables = Tables(cases, results)
+    if not words and outcomes == _OUTCOMES:
+        write_section("scoreboard", f"Seed {seed}.\n\n{tables}", [result.commit for result in results.values()])
+        tables.write_every_setup(_OUTCOMES.parent)
+    elif not words:
+        click.echo(tables)
 
 
 main()

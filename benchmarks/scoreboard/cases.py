@@ -9,6 +9,7 @@ from benchmarks.scoreboard.faulty import FAULTY_SETUPS
 from benchmarks.scoreboard.healthy import ON_LLAMA_CPP, ON_OTHER_ENGINES
 from gencheck.records.run import Depth
 from rig.setups import Setup
+from rig.shipped_ports import CONTROLS, FAULTS
 
 _HINTS = ("only", "precision")
 
@@ -29,6 +30,14 @@ class Case:
     def key(self) -> str:
         return f"{self.name}, {self.depth} {self.number}"
 
+    @property
+    def model(self) -> str | None:
+        return None if self.name.endswith("with no reference") else self.setup.model
+
+    @property
+    def is_a_miniature(self) -> bool:
+        return self.name in FAULTS | CONTROLS
+
     def options(self, *, hinted: bool) -> dict[str, Any]:
         """Without a hint, only what it takes to start the engine and to load the reference."""
         return {name: value for name, value in self.setup.options().items() if hinted or name not in _HINTS}
@@ -45,7 +54,11 @@ def draw_cases(seed: int) -> list[Case]:
         return Random(repr((seed, *names))).randrange(1000, 1_000_000)
 
     faulty = {name: draw(Random(f"{seed}:{name}")) for name, draw in FAULTY_SETUPS.items()}
-    cases = [Case(name, setup, prompt_seed(name), faults=faults) for name, (setup, faults) in faulty.items()]
+    cases = [
+        Case(name, each.setup, prompt_seed(name), each.depth, faults=each.faults, known=each.known)
+        for name, each in faulty.items()
+    ]
+    cases += [Case(name, port.setup(own := prompt_seed(name)), own, "quick") for name, port in CONTROLS.items()]
     for name, (setup, standard, quick, known) in (ON_OTHER_ENGINES | ON_LLAMA_CPP).items():
         depths: dict[Depth, int] = {"standard": standard, "quick": quick}
         cases += [

@@ -16,20 +16,26 @@ from gencheck.records.run import Run
 
 def collect(case: Case, seed: int) -> Result:
     """A fault that the default run does not catch gets a quick run with its hint."""
-    options, hinted = Options(case.setup.model, **case.options(hinted=False)), None
+    options, hinted = Options(case.model, **case.options(hinted=False)), None
     with case.setup.start() as target, open_engine(target, options.for_engine) as engine:
         summary = Summary.of(run := _run(engine, case, seed, hinted=False))
         if case.has_a_hint and any(of_a_fault(case, summary, fault) != "caught" for fault in case.faults):
             hinted = Summary.of(_run(engine, case, seed, hinted=True))
-        peers = score(engine, run, options)
+        peers = score(engine, run, options) if case.model else {}
     return Result(seed=seed, key=case.key, commit=source_commit(), run=summary, hinted=hinted, peers=peers)
+
+
+def judge_again(case: Case, earlier: Result) -> Result:
+    """From its kept replies, with no engine. The peers' scores, and a run with a hint, stay as they were."""
+    options = {name: value for name, value in case.options(hinted=False).items() if name in ("weights", "max_memory")}
+    options |= {"weights": case.setup.lasting_copy()} if case.setup.lasting_copy else {}
+    run = gencheck.audit(run_file(case, earlier.seed), model=case.model, **options) if case.model else None
+    return earlier.model_copy(update={"commit": source_commit(), "run": Summary.of(run)} if run else {})
 
 
 def _run(engine: Engine, case: Case, seed: int, *, hinted: bool) -> Run:
     depth, file = "quick" if hinted else case.depth, run_file(case, seed, hinted=hinted)
-    run = gencheck.run(
-        engine, case.setup.model, depth=depth, seed=case.prompt_seed, out=file, **case.options(hinted=hinted)
-    )
+    run = gencheck.run(engine, case.model, depth=depth, seed=case.prompt_seed, out=file, **case.options(hinted=hinted))
     gc.collect()  # The next reference needs the memory.
     if run.was_cancelled:
         raise KeyboardInterrupt

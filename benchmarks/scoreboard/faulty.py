@@ -1,5 +1,7 @@
 """The faulty set-ups. Each draws its values from a random generator of its own."""
 
+import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,11 +12,13 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from benchmarks.scoreboard.faults import Fault, ignored
-from rig import image_faults, tool_templates
+from gencheck.records.run import Depth
+from rig import image_faults, shipped_ports, tool_templates
 from rig.known_setups import ADD_BOS, FAULTY, SOUND_MODELFILE
 from rig.loopback import Body, gateway, proxy
 from rig.paths import CONDA_FORGE, GPT2, GRANITE, SMOLLM, SMOLLM3, SMOLVLM, python_of
 from rig.python_servers import transformers_serve
+from rig.random_ggufs import DENSE_8B
 from rig.setups import (
     Setup,
     behind,
@@ -25,9 +29,12 @@ from rig.setups import (
     overridden_temperature,
     penalty,
     python_server,
+    random_8b,
     rope_base,
     rope_scale,
     transformers,
+    vllm,
+    without_a_reference,
 )
 
 _LAYERS = {SMOLLM: 30, GPT2: 12, GRANITE: 24}
@@ -41,6 +48,8 @@ _SHORT = {"OLLAMA_CONTEXT_LENGTH": "1024"}
 class Faulty(NamedTuple):
     setup: Setup
     faults: tuple[Fault, ...]
+    depth: Depth = "standard"
+    known: tuple[Fault, ...] = ()
 
 
 def _one(setup: Setup, *, shipped: bool = False, **params: Any) -> Faulty:
@@ -65,7 +74,7 @@ def _library_scale(quantisation: str, value: float) -> Setup:
 
 def _yarn_and_shift(factor: float) -> Faulty:
     flags = ("-c", "256", "-np", "1", "--context-shift", "--rope-scaling", "yarn", "--rope-scale", str(factor))
-    return _one(llama("Q8_0", *flags, expect="rope-scale", value=factor))
+    return _one(llama("Q8_0", *flags, expect="rope-scale", value=factor))._replace(known=(Fault("context-shift"),))
 
 
 def _nan(random: Random, model: str = SMOLLM) -> dict[str, Any]:
@@ -141,6 +150,32 @@ def _smollm3_without_a_reasoning_parser() -> Setup:
                 yield url
 
     return replace(engine(max_memory=8 * 10**9, only=["tools", "reasoning"]), start=start)
+
+
+def _on_vllm(expect: str, value: float, **config: Any) -> Faulty:
+    return _one(vllm("--hf-overrides", json.dumps(config), expect=expect, value=value))
+
+
+def _vllm_rope(expect: str, value: float, **parameters: Any) -> Faulty:
+    name = "rope_theta" if expect == "rope-base" else "factor"
+    return _on_vllm(
+        expect, value, rope_parameters={"rope_type": "default", "rope_theta": 1e5, name: value} | parameters
+    )
+
+
+def _8b_with_a_base(random: Random) -> Faulty:
+    """A default run of it would take hours."""
+    base = round(DENSE_8B.rope_base * random.uniform(0.4, 0.7), -3)
+    return _one(random_8b("--rope-freq-base", str(base), expect="rope-base", value=base))._replace(depth="quick")
+
+
+def _port(port: shipped_ports.Port, random: Random) -> Faulty:
+    """At the depth that `conform` has."""
+    return _one(port.setup(random.randrange(1000)), shipped=True, **port.params)._replace(depth="quick")
+
+
+def _unaided(draw: Callable[[Random], Faulty], random: Random) -> Faulty:
+    return (faulty := draw(random))._replace(setup=without_a_reference(faulty.setup))
 
 
 Draw = Callable[[Random], Faulty]
@@ -242,6 +277,10 @@ _OF_THE_FORWARD_PASS: dict[str, Draw] = {
     "GPT-2, llama-server Q8_0, a block scaled": lambda r: _block(r, "Q8_0", "scaled", GPT2),
     "Granite, llama-server Q8_0, a block scaled": lambda r: _block(r, "Q8_0", "scaled", GRANITE, _granite),
     "Granite, llama-server Q4_K_M, a block zeroed": lambda r: _block(r, "Q4_K_M", "zeroed", GRANITE, _granite),
+    "vLLM, RoPE base": lambda r: _vllm_rope("rope-base", _base(r, 4.6, 4.9)),
+    "vLLM, RoPE scale": lambda r: _vllm_rope("rope-scale", _drawn(r, 1.2, 4), rope_type="linear"),
+    "vLLM, norm epsilon": lambda r: _on_vllm("config-field", (e := round(10 ** r.uniform(-3, -2), 4)), rms_norm_eps=e),
+    "Random 8B, llama-server Q4_K_M, RoPE base": _8b_with_a_base,
     "llama-server Q8_0, norm epsilon": lambda r: _field(
         SMOLLM, "llama.attention.layer_norm_rms_epsilon", "rms_norm_eps", round(10 ** r.uniform(-2.7, -2), 4)
     ),
@@ -303,4 +342,15 @@ _OF_SAMPLING_AND_STOPPING: dict[str, Draw] = {
     "OpenVINO int8, `ignore_eos`": lambda _: _one(function("openvino", "int8", expect="eos-ignored", ignore_eos=True)),
 }
 
-FAULTY_SETUPS = _SHIPPED | _OF_THE_FORWARD_PASS | _OF_THE_PROMPT | _OF_SAMPLING_AND_STOPPING
+_OF_PORTS: dict[str, Draw] = {name: partial(_port, port) for name, port in shipped_ports.FAULTS.items()}
+
+_WITH_A_REFERENCE = _SHIPPED | _OF_THE_FORWARD_PASS | _OF_THE_PROMPT | _OF_SAMPLING_AND_STOPPING
+# Those in which an engine contradicts itself, or writes broken text.
+_SELF_EVIDENT = re.compile(r"`ignore_eos` has|'s server|default penalty|is cut|aborts|new engine|9222.*NaN|drops `")
+_WITHOUT_A_REFERENCE: dict[str, Draw] = {
+    f"{name}, with no reference": partial(_unaided, draw)
+    for name, draw in _WITH_A_REFERENCE.items()
+    if _SELF_EVIDENT.search(name)
+}
+
+FAULTY_SETUPS = _OF_PORTS | _WITH_A_REFERENCE | _WITHOUT_A_REFERENCE

@@ -10,7 +10,18 @@ from benchmarks.scoreboard.faulty import CONTEXT
 from rig.known_setups import SOUND_MODELFILE
 from rig.loopback import gateway
 from rig.paths import CONDA_FORGE, GPT2, GRANITE, SMOLLM3, SMOLVLM
-from rig.setups import Setup, behind, function, in_process, llama, ollama, transformers
+from rig.setups import (
+    Setup,
+    behind,
+    function,
+    in_process,
+    llama,
+    ollama,
+    random_8b,
+    transformers,
+    vllm,
+    without_a_reference,
+)
 
 _Q4_0_TYPE, _Q8_0_TYPE = 2, 8
 _QUANTISED_CACHE = (Fault("kv-cache"),)
@@ -62,12 +73,18 @@ ON_LLAMA_CPP = {
     "Granite, llama-server Q8_0": Healthy(llama("Q8_0", *CONTEXT, model=GRANITE), 0, 4),
     "Granite, llama-server Q4_K_M": Healthy(llama("Q4_K_M", *CONTEXT, model=GRANITE), 0, 4),
     "SmolLM3, llama-server Q4_K_M": Healthy(llama("Q4_K_M", *CONTEXT, model=SMOLLM3, max_memory=8 * 10**9), 0, 1),
+    "Random 8B, llama-server Q4_K_M": Healthy(random_8b(), 0, 1),
+    "llama-server Q4_K_M, with no reference": Healthy(without_a_reference(llama("Q4_K_M")), 2, 6),
+    "GPT-2, llama-server Q8_0, with no reference": Healthy(without_a_reference(llama("Q8_0", model=GPT2)), 1, 4),
     "SmolVLM, llama-server f16": Healthy(llama("f16", *CONTEXT, model=SMOLVLM), 0, 6),
     "SmolVLM, llama-server Q8_0": Healthy(llama("Q8_0", *CONTEXT, model=SMOLVLM), 1, 7),
     "SmolVLM, llama-server Q4_K_M": Healthy(llama("Q4_K_M", *CONTEXT, model=SMOLVLM), 0, 7),
 }
 
 ON_OTHER_ENGINES = {
+    "vLLM bfloat16": Healthy(vllm(), 2, 3),
+    "vLLM float32": Healthy(vllm("--dtype", "float32"), 0, 1),
+    "vLLM bfloat16, with no reference": Healthy(without_a_reference(vllm()), 1, 1),
     "transformers bfloat16": Healthy(transformers("bfloat16"), 1, 6),
     "transformers float32": Healthy(transformers("float32"), 1, 1),
     "CTranslate2 int8": Healthy(function("ctranslate2", "int8"), 2, 5),

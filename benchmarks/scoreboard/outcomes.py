@@ -34,6 +34,20 @@ def is_named_first(case: Case, run: Summary, fault: Fault) -> bool:
     return any(map(fault.is_named_by, news(case, run, fault)[:1]))
 
 
+def has_a_wrong_cause(case: Case, run: Summary) -> bool:
+    """An error names a cause that the engine does not have."""
+    return any(finding.is_cause for finding in _other_errors(case, run))
+
+
+def has_a_second_error(case: Case, run: Summary, fault: Fault) -> bool:
+    """The fault is named, and a further error, such as a symptom of it, accuses the engine of something else."""
+    return any(map(fault.is_named_by, run.findings)) and not all(each.is_cause for each in _other_errors(case, run))
+
+
+def _other_errors(case: Case, run: Summary) -> list[Finding]:
+    return [finding for finding in news(case, run) if finding.severity == "error"]
+
+
 def of_a_healthy_run(case: Case, run: Summary) -> OfAHealthyRun:
     """An inconclusive run may warn of the noise that it cannot explain, which accuses nobody."""
     is_doubt = run.verdict == "inconclusive"

@@ -1,6 +1,5 @@
-"""What each peer makes of the greedy replies of a run. A peer's time is the engine's, and that of its own reference."""
+"""What each peer makes of the greedy replies of a run. It has the same weights as gencheck."""
 
-import gc
 import time
 from collections.abc import Sequence
 from statistics import fmean
@@ -12,8 +11,9 @@ from benchmarks.scoreboard import infer_check
 from benchmarks.scoreboard.reference_replies import reference_replies
 from benchmarks.scoreboard.results import PeerScore, tokens_of
 from benchmarks.scoreboard.top_five import TopFive
+from gencheck.checks.served_file import served_weights
 from gencheck.engines.base import Engine
-from gencheck.model.card import ModelCard, read_card
+from gencheck.model.card import read_card
 from gencheck.options import Options
 from gencheck.records.events import Listener
 from gencheck.records.exchange import Exchange
@@ -21,6 +21,7 @@ from gencheck.records.request import NEUTRAL
 from gencheck.records.run import Run
 from gencheck.records.scores import Floats, Scores
 from gencheck.reference.options import ReferenceOptions
+from gencheck.reference.replay import Reference
 from gencheck.scorers.local import LocalScorer, load_reference
 
 PEERS = EXACT_MATCH, INFER_CHECK, TOP_FIVE, TOKEN_DIFR, KL = (
@@ -42,9 +43,17 @@ def score(engine: Engine, run: Run, options: Options) -> dict[str, PeerScore]:
         return {}
     card, tokens = read_card(str(run.model)), sum(map(tokens_of, exchanges))
     waited = sum(exchange.reply.seconds or 0 for exchange in exchanges)
-    scored = [by_replay(card, exchanges, ReferenceOptions(max_memory=options.max_memory))]
-    gc.collect()  # The next reference needs the memory.
-    scored.append(_by_text(TopFive(engine, card), exchanges))
+    is_damaged = run.finding("weights")
+    weights = options.weights or (None if is_damaged or card.gguf else served_weights(run.engine))
+    started, wanted = (
+        time.perf_counter(),
+        ReferenceOptions(max_memory=options.max_memory, weights=weights and str(weights)),
+    )
+    reference = load_reference(card, wanted, Listener())
+    waited += time.perf_counter() - started
+    scored = [by_replay(reference, exchanges)]
+    if not reference.placement.streamed:  # It would read all weights again for each token.
+        scored.append(_by_text(reference, TopFive(engine, card), exchanges))
     return {
         peer: PeerScore(
             statistics={name: float(f"{value:.4g}") for name, value in statistics.items()},
@@ -64,11 +73,11 @@ def _is_for_the_peers(exchange: Exchange) -> bool:
     return bool(exchange.tokens) and exchange.greedy and is_plain
 
 
-def _by_text(top_five: TopFive, exchanges: Sequence[Exchange]) -> Scored:
-    references, seconds = reference_replies(top_five.card, [exchange.request for exchange in exchanges])
+def _by_text(reference: Reference, top_five: TopFive, exchanges: Sequence[Exchange]) -> Scored:
+    references, seconds = reference_replies(reference, [exchange.request for exchange in exchanges])
     pairs = list(zip(exchanges, references, strict=True))
     decode = top_five.card.vocabulary.decode
-    texts = [(decode(reference.ids, keep_special=False).strip(), e.reply.text.strip()) for e, reference in pairs]
+    texts = [(decode(expected.ids, keep_special=False).strip(), e.reply.text.strip()) for e, expected in pairs]
     compared = infer_check.compare(texts)
     return {
         EXACT_MATCH: {"share of replies that differ": fmean(expected != seen for expected, seen in texts)},
@@ -81,9 +90,8 @@ def _by_text(top_five: TopFive, exchanges: Sequence[Exchange]) -> Scored:
     }, seconds
 
 
-def by_replay(card: ModelCard, exchanges: Sequence[Exchange], options: ReferenceOptions) -> Scored:
+def by_replay(reference: Reference, exchanges: Sequence[Exchange]) -> Scored:
     started = time.perf_counter()
-    reference = load_reference(card, options, Listener())
     replies = list(filter(None, LocalScorer(reference, Listener()).score(exchanges)))
     seconds = time.perf_counter() - started
     margins = [margin for reply in replies for margin in reply.margins[reply.usable].tolist()] or [0.0]

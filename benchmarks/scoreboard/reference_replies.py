@@ -1,16 +1,15 @@
-"""The replies that the peers compare with: transformers' own greedy `generate`."""
+"""The replies that the peers compare with: the reference's own greedy ones."""
 
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+import numpy as np
 
-from gencheck.model.card import ModelCard
 from gencheck.records.request import Request
-from rig.paths import SMOLVLM
+from gencheck.reference.decoder import Decoder
+from gencheck.reference.replay import Reference
 
 TOP = 5
 _LONGEST_BATCHED = 160
@@ -24,38 +23,31 @@ class ReferenceReply(NamedTuple):
     top_ids: list[list[int]]
 
 
-def reference_replies(card: ModelCard, requests: Sequence[Request]) -> tuple[list[ReferenceReply], float]:
-    """With the seconds that it took to load the model and to generate them."""
+def reference_replies(reference: Reference, requests: Sequence[Request]) -> tuple[list[ReferenceReply], float]:
+    """With the seconds that it took to generate them."""
     started = time.perf_counter()
-    loader = AutoModelForImageTextToText if card.name == SMOLVLM else AutoModelForCausalLM
-    model = loader.from_pretrained(card.name, dtype=torch.float32)
-    questions = [(tuple(card.prompt_ids(request)), request.settings.max_tokens or 1) for request in requests]
+    questions = [(tuple(reference.card.prompt_ids(request)), request.settings.max_tokens or 1) for request in requests]
     batches: dict[object, list[Question]] = defaultdict(list)
     for prompt, limit in dict.fromkeys(questions):
-        batches[limit.bit_length() if len(prompt) <= _LONGEST_BATCHED else prompt].append((prompt, limit))
+        may_be_padded = reference.can_pack and len(prompt) <= _LONGEST_BATCHED
+        batches[limit.bit_length(), may_be_padded or len(prompt)].append((prompt, limit))
     replies: dict[Question, ReferenceReply] = {}
     for batch in batches.values():
-        replies |= zip(batch, _generate(model, list(card.end_tokens), batch), strict=True)
+        replies |= zip(batch, _generate(reference, batch), strict=True)
     return [replies[question] for question in questions], time.perf_counter() - started
 
 
-def _generate(model: Any, ends: list[int], batch: list[Question]) -> list[ReferenceReply]:
-    width = max(len(prompt) for prompt, _ in batch)
-    ids = torch.tensor([[ends[0]] * (width - len(prompt)) + list(prompt) for prompt, _ in batch])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt, _ in batch])
-    output = model.generate(
-        ids,
-        attention_mask=mask,
-        do_sample=False,
-        max_new_tokens=max(limit for _, limit in batch),
-        eos_token_id=ends,
-        pad_token_id=ends[0],
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    tops = torch.stack([logits.topk(TOP).indices for logits in output.logits], dim=1).tolist()
-    replies = []
-    for row, top_ids, (_, limit) in zip(output.sequences[:, width:].tolist(), tops, batch, strict=True):
-        length = next((place + 1 for place, token in enumerate(row[:limit]) if token in ends), limit)
-        replies.append(ReferenceReply(row[:length], top_ids[:length]))
+def _generate(reference: Reference, batch: list[Question]) -> list[ReferenceReply]:
+    decoder, replies = Decoder(reference), [ReferenceReply([], []) for _ in batch]
+    rows: Sequence[Sequence[int]] = [prompt for prompt, _ in batch]
+    unfinished = set(range(len(batch)))
+    while unfinished:
+        logits = decoder.next_logits(rows)
+        tops = np.argpartition(-logits, range(TOP), axis=1)[:, :TOP].tolist()
+        for place in list(unfinished):
+            replies[place].ids.append(tops[place][0])
+            replies[place].top_ids.append(tops[place])
+            if tops[place][0] in reference.card.end_tokens or len(replies[place].ids) == batch[place][1]:
+                unfinished.remove(place)
+        rows = [top[:1] for top in tops]
     return replies

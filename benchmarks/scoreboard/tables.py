@@ -1,15 +1,23 @@
-"""The scoreboard as Markdown: gencheck's outcomes, the tools side by side, then every set-up."""
+"""The scoreboard as Markdown: gencheck's outcomes, and the tools side by side. Every set-up is in a data file."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
-from benchmarks.page import findings_in_words, folded, table
+from benchmarks.page import findings_in_words, table, write_rows
 from benchmarks.scoreboard.cases import Case
 from benchmarks.scoreboard.faults import Fault
 from benchmarks.scoreboard.healthy import ON_OTHER_ENGINES
-from benchmarks.scoreboard.outcomes import is_named_first, news, of_a_fault, of_a_healthy_run
+from benchmarks.scoreboard.outcomes import (
+    has_a_second_error,
+    has_a_wrong_cause,
+    is_named_first,
+    news,
+    of_a_fault,
+    of_a_healthy_run,
+)
 from benchmarks.scoreboard.peer_scores import KL
 from benchmarks.scoreboard.peer_verdicts import Verdicts, of_peers
 from benchmarks.scoreboard.rates import interval
@@ -56,21 +64,25 @@ class Tables:
             "Inconclusive",
             "Missed",
             "Named first",
+            "A wrong cause",
+            "A second error",
             "Caught with a hint",
         )
         of_healthy = ("Healthy runs", "Set-ups", "False alarms", "Inconclusive", "Engine tokens", "Seconds")
         of_tools = ("Tool", "Setting", "Faults caught", "False alarms", "Seconds: with logprobs; without")
-        every_fault = ("Fault", "Outcome", "Findings", "Value", "With a hint", "Peers that catch it")
-        every_healthy = ("Healthy set-up", "Default runs", "Quick runs", "Outcomes", "Noise nearest its limit")
-        every = table(every_fault, self._every_fault()), table(every_healthy, self._every_healthy_setup())
         return "\n\n".join(
             [
                 table(of_faults, self._of_faults()),
                 table(of_healthy, self._of_healthy_runs()),
                 table(of_tools, self._of_tools()),
-                folded("Every set-up", "\n\n".join(every)),
             ]
         )
+
+    def write_every_setup(self, folder: Path) -> None:
+        of_faults = "Fault", "Outcome", "Findings", "Value", "With a hint", "Peers that catch it"
+        of_healthy = "Set-up", "Default runs", "Quick runs", "Outcomes", "Noise nearest its limit"
+        write_rows(folder / "faults.csv", of_faults, self._every_fault())
+        write_rows(folder / "healthy.csv", of_healthy, self._every_healthy_setup())
 
     def _run(self, case: Case) -> Summary:
         return self.results[case.key].run
@@ -84,13 +96,21 @@ class Tables:
 
     def _of_faults(self) -> Iterator[Row]:
         shipped = [(case, fault) for case, fault in self._faults if fault.shipped]
-        for name, faults in (("All", self._faults), ("Shipped in a release", shipped)):
+        groups = {
+            "All": self._faults,
+            "Shipped in a release": shipped,
+            "Of those, on miniatures": [(case, fault) for case, fault in shipped if case.is_a_miniature],
+            "With no reference": [(case, fault) for case, fault in self._faults if not case.model],
+        }
+        for name, faults in ((name, faults) for name, faults in groups.items() if faults):
             outcomes = [self._outcome(*each) for each in faults]
             yield (
                 name,
                 _rate(outcome == "caught" for outcome in outcomes),
                 *map(outcomes.count, ("only a warning", "inconclusive", "missed")),
                 _rate(is_named_first(case, self._run(case), fault) for case, fault in faults),
+                sum(has_a_wrong_cause(case, self._run(case)) for case, _ in faults),
+                sum(has_a_second_error(case, self._run(case), fault) for case, fault in faults),
                 outcomes.count("caught") + sum(self._with_a_hint(*each) == "caught" for each in faults),
             )
 
@@ -100,7 +120,10 @@ class Tables:
             ("At the default depth", [case for case in self._healthy if case.depth == "standard"]),
             ("At the quick depth", [case for case in self._healthy if case.depth == "quick"]),
             ("Not on llama.cpp", [case for case in self._healthy if case.name in ON_OTHER_ENGINES]),
-            ("Granite, SmolLM3 or SmolVLM", [case for case in self._healthy if case.setup.model not in (SMOLLM, GPT2)]),
+            (
+                "Other models than SmolLM2 and GPT-2",
+                [case for case in self._healthy if case.setup.model not in (SMOLLM, GPT2)],
+            ),
         ):
             outcomes = [of_a_healthy_run(case, self._run(case)) for case in cases]
             yield (
@@ -113,7 +136,7 @@ class Tables:
 
     def _seconds(self, peer: str | None) -> str:
         """Of healthy quick runs of SmolLM2. Those with logprobs are those that the KL divergence can score."""
-        results = [self.results[c.key] for c in self._healthy if c.depth == "quick" and c.setup.model == SMOLLM]
+        results = [self.results[c.key] for c in self._healthy if c.depth == "quick" and c.model == SMOLLM]
         groups = ([r for r in results if (KL in r.peers) == has_logprobs] for has_logprobs in (True, False))
         runs = ([r.peers[peer] if peer else r.run for r in group if not peer or peer in r.peers] for group in groups)
         return "; ".join(_costs(group)[1] if group else "none" for group in runs)
@@ -134,8 +157,7 @@ class Tables:
             fitted = next((f.params.get("value") for f in filter(fault.is_named_by, run.findings)), None)
             yield (
                 ", ".join(filter(None, (case.name, fault.name))) + " (shipped)" * fault.shipped,
-                (outcome if outcome == "caught" else f"**{outcome}**")
-                + ", **not named first**" * (not is_named_first(case, run, fault)),
+                outcome + ", not named first" * (not is_named_first(case, run, fault)),
                 findings_in_words(news(case, run, fault)),
                 f"{fitted:,g} for {drawn:,g}" if fitted and drawn else "",
                 self._with_a_hint(case, fault),
