@@ -67,6 +67,7 @@ BROKEN = {
     "channels": ("analysisWe need a fruit.assistantfinalA pear.", "leaked-token"),
     "call in tags": ("I will look.\n<function=get_tide>\n<parameter=port>Hull</parameter>\n</function>", "tool-call"),
     "call as json": ('{"name": "get_tide", "parameters": {"port": "Hull"}}', "tool-call"),
+    "call in OpenAI's form": ('{"type": "function", "function": {"name": "get_tide", "arguments": {}}}', "tool-call"),
     "roles glued to words": ("Sorted:\nfig\nkiwiassistant\n\nOnce more:\nfig\nkiwiassistant\n\nAgain", "run-on"),
     "after an end token": ("It is noon. <|im_end|> Anything else?", "eos-ignored"),
 }

@@ -242,3 +242,11 @@ def test_records_of_any_shape_leave_their_neighbours_alone(read, records):
 def test_a_list_of_templates_is_no_chat(read):
     (exchange,) = read(json.dumps({"prompts": [{"raw": "Q: {{question}}"}], "results": [{"output": "Yes."}]}))
     assert (exchange.reply.text, exchange.request.has_prompt) == ("Yes.", False)
+
+
+def test_numbered_fields_are_several_replies(read):
+    items = read("Prompt,Response 1,Response 2\nName a tree.,Oak.,Elm.\n")
+    assert [(item.request.prompt, item.reply.text) for item in items] == [
+        ("Name a tree.", "Oak."),
+        ("Name a tree.", "Elm."),
+    ]

@@ -141,6 +141,17 @@ def test_a_later_turn_has_the_chat_so_far(read):
     assert (second.request.text, third.request.text) == ("One\nA\nTwo", "Three")
 
 
+def test_the_steps_of_ollamas_installer_are_no_turns(read):
+    steps = ">>> Installing ollama to /opt\n>>> Downloading Linux arm64 bundle\n" + "#" * 60 + " 100.0%\n"
+    (only,) = read(f"curl -fsSL https://example.com/install.sh | sh\n{steps}\n>>> Adding two and two...\nFour.\n")
+    assert (last_prompt(only.request), only.reply.text) == ("Adding two and two...", "Four.")
+
+
+def test_a_reply_quoted_under_the_engines_command_is_refused(write):
+    with pytest.raises(GencheckError, match="looks like a log, a script"):
+        read_saved(write("vllm serve tiny \\\n  --port 8000 \\\n  --dtype half\n# It says: plum Kettle ow\n"))
+
+
 def test_reasoning_and_errors_in_a_transcript(read):
     first, second = read(
         ">>> Hi\nThinking...\nGreet.\n...done thinking.\n\nHello.\n\n>>> More\nError: the runner died\n"

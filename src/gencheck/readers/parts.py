@@ -3,6 +3,7 @@
 import contextlib
 import re
 from functools import lru_cache
+from string import digits
 from typing import Any, NamedTuple
 
 from gencheck.readers.base import Unreadable
@@ -128,6 +129,14 @@ def _the_reply(candidates: list[_Candidate], *, has_a_gold: bool) -> _Candidate:
         lambda each: not any(_holds(other, each) for other in everything if bare(other.name) != "text"),
     ):
         candidates = list(filter(is_kept, candidates)) or candidates
+    names = [bare(each.name) for each in candidates]
+    if (
+        len(names) > 1
+        and all(name[-1:].isdigit() for name in names)
+        and len({name.rstrip(digits) for name in names}) == 1
+    ):
+        numbered, texts = " and ".join(each.name for each in candidates), [each.text for each in candidates]
+        return _Candidate(numbered, {"text": texts, REPLY_FIELD: numbered}, texts)
     if any((each.text or "") != (candidates[0].text or "") for each in candidates):
         raise Ambiguous(*(first_line(each.name, 40) for each in candidates))
     return candidates[0]

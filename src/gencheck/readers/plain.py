@@ -11,10 +11,11 @@ from gencheck.records.errors import GencheckError
 from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
 
-# Fields of a record, a call of an engine, and a console's statistics.
+# Fields of a record, a call or the start of an engine, and a console's statistics.
 _OF_A_STRUCTURE = re.compile(
     r"^ *(?:- )?(choices|messages|finish_reason|role|usage):(?= |$)|"
     r"\b(SamplingParams|LLM|\.generate|completions\.create)\(|"
+    r"^(?:python3? -m |\./)?(sglang\.launch_server|vllm[ .]|llama-server |trtllm-serve )|^ +(--)\w.* \\$|"
     r"\d ?(tokens\)|[Tt](?:ok(?:ens)?)?/s\b|ms/T)",
     re.M,
 )

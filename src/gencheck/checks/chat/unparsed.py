@@ -16,7 +16,8 @@ _CALL = re.compile(
     r"(?P<tag><[|｜]?(?:\w+:)?(?:tool[_▁]?calls?|function_?calls?|python_tag)[\w▁]*[|｜]?>|\[TOOL_CALLS\]|"
     r"<function(?:=| name=)|<invoke name=|<arg_key>|\bto=functions\.)\s*\S|"
     r"""(?:\A[\s\[]*|\n(?:> )?(?=.*\}\s*\Z))\{"""
-    r"""\s*(?:"type":\s*"function",\s*)?"name":\s*"[\w.-]+",\s*"(?:arguments|parameters)":\s*[{"]"""
+    r"""\s*(?:"type":\s*"function",\s*(?:"function":\s*\{\s*)?)?"""
+    r'"name":\s*"[\w.-]+",\s*"(?:arguments|parameters)":\s*[{"]'
     r"""(?!\s*"type":\s*"object")"""
 )
 _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]+`", re.S)

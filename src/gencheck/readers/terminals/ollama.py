@@ -18,6 +18,12 @@ _CHATTER = re.compile(
     r"Use Ctrl \+ d or /bye|Loading model '"
 )
 _PYTHON = re.compile(r"import \w|from [\w.]+ import|(?:def|class|with) .*:$|[\w.\[\], ]+ = |.*\w\(.*\)$")
+# A command, or a step of Ollama's installer, which has the same marker.
+_NO_QUESTION = re.compile(
+    r"/(?:\?|\w+)(?: |$)|"
+    r"(?:Install|Download|Creat|Add|Enabl|Clean)ing .*\b(?:ollama\b|bundle$|(?:CUDA|NVIDIA) .*\.\.\.$)|"
+    r"The Ollama API is now|Install complete\.|(?:NVIDIA|AMD) GPU (?:installed|ready)\."
+)
 _WAITING = "Send a message (/? for help)"
 # It wraps long lines itself, after a space.
 _WRAPPED = re.compile(r"(?<=[^\n]{50}\S) \n(?=\S)")
@@ -55,7 +61,7 @@ def _read(lines: Iterable[str]) -> Iterator[Exchange]:
             is_new &= not _is_asked(turns[-1])
         elif line.startswith("... ") and turns[-1].prompt and not turns[-1].lines:
             turns[-1] = turns[-1]._replace(prompt=f"{turns[-1].prompt}\n{line[4:]}".replace('"""', ""))
-        elif len(turns) == 1 and (is_in_the_shell or line.startswith("$ ") or SHELL_PROMPT.match(line)):
+        elif len(turns) == 1 and (is_in_the_shell or line.startswith(("$ ", "curl ")) or SHELL_PROMPT.match(line)):
             is_in_the_shell |= bool(SHELL_PROMPT.match(line))  # What another command prints is no reply.
         elif not (_STATISTIC.match(line) or _CHATTER.match(line) or is_around_a_reply(line)):
             turns[-1].lines.append(line)
@@ -75,7 +81,7 @@ def _is_code(line: str, turn: Turn) -> bool:
 
 
 def _is_asked(turn: Turn) -> bool:
-    return bool(turn.prompt) and not re.match(r"/(?:\?|\w+)(?: |$)", turn.prompt or "")
+    return bool(turn.prompt) and not _NO_QUESTION.match(turn.prompt or "")
 
 
 def _without_comment(turns: list[Turn]) -> list[Turn]:
