@@ -77,7 +77,8 @@ FAMILIES = {
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK | _ROUTED | {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0}),
     "llama4": (
         "llama4_text",
-        {"num_local_experts": 16, "num_experts_per_tok": 1, "intermediate_size_mlp": 64, "num_hidden_layers": 4},
+        {"num_local_experts": 16, "num_experts_per_tok": 1, "intermediate_size_mlp": 64, "num_hidden_layers": 4}
+        | {"interleave_moe_layer_step": 2},  # As in Maverick. With experts in every layer, rounding flips many ties.
     ),
     "granitemoehybrid": (
         "granitemoehybrid",

@@ -27,7 +27,10 @@ def doubts_of(run: Run, judgements: Mapping[str, Judgement], only: Sequence[str]
         yield Doubt(drift.NAME, "The check drift needs a baseline from record --from.", "other checks")
     yield from _too_much_noise(run, judgements)
     measured = judgements.get(agreement.NAME)
-    is_measured = any(judgement.noise for judgement in judgements.values())
+    of_images = judgements.get(images.CHECK.name)  # If it is inconclusive, it says what it measured.
+    is_measured = any(
+        each.noise or (each is of_images and each.outcome == "inconclusive") for each in judgements.values()
+    )
     if (
         run.reference
         and measured
