@@ -27,7 +27,9 @@ def diagnose_images(
     if families and (trials := search.trials()).is_over:
         inputs = limit.full_limit(inputs, promised, trials.replies[:_SIMULATED_ON])
         search = Search(inputs, replies, families, level, deadline, listener, found=list(search.guessed)).run()
-    findings = [finding_of(search, each) for each in search.found if not each.cause.is_unconfirmed]
+    # A cause was only a likeness if a later one has set every reply aside.
+    standing = [each for each in search.found if search.trials(without=[each]).replies]
+    findings = [finding_of(search, each) for each in standing if not each.cause.is_unconfirmed]
     for finding in (finding for finding in findings if finding.severity == "error"):
         listener.found(finding)
     doubts = [(min(each.cause.excludes), each.cause.summary) for each in search.found if each.cause.is_unconfirmed]

@@ -48,14 +48,15 @@ def _words(values: Floats) -> str:
 
 
 def _cause(values: Floats, declared: Floats) -> Cause:
-    rows = [row for row in (0, 1) if not np.allclose(values[row], declared[row])] or [0]
+    changed = [row for row in (0, 1) if not np.allclose(values[row], declared[row])] or [0]
+    rows = [row for row in changed if np.abs(values[row] - declared[row]).max() >= _LEAST] or changed
     what = " and ".join(f"a {('mean', 'standard deviation')[row]} of about {_words(values[row])}" for row in rows)
     own = " and ".join(_words(declared[row]) for row in rows)
     summary = f"The engine normalises pixels with {what}; the model declares {own}."
     params = {"kind": "normalisation", "field": ", ".join(FIELDS[row] for row in rows)}
     params["gguf_key"] = " and ".join(f"clip.vision.{FIELDS[row]}" for row in rows)
     numbers = {name: each[rows].round(3).ravel().tolist() for name, each in (("value", values), ("declared", declared))}
-    return Cause(ID, summary, with_settings(**{FIELDS[row]: values[row].tolist() for row in rows}), params | numbers)
+    return Cause(ID, summary, with_settings(**{FIELDS[row]: values[row].tolist() for row in changed}), params | numbers)
 
 
 def _dial(declared: Floats, name: str, is_free: Mask, starts: Sequence[Floats]) -> Dial:
