@@ -24,7 +24,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sound(model, tmp_path_factory):
-    with llama_server_with(template(), tmp_path_factory.mktemp("sound")) as url:
+    in_float32 = "-ctk", "f32", "-ctv", "f32", "-fa", "off"  # As its file is. The default KV cache has 16 bits.
+    with llama_server_with(template(), tmp_path_factory.mktemp("sound"), *in_float32) as url:
         yield url
 
 
