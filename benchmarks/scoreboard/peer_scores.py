@@ -45,10 +45,8 @@ def score(engine: Engine, run: Run, options: Options) -> dict[str, PeerScore]:
     waited = sum(exchange.reply.seconds or 0 for exchange in exchanges)
     is_damaged = run.finding("weights")
     weights = options.weights or (None if is_damaged or card.gguf else served_weights(run.engine))
-    started, wanted = (
-        time.perf_counter(),
-        ReferenceOptions(max_memory=options.max_memory, weights=weights and str(weights)),
-    )
+    wanted = ReferenceOptions(max_memory=options.max_memory, weights=str(weights) if weights else None)
+    started = time.perf_counter()
     reference = load_reference(card, wanted, Listener())
     waited += time.perf_counter() - started
     scored = [by_replay(reference, exchanges)]

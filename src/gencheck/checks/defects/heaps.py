@@ -28,6 +28,8 @@ _IN_SOUND_TEXT = (
 _BITS = [[log2(_IN_RANDOM_TOKENS[kind] / shares[kind]) for shares in _IN_SOUND_TEXT] for kind in range(4)]
 _WINDOW = 400
 _ENOUGH_BITS, _FEWEST_WORDS, _MOST_GLUE, _ENDLESS = 10, 7, 0.2, 32
+# A headline has no glue either, and its names and brands have the shares of random tokens.
+_WORDS_IN_A_HEADLINE, _BRANDS_IN_A_HEADLINE = 9, 2
 
 
 def heap_in(sample: Sample) -> int | None:
@@ -47,7 +49,9 @@ def _is_one(sample: Sample, start: int) -> bool:
         bits = [so_far + own for so_far, own in zip(bits, _BITS[kind], strict=True)] if bits[0] >= 0 else _BITS[kind]
         if min(bits) >= _ENOUGH_BITS:
             return True
-    if _GLUE not in kinds and text == sample.text and min(bits) + BITS_FOR_THE_WHOLE >= _ENOUGH_BITS:
+    is_more_than_a_headline = len(kinds) > _WORDS_IN_A_HEADLINE and kinds.count(_SEAMED) > _BRANDS_IN_A_HEADLINE
+    is_all_of_it = text == sample.text and _GLUE not in kinds
+    if is_more_than_a_headline and is_all_of_it and min(bits) + BITS_FOR_THE_WHOLE >= _ENOUGH_BITS:
         return True
     return not sample.ended_itself and len(kinds) >= _ENDLESS and _GLUE not in kinds[-_ENDLESS:]
 

@@ -87,9 +87,6 @@ def _mixed_scripts(sample: Sample) -> tuple[int, str] | None:
 
 
 def _heaped_words(sample: Sample) -> tuple[int, str] | None:
-    start = heap_in(sample)
-    return (
-        None
-        if start is None or _ASKS_FOR_WORDS.search(sample.prompt)
-        else (start, "heaps up words that make no sentence")
-    )
+    if (start := heap_in(sample)) is None or _ASKS_FOR_WORDS.search(sample.prompt):
+        return None
+    return start, "heaps up words that make no sentence"
