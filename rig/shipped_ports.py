@@ -106,8 +106,9 @@ FAULTS = {
     "llama-server ignores YaRN's `truncate`": Port(_GPT_OSS, llama_server, *_field("truncate")),
     "llama-server ignores `norm_topk_prob`": Port(_QWEN3_MOE, llama_server, *_field("norm_topk_prob")),
     "mlx-lm 0.31.3 routes LFM2's experts by softmax": Port(
-        _LFM2_MOE, partial(mlx_lm, "mlx-lm-0.31.3"), "layer", {"part": "router"}
+        _LFM2_MOE, partial(mlx_lm, "mlx-lm-0.31.3"), "layer", {"part": "router", "kind": "scoring"}
     ),
+    "llama-server pairs Bamba's RoPE over the whole head": Port(Model("bamba", {}), llama_server, "rope-pairing"),
 }
 CONTROLS = {
     "Gemma 3 on Ollama 0.13.5": Port(_GEMMA3, partial(ollama, "0.13.5")),

@@ -12,10 +12,14 @@ from tests.families import FAMILIES, make_family
 from tests.tiny import reference_of
 
 REPLAYS = [Replay((1000, 1400, 1800), tuple(range(1001, 1013))), Replay((1000, 1500), tuple(range(1021, 1030)))]
+FURTHER = {
+    "stablelm": ("stablelm", {"rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5}}),
+    "minimax_m2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+}
 
 
 def family(name, folder):
-    return make_family(folder / name, *FAMILIES[name])
+    return make_family(folder / name, *(FAMILIES | FURTHER)[name])
 
 
 def altered(model, copy, edit=lambda tensors: None, **config):
@@ -37,7 +41,13 @@ def sharpened(layer, factor):
 
 
 def without_routers_bias(tensors):
-    tensors["model.layers.1.mlp.gate.e_score_correction_bias"].zero_()
+    next(tensor for name, tensor in tensors.items() if ".1." in name and "e_score_correction" in name).zero_()
+
+
+def paired_over_the_whole_head(tensors):
+    """Half of each head is rotated: its second and third quarters change places."""
+    for name in (f"model.layers.1.self_attn.{part}_proj.weight" for part in "qk"):
+        tensors[name] = tensors[name].unflatten(0, (-1, 4, 8))[:, [0, 2, 1, 3]].flatten(0, 2)
 
 
 def paired_wrongly(*layers):
@@ -75,6 +85,8 @@ def logits(reference, change=ModelChange()):  # noqa: B008 - frozen
         ("granitemoehybrid", {"blocks": (BlockChange(0, "recurrent", gain=2),)}, scaled("0.mamba.out_proj", 2), {}),
         ("qwen3_moe", {"blocks": (BlockChange(1, "router", gain=2),)}, scaled("1.mlp.gate", 2), {}),
         ("deepseek_v3", {"blocks": (BlockChange(1, "router", "no bias"),)}, without_routers_bias, {}),
+        ("minimax_m2", {"blocks": (BlockChange(1, "router", "no bias"),)}, without_routers_bias, {}),
+        ("stablelm", {"blocks": (BlockChange(1, "attention", "whole head pairing"),)}, paired_over_the_whole_head, {}),
         ("gemma3", {}, None, {"layer_types": ("sliding_attention", "full_attention") * 3}),
         ("llama", {"swapped": (0, 1)}, swapped(0, 1), {}),
         ("smollm3", {"blocks": (BlockChange(3, "attention", "rope"),)}, None, {"no_rope_layers": [1, 1, 1, 1]}),
@@ -97,6 +109,22 @@ def test_a_change_gives_the_logits_of_changed_files(tmp_path, name, change, edit
     assert logits(reference, change) == pytest.approx(expected, abs=2e-3)
     assert np.abs(before - expected).max() > 0.02
     assert (logits(reference) == before).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "other"),
+    [
+        ("mixtral", "torch.nn.functional.softmax", lambda scores, **_: scores.sigmoid()),
+        ("deepseek_v3", "torch.Tensor.sigmoid", lambda scores: scores.softmax(-1)),
+    ],
+)
+def test_a_router_takes_the_other_scoring_function(tmp_path, monkeypatch, name, function, other):
+    reference = reference_of(model := family(name, tmp_path))
+    change = ModelChange(blocks=tuple(each for each in reference.blocks.changes if each.kind == "scoring"))
+    before, changed = logits(reference), logits(reference, change)
+    monkeypatch.setattr(function, other)
+    assert changed == pytest.approx(logits(reference_of(model)), abs=2e-3)
+    assert np.abs(before - changed).max() > 0.02
 
 
 @pytest.mark.parametrize("field", [("hidden_size", 32), ("initializer_range", 1.0), ("num_experts_per_tok", 9)])

@@ -24,15 +24,7 @@ def conformed(tmp_path, monkeypatch):
     return run
 
 
-SOFTMAX = "mlx-lm 0.31.3 routes LFM2's experts by softmax"
-_UNNAMED = pytest.mark.xfail(strict=True, reason="No cause gives a router another scoring function.")
-
-
-def test_a_router_with_another_scoring_function_fails(conformed):
-    assert conformed(FAULTS[SOFTMAX]).verdict == "fail"
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[_UNNAMED] * (name == SOFTMAX)) for name in FAULTS])
+@pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_one_finding_that_names_it(name, conformed):
     run = conformed(port := FAULTS[name])
     assert len(run.findings) == 1, (run.trials, run.findings)

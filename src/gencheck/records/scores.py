@@ -31,7 +31,8 @@ class Replay:
 
 
 Part = Literal["attention", "mlp", "recurrent", "convolution", "router"]
-BlockKind = Literal["gain", "sharpness", "pairing", "inverse pairing", "no rope", "rope", "no bias", "groups"]
+Pairing = Literal["pairing", "inverse pairing", "whole head pairing"]
+BlockKind = Literal["gain", "sharpness", "no rope", "rope", "no bias", "scoring", "groups"] | Pairing
 
 
 class BlockChange(NamedTuple):

@@ -56,15 +56,18 @@ class Blocks:
                 self.modules.setdefault((number, part), module)
                 if part == "recurrent" and hasattr(module, "chunk_size"):
                     module.register_forward_pre_hook(_fit_the_chunks, with_kwargs=True)
-        self._with_rope: set[nn.Module] = set()
+        self._rotated: dict[nn.Module, int] = {}
+        self._given_a_bias: set[nn.Module] = set()
 
     @contextmanager
     def noting_calls(self) -> Iterator[None]:
-        """For one pass, to learn which blocks are given RoPE's cosines and sines."""
+        """For one pass, to learn which blocks are given RoPE's cosines and sines, and which routers a bias."""
 
-        def note(module: nn.Module, _: Any, named: dict[str, Any]) -> None:
+        def note(module: nn.Module, args: Any, named: dict[str, Any]) -> None:
             if isinstance(named.get(ROPE), tuple):
-                self._with_rope.add(module)
+                self._rotated[module] = named[ROPE][0].shape[-1]
+            elif any(isinstance(each, torch.Tensor) for each in args[1:]):
+                self._given_a_bias.add(module)
 
         with ExitStack() as hooks:
             for module in self.modules.values():
@@ -74,18 +77,27 @@ class Blocks:
     @property
     def changes(self) -> list[BlockChange]:
         """All that can be tried on this model."""
-        return [BlockChange(*place, kind) for place, module in self.modules.items() for kind in self._kinds(module)]
+        return [BlockChange(*place, kind) for place in self.modules for kind in self._kinds(*place)]
 
-    def _kinds(self, module: nn.Module) -> list[BlockKind]:
-        if _ROUTERS_BIAS in module._buffers:
-            return ["gain", "no bias"]
-        if module not in self._with_rope:
-            return ["gain", "groups"] if any(getattr(module, name, 1) > 1 for name in _GROUPS) else ["gain"]
-        if not getattr(module, "use_rope", True):
-            return ["gain", "rope"]
-        kinds: list[BlockKind] = ["gain", "sharpness", "no rope"]
-        can_pair = all(hasattr(module, name) for name in ("q_proj", "k_proj", "head_dim"))
-        return [*kinds, "pairing", "inverse pairing"] if can_pair else kinds
+    def _kinds(self, layer: int, part: Part) -> Iterator[BlockKind]:
+        module = self.modules[layer, part]
+        yield "gain"
+        if part == "router":
+            if _ROUTERS_BIAS in module._buffers or module in self._given_a_bias:
+                yield "no bias"
+            if not isinstance(module, nn.Linear):  # Or else the block around it does the scoring.
+                yield "scoring"
+        elif module not in self._rotated:
+            if any(getattr(module, name, 1) > 1 for name in _GROUPS):
+                yield "groups"
+        elif not getattr(module, "use_rope", True):
+            yield "rope"
+        else:
+            yield from ("sharpness", "no rope")
+            if all(hasattr(module, name) for name in ("q_proj", "k_proj", "head_dim")):
+                yield from ("pairing", "inverse pairing")
+                if self._rotated[module] != module.head_dim:
+                    yield "whole head pairing"
 
     @contextmanager
     def altered(self, spans: Sequence[Span], layers: Sequence[int]) -> Iterator[None]:
@@ -149,15 +161,19 @@ def _other_output(changes: _Changes, module: nn.Module, args: Any, named: Any, o
 
 def _run_otherwise(module: Any, kind: BlockKind, args: Any, named: dict[str, Any]) -> Any:
     with ExitStack() as undo:
-        if kind == "no bias":
+        if kind == "no bias" and args[1:]:
+            args = args[0], 0 * args[1]
+        elif kind == "no bias":
             undo.enter_context(patch.dict(module._buffers, {_ROUTERS_BIAS: 0 * module._buffers[_ROUTERS_BIAS]}))
+        elif kind == "scoring":
+            undo.enter_context(_OtherScoring())
         elif kind == "groups":
             undo.enter_context(_GroupsInTurn())
         elif kind == "rope":
             undo.enter_context(patch.object(module, "use_rope", True))
         else:
             cosines = named[ROPE][0]
-            order = _pairing(module.head_dim, cosines.shape[-1], is_inverse=kind != "pairing").to(cosines.device)
+            order = _pairing(module.head_dim, cosines.shape[-1], kind).to(cosines.device)
             for name in ("q", "k"):
                 norm = getattr(module, f"{name}_norm", None)
                 last = norm if isinstance(norm, nn.Module) else getattr(module, f"{name}_proj")
@@ -174,9 +190,24 @@ class _GroupsInTurn(TorchFunctionMode):
         return function(*args, **named or {})
 
 
-def _pairing(head_size: int, rotated: int, *, is_inverse: bool) -> torch.Tensor:
-    """RoPE turns neighbours together where the model means the two halves of a head, or the reverse."""
-    order = torch.arange(rotated).view((2, -1) if is_inverse else (-1, 2)).T.flatten()
+class _OtherScoring(TorchFunctionMode):
+    """A softmax for a sigmoid, and the reverse."""
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), named: Any = None) -> Any:
+        if function.__name__ == "softmax":
+            return args[0].sigmoid()
+        return args[0].softmax(-1) if function.__name__ == "sigmoid" else function(*args, **named or {})
+
+
+def _pairing(head_size: int, rotated: int, kind: BlockKind) -> torch.Tensor:
+    """RoPE turns neighbours together where the model means the two halves of what it rotates, or the reverse.
+
+    Where it covers a part of the head, it may also take its pairs from the two halves of the whole head.
+    """
+    if kind == "whole head pairing":
+        halves = torch.arange(head_size).view(2, -1)
+        return torch.cat([halves[:, : rotated // 2].flatten(), halves[:, rotated // 2 :].flatten()])
+    order = torch.arange(rotated).view((-1, 2) if kind == "pairing" else (2, -1)).T.flatten()
     return torch.cat([order, torch.arange(rotated, head_size)])
 
 

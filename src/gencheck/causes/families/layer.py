@@ -17,11 +17,14 @@ _PAIRED = "pairs the dimensions of Q and K wrongly for RoPE"
 _KINDS = {
     "pairing": ("pairing", _PAIRED),
     "inverse pairing": ("pairing", _PAIRED),
+    "whole head pairing": ("pairing", _PAIRED),
     "no rope": ("no-rope", "leaves RoPE out"),
     "rope": ("rope", "applies RoPE, which the model leaves out there"),
     "no bias": ("no-bias", "chooses the experts without their bias"),
+    "scoring": ("scoring", "takes a softmax of the experts' scores where the model takes a sigmoid, or the reverse"),
     "groups": ("groups", "gives the groups to the heads in turn, and not each to a run of heads"),
 }
+_OF_A_PORT = ("inverse pairing", "whole head pairing", "scoring")  # They are raced in every layer, and not in each.
 
 
 def _cause(changes: Sequence[BlockChange], gain: float = 1.0) -> Cause:
@@ -69,7 +72,7 @@ def _dials(trials: Trials) -> Iterator[Dial]:
 def _forms(trials: Trials) -> Iterator[Cause]:
     changes = [change for change in trials.inputs.reference.block_changes if change.kind in _KINDS]
     yield from map(_cause, _in_every_layer(changes))
-    yield from (_cause([change]) for change in changes if change.kind != "inverse pairing")
+    yield from (_cause([change]) for change in changes if change.kind not in _OF_A_PORT)
 
 
 def _swaps(trials: Trials) -> Iterator[Cause]:
