@@ -5,54 +5,76 @@ It prints how far the engine's logprobs lie from the model's, as its config decl
 
 import json
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import httpx2
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 _WORDS = "the river ran past a small house where two old friends would talk about their long day in town".split()  # noqa: SIM905
-_LENGTHS = (5, 11, 17, 40, 90)
+_LENGTHS, _TOKENS, _RIVALS = (5, 11, 17, 40, 90), 4, 10
+Logprobs = dict[int | str, float]
+"""Of the likeliest tokens at one position, by id or else by text."""
 
 
-def _engines_logprobs(url: str, ids: list[int], text: str) -> dict[int | str, float]:
-    """Of the next token, by id or else by text."""
+class Distances(NamedTuple):
+    """The median deviation in logits, at the first token of a reply and at the later ones."""
 
+    prefill: float
+    decoding: float
+
+
+def _engines_logprobs(url: str, ids: list[int], text: str) -> list[Logprobs]:
     def post(path: str, **body: object) -> httpx2.Response:
         return httpx2.post(url + path, json=body, timeout=600, trust_env=False)
 
-    if (answer := post("/completion", prompt=ids, n_predict=1, n_probs=10, temperature=0)).is_success:  # llama-server
-        return {each["id"]: each["logprob"] for each in answer.json()["completion_probabilities"][0]["top_logprobs"]}
-    ollama = {"raw": True, "stream": False, "logprobs": True, "top_logprobs": 10, "options": {"num_predict": 1}}
+    def by(key: str, rows: list[Any]) -> list[Logprobs]:
+        return [{each[key]: each["logprob"] for each in row["top_logprobs"]} for row in rows]
+
+    if (answer := post("/completion", prompt=ids, n_predict=_TOKENS, n_probs=_RIVALS, temperature=0)).is_success:
+        return by("id", answer.json()["completion_probabilities"])  # llama-server
+    options = {"num_predict": _TOKENS, "temperature": 0, "repeat_penalty": 1}
+    ollama = {"raw": True, "stream": False, "logprobs": True, "top_logprobs": _RIVALS, "options": options}
     if (answer := post("/api/generate", model="miniature", prompt=text, **ollama)).is_success:
-        return {each["token"]: each["logprob"] for each in answer.json()["logprobs"][0]["top_logprobs"]}
-    vllm = post(
-        "/v1/completions", prompt=ids, max_tokens=1, temperature=0, logprobs=10, return_tokens_as_token_ids=True
-    )
-    best = vllm.json()["choices"][0]["logprobs"]["top_logprobs"][0]
-    return {int(name.partition(":")[2]): value for name, value in best.items()}
+        return by("token", answer.json()["logprobs"])
+    greedy = {"max_tokens": _TOKENS, "temperature": 0}
+    if httpx2.get(url + "/version", trust_env=False).is_success:  # vLLM
+        answer = post("/v1/completions", prompt=ids, logprobs=_RIVALS, return_tokens_as_token_ids=True, **greedy)
+        rows = answer.json()["choices"][0]["logprobs"]["top_logprobs"]
+        return [{int(name.partition(":")[2]): value for name, value in row.items()} for row in rows]
+    answer = post("/v1/completions", prompt=text, logprobs=True, top_logprobs=_RIVALS, **greedy)  # mlx-lm
+    return by("id", answer.json()["choices"][0]["logprobs"]["content"])
 
 
-def distance(url: str, folder: str, changes: dict[str, object], lengths: tuple[int, ...] = _LENGTHS) -> float:
-    """The median over some prompts of the deviation, in logits."""
+def distances(
+    url: str,
+    folder: str,
+    changes: dict[str, object],
+    edit: Callable[[Any], object] = id,
+    lengths: Sequence[int] = _LENGTHS,
+) -> Distances:
+    """`edit` may change the loaded model."""
     tokenizer, settings = AutoTokenizer.from_pretrained(folder), json.loads(Path(folder, "config.json").read_text())
     config = AutoConfig.for_model(**settings | changes)
-    model, found = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32), []
+    edit(model := AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32))
+    found: tuple[list[float], list[float]] = [], []
     for length in lengths:
         ids = tokenizer(text := " ".join(_WORDS[(7 * n + n // 9) % len(_WORDS)] for n in range(length))).input_ids
-        with torch.no_grad():
-            logits = model(torch.tensor([ids]), use_cache=False).logits[0, -1]
-        by_text = {
-            tokenizer.decode([*ids[-1:], n])[len(tokenizer.decode(ids[-1:])) :]: n
-            for n in logits.topk(3000)[1].tolist()
-        }
-        theirs = {by_text.get(name, name): value for name, value in _engines_logprobs(url, ids, text).items()}
-        found.append(float(torch.tensor([v - logits[n] for n, v in theirs.items() if isinstance(n, int)]).std()))
-    return median(found)
+        for position, row in enumerate(_engines_logprobs(url, ids, text)):
+            with torch.no_grad():
+                logits = model(torch.tensor([ids]), use_cache=False).logits[0, -1]
+            start = len(tokenizer.decode(ids[-1:]))
+            by_text = {tokenizer.decode([ids[-1], n])[start:]: n for n in logits.topk(3000)[1].tolist()}
+            theirs = {n: value for name, value in row.items() if isinstance(n := by_text.get(name, name), int)}
+            found[position > 0].append(float(torch.tensor([value - logits[n] for n, value in theirs.items()]).std()))
+            ids = [*ids, max(theirs, key=theirs.__getitem__)]
+    return Distances(*map(median, found))
 
 
 if __name__ == "__main__":
     url, folder, *changed = sys.argv[1:]
     for changes in ({}, *map(json.loads, changed)):
-        print(f"{distance(url, folder, changes):.3f}", json.dumps(changes))
+        print("prefill {:.4f}, decoding {:.4f}".format(*distances(url, folder, changes)), json.dumps(changes))

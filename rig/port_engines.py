@@ -37,7 +37,8 @@ def llama_server(build: int | None = None) -> Commands:
 
 def ollama(release: str = "0.24.0", *, imports_safetensors: bool = False) -> Commands:
     program = _installed(HOME / f"ollama-{release}" / "bin" / "ollama")
-    start = f"OLLAMA={program} OLLAMA_CONTEXT_LENGTH={CONTEXT} MODELFILE='PARAMETER num_thread {THREADS}' {_OLLAMA}"
+    modelfile = f"PARAMETER num_thread {THREADS}\nPARAMETER repeat_penalty 1"
+    start = f"OLLAMA={program} OLLAMA_CONTEXT_LENGTH={CONTEXT} MODELFILE='{modelfile}' {_OLLAMA}"
     if imports_safetensors:
         return {"launch": f"{start} {{model}} {{port}}"}
     return {"prepare": _converting(), "launch": f"{start} {{file}} {{port}}"}
@@ -45,8 +46,9 @@ def ollama(release: str = "0.24.0", *, imports_safetensors: bool = False) -> Com
 
 def vllm() -> Commands:
     program = _installed(python_of("vllm").with_name("vllm"))
-    flags = "--host 127.0.0.1 --port {port} --enforce-eager --dtype float32 --max-model-len auto"
-    settings = " ".join(map("=".join, (VLLM_ON_A_CPU | {"OMP_NUM_THREADS": THREADS}).items()))
+    flags = f"--host 127.0.0.1 --port {{port}} --enforce-eager --dtype float32 --max-model-len {CONTEXT}"
+    further = {"OMP_NUM_THREADS": THREADS, "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    settings = " ".join(map("=".join, (VLLM_ON_A_CPU | further).items()))
     return {"launch": f"{settings} {program} serve {{model}} {flags}"}
 
 

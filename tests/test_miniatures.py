@@ -1,6 +1,7 @@
 """Miniatures: what they keep, what a run does with one, and conform."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -174,6 +175,35 @@ def test_a_model_that_is_not_loaded_is_no_fault_and_no_pass_and_conform_resumes(
     run = gencheck.conform(*models, **options)
     assert (made[3:], [trial.outcome for trial in run.trials]) == (models[1:], ["did-not-start"] * 3)
     assert (run.verdict, run.findings, list(tmp_path.glob(".*"))) == ("inconclusive", [], [])
+
+
+LOADS_ON_DEMAND = """
+import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+class Handler(BaseHTTPRequestHandler):
+    def answer(self, status, body):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        self.answer(200 if self.path == "/v1/models" else 404, b'{"data": [{"id": "miniature"}]}')
+
+    def do_POST(self):
+        self.answer(500, b'{"error": "a tensor has the wrong shape"}')
+
+HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+"""
+
+
+def test_an_engine_that_answers_nothing_has_not_loaded_the_model(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "engine.py").write_text(LOADS_ON_DEMAND)
+    run = gencheck.conform(source, launch=f"{sys.executable} engine.py {{port}} {{model}}", launch_log="engine.log")
+    assert (run.verdict, run.findings, run.trials[0].outcome) == ("inconclusive", [], "did-not-start")
+    assert "wrong shape" in run.trials[0].note
 
 
 @pytest.mark.slow

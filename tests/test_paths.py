@@ -44,10 +44,10 @@ def engine_of(model, *faults):
         yield engine
 
 
-def run_with(model, wrong, *faults, served=None):
+def run_with(model, wrong, *faults, served=None, precision="32"):
     with engine_of(model) as sound, engine_of(served or model, *faults) as faulty:
         engine = Paths(**{name: faulty if name in wrong else sound for name in ("prefill", "decoding", "batch")})
-        return gencheck.run(engine, str(model), depth="quick", precision="32", time_budget=0 if served else None)
+        return gencheck.run(engine, str(model), depth="quick", precision=precision, time_budget=0 if served else None)
 
 
 def test_a_sound_engine_passes_on_every_path(model):
@@ -66,6 +66,13 @@ def test_a_sound_engine_passes_on_every_path(model):
 def test_the_path_that_is_wrong_is_named(model, tmp_path, wrong, name, path):
     run = run_with(model, wrong, served=altered(model, tmp_path / "served", hidden_act="tanh"))
     assert (run.verdict, problems(run), run.findings[0].params["path"]) == ("fail", [name], path)
+
+
+@pytest.mark.parametrize("precision", ["32", "3"])
+def test_no_path_is_called_sound_where_all_are_far_off(model, tmp_path, precision):
+    served = altered(model, tmp_path / "served", lambda tensors: tensors["model.norm.weight"][::2].neg_())
+    run = run_with(model, ["prefill", "decoding", "batch"], served=served, precision=precision)
+    assert (run.verdict, "prefill-decode" in problems(run)) == ("fail", False)
 
 
 @pytest.mark.parametrize(("wrong", "said"), [(["decoding", "batch"], True), (["decoding", "batch", "prefill"], False)])

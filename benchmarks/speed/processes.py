@@ -21,7 +21,7 @@ def start_up(folder: Path) -> Iterator[Figure]:
         )
 
 
-def _logged(number: int, random: Random, image_bytes: int) -> dict[str, object]:
+def logged(number: int, random: Random, image_bytes: int = 0) -> dict[str, object]:
     text = "#" * 500 if number % 100 == 0 else " ".join(prompts.filler(random) for _ in range(8))
     image = {"type": "image_url", "image_url": {"url": data_url(random.randbytes(image_bytes))}}
     chat = [{"role": "user", "content": [image, {"type": "text", "text": "Tell a story."}]}]
@@ -33,7 +33,7 @@ def large_log(folder: Path) -> Iterator[Figure]:
     random, path = Random(0), folder / "log.jsonl"
     for count, image_bytes in ((10_000, 0), (100_000, 0), (300, 200_000), (3000, 200_000)):
         with path.open("w") as log:
-            log.writelines(json.dumps(_logged(number, random, image_bytes)) + "\n" for number in range(count))
+            log.writelines(json.dumps(logged(number, random, image_bytes)) + "\n" for number in range(count))
         cost = process_cost(*GENCHECK, "audit", path, "--html", folder / "page.html")
         measured = f"{path.stat().st_size / 1e6 / cost.seconds:.1f} MB/s, {cost.gigabytes * 1000:.0f} MB"
         yield Figure(f"`audit` with no model, {count:,} replies" + " to images of 200 KB" * bool(image_bytes), measured)

@@ -51,7 +51,7 @@ def test_an_exception_is_a_reply_and_the_worker_lives_on(start):
 
 
 def test_a_crash_gives_the_status_and_the_last_words(start):
-    crash = "print('CUDA error: no kernel image', flush=True)\nos._exit(7)"
+    crash = "print('CUDA error: no kernel image\\nSee https://example.org/errors', flush=True)\nos._exit(7)"
     with start(crash) as engine, pytest.raises(EngineLost, match=r"status 7 \(CUDA error: no kernel image\)"):
         engine.generate(HELLO)
 

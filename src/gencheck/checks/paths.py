@@ -102,10 +102,12 @@ def _judge_prefill(inputs: Observations) -> Judgement:
     if not (mismatch := mismatch_of(inputs.noise_rows(scored, causes))):
         raise Skip("the engine gave no logprobs for a given text")
     checked, noise = f"{len(mismatch)} tokens, read as part of a prompt", calibration.noise
-    is_sound = not _is_over(inputs, scored, NO_FAULT, limit, LIKELIER)
+    is_sound = mismatch_of(inputs.noise_rows(scored, NO_FAULT)).noise <= limit
+    is_sound = is_sound and not _is_over(inputs, scored, NO_FAULT, limit, LIKELIER)
     if is_sound and _is_over(inputs, scored, causes, limit, level):  # The cause that was found is not in prefill.
         return Judgement(checked, [_of_a_path("decoding", inputs, scored, is_error=True)])
-    if is_sound and excess(inputs.noise_rows(inputs.measured), max(limit, 2 * mismatch.noise)).is_over(level):
+    # Logprobs on both sides: far from the model their mismatch levels off, and the noise of tokens does not.
+    if is_sound and _is_over(inputs, inputs.measured, inputs.hypothesis, max(limit, 2 * mismatch.noise), level):
         return Judgement(checked, [_of_a_path("decoding", inputs, scored, is_error=calibration.is_too_noisy)])
     if noise <= limit and _is_over(inputs, scored, causes, limit, level):
         is_error = _is_over(inputs, scored, causes, calibration.fail_at, level)

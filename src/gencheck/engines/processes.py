@@ -104,5 +104,5 @@ def last_words(log: IO[bytes]) -> str:
     """The last line of a process's log that names an error, else its last line."""
     log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
     lines = [line for line in log.read().decode("utf-8", "replace").splitlines() if line.strip()]
-    errors = [line for line in lines if "error" in line.lower()]
+    errors = [line for line in lines if "error" in line.partition("https://")[0].lower()]
     return first_line((errors or lines or ["it printed nothing"])[-1])

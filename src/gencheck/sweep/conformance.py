@@ -45,12 +45,14 @@ class Conformance:
             raise GencheckError("Nothing writes {file}; add a --prepare command that does, or launch with {model}.")
 
     def run(self) -> Run:
-        run, journal, attempts = self.options.new_run("conform"), Journal("gencheck-conform"), list[Attempt]()
+        keys = [key_of(self.prepare, replace(self.options, model=repr(each)), False) for each in self.recipes]
+        journal = Journal(f"gencheck-conform-{min(keys)}")  # Another engine's may be running in the same folder.
+        run, attempts = self.options.new_run("conform"), list[Attempt]()
         run.launch, run.depth, run.seed = self.options.launch, self.options.depth, self.options.seed
         run.command_line = str(self.rerun)
         try:
             with cleaning_up_on_sigterm(), ExitStack() as stack:
-                attempts.extend(self._attempts(journal, stack))
+                attempts.extend(self._attempts(keys, journal, stack))
         except KeyboardInterrupt:
             run.interrupted = f"{CANCELLED}; the same command goes on from here."
         else:
@@ -60,8 +62,7 @@ class Conformance:
         _conclude(run, attempts, len(self.recipes))
         return run
 
-    def _attempts(self, journal: Journal, stack: ExitStack) -> Iterator[Attempt]:
-        keys = [key_of(self.prepare, replace(self.options, model=repr(each)), False) for each in self.recipes]
+    def _attempts(self, keys: Sequence[str], journal: Journal, stack: ExitStack) -> Iterator[Attempt]:
         known = [journal.get(key) for key in keys]
         if any(known):
             self.listener.note(f"Going on from an earlier run; delete {journal.folder} to start afresh.")
@@ -100,7 +101,10 @@ class Conformance:
                         return without_a_run("did-not-start", f"--prepare failed ({problem}).")
                     launch = _filled(self.options.launch or "", folder, file)
                     options = replace(self.options, model=str(folder), launch=launch)
-                    return self._of(recipe, attempt(None, options, values, self.listener))
+                    result = attempt(None, options, values, self.listener)
+                    if (run := result.run) and not any(each.reply.error is None for each in run.exchanges):
+                        return without_a_run("did-not-start", run.findings[0].summary)  # As Ollama loads on demand.
+                    return self._of(recipe, result)
                 except GencheckError as error:
                     return without_a_run("inconclusive", str(error))
                 finally:
