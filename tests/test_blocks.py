@@ -14,6 +14,7 @@ from tests.tiny import reference_of
 REPLAYS = [Replay((1000, 1400, 1800), tuple(range(1001, 1013))), Replay((1000, 1500), tuple(range(1021, 1030)))]
 FURTHER = {
     "stablelm": ("stablelm", {"rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5}}),
+    "ernie4_5_moe": ("ernie4_5_moe", {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 32}),
     "minimax_m2": ("minimax_m2", {"num_local_experts": 4, "num_experts_per_tok": 2}),
 }
 
@@ -85,6 +86,7 @@ def logits(reference, change=ModelChange()):  # noqa: B008 - frozen
         ("granitemoehybrid", {"blocks": (BlockChange(0, "recurrent", gain=2),)}, scaled("0.mamba.out_proj", 2), {}),
         ("qwen3_moe", {"blocks": (BlockChange(1, "router", gain=2),)}, scaled("1.mlp.gate", 2), {}),
         ("deepseek_v3", {"blocks": (BlockChange(1, "router", "no bias"),)}, without_routers_bias, {}),
+        ("ernie4_5_moe", {"blocks": (BlockChange(1, "router", "no bias"),)}, without_routers_bias, {}),
         ("minimax_m2", {"blocks": (BlockChange(1, "router", "no bias"),)}, without_routers_bias, {}),
         ("stablelm", {"blocks": (BlockChange(1, "attention", "whole head pairing"),)}, paired_over_the_whole_head, {}),
         ("gemma3", {}, None, {"layer_types": ("sliding_attention", "full_attention") * 3}),

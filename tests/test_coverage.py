@@ -119,6 +119,15 @@ def test_an_engine_that_stops_answering_after_the_quick_probes(healthy, tiny, st
     assert run.coverage.asked == engine.sent
 
 
+def test_an_engine_that_one_long_prompt_kills(healthy, tiny):
+    seen = []
+    engine = Spoilt(healthy, lambda _, request: seen.append(len(request.text) > 1500) or (any(seen) and error(500)))
+    run = gencheck.run(engine, tiny, only="length")
+    assert run.verdict != "pass"
+    assert "errors check" not in run.reason
+    assert "the engine answered no other" in run.reason, run.reason
+
+
 def test_an_engine_that_refuses_every_chat(healthy, tiny):
     run = gencheck.run(Spoilt(healthy, lambda _, request: request.messages and error(400)), tiny, depth="quick")
     assert (run.verdict, run.coverage.groups["chats"].judged) == ("inconclusive", 0)

@@ -68,11 +68,11 @@ def test_the_path_that_is_wrong_is_named(model, tmp_path, wrong, name, path):
     assert (run.verdict, problems(run), run.findings[0].params["path"]) == ("fail", [name], path)
 
 
-@pytest.mark.parametrize("precision", ["32", "3"])
-def test_no_path_is_called_sound_where_all_are_far_off(model, tmp_path, precision):
-    served = altered(model, tmp_path / "served", lambda tensors: tensors["model.norm.weight"][::2].neg_())
-    run = run_with(model, ["prefill", "decoding", "batch"], served=served, precision=precision)
-    assert (run.verdict, "prefill-decode" in problems(run)) == ("fail", False)
+def test_no_path_is_called_sound_where_all_are_far_off(model, tmp_path):
+    """At 2 bits, the limit lies above any mismatch."""
+    served = altered(model, tmp_path / "served", lambda tensors: tensors["model.norm.weight"].mul_(0.5)[::2].neg_())
+    run = run_with(model, ["prefill", "decoding", "batch"], served=served, precision="2")
+    assert (run.verdict, {"prefill-decode", "batching"} & {*problems(run)}) == ("fail", set())
 
 
 @pytest.mark.parametrize(("wrong", "said"), [(["decoding", "batch"], True), (["decoding", "batch", "prefill"], False)])

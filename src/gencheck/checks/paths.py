@@ -155,7 +155,7 @@ def _judge_alone(inputs: Observations) -> Judgement:
     checked, limit = f"{len(alone)} replies that were wrong in a batch, asked for again", calibration.warn_at
     # One bad replica would answer most of them rightly too, but hardly all.
     is_chance = (1 - calibration.intermittent_share) ** len(alone) > LIKELIER.p_value and calibration.intermittent_share
-    if is_chance or len(alone) < 2 or _is_over(inputs, alone, inputs.hypothesis, limit, LIKELIER):
+    if is_chance or len(alone) < 2 or excess(inputs.noise_rows(alone), limit).is_over(LIKELIER):
         return Judgement(checked)
     is_error = _is_over(inputs, off, inputs.hypothesis, calibration.fail_at, inputs.budget.level("noise", _REPLIES))
     summary = "The engine is right on a request alone, but wrong when others are in flight."

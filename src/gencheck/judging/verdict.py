@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from gencheck.checks.errors import is_unreliable
+from gencheck.checks import errors
 from gencheck.records.coverage import EXCUSED, MAIN_GROUPS, OWN_PROMPTS, Count, Coverage, without_status
 from gencheck.records.finding import Finding
 from gencheck.records.run import Verdict
@@ -77,10 +77,12 @@ def _gaps(coverage: Coverage) -> Iterator[Doubt]:
     if count := coverage.cases_not_judged:
         yield _gap(f"{count:,} of your own prompts could not be judged.", coverage.groups.get(OWN_PROMPTS, coverage))
     for group, part in coverage.groups.items():
-        if part.judged < LEAST_JUDGED_IN_A_GROUP * part.due:
+        if group == errors.NAME and part.judged < part.due:
+            yield _gap("After one request failed, the engine answered no other.", part)
+        elif part.judged < LEAST_JUDGED_IN_A_GROUP * part.due:
             what = group if group in MAIN_GROUPS else f"requests of the {group} check"
             yield _gap(f"Only {part.judged:,} of {part.due:,} {what} could be judged.", part)
-    if is_unreliable(coverage):
+    if errors.is_unreliable(coverage):
         yield Doubt(COVERAGE, f"{coverage.retried:,} requests were answered only on a retry. See the engine's log.")
 
 

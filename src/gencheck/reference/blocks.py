@@ -83,7 +83,7 @@ class Blocks:
         module = self.modules[layer, part]
         yield "gain"
         if part == "router":
-            if _ROUTERS_BIAS in module._buffers or module in self._given_a_bias:
+            if _holders_of_a_bias(module) or module in self._given_a_bias:
                 yield "no bias"
             if not isinstance(module, nn.Linear):  # Or else the block around it does the scoring.
                 yield "scoring"
@@ -120,6 +120,11 @@ class Blocks:
         stack = next(m for m in self._architecture.text_model.modules() if first in m._modules.values())
         other = {first: second, second: first}
         return patch.dict(stack._modules, {name: other.get(layer, layer) for name, layer in stack._modules.items()})
+
+
+def _holders_of_a_bias(router: nn.Module) -> list[dict[str, Any]]:
+    holders = (holder for module in router.modules() for holder in (module._buffers, module._parameters))
+    return [holder for holder in holders if _ROUTERS_BIAS in holder]
 
 
 def _fit_the_chunks(module: Any, args: Any, named: dict[str, Any]) -> None:
@@ -161,10 +166,10 @@ def _other_output(changes: _Changes, module: nn.Module, args: Any, named: Any, o
 
 def _run_otherwise(module: Any, kind: BlockKind, args: Any, named: dict[str, Any]) -> Any:
     with ExitStack() as undo:
-        if kind == "no bias" and args[1:]:
-            args = args[0], 0 * args[1]
-        elif kind == "no bias":
-            undo.enter_context(patch.dict(module._buffers, {_ROUTERS_BIAS: 0 * module._buffers[_ROUTERS_BIAS]}))
+        if kind == "no bias":
+            args = args[0], *(0 * given for given in args[1:])
+            for holder in _holders_of_a_bias(module):
+                undo.enter_context(patch.dict(holder, {_ROUTERS_BIAS: 0 * holder[_ROUTERS_BIAS]}))
         elif kind == "scoring":
             undo.enter_context(_OtherScoring())
         elif kind == "groups":
