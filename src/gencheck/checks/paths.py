@@ -107,7 +107,8 @@ def _judge_prefill(inputs: Observations) -> Judgement:
     if is_sound and _is_over(inputs, scored, causes, limit, level):  # The cause that was found is not in prefill.
         return Judgement(checked, [_of_a_path("decoding", inputs, scored, is_error=True)])
     # Logprobs on both sides: far from the model their mismatch levels off, and the noise of tokens does not.
-    if is_sound and _is_over(inputs, inputs.measured, inputs.hypothesis, max(limit, 2 * mismatch.noise), level):
+    decoded = list(filter(has_rivals, inputs.measured))
+    if is_sound and _is_over(inputs, decoded, inputs.hypothesis, max(limit, 2 * mismatch.noise), level):
         return Judgement(checked, [_of_a_path("decoding", inputs, scored, is_error=calibration.is_too_noisy)])
     if noise <= limit and _is_over(inputs, scored, causes, limit, level):
         is_error = _is_over(inputs, scored, causes, calibration.fail_at, level)
