@@ -65,7 +65,7 @@ def distances(
         ids = tokenizer(text := " ".join(_WORDS[(7 * n + n // 9) % len(_WORDS)] for n in range(length))).input_ids
         for position, row in enumerate(_engines_logprobs(url, ids, text)):
             with torch.no_grad():
-                logits = model(torch.tensor([ids]), use_cache=False).logits[0, -1]
+                logits = model(torch.tensor([ids]), use_cache=False, logits_to_keep=1).logits[0, -1]
             start = len(tokenizer.decode(ids[-1:]))
             by_text = {tokenizer.decode([ids[-1], n])[start:]: n for n in logits.topk(3000)[1].tolist()}
             theirs = {n: value for name, value in row.items() if isinstance(n := by_text.get(name, name), int)}

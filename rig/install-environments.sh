@@ -69,13 +69,18 @@ install_sglang() {
     cp "$root/rig/absent_kernels.py" "$packages/sgl_kernel.py"
 }
 
+# MLX's wheel holds the reference BLAS, which is 15 times slower. rig/port_engines.py preloads this one.
+add_openblas() { micromamba create -q -y -p "$environment/openblas" -c conda-forge libopenblas; }
+
 install_mlx-lm() {
     pip install "mlx[cpu]" mlx-lm==0.32.2
+    add_openblas
 }
 
 # It routes LFM2's experts by softmax, and not by sigmoid.
 install_mlx-lm-0.31.3() {
     pip install "mlx[cpu]" mlx-lm==0.31.3
+    add_openblas
 }
 
 install_light() {

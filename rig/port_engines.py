@@ -55,7 +55,8 @@ def vllm() -> Commands:
 def mlx_lm(environment: str = "mlx-lm") -> Commands:
     """On a CPU, it has experts only in float32."""
     convert, server = (_installed(python_of(environment).with_name(f"mlx_lm.{name}")) for name in ("convert", "server"))
+    blas = _installed(HOME / environment / "openblas" / "lib" / "libopenblas.so.0")
     return {
         "prepare": f"{convert} --hf-path {{model}} --mlx-path {{file}} --dtype float32",
-        "launch": f"{server} --model {{file}} --port {{port}}",
+        "launch": f"LD_PRELOAD={blas} {server} --model {{file}} --port {{port}}",
     }

@@ -108,6 +108,9 @@ FAULTS = {
     "mlx-lm 0.31.3 routes LFM2's experts by softmax": Port(
         _LFM2_MOE, partial(mlx_lm, "mlx-lm-0.31.3"), "layer", {"part": "router", "kind": "scoring"}
     ),
+    "llama-server ignores StarCoder2's window": Port(
+        Model("starcoder2", {"num_hidden_layers": 6}), llama_server, "attention-window", {"declared": 4096}
+    ),
     "llama-server pairs Bamba's RoPE over the whole head": Port(Model("bamba", {}), llama_server, "rope-pairing"),
 }
 CONTROLS = {

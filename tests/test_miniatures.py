@@ -129,6 +129,17 @@ def test_a_window_that_is_not_applied_is_named_with_its_commands(source, miniatu
     assert run.findings[0].commands == [f"gencheck miniature {source} --out {miniature}", run.command_line]
 
 
+def test_a_long_window_that_is_not_applied_is_named_though_the_step_is_small(tmp_path):
+    """As with StarCoder2 on llama-server: few of the tokens lie beyond it."""
+    source = source_of(tmp_path / "source", LARGE | {"sliding_window": 1800, "num_hidden_layers": 1})
+    make_miniature(Recipe(source=source), miniature := tmp_path / "miniature", Listener())
+    with built_in(reference_of(altered(miniature, tmp_path / "served", sliding_window=None))) as url:
+        run = gencheck.run(url, str(miniature), depth="quick", precision="32")
+    assert problems(run) == ["attention-window"]
+    print(run.findings[0].evidence.measures)
+    assert run.findings[0].evidence.measures[0].limit < 0.03
+
+
 def test_a_fix_names_only_a_key_that_llama_cpp_reads():
     assert key_of("deepseek_v3", "norm_topk_prob") == "deepseek2.expert_weights_norm"
     assert key_of("qwen3_moe", "norm_topk_prob") is key_of("falcon_h1", "rms_norm_eps") is None

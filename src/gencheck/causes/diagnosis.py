@@ -140,9 +140,9 @@ def _not_tried(search: Search) -> list[str]:
 
 
 def cause_on_long_prompts(
-    inputs: Observations, replies: Sequence[Exchange], sizes: Sequence[int], level: Level
+    inputs: Observations, replies: Sequence[Exchange], sizes: Sequence[int], limit: float, level: Level
 ) -> Cause | None:
-    """For a fault that only long prompts show. The limit is what the engine's own noise allows."""
-    limit = replace(inputs.calibration, precision_limit=inputs.calibration.tolerance)
-    search = Search(replace(inputs, _calibration=limit), replies, on_long_prompts(sizes), level).run()
+    """For a fault that only long prompts show. `limit` is what the engine's own noise allows there."""
+    calibration = replace(inputs.calibration, precision_limit=limit)
+    search = Search(replace(inputs, _calibration=calibration), replies, on_long_prompts(sizes), level).run()
     return next((each.cause for each in search.found if not each.cause.is_unconfirmed), None)

@@ -1,6 +1,7 @@
 """Every family of causes. The search, the `length` check and `record` all read this table."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from gencheck.causes.cause import Cause, Family
@@ -40,7 +41,7 @@ def on_long_prompts(sizes: Sequence[int]) -> list[Family]:
     """`sizes` are the lengths of context that are worth trying."""
     return [
         Family("the declared RoPE scaling", ("rope-scale",), forms=rope.scaling_forms),
-        Family("an attention window", ("attention-window",), forms=partial(window.forms, sizes=sizes)),
+        replace(window.FAMILY, likely=window.lifted, forms=partial(window.forms, sizes=sizes)),
         Family("the lengths in the config", (config_field.ID,), forms=config_field.forms_on_long_prompts),
         Family("a truncated prompt", ("prompt-truncated",), forms=lambda _: prompt.truncations(sizes)),
     ]

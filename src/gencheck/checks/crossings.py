@@ -1,18 +1,23 @@
 """The long prompts of a miniature. It is so narrow that every threshold of its config is in reach."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gencheck.checks.prober import Probe, Prober
 from gencheck.checks.recall import Recall
 from gencheck.model.card import ModelCard
-from gencheck.records.exchange import CONTROL
+from gencheck.records.exchange import CONTROL, Exchange
 from gencheck.records.request import Request
 from gencheck.scorers.measuring import exceeds_noise
-from gencheck.stats.budget import LIKELIER
-from gencheck.stats.mismatch import MOST_LOGPROBS
+from gencheck.scorers.observations import Observations
+from gencheck.stats.budget import LIKELIER, Level
+from gencheck.stats.excess import excess
+from gencheck.stats.mismatch import MOST_LOGPROBS, mismatch_of
+from gencheck.stats.thresholds import TOLERANCE_FACTOR
 
 _SHORTEST, _LONGEST, _TOKENS, _BEFORE_THE_MARK = 128, 32768, 16, 4
+_DECODING = "decoding"
 _USUAL_MARKS = {"quick": [512], "standard": [512, 2048], "deep": [512, 2048, 8192]}  # Engines split prompts there.
 
 
@@ -40,6 +45,14 @@ def as_sent(prober: Prober, probe: Probe) -> Probe:
     return replace(probe, request=prober.afresh(prober.to_compare(request)), notes=notes)
 
 
+def finer_limit(inputs: Observations, exchanges: Sequence[Exchange], level: Level) -> float | None:
+    """The prompt that ends at a mark shows the rounding at that length. It gives a limit, if those past it are over."""
+    before = mismatch_of(inputs.noise_rows([exchange for exchange in exchanges if exchange.probe == _DECODING]))
+    limit = max(inputs.calibration.warn_at, TOLERANCE_FACTOR * before.noise)
+    is_finer = before and limit < inputs.calibration.tolerance and not inputs.hypothesis.model_change.has_fitted_rope
+    return limit if is_finer and excess(inputs.noise_rows(exchanges), limit).is_over(level) else None
+
+
 def ask(prober: Prober, check: str, card: ModelCard) -> None:
     """Decoding crosses each mark in one prompt, and prefill in another. A cause needs a third to confirm it."""
     inputs = prober.calibrated if prober.calibrated and prober.calibrated.scorer else None
@@ -54,9 +67,11 @@ def ask(prober: Prober, check: str, card: ModelCard) -> None:
 
     for mark in _marks(card, prober.plan.depth):
         sent = prober.send(
-            check, [probe("decoding", mark, mark - _BEFORE_THE_MARK), probe("prefill", mark, _past(mark))]
+            check, [probe(_DECODING, mark, mark - _BEFORE_THE_MARK), probe("prefill", mark, _past(mark))]
         )
         if not all(exchange.answered for exchange in sent):
             return
-        if inputs and inputs.knows_the_model and exceeds_noise(inputs, sent, LIKELIER):
+        if not (inputs and inputs.knows_the_model):
+            continue
+        if exceeds_noise(inputs, sent, LIKELIER) or finer_limit(inputs, sent, LIKELIER):
             prober.send(check, [probe("prefill again", mark, _past(mark))])

@@ -25,6 +25,7 @@ from gencheck.scorers.measuring import exceeds_noise
 from gencheck.scorers.observations import Observations
 from gencheck.scorers.spots import worst_spot
 from gencheck.stats.budget import Level
+from gencheck.stats.mismatch import mismatch_of
 from gencheck.stats.noise import overall_noise
 
 NAME = "length"
@@ -130,7 +131,10 @@ def judge(inputs: Observations) -> Judgement:
             if inputs.hypothesis.model_change.has_fitted_rope:
                 # The error of a fitted RoPE value grows with the position, and would pass for a second fault.
                 raise Inconclusive("the RoPE fault that was found is not fitted closely enough for long prompts")
-            found = _explained(inputs, pair, agrees_up_to, level)
+            found = _named(inputs, pair, agrees_up_to, inputs.calibration.tolerance, level)
+            found = found or _unexplained(inputs, pair, agrees_up_to)
+        elif not found and not findings and (limit := crossings.finer_limit(inputs, pair, level)):
+            found = _named(inputs, pair, agrees_up_to, limit, level)  # So small a step is a fault only with its cause.
         if found:
             findings.append(found)
         elif not findings:
@@ -190,20 +194,27 @@ def _shifted(inputs: Observations, pair: list[Exchange], level: Level) -> Findin
     return made if does_harm else made.model_copy(update={"severity": "warning"})
 
 
-def _finding(inputs: Observations, name: str, summary: str, pair: list[Exchange], value: int, **params: Any) -> Finding:
-    measure = Measure(name="noise there", value=overall_noise(inputs.choices(pair)), limit=inputs.calibration.tolerance)
+def _finding(
+    inputs: Observations, name: str, summary: str, pair: list[Exchange], value: int, limit: float = 0, **params: Any
+) -> Finding:
+    noise = max(overall_noise(inputs.choices(pair)), *(mismatch_of(inputs.noise_rows([e])).noise for e in pair))
+    measure = Measure(name="noise there", value=noise, limit=limit or inputs.calibration.tolerance)
     blame: Blame = "settings" if name in ("prompt-truncated", "context-shift") else "engine"
     return finding(
         name, summary, pair, blame=blame, spot=worst_spot(inputs, pair), measures=[measure], value=value, **params
     )
 
 
-def _explained(inputs: Observations, pair: list[Exchange], agrees_up_to: int, level: Level) -> Finding:
+def _named(inputs: Observations, pair: list[Exchange], agrees_up_to: int, limit: float, level: Level) -> Finding | None:
+    length = min(len(scores.prompt) for _, scores in inputs.scored(pair))
+    sizes = [size for size in (64 * 2**step for step in range(8)) if agrees_up_to / 4 <= size < length]
+    cause = cause_on_long_prompts(inputs, pair, sizes, limit, level)
+    return _finding(inputs, cause.id, cause.summary, pair, limit=limit, **cause.params) if cause else None
+
+
+def _unexplained(inputs: Observations, pair: list[Exchange], agrees_up_to: int) -> Finding:
     scored = inputs.scored(pair)
     length = min(len(scores.prompt) for _, scores in scored)
-    sizes = [size for size in (64 * 2**step for step in range(8)) if agrees_up_to / 4 <= size < length]
-    if cause := cause_on_long_prompts(inputs, pair, sizes, level):
-        return _finding(inputs, cause.id, cause.summary, pair, **cause.params)
     outliers = [
         len(s.prompt) + np.flatnonzero(s.usable & (s.margins > inputs.calibration.decisive_margin)) for _, s in scored
     ]

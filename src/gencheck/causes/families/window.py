@@ -19,12 +19,19 @@ def _limited(size: int) -> Cause:
     return Cause(ID, summary, changed_model(window=size), {"value": size}, neighbours=neighbours)
 
 
-def forms(trials: Trials, sizes: Sequence[int] = _SIZES) -> Iterator[Cause]:
-    longest, own = max(rows.length for rows in trials.rows.values()), trials.card and trials.card.window
-    if own and own < longest:
+def _longest(trials: Trials) -> int:
+    return max(rows.length for rows in trials.rows.values())
+
+
+def lifted(trials: Trials) -> Iterator[Cause]:
+    if (own := trials.card and trials.card.window) and own < _longest(trials):
         summary = f"The engine does not apply the model's attention window of {own:,} tokens."
         yield Cause(ID, summary, changed_model(window=0), {"value": 0, "declared": own})
-    yield from (_limited(size) for size in sizes if size < longest)
+
+
+def forms(trials: Trials, sizes: Sequence[int] = _SIZES) -> Iterator[Cause]:
+    yield from lifted(trials)
+    yield from (_limited(size) for size in sizes if size < _longest(trials))
 
 
 FAMILY = Family("an attention window", (ID,), forms=forms)
