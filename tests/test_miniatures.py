@@ -19,6 +19,7 @@ from gencheck.records.miniature import Recipe
 from gencheck.records.run import Run, Trial
 from gencheck.reference.miniature.narrowing import narrowed
 from gencheck.reports.changes import is_worse
+from gencheck.stats.thresholds import TOLERANCE_FLOOR
 from gencheck.sweep import conformance
 from rig.port_engines import llama_server
 from tests.test_blocks import altered
@@ -129,15 +130,18 @@ def test_a_window_that_is_not_applied_is_named_with_its_commands(source, miniatu
     assert run.findings[0].commands == [f"gencheck miniature {source} --out {miniature}", run.command_line]
 
 
-def test_a_long_window_that_is_not_applied_is_named_though_the_step_is_small(tmp_path):
-    """As with StarCoder2 on llama-server: few of the tokens lie beyond it."""
-    source = source_of(tmp_path / "source", LARGE | {"sliding_window": 1800, "num_hidden_layers": 1})
-    make_miniature(Recipe(source=source), miniature := tmp_path / "miniature", Listener())
-    with built_in(reference_of(altered(miniature, tmp_path / "served", sliding_window=None))) as url:
-        run = gencheck.run(url, str(miniature), depth="quick", precision="32")
+def test_a_window_that_is_not_applied_is_named_though_the_step_is_small(miniature, tmp_path):
+    """As with StarCoder2 on llama-server, where few of the tokens lie beyond it."""
+
+    def weaken_attention(tensors):
+        for name in (name for name in tensors if "o_proj" in name):
+            tensors[name].mul_(0.125)
+
+    model = altered(miniature, tmp_path / "model", weaken_attention)
+    with built_in(reference_of(altered(model, tmp_path / "served", sliding_window=None))) as url:
+        run = gencheck.run(url, str(model), depth="quick", precision="32")
     assert problems(run) == ["attention-window"]
-    print(run.findings[0].evidence.measures)
-    assert run.findings[0].evidence.measures[0].limit < 0.03
+    assert run.findings[0].evidence.measures[0].limit < TOLERANCE_FLOOR
 
 
 def test_a_fix_names_only_a_key_that_llama_cpp_reads():
