@@ -21,6 +21,7 @@ from gencheck.reference.miniature.narrowing import narrowed
 from gencheck.reports.changes import is_worse
 from gencheck.stats.thresholds import TOLERANCE_FLOOR
 from gencheck.sweep import conformance
+from rig.loopback import gateway
 from rig.port_engines import llama_server
 from tests.test_blocks import altered
 from tests.tiny import built_in, problems, reference_of, save_tokenizer
@@ -142,6 +143,21 @@ def test_a_window_that_is_not_applied_is_named_though_the_step_is_small(miniatur
         run = gencheck.run(url, str(model), depth="quick", precision="32")
     assert problems(run) == ["attention-window"]
     assert run.findings[0].evidence.measures[0].limit < TOLERANCE_FLOOR
+
+
+@pytest.mark.slow
+def test_an_engine_that_reads_a_borrowed_tokenizer_otherwise_is_not_accused(tmp_path):
+    """As mlx-lm with `qwen2`, whose tokenizer transformers makes byte-level, whatever the files say."""
+    (source := tmp_path / "source").mkdir()
+    (source / "config.json").write_text(json.dumps(LARGE))
+    make_miniature(Recipe(source=str(source)), miniature := tmp_path / "miniature", Listener())
+    layout = json.loads((file := altered(miniature, tmp_path / "served") / "tokenizer.json").read_text())
+    layout["model"]["merges"] = layout["model"]["merges"][:1000]
+    file.write_text(json.dumps(layout))
+    with built_in(reference_of(file.parent)) as engine, gateway(engine) as url:  # It reports no prompt's tokens.
+        run = gencheck.run(url, str(miniature), depth="quick", time_budget=0)
+    assert (run.verdict, problems(run)) == ("inconclusive", [])
+    assert "borrowed tokenizer" in run.reason
 
 
 def test_a_fix_names_only_a_key_that_llama_cpp_reads():

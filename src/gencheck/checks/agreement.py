@@ -1,5 +1,7 @@
 """Greedy replies against the reference: is the noise what this model and precision explain?"""
 
+from collections import Counter
+
 import numpy as np
 
 from gencheck.causes.table import IDS_ON_MAIN_REPLIES
@@ -11,7 +13,7 @@ from gencheck.records.finding import Finding, Measure
 from gencheck.records.precision import OTHER_KERNELS, describe_precision
 from gencheck.records.run import Noise
 from gencheck.records.scores import ModelChange
-from gencheck.records.skips import Skip
+from gencheck.records.skips import Inconclusive, Skip
 from gencheck.scorers.hypothesis import NO_FAULT
 from gencheck.scorers.logprobs import has_rivals
 from gencheck.scorers.measuring import break_point, noise_of
@@ -37,6 +39,10 @@ def judge(inputs: Observations) -> Judgement:
     mismatch = mismatch_of(inputs.noise_rows(measured, NO_FAULT))
     level = inputs.budget.level("noise", NOISE_TESTS)
     findings = [*_unexplained(inputs, measured, level), *wrong_replies(inputs, greedy, level)]
+    if findings and _counts_prompts_otherwise(inputs, measured):
+        if inputs.card and inputs.card.miniature and not inputs.card.miniature.has_own_tokenizer:
+            raise Inconclusive("the engine reads the borrowed tokenizer otherwise; make the miniature with --tokenizer")
+        findings[0].evidence.notes.append("The engine counts most raw prompts otherwise, so its tokenizer may differ.")
     if not inputs.knows_the_model and inputs.reference.earlier:  # That is drift, which has a check of its own.
         findings = [found for found in findings if found.id != "unexplained"]
     if len(declared) < FEWEST_TOKENS and not findings:
@@ -60,6 +66,16 @@ def judge(inputs: Observations) -> Judgement:
     )
     checked = "{} replies, {} greedy tokens" if greedy else "{} replies, {} tokens with logprobs"
     return Judgement(checked, findings, noise, counts=(len(greedy or measured), len(declared)))
+
+
+def _counts_prompts_otherwise(inputs: Observations, measured: list[Exchange]) -> bool:
+    """One offset on all of them is only another way to count."""
+    raw = [
+        (e.reply.prompt_tokens, s) for e, s in inputs.scored(measured) if e.request.prompt and not e.reply.prompt_ids
+    ]
+    offsets = Counter(counted - len(scores.prompt) for counted, scores in raw if counted)
+    is_counted = inputs.knows_the_model and inputs.engine.counts_are_exact
+    return is_counted and 2 * max(offsets.values(), default=0) < offsets.total()
 
 
 def _exceeds(inputs: Observations, group: list[Exchange], limit: float, level: Level) -> bool:
