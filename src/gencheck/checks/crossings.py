@@ -14,7 +14,7 @@ from gencheck.scorers.observations import Observations
 from gencheck.stats.budget import LIKELIER, Level
 from gencheck.stats.excess import excess
 from gencheck.stats.mismatch import MOST_LOGPROBS, mismatch_of
-from gencheck.stats.thresholds import TOLERANCE_FACTOR
+from gencheck.stats.thresholds import NOISE_FLOOR, TOLERANCE_FACTOR
 
 _SHORTEST, _LONGEST, _TOKENS, _BEFORE_THE_MARK = 128, 32768, 16, 4
 _DECODING = "decoding"
@@ -46,10 +46,12 @@ def as_sent(prober: Prober, probe: Probe) -> Probe:
 
 
 def finer_limit(inputs: Observations, exchanges: Sequence[Exchange], level: Level) -> float | None:
-    """The prompt that ends at a mark shows the rounding at that length. It gives a limit, if those past it are over."""
-    before = mismatch_of(inputs.noise_rows([exchange for exchange in exchanges if exchange.probe == _DECODING]))
-    limit = max(inputs.calibration.warn_at, TOLERANCE_FACTOR * before.noise)
-    is_finer = before and limit < inputs.calibration.tolerance and not inputs.hypothesis.model_change.has_fitted_rope
+    """The prompt that ends at a threshold shows the rounding there. That is the limit, if those past it are over."""
+    card, calibration = inputs.card, inputs.calibration
+    at_it = [e for e in exchanges if e.probe == _DECODING and card and e.notes["mark"] in card.thresholds]
+    before = mismatch_of(inputs.noise_rows(at_it))
+    limit = TOLERANCE_FACTOR * max(before.noise, calibration.noise) + NOISE_FLOOR
+    is_finer = before and limit < calibration.tolerance and not inputs.hypothesis.model_change.has_fitted_rope
     return limit if is_finer and excess(inputs.noise_rows(exchanges), limit).is_over(level) else None
 
 
