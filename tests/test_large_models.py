@@ -44,7 +44,7 @@ def on_the_hub(monkeypatch, tmp_path):
 
         def read(start, size):
             fetched.append(size)
-            return content[start : start + size]
+            return np.frombuffer(content, np.uint8, size, start).copy()
 
         monkeypatch.setattr(hub, "_download", lambda _, patterns: small if "*.json" in patterns else pytest.fail("all"))
         monkeypatch.setattr(hub_ranges, "files_on_the_hub", lambda *_: ["model.safetensors"])

@@ -1,15 +1,15 @@
 """Parts of a model's safetensors files, read from Hugging Face by range requests."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from gencheck.model.hub import SAFETENSORS, files_on_the_hub
+from gencheck.model.safetensors_header import StoredTensor, tensors_in
 from gencheck.records.errors import GencheckError, first_line
 
 REQUESTS_AT_ONCE = 8
-_LONGEST_HEADER = 10**8  # The format's own limit.
 _PARTIAL_CONTENT = 206
 
 
@@ -22,7 +22,7 @@ class RemoteFile:
         self._model, self._url = model, get_hf_file_metadata(url := hf_hub_url(model, file)).location
         self._headers = build_hf_headers(token=None if urlsplit(self._url)[:2] == urlsplit(url)[:2] else False)
 
-    def read(self, start: int, size: int) -> bytes:
+    def read(self, start: int, size: int) -> np.ndarray:
         from huggingface_hub.utils import http_stream_backoff
 
         headers = self._headers | {"Range": f"bytes={start}-{start + size - 1}"}
@@ -31,29 +31,14 @@ class RemoteFile:
                 # Any other answer may be the whole file.
                 if response.status_code != _PARTIAL_CONTENT or len(content := response.read()) != size:
                     raise ValueError(f"a range request got status {response.status_code}")
-                return content
+                return np.frombuffer(content, np.uint8).copy()
         except Exception as error:
             raise _cannot_read(self._model, error) from None
 
 
-class RemoteTensor(NamedTuple):
-    file: RemoteFile
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    size: int
-
-
-def tensors_on_the_hub(model: str) -> dict[str, RemoteTensor]:
-    def of_file(name: str) -> dict[str, RemoteTensor]:
-        file = RemoteFile(model, name)
-        length = min(int.from_bytes(file.read(0, 8), "little"), _LONGEST_HEADER)
-        return {
-            key: RemoteTensor(file, each["dtype"], tuple(each["shape"]), 8 + length + start, stop - start)
-            for key, each in json.loads(file.read(8, length)).items()
-            if key != "__metadata__"
-            for start, stop in [each["data_offsets"]]
-        }
+def tensors_on_the_hub(model: str) -> dict[str, StoredTensor]:
+    def of_file(name: str) -> dict[str, StoredTensor]:
+        return tensors_in(RemoteFile(model, name).read)
 
     try:
         if not (files := list(files_on_the_hub(model, [SAFETENSORS]))):

@@ -14,7 +14,7 @@ from gencheck.model.quantisation import Quantisation, quantisation_in
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.reference.architecture import Architecture, is_stack
 from gencheck.reference.formats import packed_tensors
-from gencheck.reference.stores import InFiles, Store
+from gencheck.reference.stores import Store, in_files
 from gencheck.reference.weights import EVERY_ROW, Weights
 
 _FLOAT_BITS = {"F64": 32, "F32": 32, "F16": 16, "BF16": 16}
@@ -43,7 +43,7 @@ class _Recipe:
 class Checkpoint(Weights):
     def __init__(self, path: Path, architecture: Architecture, store: Store | None = None) -> None:
         super().__init__(path, architecture)
-        self._model, self._store = architecture.model, store or InFiles(path)
+        self._model, self._store = architecture.model, store or in_files(path)
         self.is_sample, self.quantisation = self._store.is_sample, quantisation_in(path)
         self._packed = packed_tensors(self._store, self.quantisation) if self.quantisation else {}
         parts = {part for packed in self._packed.values() for part in packed.parts.values()}
@@ -101,7 +101,7 @@ class Checkpoint(Weights):
 
     def _unpacked(self, name: str, rows: slice) -> torch.Tensor:
         if not (packed := self._packed.get(name)):
-            return self._store.read(name, rows).to(self.device, copy=True).float()
+            return self._store.read(name, rows).to(self.device).float()
         shapes = self._store.shapes
         count = shapes[next(iter(packed.parts.values()))][:1]
         parts = {

@@ -21,6 +21,7 @@ from gencheck.model.card import ModelCard
 from gencheck.model.gguf_declarations import is_read_here, require_loadable
 from gencheck.model.gguf_file import is_gguf, read_gguf
 from gencheck.model.hub import adapter_weights, require_weights, weights_folder
+from gencheck.model.hub_ranges import tensors_on_the_hub
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
 from gencheck.records.installed import require_a_sound_reference
@@ -30,7 +31,7 @@ from gencheck.reference.gguf_weights import GgufWeights
 from gencheck.reference.lora import WithAdapter
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.placement import WORKING_BYTES, Placement, Size, choose_placement, free_memory
-from gencheck.reference.stores import OnTheHub
+from gencheck.reference.stores import Store
 from gencheck.reference.streaming import WeightLoader, names_in
 from gencheck.reference.weights import Weights
 
@@ -125,7 +126,7 @@ def source_weights(card: ModelCard, architecture: Architecture, *, is_sample: bo
     """Those that are not on this machine are read from Hugging Face as they are needed."""
     if card.gguf:
         return GgufWeights(card.gguf, architecture)
-    store = OnTheHub(card.base_name, is_sample=is_sample) if card.lacks_weights else None
+    store = Store(tensors_on_the_hub(card.base_name), is_sample=is_sample) if card.lacks_weights else None
     weights = Checkpoint(card.folder, architecture, store)
     return WithAdapter(weights, adapter_weights(card.name), architecture) if card.is_adapter else weights
 
