@@ -48,7 +48,8 @@ bench: bench-speed
 	rig/install-programs.sh $(addprefix llama.cpp-,9222 8646 6999 6441 6402 6191) ollama-0.24.0
 	rig/install-environments.sh llama-cpp-python transformers-4 transformers-serve ctranslate2 onnxruntime-genai openvino \
 		infer-check vllm mlx-lm light
-	for name in scoreboard causes conformance no_reference large on_vllm images watch gate interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
+	GENCHECK_RIG_THREADS=1 $(BIN)/python -m benchmarks.conformance
+	for name in scoreboard causes no_reference large on_vllm images watch gate interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-speed: $(INSTALLED)
 	rig/install-programs.sh llama.cpp-9222

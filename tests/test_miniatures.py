@@ -1,9 +1,15 @@
 """Miniatures: what they keep, what a run does with one, and conform."""
 
 import json
+import os
+import shlex
+import signal
+import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -237,14 +243,33 @@ def test_an_engine_that_answers_nothing_has_not_loaded_the_model(source, tmp_pat
     assert "wrong shape" in run.trials[0].note
 
 
+SLEEPS = "import os, sys, time; open(f'{sys.argv[1]}/{os.getpid()}.pid', 'w'); time.sleep(300)"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_servers_run_at_once_and_end_with_conform(ending, tmp_path):
+    models = [str(source_of(tmp_path / name)) for name in "ab"]
+    launch = shlex.join([sys.executable, "-c", SLEEPS, str(tmp_path), "{model}", "{port}"])
+    command = [sys.executable, "-m", "gencheck", "conform", *models, "--launch", launch, "--jobs", "2"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True) as conform:
+        while len(servers := list(tmp_path.glob("*.pid"))) < 2 and conform.poll() is None:
+            time.sleep(0.1)
+        os.killpg(conform.pid, ending)
+        assert "Traceback" not in conform.communicate()[1]
+    assert [psutil.pid_exists(int(each.stem)) for each in servers] == [False, False]
+
+
 @pytest.mark.slow
 def test_llama_server_agrees_or_differs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     outputs = {"junit": "run.xml", "html": "run.html", "markdown": "run.md"}
-    run = gencheck.conform("llama", "olmo", "gpt2", "olmoe", "phi3", **llama_server(), **outputs)
+    run = gencheck.conform("llama", "olmo", "gpt2", "olmoe", "phi3", jobs=2, **llama_server(), **outputs)
     assert [trial.outcome for trial in run.trials] == ["pass"] * 4 + ["fail"]
     assert [(each.params["miniature"], each.id) for each in run.findings] == [("phi3", "attention-window")]
     assert all("gencheck miniature phi3" in Path(f"run.{kind}").read_text() for kind in ("xml", "html", "md"))
+    assert len(list(tmp_path.glob("gencheck-*.log"))) == 1  # Only that of the difference is kept.
 
 
 @pytest.mark.long

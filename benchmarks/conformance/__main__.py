@@ -13,6 +13,7 @@ from benchmarks.page import PAGE, findings_in_words, table, write_section
 from gencheck.miniatures.released import released
 from gencheck.records.events import Listener
 from rig import port_engines
+from rig.servers import THREADS
 
 OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 ENGINES = {
@@ -38,10 +39,11 @@ class _Notes(Listener):
 
 
 def _conform(engine: str, models: list[str]) -> None:
-    started = time.monotonic()
+    started, cores = time.monotonic(), len(os.sched_getaffinity(0))
     with chdir(folder := results_folder("conformance", 0)):
-        run = gencheck.conform(*models, out=folder / f"{engine}.json", listener=_Notes(), **ENGINES[engine]())
-    seconds, cores = (time.monotonic() - started) / len(models), len(os.sched_getaffinity(0))
+        out, jobs = folder / f"{engine}.json", cores // int(THREADS)
+        run = gencheck.conform(*models, out=out, jobs=jobs, listener=_Notes(), **ENGINES[engine]())
+    seconds = (time.monotonic() - started) / len(models)
     for trial in run.trials:
         own = (finding for finding in run.findings if finding.params["miniature"] == trial.model)
         said = findings_in_words(own, "field", "part", "kind", "value") or _WORDS.get(trial.outcome, trial.outcome)

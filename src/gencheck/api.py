@@ -154,6 +154,7 @@ def conform(
     launch: str,
     prepare: str | None = None,
     width: int | None = None,
+    jobs: int | None = None,
     listener: Listener | None = None,
     **keywords: Any,
 ) -> Run:
@@ -170,7 +171,8 @@ def conform(
     inputs = [*names, *chosen.require_inputs()]
     typed = {name: value for name, value in options.items() if value and name != "launch_log"}
     rerun = Rerun(("conform", *names), {"prepare": prepare, **typed, "width": width})
-    return outputs.of(Conformance(recipes, prepare, chosen, rerun, listener or Listener()).run, inputs)
+    conformance = Conformance(recipes, prepare, chosen, rerun, jobs or 1)
+    return outputs.of(lambda: conformance.run(listener or Listener()), inputs)
 
 
 def assert_passes(result: Run) -> Run:

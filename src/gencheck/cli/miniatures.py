@@ -66,6 +66,7 @@ def _how_to_check(out: str) -> list[str]:
 @click.option("--launch-log", metavar="FILE", help="Where to keep the servers' logs. By default, in temporary files.")
 @click.option("--served-name", metavar="NAME", help="The engine's name for the model, if it serves several.")
 @click.option("--depth", type=click.Choice(["quick", "standard", "deep"]), help="How much to ask (quick).")
+@click.option("--jobs", type=click.IntRange(1), metavar="N", help="How many servers may run at once (1).")
 @shared.timeout
 @shared.precision
 @shared.seed

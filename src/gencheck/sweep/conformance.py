@@ -5,9 +5,10 @@ import shlex
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from gencheck.engines.launching import started
@@ -23,6 +24,7 @@ from gencheck.records.miniature import Recipe
 from gencheck.records.run import CANCELLED, Run, Trial
 from gencheck.sweep.journal import Journal, key_of
 from gencheck.sweep.trying import Attempt, Quiet, attempt, close
+from gencheck.sweep.workers import share
 
 _FOLDER, _FILE = "miniature", "miniature.gguf"
 _SENTENCES = re.compile(r"(?<=\.) (?=[A-Z])")
@@ -35,7 +37,7 @@ class Conformance:
     prepare: str | None
     options: Options
     rerun: Rerun
-    listener: Listener
+    jobs: int = 1
 
     def __post_init__(self) -> None:
         launch = self.options.launch or ""
@@ -44,51 +46,54 @@ class Conformance:
         if "{file}" in launch and "{file}" not in (self.prepare or ""):
             raise GencheckError("Nothing writes {file}; add a --prepare command that does, or launch with {model}.")
 
-    def run(self) -> Run:
+    def run(self, listener: Listener) -> Run:
         keys = [key_of(self.prepare, replace(self.options, model=repr(each)), False) for each in self.recipes]
         journal = Journal(f"gencheck-conform-{min(keys)}")  # Another engine's may be running in the same folder.
-        run, attempts = self.options.new_run("conform"), list[Attempt]()
+        run = self.options.new_run("conform")
         run.launch, run.depth, run.seed = self.options.launch, self.options.depth, self.options.seed
         run.command_line = str(self.rerun)
+        if any(map(journal.get, keys)):
+            listener.note(f"Going on from an earlier run; delete {journal.folder} to start afresh.")
+
+        def left() -> list[tuple[str, Recipe]]:
+            return [(key, recipe) for key, recipe in zip(keys, self.recipes, strict=True) if not journal.get(key)]
+
         try:
-            with cleaning_up_on_sigterm(), ExitStack() as stack:
-                attempts.extend(self._attempts(keys, journal, stack))
+            with cleaning_up_on_sigterm():
+                if (jobs := min(self.jobs, len(left()))) > 1:
+                    share(partial(self._fill, journal), left(), jobs, listener)
+                self._fill(journal, left(), listener)
         except KeyboardInterrupt:
             run.interrupted = f"{CANCELLED}; the same command goes on from here."
-        else:
-            journal.discard()
         finally:
             journal.discard_if_empty()
-        _conclude(run, attempts, len(self.recipes))
+        _conclude(run, list(filter(None, map(journal.get, keys))), len(self.recipes))
+        if not run.interrupted:
+            journal.discard()
         return run
 
-    def _attempts(self, keys: Sequence[str], journal: Journal, stack: ExitStack) -> Iterator[Attempt]:
-        known = [journal.get(key) for key in keys]
-        if any(known):
-            self.listener.note(f"Going on from an earlier run; delete {journal.folder} to start afresh.")
-        begun = (stack.enter_context(self._begun(r)) for r, old in zip(self.recipes, known, strict=True) if not old)
-        following = next(begun, None)
-        for key, result in zip(keys, known, strict=True):
-            if not result and (finish := following):
-                following = next(begun, None)  # It is prepared while this one is checked.
-                journal.put(key, result := finish())
-            assert result
-            yield result
+    def _fill(self, journal: Journal, recipes: Iterable[tuple[str, Recipe]], listener: Listener) -> None:
+        with ExitStack() as stack:
+            begun = ((key, stack.enter_context(self._begun(recipe, listener))) for key, recipe in recipes)
+            following = next(begun, None)
+            while following:
+                (key, finish), following = following, next(begun, None)  # The next is prepared meanwhile.
+                journal.put(key, finish())
 
     @contextmanager
-    def _begun(self, recipe: Recipe) -> Iterator[Callable[[], Attempt]]:
+    def _begun(self, recipe: Recipe, listener: Listener) -> Iterator[Callable[[], Attempt]]:
         """Makes the miniature and starts to prepare it. What it yields does the rest."""
         values = {"model": recipe.source}
 
         def without_a_run(outcome: str, note: str) -> Attempt:
-            self.listener.note(f"{recipe.source}: {note}")
+            listener.note(f"{recipe.source}: {note}")
             trial = {"values": values, "model": recipe.source, "outcome": outcome, "note": note}
             return Attempt(trial=Trial.model_validate(trial))
 
         with tempfile.TemporaryDirectory(prefix="gencheck-") as scratch, ExitStack() as stack:
             folder, file = Path(scratch, _FOLDER), Path(scratch, _FILE)
             try:
-                make_miniature(recipe, folder, Quiet(self.listener, recipe.source))
+                make_miniature(recipe, folder, Quiet(listener, recipe.source))
             except GencheckError as error:
                 not_made = without_a_run("inconclusive", str(error))
                 yield lambda: not_made
@@ -101,7 +106,7 @@ class Conformance:
                         return without_a_run("did-not-start", f"--prepare failed ({problem}).")
                     launch = _filled(self.options.launch or "", folder, file)
                     options = replace(self.options, model=str(folder), launch=launch)
-                    result = attempt(None, options, values, self.listener)
+                    result = attempt(None, options, values, listener)
                     if (run := result.run) and not any(each.reply.error is None for each in run.exchanges):
                         return without_a_run("did-not-start", run.findings[0].summary)  # As Ollama loads on demand.
                     return self._of(recipe, result)

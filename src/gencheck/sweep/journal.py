@@ -1,4 +1,4 @@
-"""What a matrix has judged so far, so that an interrupted one can go on. It is deleted when the matrix ends."""
+"""What a sweep has judged so far, so that an interrupted one can go on. It is deleted when the sweep ends."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from gencheck.sweep.trying import Attempt
 class Journal:
     def __init__(self, matrix_path: str) -> None:
         place = Path(matrix_path).resolve()
-        self.folder = place.with_name(f".{place.name}.resume")
+        self.folder, self._own = place.with_name(f".{place.name}.resume"), dict[str, Attempt]()
         try:
             self.folder.mkdir(exist_ok=True)
         except OSError:  # The matrix file lies in a folder that cannot be written.
@@ -25,12 +25,15 @@ class Journal:
             self.folder.mkdir(mode=0o700, exist_ok=True)
 
     def get(self, key: str) -> Attempt | None:
+        if key in self._own:
+            return self._own[key]
         try:
             return Attempt.model_validate(json.loads((self.folder / f"{key}.json").read_text("utf-8")))
         except (OSError, ValueError):
             return None
 
     def put(self, key: str, attempt: Attempt) -> None:
+        self._own[key] = attempt
         save_record(attempt, self.folder / f"{key}.json")
 
     def discard(self) -> None:

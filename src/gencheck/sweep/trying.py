@@ -74,8 +74,8 @@ def attempt(
     result = Attempt(trial=Trial(values=values, model=options.model or options.baseline, outcome="inconclusive"))
     trial, log = result.trial, log_path(options.launch_log) if options.launch else None
     try:
-        options = replace(options, launch_log=str(log) if log else None)
-        run = run_engine(target, options, Quiet(listener, trial.label), other=other.run if other else None)
+        logging = replace(options, launch_log=str(log) if log else None)
+        run = run_engine(target, logging, Quiet(listener, trial.label), other=other.run if other else None)
     except EngineError as error:
         trial.outcome = "did-not-start" if isinstance(error, EngineDidNotStart) else "inconclusive"
         trial.note = str(error)
