@@ -16,7 +16,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def write_section(name: str, text: str, commits: Iterable[str] = (), page: Path = PAGE) -> None:
-    source = " and ".join(f"`{commit}`" for commit in dict.fromkeys(commits or [source_commit()]))
+    *others, last = (f"`{commit}`" for commit in dict.fromkeys(commits or [source_commit()]))
+    source = f"{', '.join(others)} and {last}" if others else last
     start, end = f"<!-- {name}: written by make bench -->", f"<!-- end of {name} -->"
     before, rest = page.read_text().split(start)
     page.write_text(f"{before}{start}\nThe source is that of {source}.\n\n{text}\n{end}{rest.split(end)[1]}")

@@ -41,7 +41,8 @@ class Port(NamedTuple):
 
     def setup(self, seed: int) -> Setup:
         """The miniature and its converted file stay, so that its replies can be judged again."""
-        folder = HOME / "miniatures" / f"{self.model.kind}-{_short_hash(self.model, seed)}"
+        # Not named after its model: llama.cpp wants Phi-3's own tokens of a file with "phi3" in its name.
+        folder = HOME / "miniatures" / _short_hash(self.model, seed)
 
         @contextmanager
         def start() -> Iterator[str]:

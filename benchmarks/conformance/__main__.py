@@ -1,6 +1,7 @@
 """python -m benchmarks.conformance: runs what is not kept yet, then writes the table of docs/conformance.md."""
 
 import os
+import re
 import time
 from contextlib import chdir
 from pathlib import Path
@@ -22,6 +23,7 @@ ENGINES = {
     "vLLM": port_engines.vllm,
     "mlx-lm": port_engines.mlx_lm,
 }
+_OF_ITS_LOG = re.compile(r"; see its log, .*| Its log is in .*")
 _WORDS = {"pass": "agrees", "did-not-start": "does not load"}
 
 
@@ -46,9 +48,9 @@ def _conform(engine: str, models: list[str]) -> None:
     seconds = (time.monotonic() - started) / len(models)
     for trial in run.trials:
         own = (finding for finding in run.findings if finding.params["miniature"] == trial.model)
-        said = findings_in_words(own, "field", "part", "kind", "value") or _WORDS.get(trial.outcome, trial.outcome)
-        key = f"{engine}: {trial.model}"
-        Cell(key=key, commit=source_commit(), said=said, note=trial.note, seconds=seconds, cores=cores).add_to(OUTCOMES)
+        said = findings_in_words(own, "field", "part", "kind") or _WORDS.get(trial.outcome, trial.outcome)
+        key, note = f"{engine}: {trial.model}", _OF_ITS_LOG.sub("", trial.note)
+        Cell(key=key, commit=source_commit(), said=said, note=note, seconds=seconds, cores=cores).add_to(OUTCOMES)
 
 
 def _time_of(cells: list[Cell]) -> str:
