@@ -89,6 +89,8 @@ _QWEN3_MOE = Model("qwen3_moe", {"num_hidden_layers": 6, "norm_topk_prob": False
 _LFM2_MOE = Model(
     "lfm2_moe", {"num_hidden_layers": 4, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"] * 2}
 )
+_OLD_MLX_LM = partial(mlx_lm, "mlx-lm-0.31.3")
+WITH_TWO_FAULTS = Port(_LFM2_MOE, _OLD_MLX_LM)
 
 FAULTS = {
     "Ollama 0.13.0 loses Gemma 3's RoPE factor": Port(_GEMMA3, partial(ollama, "0.13.0"), *_scale_of("full_attention")),
@@ -107,7 +109,7 @@ FAULTS = {
     "llama-server ignores YaRN's `truncate`": Port(_GPT_OSS, llama_server, *_field("truncate")),
     "llama-server ignores `norm_topk_prob`": Port(_QWEN3_MOE, llama_server, *_field("norm_topk_prob")),
     "mlx-lm 0.31.3 routes LFM2's experts by softmax": Port(
-        _LFM2_MOE, partial(mlx_lm, "mlx-lm-0.31.3"), "layer", {"part": "router", "kind": "scoring"}
+        _LFM2_MOE.but(use_expert_bias=False), _OLD_MLX_LM, "layer", {"part": "router", "kind": "scoring"}
     ),
     "llama-server ignores StarCoder2's window": Port(
         Model("starcoder2", {"num_hidden_layers": 6}), llama_server, "attention-window", {"declared": 4096}

@@ -129,6 +129,20 @@ def test_a_router_takes_the_other_scoring_function(tmp_path, monkeypatch, name, 
     assert np.abs(before - changed).max() > 0.02
 
 
+def test_two_changes_of_a_router_hold_together(tmp_path, monkeypatch):
+    reference = reference_of(model := family("minimax_m2", tmp_path))
+    both = tuple(each for each in reference.blocks.changes if each.kind in ("scoring", "biased weights"))
+    changed = logits(reference, ModelChange(blocks=both))
+
+    def route(router, hidden, bias):
+        scores = hidden.reshape(-1, router.hidden_dim) @ router.weight.T
+        weights, experts = (scores.softmax(-1) + bias).topk(router.top_k)
+        return scores, weights / weights.sum(-1, keepdim=True), experts
+
+    monkeypatch.setattr(type(reference.blocks.modules[0, "router"]), "forward", route)
+    assert changed == pytest.approx(logits(reference_of(model)), abs=2e-3)
+
+
 @pytest.mark.parametrize("field", [("hidden_size", 32), ("initializer_range", 1.0), ("num_experts_per_tok", 9)])
 def test_a_field_that_cannot_change_the_logits_is_no_candidate(tmp_path, field):
     reference, change = reference_of(family("mixtral", tmp_path)), ModelChange(fields=(field,))

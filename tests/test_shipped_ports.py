@@ -9,7 +9,7 @@ from transformers import AutoConfig
 import gencheck
 from rig.paths import SMOLLM, model_folder
 from rig.port_engines import ollama
-from rig.shipped_ports import CONTROLS, FAULTS
+from rig.shipped_ports import CONTROLS, FAULTS, WITH_TWO_FAULTS
 
 pytestmark = pytest.mark.long
 
@@ -30,6 +30,12 @@ def test_a_fault_is_one_finding_that_names_it(name, conformed):
     assert len(run.findings) == 1, (run.trials, run.findings)
     assert run.findings[0].id == port.cause, run.findings
     assert port.params.items() <= run.findings[0].params.items(), run.findings
+
+
+@pytest.mark.xfail(strict=True, reason="A huge epsilon flattens the logits, and gains more than either fault alone.")
+def test_both_faults_of_a_router_are_named(conformed):
+    run = conformed(WITH_TWO_FAULTS)
+    assert sorted(finding.params.get("kind") for finding in run.findings) == ["biased-weights", "scoring"], run.findings
 
 
 @pytest.mark.parametrize("name", CONTROLS)

@@ -84,7 +84,7 @@ def _fits_another_model(finding: Finding) -> bool:
 
 def fault_key(finding: Finding) -> object:
     if finding.id == "layer":
-        return finding.id, finding.params.get("layer"), finding.params.get("part")
+        return finding.id, *map(finding.params.get, ("layer", "part", "kind"))
     by_layer_type = [finding.params["layer_type"]] if "layer_type" in finding.params else []
     return finding.id, finding.params.get(TOLD_APART_BY.get(finding.id, "")), *by_layer_type
 

@@ -16,7 +16,7 @@ class Entry(NamedTuple):
 
 
 _IN_GENERAL = {"token": "the end token", "declared": "the declared value", "parameter": "the parameter"}
-_IN_GENERAL |= {"layer": "N", "field": "value for the field", "as_json": "the declared one"}
+_IN_GENERAL |= {"field": "value for the field", "as_json": "the declared one"}
 
 _REPORT = "Report it to the engine's maintainers; --markdown writes the report."
 _NARROW = "Try the engine on a CPU, at full precision and on another version; gencheck matrix and bisect do the trying."
@@ -124,8 +124,7 @@ CATALOGUE: dict[str, Entry] = {
         "Forward pass",
         "A block or a router is missing, scaled or given the wrong RoPE, or two layers are swapped.",
         "A tensor that a converter or a loader lost, scaled or misnamed; a kernel or device that only some layers use.",
-        "Pass the engine's weight file as --weights. If the tensors of layer {layer} are sound, report it to the "
-        "engine's maintainers.",
+        "Pass the engine's weight file as --weights. If its tensors are sound, report it to the engine's maintainers.",
     ),
     "rope-pairing": Entry(
         "Forward pass",

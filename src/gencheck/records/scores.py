@@ -32,7 +32,8 @@ class Replay:
 
 Part = Literal["attention", "mlp", "recurrent", "convolution", "router"]
 Pairing = Literal["pairing", "inverse pairing", "whole head pairing"]
-BlockKind = Literal["gain", "sharpness", "no rope", "rope", "no bias", "scoring", "groups"] | Pairing
+Routing = Literal["no bias", "biased weights", "scoring"]
+BlockKind = Literal["gain", "sharpness", "no rope", "rope", "groups"] | Pairing | Routing
 
 
 class BlockChange(NamedTuple):

@@ -83,10 +83,13 @@ class Blocks:
         module = self.modules[layer, part]
         yield "gain"
         if part == "router":
-            if _holders_of_a_bias(module) or module in self._given_a_bias:
+            has_a_bias = bool(_holders_of_a_bias(module)) or module in self._given_a_bias
+            if has_a_bias:
                 yield "no bias"
             if not isinstance(module, nn.Linear):  # Or else the block around it does the scoring.
                 yield "scoring"
+                if has_a_bias:
+                    yield "biased weights"
         elif module not in self._rotated:
             if any(getattr(module, name, 1) > 1 for name in _GROUPS):
                 yield "groups"
@@ -150,40 +153,48 @@ def _other_input(changes: _Changes, _module: nn.Module, args: Any, named: dict[s
 
 
 def _other_output(changes: _Changes, module: nn.Module, args: Any, named: Any, output: Any) -> Any:
-    others: dict[BlockKind, Any] = {}
+    reruns = [(span, change) for span, change in changes if change.kind not in ("gain", "sharpness", "no rope")]
+    others: dict[tuple[BlockKind, ...], Any] = {}
+    for span, change in reruns:
+        kinds = tuple(each.kind for its_span, each in reruns if its_span == span)
+        if kinds not in others:
+            with ExitStack() as undo:
+                given = args
+                for kind in kinds:
+                    given = _alter(undo, module, kind, given, named)
+                others[kinds] = module.forward(*given, **named)
+        other = others[kinds]
+        # An attention's further outputs are not used, and a router's are.
+        for ours, theirs in zip(output, other, strict=True) if change.part == "router" else [(output, other)]:
+            first_of(ours)[..., span, :] = first_of(theirs)[..., span, :]
     for span, change in changes:
         if change.kind == "gain" and change.part != "router":
             output = with_first(output, _times(first_of(output), span, change.gain))
-        elif change.kind not in ("gain", "sharpness", "no rope"):
-            if change.kind not in others:
-                others[change.kind] = _run_otherwise(module, change.kind, args, named)
-            other = others[change.kind]
-            # An attention's further outputs are not used, and a router's are.
-            for ours, theirs in zip(output, other, strict=True) if change.part == "router" else [(output, other)]:
-                first_of(ours)[..., span, :] = first_of(theirs)[..., span, :]
     return output
 
 
-def _run_otherwise(module: Any, kind: BlockKind, args: Any, named: dict[str, Any]) -> Any:
-    with ExitStack() as undo:
-        if kind == "no bias":
-            args = args[0], *(0 * given for given in args[1:])
-            for holder in _holders_of_a_bias(module):
-                undo.enter_context(patch.dict(holder, {_ROUTERS_BIAS: 0 * holder[_ROUTERS_BIAS]}))
-        elif kind == "scoring":
-            undo.enter_context(_OtherScoring())
-        elif kind == "groups":
-            undo.enter_context(_GroupsInTurn())
-        elif kind == "rope":
-            undo.enter_context(patch.object(module, "use_rope", True))
-        else:
-            cosines = named[ROPE][0]
-            order = _pairing(module.head_dim, cosines.shape[-1], kind).to(cosines.device)
-            for name in ("q", "k"):
-                norm = getattr(module, f"{name}_norm", None)
-                last = norm if isinstance(norm, nn.Module) else getattr(module, f"{name}_proj")
-                undo.enter_context(last.register_forward_hook(partial(_reordered, order)))
-        return module.forward(*args, **named)
+def _alter(undo: ExitStack, module: Any, kind: BlockKind, args: Any, named: dict[str, Any]) -> Any:
+    """Makes the module run otherwise until `undo` ends, and gives the arguments to call it with."""
+    if kind == "no bias":
+        args = args[0], *(0 * given for given in args[1:])
+        for holder in _holders_of_a_bias(module):
+            undo.enter_context(patch.dict(holder, {_ROUTERS_BIAS: 0 * holder[_ROUTERS_BIAS]}))
+    elif kind == "scoring":
+        undo.enter_context(_OtherScoring())
+    elif kind == "biased weights":
+        undo.enter_context(_BiasedWeights())
+    elif kind == "groups":
+        undo.enter_context(_GroupsInTurn())
+    elif kind == "rope":
+        undo.enter_context(patch.object(module, "use_rope", True))
+    else:
+        cosines = named[ROPE][0]
+        order = _pairing(module.head_dim, cosines.shape[-1], kind).to(cosines.device)
+        for name in ("q", "k"):
+            norm = getattr(module, f"{name}_norm", None)
+            last = norm if isinstance(norm, nn.Module) else getattr(module, f"{name}_proj")
+            undo.enter_context(last.register_forward_hook(partial(_reordered, order)))
+    return args
 
 
 class _GroupsInTurn(TorchFunctionMode):
@@ -202,6 +213,22 @@ class _OtherScoring(TorchFunctionMode):
         if function.__name__ == "softmax":
             return args[0].sigmoid()
         return args[0].softmax(-1) if function.__name__ == "sigmoid" else function(*args, **named or {})
+
+
+class _BiasedWeights(TorchFunctionMode):
+    """The bias goes into the experts' weights, where the model has it only choose them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sums: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), named: Any = None) -> Any:
+        if function.__name__ == "gather":
+            args = self._sums.get(args[0], args[0]), *args[1:]
+        result = function(*args, **named or {})
+        if function.__name__ == "add":
+            self._sums[args[0]] = result
+        return result
 
 
 def _pairing(head_size: int, rotated: int, kind: BlockKind) -> torch.Tensor:

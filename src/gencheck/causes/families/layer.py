@@ -21,10 +21,12 @@ _KINDS = {
     "no rope": ("no-rope", "leaves RoPE out"),
     "rope": ("rope", "applies RoPE, which the model leaves out there"),
     "no bias": ("no-bias", "chooses the experts without their bias"),
+    "biased weights": ("biased-weights", "adds the bias to the experts' weights, where it should only choose them"),
     "scoring": ("scoring", "takes a softmax of the experts' scores where the model takes a sigmoid, or the reverse"),
     "groups": ("groups", "gives the groups to the heads in turn, and not each to a run of heads"),
 }
-_OF_A_PORT = ("inverse pairing", "whole head pairing", "scoring")  # They are raced in every layer, and not in each.
+# They are raced in every layer, and not in each.
+_OF_A_PORT = ("inverse pairing", "whole head pairing", "scoring", "biased weights")
 
 
 def _cause(changes: Sequence[BlockChange], gain: float = 1.0) -> Cause:
