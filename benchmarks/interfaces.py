@@ -24,7 +24,8 @@ from rig.port_engines import llama_server
 from rig.servers import THREADS, serving
 
 OUTCOMES = Path(__file__).with_suffix(".jsonl")
-_ACTION = Path(__file__).parent.parent / "action" / "gate.sh"
+_CHECKOUT = Path(__file__).parent.parent
+_ACTION = _CHECKOUT / "action" / "gate.sh"
 _MODEL, _OUT = "HuggingFaceTB/SmolLM2-360M-Instruct", Path("latest.json")
 _FAULT = "--rope-freq-base 30000"
 
@@ -63,7 +64,8 @@ def _until_it_serves(model: str) -> Cost:
 
 def _interfaces(size: Size) -> Iterator[tuple[str, Callable[[], Cost]]]:
     """Later ones read the files of earlier ones."""
-    process_cost(sys.executable, "-m", "benchmarks.speed.jobs", "gguf_file", "Q8_0", "", size.model, statuses=(0,))
+    converting = sys.executable, "-m", "benchmarks.speed.jobs", "gguf_file", "Q8_0", "", size.model
+    process_cost("env", f"PYTHONPATH={_CHECKOUT}", *converting, statuses=(0,))
     file, model = HOME / "gguf" / f"{Path(size.model).name}-Q8_0.gguf", f"--model {size.model}"
     launch = f"{llama_cpp_program('llama-server')} -m {file} -t {THREADS} -c 4096 --port {{port}}"
     quick, out = f"--launch '{launch}' --depth quick", f"--out {_OUT}"
@@ -129,7 +131,7 @@ def main(names: tuple[str, ...]) -> None:
         _time(name, SIZES[name])
     kept = Timed.kept_in(OUTCOMES)
     interfaces = dict.fromkeys(key.partition(": ")[2] for key in kept)
-    rows = [(each, *(kept.get(f"{name}: {each}", "") for name in SIZES)) for each in interfaces]
+    rows = [(each, *(kept.get(f"{name}: {each}", "not run") for name in SIZES)) for each in interfaces]
     text = f"Cores: {len(os.sched_getaffinity(0))}.\n\n{table(('Interface', *SIZES), rows)}"
     write_section("interfaces", text, [each.commit for each in kept.values()])
 
