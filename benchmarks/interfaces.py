@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.kept import Outcome, source_commit
+from benchmarks.kept import CHECKOUT, Outcome, source_commit
 from benchmarks.page import table, write_section
 from benchmarks.speed.measuring import GENCHECK, Cost, process_cost
 from benchmarks.speed.processes import logged
@@ -24,8 +24,7 @@ from rig.port_engines import llama_server
 from rig.servers import THREADS, serving
 
 OUTCOMES = Path(__file__).with_suffix(".jsonl")
-_CHECKOUT = Path(__file__).parent.parent
-_ACTION = _CHECKOUT / "action" / "gate.sh"
+_ACTION = CHECKOUT / "action" / "gate.sh"
 _MODEL, _OUT = "HuggingFaceTB/SmolLM2-360M-Instruct", Path("latest.json")
 _FAULT = "--rope-freq-base 30000"
 
@@ -65,7 +64,7 @@ def _until_it_serves(model: str) -> Cost:
 def _interfaces(size: Size) -> Iterator[tuple[str, Callable[[], Cost]]]:
     """Later ones read the files of earlier ones."""
     converting = sys.executable, "-m", "benchmarks.speed.jobs", "gguf_file", "Q8_0", "", size.model
-    process_cost("env", f"PYTHONPATH={_CHECKOUT}", *converting, statuses=(0,))
+    process_cost("env", f"PYTHONPATH={CHECKOUT}", *converting, statuses=(0,))
     file, model = HOME / "gguf" / f"{Path(size.model).name}-Q8_0.gguf", f"--model {size.model}"
     launch = f"{llama_cpp_program('llama-server')} -m {file} -t {THREADS} -c 4096 --port {{port}}"
     quick, out = f"--launch '{launch}' --depth quick", f"--out {_OUT}"

@@ -10,10 +10,10 @@ from gencheck.records.base import Record
 from gencheck.records.run import Run
 from rig.paths import HOME
 
-_CHECKOUT = Path(__file__).parent.parent
+CHECKOUT = Path(__file__).parent.parent
 
 
-def source_commit(checkout: Path = _CHECKOUT) -> str:
+def source_commit(checkout: Path = CHECKOUT) -> str:
     """The latest that changed gencheck's source, with a hash of any edits since."""
 
     def git(*words: str) -> bytes:
