@@ -72,14 +72,11 @@ install_sglang() {
 # MLX's wheel holds the reference BLAS, which is 15 times slower. rig/port_engines.py preloads this one.
 add_openblas() { micromamba create -q -y -p "$environment/openblas" -c conda-forge libopenblas; }
 
+# mlx-lm-RELEASE is that release. Those before 0.30 get the MLX and the transformers of their day.
 install_mlx-lm() {
-    pip install "mlx[cpu]" mlx-lm==0.32.2
-    add_openblas
-}
-
-# It routes LFM2's experts by softmax, and not by sigmoid.
-install_mlx-lm-0.31.3() {
-    pip install "mlx[cpu]" mlx-lm==0.31.3
+    local release=${1:-0.32.2} others=("mlx[cpu]")
+    [[ $release != 0.2* ]] || others=("mlx[cpu]==0.29.3" "transformers<5")
+    pip install "${others[@]}" "mlx-lm==$release"
     add_openblas
 }
 
@@ -122,10 +119,12 @@ install_floor() {
 }
 
 for name in "$@"; do
-    declare -F "install_$name" >/dev/null || { echo "$name is nothing that this script installs." >&2; exit 2; }
+    install=("install_$name")
+    [[ $name != mlx-lm-[0-9]* ]] || install=(install_mlx-lm "${name#mlx-lm-}")
+    declare -F "${install[0]}" >/dev/null || { echo "$name is nothing that this script installs." >&2; exit 2; }
     environment=$home/$name
     [ ! -e "$environment/installed" ] || continue
     if declare -F "create_$name" >/dev/null; then "create_$name"; else "$python" -m venv "$environment"; fi
-    "install_$name"
+    "${install[@]}"
     touch "$environment/installed"
 done

@@ -55,10 +55,9 @@ def errors(run):
 def test_a_healthy_engine_passes_every_check_but_the_samplers(server, recorded):
     for _ in range(3):  # A tiny model's streams last milliseconds, and on a busy core may not be seen to overlap.
         run = gate(server, recorded)
-        assert errors(run) == [], run.reason
+        assert (run.verdict, errors(run)) == ("pass", []), run.reason
         if (statuses := {check.name: check.status for check in run.checks})["concurrency"] == "pass":
             break
-    assert run.verdict == "pass", run.reason
     assert {name for name in FURTHER if statuses[name] == "pass"} >= FURTHER - {"stops"}
     assert statuses["sampler"] == "skipped"
     assert [case.not_judged for case in run.cases] == [{}, {}]

@@ -122,6 +122,12 @@ def run_on(served, miniature):
         return gencheck.run(url, str(miniature), depth="quick")
 
 
+def test_a_base_that_no_port_would_invent_is_blamed_on_a_setting(miniature):
+    with built_in(reference_of(miniature), "rope-base=80000") as url:
+        found = gencheck.run(url, str(miniature), depth="quick").findings[0]
+    assert (found.id, found.blame) == ("rope-base", "settings")
+
+
 def test_a_run_passes_its_window_and_says_what_it_left_out(miniature):
     run = run_on(miniature, miniature)
     checks = {check.name: check for check in run.checks}

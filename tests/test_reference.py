@@ -17,6 +17,7 @@ from gencheck.records.scores import ModelChange, Replay
 from gencheck.reference.comparison import compare_tensors
 from gencheck.reference.decoder import Decoder
 from gencheck.reference.foresight import foresee
+from gencheck.reference.loading import placed
 from gencheck.reference.matmul import tf32
 from gencheck.reference.on_disk import OnDisk
 from gencheck.reference.options import Neighbour, ReferenceOptions
@@ -157,9 +158,9 @@ def test_a_7b_model_goes_where_there_is_room(free, expected):
     assert str(choose_placement(Size(7 * 10**9, 0, 2 * 10**8, 0, 45 * 10**6), free, ReferenceOptions())) == expected
 
 
-def test_a_model_too_large_even_to_stream_is_refused():
-    with pytest.raises(GencheckError, match="too large for memory"):
-        choose_placement(Size(10**12, 0, 10**10, 0, 2 * 10**9), {"cpu": 16e9}, ReferenceOptions())
+def test_a_model_too_large_even_to_stream_is_refused_with_the_command_for_its_miniature(tiny):
+    with pytest.raises(GencheckError, match=f"too large for memory.*gencheck miniature {tiny} --out"):
+        placed(Size(10**12, 0, 10**10, 0, 2 * 10**9), ReferenceOptions(max_memory=10**9), Neighbour(), read_card(tiny))
 
 
 def test_what_the_engine_holds_in_a_container_is_not_free(tmp_path):

@@ -62,6 +62,12 @@ def test_the_ledger_alone_decides_between_pass_and_inconclusive(entries):
     assert decide([], Coverage.of(entries))[0] == ("pass" if passes else "inconclusive")
 
 
+@pytest.mark.parametrize(("failed", "verdict"), [(1, "pass"), (5, "pass"), (6, "inconclusive"), (10, "inconclusive")])
+def test_the_answers_to_a_skipped_check_outweigh_its_few_errors(failed, verdict):
+    of_the_check = [("concurrency", "error" if place < failed else "skipped") for place in range(10)]
+    assert decide([], Coverage.of([("chats", JUDGED)] * 200 + of_the_check))[0] == verdict
+
+
 @settings(max_examples=30)
 @given(mostly(None, LIVE_REPLIES))
 def test_no_mix_of_live_replies_passes_below_the_rule(plan):

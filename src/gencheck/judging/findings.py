@@ -40,7 +40,7 @@ def for_the_report(findings: Iterable[Finding], run: Run, noise: Noise | None) -
     if run.model_was_found and run.model != run.engine.checkpoint:
         _allow_for_another_model(listed, run.model)
     for finding in listed:
-        if not run.miniature and _is_likely_a_flag(finding):
+        if _is_likely_a_flag(finding):
             finding.blame = "settings"
         if finding.severity == "warning" and finding.id in run.accepted:
             finding.severity = "info"

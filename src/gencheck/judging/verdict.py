@@ -79,6 +79,9 @@ def _gaps(coverage: Coverage) -> Iterator[Doubt]:
     for group, part in coverage.groups.items():
         if group == errors.NAME and part.judged < part.due:
             yield _gap("After one request failed, the engine answered no other.", part)
+        elif group not in MAIN_GROUPS and not part.judged and (skipped := part.count("skipped")):
+            if skipped < LEAST_JUDGED_IN_A_GROUP * (sent := skipped + part.due):
+                yield _gap(f"Only {skipped:,} of {sent:,} requests of the {group} check were answered.", part)
         elif part.judged < LEAST_JUDGED_IN_A_GROUP * part.due:
             what = group if group in MAIN_GROUPS else f"requests of the {group} check"
             yield _gap(f"Only {part.judged:,} of {part.due:,} {what} could be judged.", part)

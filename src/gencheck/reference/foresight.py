@@ -19,10 +19,10 @@ def foresee(
 ) -> bool:
     """Whether to stream. It raises if the model cannot be run at all."""
     size = Size.of(empty_model(card))
-    placement, free = placed(size, options, neighbour)
+    placement, free = placed(size, options, neighbour, card)
     is_read_quickly = seconds_of_a_read(size) < _SHARE_WORTH_MEMORY * seconds_of_a_pass(size, placement.device)
     if is_brief and neighbour.is_here and placement.device == "cpu" and is_read_quickly:
-        placement, free = placed(size, replace(options, streamed=True), neighbour)
+        placement, free = placed(size, replace(options, streamed=True), neighbour, card)
     listener.note(
         f"The reference has {size.parameters / 1e9:.1f}B parameters ({placement}). It takes about "
         f"{placement.bytes_needed / 1e9:.1f} GB of memory, and {free[placement.device] / 1e9:.0f} GB are free. "

@@ -24,6 +24,7 @@ from gencheck.model.hub import adapter_weights, require_weights, weights_folder
 from gencheck.model.hub_ranges import tensors_on_the_hub
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
+from gencheck.records.miniature import Recipe
 from gencheck.records.installed import require_a_sound_reference
 from gencheck.reference.architecture import Architecture
 from gencheck.reference.checkpoint import Checkpoint
@@ -131,10 +132,18 @@ def source_weights(card: ModelCard, architecture: Architecture, *, is_sample: bo
     return WithAdapter(weights, adapter_weights(card.name), architecture) if card.is_adapter else weights
 
 
-def placed(size: Size, options: ReferenceOptions, neighbour: Neighbour) -> tuple[Placement, dict[str, float]]:
+def placed(
+    size: Size, options: ReferenceOptions, neighbour: Neighbour, card: ModelCard | None = None
+) -> tuple[Placement, dict[str, float]]:
     """Also gives the free memory of each device."""
     free = free_memory(neighbour, size.parameters, options.device)
-    return choose_placement(size, free, options), free
+    try:
+        return choose_placement(size, free, options), free
+    except MemoryError as error:
+        step = "raise --max-memory"
+        if card and not card.gguf:
+            step += f", or check the engine's port on a miniature: {Recipe(source=card.name).command('miniature')}"
+        raise GencheckError(f"The model is too large for memory: {error}; {step}.") from None
 
 
 def open_weights(name: str, architecture: Architecture) -> Weights:
@@ -148,7 +157,7 @@ def open_weights(name: str, architecture: Architecture) -> Weights:
 def _load(card: ModelCard, options: ReferenceOptions, listener: Listener, neighbour: Neighbour) -> Loaded:
     require_a_sound_reference()
     architecture = empty_model(card)
-    placement, free = placed(Size.of(architecture), options, neighbour)
+    placement, free = placed(Size.of(architecture), options, neighbour, card)
     if not (options.weights or card.gguf):
         card = replace(card, folder=weights_folder(card.base_name, card.folder, listener))
     weights = open_weights(options.weights, architecture) if options.weights else source_weights(card, architecture)

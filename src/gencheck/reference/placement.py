@@ -126,10 +126,7 @@ def choose_placement(size: Size, free: dict[str, float], options: ReferenceOptio
                 return Placement(name, getattr(torch, kind), False, needed + WORKING_BYTES, room[name] - needed)
     name = _streams_through_a_gpu(room, copy) or devices[-1]
     if (least := _COPIES_OF_A_MATRIX * copy) > room[name]:
-        raise GencheckError(
-            f"The model is too large for memory: even a matrix at a time needs {(least + WORKING_BYTES) / 1e9:.1f} GB; "
-            "raise --max-memory, or check the engine's port of it on a miniature: gencheck miniature MODEL --out DIR."
-        )
+        raise MemoryError(f"even a matrix at a time needs {(least + WORKING_BYTES) / 1e9:.1f} GB")
     dense, experts = _FLOAT32 * (size.layer - size.experts), min(_FLOAT32 * size.experts, _MOST_BYTES_OF_EXPERTS)
     held = min(dense + experts, room[name] - least)
     has_a_core = name != "cpu" or torch.get_num_threads() >= _THREADS_TO_READ_AHEAD
