@@ -16,7 +16,7 @@ from benchmarks.kept import results_folder
 from benchmarks.page import write_section
 
 # A group gets a new seed when one of its runs has led to a change.
-PUBLISHED_SEEDS = dict.fromkeys(GROUPS, 8096)
+PUBLISHED_SEEDS = dict.fromkeys(GROUPS, 2456)
 OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 
 

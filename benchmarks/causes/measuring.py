@@ -47,6 +47,8 @@ class Measured(Outcome):
     rates: Rates
     """On the machine that made this run."""
     peers: dict[str, dict[str, float]]
+    peer_seconds: float = 0
+    """The engine's for the greedy replies, and those of loading the weights and replaying them."""
 
 
 def measure(case: Case, run_file: Path) -> Measured:
@@ -59,11 +61,13 @@ def measure(case: Case, run_file: Path) -> Measured:
         started = time.process_time()
         run = gencheck.run(url, setup.model, depth="quick", seed=case.seed, out=run_file, **setup.options())
         own, busy = run.seconds["total"] - run.seconds["engine"], time.process_time() - started
-    card, peers = read_card(setup.model), {}
+    card, peers, peer_seconds = read_card(setup.model), {}, 0.0
     if case.rung or case.name == LADDER_SETUP:
         greedy = [exchange for exchange in run.exchanges if exchange.greedy and exchange.answered]
         weights = ReferenceOptions(weights=str(gguf_file(setup.weights, model=setup.model)))
+        started = time.perf_counter()
         peers, _ = by_replay(load_reference(card, weights, Listener()), greedy)
+        peer_seconds = time.perf_counter() - started + sum(exchange.reply.seconds or 0 for exchange in greedy)
     return Measured(
         key=case.key,
         commit=source_commit(),
@@ -74,6 +78,7 @@ def measure(case: Case, run_file: Path) -> Measured:
         tokens=sum(len(each.prompt + each.output) for each in _replays(card, run)),
         reads=backward.call_count + sum(bool(call.args[0]) for call in forward.call_args_list),
         peers=peers,
+        peer_seconds=round(peer_seconds, 1),
     )
 
 

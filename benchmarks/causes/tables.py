@@ -98,6 +98,10 @@ def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
         named = sum(outcome(case, measured.run).startswith("named") for case, measured in own)
         peers = (sum(alarms(peer, measured) for _, measured in own) for peer in (TOKEN_DIFR, KL))
         yield f"{rung[0]}, {rung[1]:.1%}", *(f"{count} of {len(own)}" for count in (named, *peers))
+    for name, is_faulty in (("Median seconds, with a fault", True), ("Healthy", False)):
+        runs = [measured for case, measured in results if measured.peers and bool(case.rung) == is_faulty]
+        seconds = [each.run.seconds for each in runs], *[[each.peer_seconds for each in runs]] * 2
+        yield name, *(f"{median(each):.0f} s" if each else "not run" for each in seconds)
 
 
 def section(seeds: Mapping[str, int], results: Results, drawn: int) -> str:
