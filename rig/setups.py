@@ -31,6 +31,7 @@ class Setup:
     """Those that the finding has to have."""
     lasting_copy: Callable[[], Path] | None = None
     """Of a weight file that is deleted when the engine stops."""
+    has_a_reference: bool = True
 
 
 def llama(
@@ -139,7 +140,7 @@ def random_8b(*flags: str, expect: str | None = None, value: float | None = None
 
 
 def without_a_reference(setup: Setup) -> Setup:
-    return replace(setup, options=lambda: setup.options() | {"no_reference": True})
+    return replace(setup, options=lambda: setup.options() | {"no_reference": True}, has_a_reference=False)
 
 
 def transformers(dtype: str, model: str = SMOLLM, expect: str | None = None, python: str = "", **more: Any) -> Setup:

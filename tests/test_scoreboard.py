@@ -53,9 +53,7 @@ def test_the_seed_draws_enough_different_cases():
     assert len(faults) >= 70
     assert sum(fault.shipped for fault in faults) >= 15
     assert {"layer", "config-field", "tool-call", "reasoning", "image-preprocessing"} <= {fault.id for fault in faults}
-    assert all(
-        case.depth == "standard" for case in cases if case.faults and not (case.is_a_miniature or "8B" in case.name)
-    )
+    assert all(case.depth == "standard" for case in cases if case.faults and not (case.is_a_miniature or case.is_large))
     assert len(healthy) >= 300
     assert sum(case.depth == "standard" for case in healthy) >= 60
     assert sum(case.name in ON_OTHER_ENGINES for case in healthy) >= 60

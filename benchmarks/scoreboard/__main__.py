@@ -13,7 +13,6 @@ from benchmarks.scoreboard.cases import Case, draw_cases
 from benchmarks.scoreboard.collecting import collect, judge_again
 from benchmarks.scoreboard.results import FOLDER, keep, kept, run_file
 from benchmarks.scoreboard.tables import Tables, said
-from rig.paths import GRANITE, SMOLLM3
 
 PUBLISHED_SEED = 3991
 _OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
@@ -21,8 +20,7 @@ _OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 
 def _lock(case: Case, seed: int, timeout: float) -> FileLock:
     """Two of the larger models do not fit in memory together."""
-    is_large = case.setup.model in (GRANITE, SMOLLM3) or "8B" in case.name
-    return FileLock(FOLDER / "large.lock" if is_large else run_file(case, seed).with_suffix(".lock"), timeout)
+    return FileLock(FOLDER / "large.lock" if case.is_large else run_file(case, seed).with_suffix(".lock"), timeout)
 
 
 def _make(case: Case, seed: int, outcomes: Path, again: bool) -> None:
@@ -40,6 +38,8 @@ def main(words: tuple[str, ...], seed: int, outcomes: Path, again: bool) -> None
 
     Several of these commands may run at once, and share the work.
     """
+    if again and outcomes == _OUTCOMES:
+        raise click.UsageError("--again would replace the published outcomes; name another file with --outcomes.")
     cases = [case for case in draw_cases(seed) if not words or any(word in case.key for word in words)]
     import_module("gencheck.reference.replay")  # No tool's time holds the import of torch and transformers.
     for timeout in (0, -1):  # First what nobody else is running, and then the rest.

@@ -8,6 +8,8 @@ from benchmarks.scoreboard.faults import Fault
 from benchmarks.scoreboard.faulty import FAULTY_SETUPS
 from benchmarks.scoreboard.healthy import ON_LLAMA_CPP, ON_OTHER_ENGINES
 from gencheck.records.run import Depth
+from rig.paths import GRANITE, SMOLLM3
+from rig.random_ggufs import DENSE_8B, path_of
 from rig.setups import Setup
 from rig.shipped_ports import CONTROLS, FAULTS
 
@@ -32,7 +34,12 @@ class Case:
 
     @property
     def model(self) -> str | None:
-        return None if self.name.endswith("with no reference") else self.setup.model
+        return self.setup.model if self.setup.has_a_reference else None
+
+    @property
+    def is_large(self) -> bool:
+        """Its model has a billion parameters or more."""
+        return self.setup.model in (GRANITE, SMOLLM3, str(path_of(DENSE_8B)))
 
     @property
     def is_a_miniature(self) -> bool:

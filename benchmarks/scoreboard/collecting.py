@@ -21,7 +21,9 @@ def collect(case: Case, seed: int) -> Result:
         summary = Summary.of(run := _run(engine, case, seed, hinted=False))
         if case.has_a_hint and any(of_a_fault(case, summary, fault) != "caught" for fault in case.faults):
             hinted = Summary.of(_run(engine, case, seed, hinted=True))
-        peers = score(engine, run, options) if case.model else {}
+        # Generating the reference's own replies costs more than the run, and hardly varies between repeats.
+        by_text = case.number == 0 and not case.is_large
+        peers = score(engine, run, options, by_text=by_text) if case.model else {}
     return Result(seed=seed, key=case.key, commit=source_commit(), run=summary, hinted=hinted, peers=peers)
 
 

@@ -164,14 +164,16 @@ def _vllm_rope(expect: str, value: float, **parameters: Any) -> Faulty:
 
 
 def _8b_with_a_base(random: Random) -> Faulty:
-    """A default run of it would take hours."""
     base = round(DENSE_8B.rope_base * random.uniform(0.4, 0.7), -3)
-    return _one(random_8b("--rope-freq-base", str(base), expect="rope-base", value=base))._replace(depth="quick")
+    return _one(random_8b("--rope-freq-base", str(base), expect="rope-base", value=base))
+
+
+def _quick(draw: Callable[[Random], Faulty], random: Random) -> Faulty:
+    return draw(random)._replace(depth="quick")
 
 
 def _port(port: shipped_ports.Port, random: Random) -> Faulty:
-    """At the depth that `conform` has."""
-    return _one(port.setup(random.randrange(1000)), shipped=True, **port.params)._replace(depth="quick")
+    return _one(port.setup(random.randrange(1000)), shipped=True, **port.params)
 
 
 def _unaided(draw: Callable[[Random], Faulty], random: Random) -> Faulty:
@@ -275,15 +277,17 @@ _OF_THE_FORWARD_PASS: dict[str, Draw] = {
     },
     "GPT-2, llama-server Q8_0, a block zeroed": lambda r: _block(r, "Q8_0", "zeroed", GPT2),
     "GPT-2, llama-server Q8_0, a block scaled": lambda r: _block(r, "Q8_0", "scaled", GPT2),
-    "Granite, llama-server Q8_0, a block scaled": lambda r: _block(r, "Q8_0", "scaled", GRANITE, _granite),
-    "Granite, llama-server Q4_K_M, a block zeroed": lambda r: _block(r, "Q4_K_M", "zeroed", GRANITE, _granite),
     "vLLM, RoPE base": lambda r: _vllm_rope("rope-base", _base(r, 4.6, 4.9)),
     "vLLM, RoPE scale": lambda r: _vllm_rope("rope-scale", _drawn(r, 1.2, 4), rope_type="linear"),
     "vLLM, norm epsilon": lambda r: _on_vllm("config-field", (e := round(10 ** r.uniform(-3, -2), 4)), rms_norm_eps=e),
-    "Random 8B, llama-server Q4_K_M, RoPE base": _8b_with_a_base,
     "llama-server Q8_0, norm epsilon": lambda r: _field(
         SMOLLM, "llama.attention.layer_norm_rms_epsilon", "rms_norm_eps", round(10 ** r.uniform(-2.7, -2), 4)
     ),
+}
+
+_OF_LARGER_MODELS: dict[str, Draw] = {
+    "Granite, llama-server Q8_0, a block scaled": lambda r: _block(r, "Q8_0", "scaled", GRANITE, _granite),
+    "Granite, llama-server Q4_K_M, a block zeroed": lambda r: _block(r, "Q4_K_M", "zeroed", GRANITE, _granite),
     "Granite, llama-server Q8_0, experts per token": lambda r: _field(
         GRANITE, "granitemoe.expert_used_count", "num_experts_per_tok", r.randint(4, 7)
     ),
@@ -293,6 +297,7 @@ _OF_THE_FORWARD_PASS: dict[str, Draw] = {
     "Granite, llama-server Q8_0, logit scale": lambda r: _field(
         GRANITE, "granitemoe.logit_scale", "logits_scaling", float(r.choice([2, 3, 4, 8, 10]))
     ),
+    "Random 8B, llama-server Q4_K_M, RoPE base": _8b_with_a_base,
 }
 
 _OF_THE_PROMPT: dict[str, Draw] = {
@@ -344,6 +349,9 @@ _OF_SAMPLING_AND_STOPPING: dict[str, Draw] = {
 
 _OF_PORTS: dict[str, Draw] = {name: partial(_port, port) for name, port in shipped_ports.FAULTS.items()}
 
+# `conform` has that depth, and a default run of a larger model takes from ten minutes to hours.
+_QUICK: dict[str, Draw] = {name: partial(_quick, draw) for name, draw in (_OF_PORTS | _OF_LARGER_MODELS).items()}
+
 _WITH_A_REFERENCE = _SHIPPED | _OF_THE_FORWARD_PASS | _OF_THE_PROMPT | _OF_SAMPLING_AND_STOPPING
 # Those in which an engine contradicts itself, or writes broken text.
 _SELF_EVIDENT = re.compile(r"`ignore_eos` has|'s server|default penalty|is cut|aborts|new engine|9222.*NaN|drops `")
@@ -353,4 +361,4 @@ _WITHOUT_A_REFERENCE: dict[str, Draw] = {
     if _SELF_EVIDENT.search(name)
 }
 
-FAULTY_SETUPS = _OF_PORTS | _WITH_A_REFERENCE | _WITHOUT_A_REFERENCE
+FAULTY_SETUPS = _QUICK | _WITH_A_REFERENCE | _WITHOUT_A_REFERENCE

@@ -38,7 +38,7 @@ Scored = tuple[dict[str, dict[str, float]], float]
 """The statistics of some peers, and the seconds that their reference took."""
 
 
-def score(engine: Engine, run: Run, options: Options) -> dict[str, PeerScore]:
+def score(engine: Engine, run: Run, options: Options, *, by_text: bool) -> dict[str, PeerScore]:
     if not (exchanges := list(filter(_is_for_the_peers, run.exchanges))):
         return {}
     card, tokens = read_card(str(run.model)), sum(map(tokens_of, exchanges))
@@ -50,7 +50,7 @@ def score(engine: Engine, run: Run, options: Options) -> dict[str, PeerScore]:
     reference = load_reference(card, wanted, Listener())
     waited += time.perf_counter() - started
     scored = [by_replay(reference, exchanges)]
-    if not reference.placement.streamed:  # It would read all weights again for each token.
+    if by_text:
         scored.append(_by_text(reference, TopFive(engine, card), exchanges))
     return {
         peer: PeerScore(

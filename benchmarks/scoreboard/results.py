@@ -28,6 +28,8 @@ class Summary(Record):
     """As measured, and its limit."""
     tokens: int
     seconds: float
+    waited: float = 0
+    """The part of those in which it waited for the engine."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -44,6 +46,7 @@ class Summary(Record):
             noise=run.noise and (round(run.noise.measured, 3), round(run.noise.limit, 3)),
             tokens=sum(map(tokens_of, run.exchanges)),
             seconds=round(run.seconds["total"], 1),
+            waited=round(run.seconds.get("engine", 0), 1),
         )
 
 
