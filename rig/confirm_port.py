@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import httpx2
@@ -46,7 +46,34 @@ def _engines_logprobs(url: str, ids: list[int], text: str) -> list[Logprobs]:
         rows = answer.json()["choices"][0]["logprobs"]["top_logprobs"]
         return [{int(name.partition(":")[2]): value for name, value in row.items()} for row in rows]
     answer = post("/v1/completions", prompt=text, logprobs=True, top_logprobs=_RIVALS, **greedy)  # mlx-lm
-    return by("id", answer.json()["choices"][0]["logprobs"]["content"])
+    if rows := answer.json()["choices"][0]["logprobs"].get("content"):
+        return by("id", rows)
+    answer = post("/v1/completions", prompt=text, logprobs=_RIVALS, **greedy)  # Its older releases give pairs.
+    return list(map(dict, answer.json()["choices"][0]["logprobs"]["top_logprobs"]))
+
+
+def _loaded(folder: str, changes: dict[str, object]) -> tuple[Any, Any]:
+    config = AutoConfig.for_model(**json.loads(Path(folder, "config.json").read_text()) | changes)
+    model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
+    return AutoTokenizer.from_pretrained(folder), model
+
+
+def _prompt(length: int) -> str:
+    return " ".join(_WORDS[(7 * n + n // 9) % len(_WORDS)] for n in range(length))
+
+
+def shortfall(url: str, folder: str, changes: dict[str, object], lengths: Sequence[int] = _LENGTHS) -> float:
+    """For an Ollama with no logprobs: by how many logits its greedy tokens miss the model's best, on average."""
+    (tokenizer, model), found = _loaded(folder, changes), []
+    options = {"num_predict": 8 * _TOKENS, "temperature": 0, "repeat_penalty": 1}
+    for text in map(_prompt, lengths):
+        body = {"model": "miniature", "prompt": text, "raw": True, "stream": False, "options": options}
+        reply = httpx2.post(url + "/api/generate", json=body, timeout=600, trust_env=False).json()["response"]
+        start, ids = len(tokenizer(text).input_ids), torch.tensor(tokenizer(text + reply).input_ids)
+        with torch.no_grad():
+            logits = model(ids[None], use_cache=False).logits[0, start - 1 : -1]
+        found += (logits.amax(-1) - logits.gather(-1, ids[start:, None])[:, 0]).tolist()
+    return fmean(found)
 
 
 def distances(
@@ -57,12 +84,11 @@ def distances(
     lengths: Sequence[int] = _LENGTHS,
 ) -> Distances:
     """`edit` may change the loaded model."""
-    tokenizer, settings = AutoTokenizer.from_pretrained(folder), json.loads(Path(folder, "config.json").read_text())
-    config = AutoConfig.for_model(**settings | changes)
-    edit(model := AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32))
+    tokenizer, model = _loaded(folder, changes)
+    edit(model)
     found: tuple[list[float], list[float]] = [], []
     for length in lengths:
-        ids = tokenizer(text := " ".join(_WORDS[(7 * n + n // 9) % len(_WORDS)] for n in range(length))).input_ids
+        ids = tokenizer(text := _prompt(length)).input_ids
         for position, row in enumerate(_engines_logprobs(url, ids, text)):
             with torch.no_grad():
                 logits = model(torch.tensor([ids]), use_cache=False, logits_to_keep=1).logits[0, -1]

@@ -77,6 +77,10 @@ install_mlx-lm() {
     local release=${1:-0.32.2} others=("mlx[cpu]")
     [[ $release != 0.2* ]] || others=("mlx[cpu]==0.29.3" "transformers<5")
     pip install "${others[@]}" "mlx-lm==$release"
+    # The oldest ask Metal how much memory they may pin, even where there is no Metal.
+    [[ $release != 0.2[0-5].* ]] ||
+        sed -i 's/mx.metal.device_info()\["max_recommended_working_set_size"\]/2**40/' \
+            "$environment"/lib/*/site-packages/mlx_lm/*.py
     add_openblas
 }
 

@@ -23,14 +23,14 @@ def _installed(program: Path) -> str:
     return shlex.quote(str(program))
 
 
-def _converting() -> str:
-    return f"{shlex.join([sys.executable, str(converter())])} {{model}} --outtype f16 --outfile {{file}}"
+def _converting(*flags: str) -> str:
+    return f"{shlex.join([sys.executable, str(converter()), *flags])} {{model}} --outtype f16 --outfile {{file}}"
 
 
-def llama_server(build: int | None = None) -> Commands:
+def llama_server(build: int | None = None, *converter_flags: str) -> Commands:
     program = _installed(llama_cpp_program("llama-server", build))
     return {
-        "prepare": _converting(),
+        "prepare": _converting(*converter_flags),
         "launch": f"{program} -m {{file}} --port {{port}} -t {THREADS} -c {CONTEXT} -np 1",
     }
 
