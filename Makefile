@@ -45,9 +45,10 @@ test-floor:
 
 bench: bench-speed
 	rig/build-llama-cpp.sh
-	rig/install-programs.sh $(addprefix llama.cpp-,9222 8646 6999 6441 6402 6191) ollama-0.24.0
+	rig/install-programs.sh $(addprefix llama.cpp-,9222 8646 7880 6999 6441 6402 6191) \
+		$(addprefix ollama-0.,24.0 13.5 13.0 12.5 12.0)
 	rig/install-environments.sh llama-cpp-python transformers-4 transformers-serve ctranslate2 onnxruntime-genai openvino \
-		infer-check vllm mlx-lm light
+		infer-check vllm mlx-lm $(addprefix mlx-lm-0.,31.3 28.3 22.0) light
 	GENCHECK_RIG_THREADS=1 $(BIN)/python -m benchmarks.conformance
 	for name in scoreboard causes no_reference large on_vllm images watch gate interfaces; do $(BIN)/python -m benchmarks.$$name || exit; done
 
