@@ -87,15 +87,18 @@ _QWEN3_NEXT = Model("qwen3_next", _three_to_one("linear_attention")).but(
 _LFM2_MOE = Model("lfm2_moe", {"num_hidden_layers": 4, "num_dense_layers": 1}).but(
     layer_types=["conv", "full_attention"] * 2, routed_scaling_factor=2.5
 )
-_GEMMA3 = Model("gemma3_text", {"num_hidden_layers": 6, "rope_scaling": None}).but(
+# rnj-1 has this soft cap, base and window. No prompt reaches the window, which Ollama gets wrong too.
+_GEMMA3 = Model("gemma3_text", {"num_hidden_layers": 6, "rope_scaling": None, "sliding_window": 32768}).but(
     layer_types=["sliding_attention"] * 5 + ["full_attention"]
 )
 _CAPPED, _LOW_BASE = _GEMMA3.but(final_logit_softcapping=30.0), _GEMMA3.but(rope_theta=10000.0)
+_WINDOWED = _GEMMA3.but(sliding_window=512)
 _QWEN3_MOE = Model("qwen3_moe", {"num_hidden_layers": 4} | _yarn(4.0, 32768))
 # Its server repeats the last token of a reply that is cut short, in the logprobs and the usage but not in the text.
 # Those from 0.22.2 to 0.27.1 are of less use: they answer a repeated prompt from a wrongly trimmed cache.
 _MLX_LM_22 = partial(mlx_lm, "mlx-lm-0.22.0")
 _MLX_LM_28, _MLX_LM_31 = partial(mlx_lm, "mlx-lm-0.28.3"), partial(mlx_lm, "mlx-lm-0.31.3")
+_OLLAMA = partial(ollama, flash_attention=False)  # On a CPU, it drifts on long prompts.
 
 FAULTS = {
     # mlx-lm#67. 0.20; 0.0000
@@ -122,17 +125,21 @@ FAULTS = {
     "llama-server ignores LFM2's `routed_scaling_factor`": Port(
         _LFM2_MOE, llama_server, *_field("routed_scaling_factor")
     ),
-    # ollama#13354. 0.11; 0.008
+    # ollama#13354. 0.11; 0.006
     "Ollama 0.13.0 ignores Gemma 3's final soft cap": Port(
-        _CAPPED, partial(ollama, "0.13.0"), *_field("final_logit_softcapping")
+        _CAPPED, partial(_OLLAMA, "0.13.0"), *_field("final_logit_softcapping")
     ),
-    # ollama#13354. 0.42; 0.008
+    # ollama#13354. 0.42; 0.007
     "Ollama 0.13.0 ignores Gemma 3's `rope_theta`": Port(
-        _LOW_BASE, partial(ollama, "0.13.0"), "rope-base", {"layer_type": "full_attention"}
+        _LOW_BASE, partial(_OLLAMA, "0.13.0"), "rope-base", {"layer_type": "full_attention"}
     ),
-    # ollama@6c833d5f8. 3.94; 0.0000, by `shortfall`
+    # ollama@6c833d5f8. 3.81; 0.0000, by `shortfall`
     "Ollama 0.12.5 takes Qwen3-MoE's YaRN for linear scaling": Port(
-        _QWEN3_MOE, partial(ollama, "0.12.5"), "rope-scale"
+        _QWEN3_MOE, partial(_OLLAMA, "0.12.5"), "rope-scale"
+    ),
+    # ollama#16031 retired this runner. 0.059; 0.003, past the window
+    "Ollama 0.24.0 makes Gemma 3's window a token too long": Port(
+        _WINDOWED, _OLLAMA, "attention-window", {"declared": 512}
     ),
 }
 CONTROLS = {
@@ -145,7 +152,8 @@ CONTROLS = {
     "DeepSeek-V3.2 on mlx-lm": Port(_DEEPSEEK_V32, mlx_lm),
     "Qwen3-Next on llama-server 8646": Port(_QWEN3_NEXT, partial(llama_server, 8646, "--no-mtp")),
     "LFM2-MoE on llama-server": Port(_LFM2_MOE.but(routed_scaling_factor=1.0), llama_server),
-    "Gemma 3 with a soft cap on Ollama 0.13.5": Port(_CAPPED, partial(ollama, "0.13.5")),
-    "Gemma 3 with a base of 10,000 on Ollama 0.13.5": Port(_LOW_BASE, partial(ollama, "0.13.5")),
-    "Qwen3-MoE with no YaRN on Ollama 0.12.5": Port(_QWEN3_MOE.but(rope_scaling=None), partial(ollama, "0.12.5")),
+    "Gemma 3 with a soft cap on Ollama 0.13.5": Port(_CAPPED, partial(_OLLAMA, "0.13.5")),
+    "Gemma 3 with a base of 10,000 on Ollama 0.13.5": Port(_LOW_BASE, partial(_OLLAMA, "0.13.5")),
+    "Qwen3-MoE with no YaRN on Ollama 0.12.5": Port(_QWEN3_MOE.but(rope_scaling=None), partial(_OLLAMA, "0.12.5")),
+    "Gemma 3 with a window of 512 on llama-server": Port(_WINDOWED, llama_server),
 }

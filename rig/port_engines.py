@@ -35,10 +35,12 @@ def llama_server(build: int | None = None, *converter_flags: str) -> Commands:
     }
 
 
-def ollama(release: str = "0.24.0", *, imports_safetensors: bool = False) -> Commands:
+def ollama(release: str = "0.24.0", *, imports_safetensors: bool = False, flash_attention: bool = True) -> Commands:
     program = _installed(HOME / f"ollama-{release}" / "bin" / "ollama")
     modelfile = f"PARAMETER num_thread {THREADS}\nPARAMETER repeat_penalty 1"
     start = f"OLLAMA={program} OLLAMA_CONTEXT_LENGTH={CONTEXT} MODELFILE='{modelfile}' {_OLLAMA}"
+    if not flash_attention:
+        start = f"OLLAMA_FLASH_ATTENTION=0 {start}"
     if imports_safetensors:
         return {"launch": f"{start} {{model}} {{port}}"}
     return {"prepare": _converting(), "launch": f"{start} {{file}} {{port}}"}
