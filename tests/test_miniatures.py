@@ -23,7 +23,8 @@ from gencheck.records.events import Listener
 from gencheck.records.finding import Finding
 from gencheck.records.miniature import Recipe
 from gencheck.records.run import Run, Trial
-from gencheck.reference.miniature.narrowing import narrowed
+from gencheck.reference.loading import model_without_weights
+from gencheck.reference.miniature.narrowing import config_of, narrowed
 from gencheck.reports.changes import is_worse
 from gencheck.stats.thresholds import TOLERANCE_FLOOR
 from gencheck.sweep import conformance
@@ -99,6 +100,23 @@ def test_the_command_makes_the_same_again_and_says_how_to_serve_it(command, sour
 )
 def test_heads_keep_their_size_and_their_groups(model_type, changes, width, expected):
     assert expected.items() <= narrowed(config_for(model_type) | changes, width).items()
+
+
+def test_a_model_whose_experts_exceed_any_memory_is_narrowed():
+    config = config_for("deepseek_v3") | {"num_hidden_layers": 4, "moe_intermediate_size": 2**24, "hidden_size": 7168}
+    assert narrowed(config, 64)["hidden_size"] == 64
+
+
+def test_a_list_of_bare_matrices_holds_no_layers():
+    assert len(model_without_weights(config_of(config_for("gemma3n_text"))).layers) == 35
+
+
+def test_gemma_4_is_made_with_its_two_head_sizes_and_its_inputs_for_each_layer(tmp_path):
+    shape = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    small = {"vocab_size": 4096, "vocab_size_per_layer_input": 4096, "hidden_size": 512, "intermediate_size": 512}
+    source = source_of(tmp_path / "source", shape | small | {"model_type": "gemma4_text", "sliding_window": 40})
+    make_miniature(Recipe(source=source), made := tmp_path / "made", Listener())
+    assert run_on(made, made).verdict == "pass"
 
 
 def test_a_model_type_has_the_layout_of_released_models():

@@ -55,7 +55,9 @@ def _write(recipe: Recipe, folder: Path, listener: Listener) -> Miniature:
         raise
     except Exception as error:
         problem = f"transformers cannot build {recipe.source} ({first_line(error.__cause__ or error, 140)})"
-        raise GencheckError(f"{problem}; give a causal language model that this release of it knows.") from error
+        is_a_type = released.is_a_model_type(recipe.source)  # Many have defaults that make no model.
+        wanted = "released model of that type" if is_a_type else "causal language model that this release of it knows"
+        raise GencheckError(f"{problem}; give a {wanted}.") from error
     return Miniature(recipe=recipe, has_own_tokenizer=has_own_tokenizer, unseen=unseen)
 
 

@@ -88,8 +88,9 @@ def is_stack(shape: torch.Size) -> bool:
 
 
 def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """A bare matrix in a list, as Gemma 3n has beside its layers, is none."""
     for child in module.children():
-        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList) and [*child.children()]:
             yield child
         else:
             yield from _layers_of(child)

@@ -36,6 +36,8 @@ from gencheck.reference.stores import Store
 from gencheck.reference.streaming import WeightLoader, names_in
 from gencheck.reference.weights import Weights
 
+_LARGEST_BUFFER = 2**28
+
 
 class Storage(NamedTuple):
     """How an engine that serves these quantised weights rounds the activations that it multiplies them with."""
@@ -99,8 +101,19 @@ def new_model(config: Any, *, trust_remote_code: bool = False, **options: Any) -
     return _auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code, **options)
 
 
+class _LargeTensorsOnMeta(torch.overrides.TorchFunctionMode):
+    """`init_empty_weights` allocates each weight before it drops it, and a layer's experts can exceed all memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros):
+            unallocated = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if unallocated.numel() > _LARGEST_BUFFER:
+                return unallocated
+        return func(*args, **kwargs or {})
+
+
 def model_without_weights(config: Any, *, trust_remote_code: bool = False) -> Architecture:
-    with init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False), _LargeTensorsOnMeta():
         model = new_model(config, trust_remote_code=trust_remote_code)
     model.tie_weights()
     return Architecture(model.eval())

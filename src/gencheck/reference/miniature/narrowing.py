@@ -56,7 +56,7 @@ def _head_sizes(config: Any) -> dict[object, int]:
 def _keeps_the_heads_as_wide(config: Any, width: int) -> bool:
     """As the model. Some engines take that for granted."""
     with suppress(AttributeError, TypeError):
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        size = config.to_dict().get("head_dim") or config.hidden_size // config.num_attention_heads
         if size * config.num_attention_heads == config.hidden_size:
             return not width % size and width >= _FEWEST_HEADS * size
     return True

@@ -181,8 +181,12 @@ class Scaler:
         architecture = self._architecture
         last = architecture.head
         if last.weight is architecture.embedding.weight:
-            if not (norms := [each for each in architecture.outside_the_layers if _is_norm(each)]):
+            norms, called = [each for each in architecture.outside_the_layers if _is_norm(each)], list[nn.Module]()
+            for norm in norms:  # With random signs, a tied output layer does not favour its own input.
+                self._multiply(norm, torch.randn_like(norm.weight).sign())
+            with self._hooked(norms, lambda norm, *_: called.append(norm)):
+                self._logits()
+            if not called:
                 return
-            for last in norms:  # With random signs, a tied output layer does not favour its own input.
-                self._multiply(last, torch.randn_like(last.weight).sign())
+            last = called[-1]
         self._multiply(last, _LOGITS / float(self._logits().std(-1).mean()))
