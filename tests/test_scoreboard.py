@@ -52,6 +52,7 @@ def test_the_seed_draws_enough_different_cases():
     faults, healthy = [fault for case in cases for fault in case.faults], [case for case in cases if not case.faults]
     assert len(faults) >= 70
     assert sum(fault.shipped for fault in faults) >= 15
+    assert sum(case.is_a_miniature for case in cases if case.faults) >= 20
     assert {"layer", "config-field", "tool-call", "reasoning", "image-preprocessing"} <= {fault.id for fault in faults}
     assert all(case.depth == "standard" for case in cases if case.faults and not (case.is_a_miniature or case.is_large))
     assert len(healthy) >= 300

@@ -8,12 +8,13 @@ from benchmarks.scoreboard.faults import Fault
 from benchmarks.scoreboard.faulty import FAULTY_SETUPS
 from benchmarks.scoreboard.healthy import ON_LLAMA_CPP, ON_OTHER_ENGINES
 from gencheck.records.run import Depth
+from rig import mined_ports, shipped_ports
 from rig.paths import GRANITE, SMOLLM3
 from rig.random_ggufs import DENSE_8B, path_of
 from rig.setups import Setup
-from rig.shipped_ports import CONTROLS, FAULTS
 
 _HINTS = ("only", "precision")
+_CONTROLS = shipped_ports.CONTROLS | mined_ports.CONTROLS
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Case:
 
     @property
     def is_a_miniature(self) -> bool:
-        return self.name in FAULTS | CONTROLS
+        return self.name in shipped_ports.FAULTS | mined_ports.FAULTS | _CONTROLS
 
     def options(self, *, hinted: bool) -> dict[str, Any]:
         """Without a hint, only what it takes to start the engine and to load the reference."""
@@ -65,7 +66,7 @@ def draw_cases(seed: int) -> list[Case]:
         Case(name, each.setup, prompt_seed(name), each.depth, faults=each.faults, known=each.known)
         for name, each in faulty.items()
     ]
-    cases += [Case(name, port.setup(own := prompt_seed(name)), own, "quick") for name, port in CONTROLS.items()]
+    cases += [Case(name, port.setup(own := prompt_seed(name)), own, "quick") for name, port in _CONTROLS.items()]
     for name, (setup, standard, quick, known) in (ON_OTHER_ENGINES | ON_LLAMA_CPP).items():
         depths: dict[Depth, int] = {"standard": standard, "quick": quick}
         cases += [

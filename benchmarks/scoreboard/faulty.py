@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.scoreboard.faults import Fault, ignored
 from gencheck.records.run import Depth
-from rig import image_faults, shipped_ports, tool_templates
+from rig import image_faults, mined_ports, shipped_ports, tool_templates
 from rig.known_setups import ADD_BOS, FAULTY, SOUND_MODELFILE
 from rig.loopback import Body, gateway, proxy
 from rig.paths import CONDA_FORGE, GPT2, GRANITE, SMOLLM, SMOLLM3, SMOLVLM, python_of
@@ -347,7 +347,9 @@ _OF_SAMPLING_AND_STOPPING: dict[str, Draw] = {
     "OpenVINO int8, `ignore_eos`": lambda _: _one(function("openvino", "int8", expect="eos-ignored", ignore_eos=True)),
 }
 
-_OF_PORTS: dict[str, Draw] = {name: partial(_port, port) for name, port in shipped_ports.FAULTS.items()}
+_OF_PORTS: dict[str, Draw] = {
+    name: partial(_port, port) for name, port in (shipped_ports.FAULTS | mined_ports.FAULTS).items()
+}
 
 # `conform` has that depth, and a default run of a larger model takes from ten minutes to hours.
 _QUICK: dict[str, Draw] = {name: partial(_quick, draw) for name, draw in (_OF_PORTS | _OF_LARGER_MODELS).items()}

@@ -22,6 +22,7 @@ from benchmarks.scoreboard.peer_scores import KL
 from benchmarks.scoreboard.peer_verdicts import Verdicts, of_peers
 from benchmarks.scoreboard.rates import interval
 from benchmarks.scoreboard.results import PeerScore, Result, Summary
+from rig import mined_ports
 from rig.paths import GPT2, SMOLLM
 
 Row = Sequence[object]
@@ -100,6 +101,7 @@ class Tables:
             "All": self._faults,
             "Shipped in a release": shipped,
             "Of those, on miniatures": [(case, fault) for case, fault in shipped if case.is_a_miniature],
+            "Of those, held out": [(case, fault) for case, fault in shipped if case.name in mined_ports.FAULTS],
             "With no reference": [(case, fault) for case, fault in self._faults if not case.model],
         }
         for name, faults in ((name, faults) for name, faults in groups.items() if faults):
@@ -119,6 +121,8 @@ class Tables:
             ("All", self._healthy),
             ("At the default depth", [case for case in self._healthy if case.depth == "standard"]),
             ("At the quick depth", [case for case in self._healthy if case.depth == "quick"]),
+            ("Miniatures", [case for case in self._healthy if case.is_a_miniature]),
+            ("With no reference", [case for case in self._healthy if not case.model]),
             ("Not on llama.cpp", [case for case in self._healthy if case.name in ON_OTHER_ENGINES]),
             (
                 "Other models than SmolLM2 and GPT-2",
