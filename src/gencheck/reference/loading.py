@@ -24,8 +24,8 @@ from gencheck.model.hub import adapter_weights, require_weights, weights_folder
 from gencheck.model.hub_ranges import tensors_on_the_hub
 from gencheck.records.errors import GencheckError, first_line
 from gencheck.records.events import Listener
-from gencheck.records.miniature import Recipe
 from gencheck.records.installed import require_a_sound_reference
+from gencheck.records.miniature import Recipe
 from gencheck.reference.architecture import Architecture
 from gencheck.reference.checkpoint import Checkpoint
 from gencheck.reference.gguf_weights import GgufWeights
