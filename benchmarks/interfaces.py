@@ -68,6 +68,7 @@ def _interfaces(size: Size) -> Iterator[tuple[str, Callable[[], Cost]]]:
     file, model = HOME / "gguf" / f"{Path(size.model).name}-Q8_0.gguf", f"--model {size.model}"
     launch = f"{llama_cpp_program('llama-server')} -m {file} -t {THREADS} -c 4096 --port {{port}}"
     quick, out = f"--launch '{launch}' --depth quick", f"--out {_OUT}"
+    scaled = f"--launch '{launch} --rope-scale 4' --depth quick"
     keywords = f"launch={launch!r}, baseline='baseline.json', depth='quick', out='{_OUT}'"
     random = Random(0)
     Path("log.jsonl").write_text("".join(json.dumps(logged(n + 1, random)) + "\n" for n in range(size.replies)))
@@ -82,6 +83,7 @@ def _interfaces(size: Size) -> Iterator[tuple[str, Callable[[], Cost]]]:
         "`run --no-reference`": f"run {quick} --no-reference {out}",
         "`record`": f"record {model} --depth quick --out baseline.json",
         "`run --baseline`": f"run {quick} --baseline baseline.json {out}",
+        "`run --baseline`, with a fault": f"run {scaled} --baseline baseline.json --out scaled.json",
         "`matrix`, four combinations": "matrix flags.toml",
         "`bisect`, three versions": f"bisect {versions} --baseline baseline.json",
         "`report`, as a page": "report bad.json --html bad.html",
@@ -101,7 +103,7 @@ def _interfaces(size: Size) -> Iterator[tuple[str, Callable[[], Cost]]]:
     inputs = {"LAUNCH": launch, "BASELINE": "baseline.json", "PRECISION": "8", "DEPTH": "quick"}
     action = ["env", "-u", "PYTHONPATH", *(f"INPUT_{name}={value}" for name, value in inputs.items()), _ACTION]
     yield "The Action's script, with its install", partial(process_cost, *action, statuses=(0,))
-    yield "`add`", _command("add bad.json --baseline baseline.json")
+    yield "`add`", _command("add scaled.json --baseline baseline.json")
     once = {"`demo`": "demo", "`check-device`": "check-device --device cpu", "`explain`": "explain rope-base"}
     yield from ((name, _command(line)) for name, line in once.items() if size.model != _MODEL)
 

@@ -119,6 +119,8 @@ class Family:
     """They are tried if something is left to explain."""
     symptoms: Callable[["Trials", Sequence[Cause]], Iterable[Cause]] = _none
     """After the search, given the causes found: a fault that shows plainly, but cannot be replayed."""
+    is_common: bool = False
+    """Engines often get it wrong, and it has few forms. Without logprobs, they are tried before all others."""
     wave: int = 0
     """The forms of a later wave are tried only if none of an earlier one settles it."""
     is_tried_once: bool = False

@@ -218,6 +218,8 @@ class Search:
         """The forms to be raced, and the dials that the slopes lead to."""
         likely = [Suspect(cause, family) for family in self.families for cause in family.likely(trials)]
         hunches = [] if self.guessed else list(self.hunches)
+        if trials.is_over and not trials.inputs.calibration.uses_logprobs:  # The slopes of tokens seldom lead to it.
+            likely += self._entrants(trials, [family for family in self.families if family.is_common])
         yield likely + hunches, self._leads(trials) if trials.is_over or not trials.is_suspect else []
         if self.has_tried_every_form and not self.guessed and trials.is_suspect:
             yield [], self._leads(trials)
@@ -226,16 +228,17 @@ class Search:
         families = [family for family in self.families if not (family.is_tried_once and self.guessed)]
         for _, members in groupby(sorted(families, key=lambda family: family.wave), lambda family: family.wave):
             wave = list(members)
-            self.listener.stage(f"Looking for a cause: {', '.join(family.name for family in wave)}")
-            forms = [Suspect(cause, family) for family in wave for cause in family.forms(trials)]
+            self.listener.stage(f"Looking for a cause: {wave[0].name if len(wave) == 1 else 'trying every kind'}")
             own = {dial: family for dial, family in dials.items() if family in wave}
             # No grid covers several values, so those are fitted in any case.
             leads += [Suspect.at(family, dial, dial.nearby) for dial, family in own.items() if dial.declared[1:]]
-            yield (
-                forms + [Suspect.at(family, dial, each) for dial, family in own.items() for each in dial.coarse],
-                leads,
-            )
+            yield self._entrants(trials, wave), leads
             self.untried, leads = [family for family in self.untried if family not in wave], []
+
+    def _entrants(self, trials: Trials, families: list[Family]) -> list[Suspect]:
+        forms = [Suspect(cause, family) for family in families for cause in family.forms(trials)]
+        dials = {dial: family for dial, family in self._all_dials(trials).items() if family in families}
+        return forms + [Suspect.at(family, dial, each) for dial, family in dials.items() for each in dial.coarse]
 
     def _leads(self, trials: Trials) -> list[Suspect]:
         if not (sifted := self._sift(trials)) or not self._could_gain_enough(trials):

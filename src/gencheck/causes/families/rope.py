@@ -130,4 +130,6 @@ def likeliest(card: ModelCard) -> Iterator[Cause]:
         yield Cause("rope-scale", summary, _change("scale", 2.0), {"value": 2})
 
 
-FAMILY = Family("the RoPE base and scale", ("rope-base", "rope-scale"), dials=_dials, forms=scaling_forms)
+FAMILY = Family(
+    "the RoPE base and scale", ("rope-base", "rope-scale"), dials=_dials, forms=scaling_forms, is_common=True
+)
