@@ -7,11 +7,7 @@ Each cause was written down before gencheck saw its fault. A comment names the c
 from functools import partial
 
 from rig.port_engines import llama_server, mlx_lm, ollama
-from rig.shipped_ports import Model, Port
-
-
-def _field(name: str) -> tuple[str, dict[str, str]]:
-    return "config-field", {"field": name}
+from rig.shipped_ports import Model, Port, of_field
 
 
 def _three_to_one(kind: str) -> dict[str, object]:
@@ -114,7 +110,7 @@ FAULTS = {
     # Mended by 0.32.2. 2.27; 0.0000
     "mlx-lm 0.31.3 routes PhiMoE's experts without SparseMixer": Port(_PHIMOE, _MLX_LM_31, "layer", {"part": "router"}),
     # Mended by 0.32.2. 1.88; 0.0000
-    "mlx-lm 0.31.3 ignores MiMo's `attention_value_scale`": Port(_MIMO, _MLX_LM_31, *_field("attention_value_scale")),
+    "mlx-lm 0.31.3 ignores MiMo's `attention_value_scale`": Port(_MIMO, _MLX_LM_31, *of_field("attention_value_scale")),
     # mlx-lm#1431. 1.17; 0.0000, on a prompt of 3,000 tokens
     "mlx-lm 0.31.3 pairs RoPE wrongly in DeepSeek-V3.2's indexer": Port(_DEEPSEEK_V32, _MLX_LM_31, "rope-pairing"),
     # llama.cpp#19324. 0.83; 0.004, in decoding
@@ -123,11 +119,11 @@ FAULTS = {
     ),
     # Not mended, and no released model is known to set it. 1.52; 0.0007
     "llama-server ignores LFM2's `routed_scaling_factor`": Port(
-        _LFM2_MOE, llama_server, *_field("routed_scaling_factor")
+        _LFM2_MOE, llama_server, *of_field("routed_scaling_factor")
     ),
     # ollama#13354. 0.11; 0.006
     "Ollama 0.13.0 ignores Gemma 3's final soft cap": Port(
-        _CAPPED, partial(_OLLAMA, "0.13.0"), *_field("final_logit_softcapping")
+        _CAPPED, partial(_OLLAMA, "0.13.0"), *of_field("final_logit_softcapping")
     ),
     # ollama#13354. 0.42; 0.007
     "Ollama 0.13.0 ignores Gemma 3's `rope_theta`": Port(

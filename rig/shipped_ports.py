@@ -67,7 +67,7 @@ def _short_hash(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:8]
 
 
-def _field(name: str) -> tuple[str, dict[str, Any]]:
+def of_field(name: str) -> tuple[str, dict[str, Any]]:
     return "config-field", {"field": name}
 
 
@@ -97,17 +97,17 @@ FAULTS = {
     "Ollama 0.12.0 scales Gemma 3's sliding layers": Port(
         _GEMMA3, partial(ollama, "0.12.0"), *_scale_of("sliding_attention")
     ),
-    "Ollama 0.24.0 cancels YaRN's magnitude": Port(_QWEN3, ollama, *_field("attention_factor")),
-    "llama-server 6441 ignores groups of experts": Port(_DEEPSEEK, partial(llama_server, 6441), *_field("n_group")),
+    "Ollama 0.24.0 cancels YaRN's magnitude": Port(_QWEN3, ollama, *of_field("attention_factor")),
+    "llama-server 6441 ignores groups of experts": Port(_DEEPSEEK, partial(llama_server, 6441), *of_field("n_group")),
     "llama-server 6191 mixes up recurrent groups": Port(
         _FALCON, partial(llama_server, 6191), "layer", {"part": "recurrent"}
     ),
     "llama-server ignores Phi-3's window": Port(_PHI3, llama_server, "attention-window", {"declared": 32}),
     "llama-server ignores Gemma 3's `layer_types`": Port(
-        _GEMMA3.but(layer_types=_ALTERNATING * 17), llama_server, *_field("layer_types")
+        _GEMMA3.but(layer_types=_ALTERNATING * 17), llama_server, *of_field("layer_types")
     ),
-    "llama-server ignores YaRN's `truncate`": Port(_GPT_OSS, llama_server, *_field("truncate")),
-    "llama-server ignores `norm_topk_prob`": Port(_QWEN3_MOE, llama_server, *_field("norm_topk_prob")),
+    "llama-server ignores YaRN's `truncate`": Port(_GPT_OSS, llama_server, *of_field("truncate")),
+    "llama-server ignores `norm_topk_prob`": Port(_QWEN3_MOE, llama_server, *of_field("norm_topk_prob")),
     "mlx-lm 0.31.3 routes LFM2's experts by softmax": Port(
         _LFM2_MOE.but(use_expert_bias=False), _OLD_MLX_LM, "layer", {"part": "router", "kind": "scoring"}
     ),
