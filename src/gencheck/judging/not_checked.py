@@ -45,7 +45,7 @@ def not_checked(run: Run) -> Iterator[str]:
     if run.miniature:
         yield OF_A_MINIATURE
         if unseen := run.miniature.unseen:
-            yield f"The fields {', '.join(unseen)}, which hardly move this miniature's logits."
+            yield f"What hardly moves this miniature's logits: the config's {', '.join(unseen)}."
     if any(RENDERED_IN_CODE in exchange.notes for exchange in run.exchanges):
         yield "How chats are rendered: for this model the engine does that in code, so its own prompts were replayed."
     yield from _of_the_weights(run)
