@@ -5,7 +5,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
 import gencheck
@@ -23,7 +22,6 @@ from gencheck.reference import replay
 from gencheck.reference.options import ReferenceOptions
 from gencheck.scorers.local import load_reference
 from rig.ggufs import gguf_file
-from rig.paths import HOME
 
 _BATCH, _SHARE_OF_A_CORE = 16, 0.9
 
@@ -45,7 +43,7 @@ class Measured(Outcome):
     reads: int
     """Passes over the layers, forward or back. Each would read a streamed model once."""
     rates: Rates
-    """On the machine that made this run."""
+    """Timed right after the run, since the speed of a virtual machine varies."""
     peers: dict[str, dict[str, float]]
     peer_seconds: float = 0
     """The engine's for the greedy replies, and those of loading the weights and replaying them."""
@@ -71,7 +69,7 @@ def measure(case: Case, run_file: Path) -> Measured:
     return Measured(
         key=case.key,
         commit=source_commit(),
-        rates=rates_on_this_machine(run),
+        rates=_rates_of(run),
         run=Summary.of(run),
         sensitivity=run.sensitivity,
         own_seconds=own if busy > _SHARE_OF_A_CORE * own else None,
@@ -87,15 +85,6 @@ def _replays(card: ModelCard, run: Run) -> list[Replay]:
     return [
         Replay(tuple(card.prompt_ids(e.request)), tuple(e.reply.token_ids or encode(e.reply.text))) for e in answered
     ]
-
-
-def rates_on_this_machine(run: Run) -> Rates:
-    """From its first run of that model."""
-    file = HOME / "causes" / f"rates-{Path(str(run.model)).name}-{torch.get_num_threads()}.json"
-    with FileLock(file.with_suffix(".lock")):
-        if not file.exists():
-            file.write_text(_rates_of(run).model_dump_json())
-    return Rates.model_validate_json(file.read_text())
 
 
 def _rates_of(run: Run) -> Rates:

@@ -14,7 +14,7 @@ from benchmarks.scoreboard.collecting import collect, judge_again
 from benchmarks.scoreboard.results import FOLDER, keep, kept, run_file
 from benchmarks.scoreboard.tables import Tables, said
 
-PUBLISHED_SEED = 3991
+PUBLISHED_SEED = 5029
 _OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from filelock import FileLock
 
+from benchmarks.kept import Outcome
 from benchmarks.scoreboard.cases import Case
 from gencheck.records.base import Record
 from gencheck.records.exchange import Exchange
@@ -57,11 +58,8 @@ class PeerScore(Record):
     seconds: float
 
 
-class Result(Record):
+class Result(Outcome):
     seed: int
-    key: str
-    commit: str
-    """The latest that changed gencheck's source."""
     run: Summary
     hinted: Summary | None = None
     peers: dict[str, PeerScore]
@@ -75,8 +73,8 @@ def kept(file: Path, seed: int) -> dict[str, Result]:
 
 
 def keep(file: Path, result: Result) -> None:
-    with FileLock(FOLDER / "outcomes.lock"), file.open("a") as lines:
-        lines.write(result.model_dump_json(exclude_defaults=True) + "\n")
+    with FileLock(FOLDER / "outcomes.lock"):
+        result.add_to(file)
 
 
 def run_file(case: Case, seed: int, *, hinted: bool = False) -> Path:
