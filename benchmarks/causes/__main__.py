@@ -9,14 +9,13 @@ from pathlib import Path
 import click
 from filelock import FileLock, Timeout
 
-from benchmarks.causes.cases import GROUPS, Case, draw
+from benchmarks.causes.cases import Case, draw
 from benchmarks.causes.measuring import Measured, measure
 from benchmarks.causes.tables import row, section, write_every_setup
 from benchmarks.kept import results_folder
 from benchmarks.page import write_section
 
-# A group gets a new seed when one of its runs has led to a change.
-PUBLISHED_SEEDS = dict.fromkeys(GROUPS, 2456)
+PUBLISHED_SEED = 2456
 OUTCOMES = Path(__file__).with_name("outcomes.jsonl")
 
 
@@ -27,14 +26,13 @@ def _make(case: Case, run_file: Path) -> None:
 
 @click.command()
 @click.argument("words", nargs=-1)
-@click.option("--seed", type=int, help="Draws other layers, values and prompts than the published ones.")
-def main(words: tuple[str, ...], seed: int | None) -> None:
+@click.option("--seed", default=PUBLISHED_SEED, show_default=True, help="Draws the layers, values and prompts.")
+def main(words: tuple[str, ...], seed: int) -> None:
     """With WORDS, only the runs whose name holds one of them are made.
 
     Several of these commands may run at once, and share the work.
     """
-    seeds = PUBLISHED_SEEDS if seed is None else dict.fromkeys(GROUPS, seed)
-    folder, cases = results_folder("causes", max(seeds.values())), list(draw(seeds))
+    folder, cases = results_folder("causes", seed), list(draw(seed))
     import_module("transformers.models.llama.modeling_llama")  # No run's time holds the imports.
     for case in (case for word in words or [""] for case in cases if word in case.key):
         file = folder / (re.sub(r"\W+", "-", case.key) + ".run.json")
@@ -44,7 +42,7 @@ def main(words: tuple[str, ...], seed: int | None) -> None:
                 process.join()
     kept = Measured.kept_in(OUTCOMES)
     results = [(case, kept[case.key]) for case in cases if case.key in kept]
-    write_section("causes", section(seeds, results, len(cases)), [measured.commit for _, measured in results])
+    write_section("causes", section(seed, results, len(cases)), [measured.commit for _, measured in results])
     write_every_setup(OUTCOMES.parent, results)
 
 

@@ -1,6 +1,6 @@
 """The runs, in groups. One seed draws the prompts of each, and the value of every fault."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle, product
 from random import Random
@@ -172,7 +172,7 @@ GROUPS = {
 }
 
 
-def draw(seeds: Mapping[str, int]) -> Iterator[Case]:
+def draw(seed: int) -> Iterator[Case]:
     for group, cases in GROUPS.items():
-        random = Random(f"{seeds[group]}:{group}")
+        random = Random(f"{seed}:{group}")
         yield from (replace(case, group=group, seed=random.randrange(100_000)) for case in cases(random))

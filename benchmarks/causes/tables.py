@@ -1,7 +1,7 @@
 """How each run counts, and the tables."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import starmap
 from math import inf
 from pathlib import Path
@@ -104,10 +104,9 @@ def _ladder(results: Results) -> Iterator[tuple[object, ...]]:
         yield name, *(f"{median(each):.0f} s" if each else "not run" for each in seconds)
 
 
-def section(seeds: Mapping[str, int], results: Results, drawn: int) -> str:
+def section(seed: int, results: Results, drawn: int) -> str:
     parts = (
-        f"Seeds: {', '.join(f'{seed} for {group}' for group, seed in seeds.items())}."
-        + f" Of its {drawn} runs, {drawn - len(results)} have not been made." * (len(results) < drawn),
+        f"Seed {seed}." + f" Of its {drawn} runs, {drawn - len(results)} have not been made." * (len(results) < drawn),
         table(("Group", "Runs", "Outcomes", "Median engine tokens"), _by_group(results)),
         table(("Median; most", "Own time, in plain replays", "In gencheck's replays", "Reads"), _costs(results)),
         table(
