@@ -11,6 +11,7 @@ from benchmarks.scoreboard.results import Result, Summary, run_file
 from gencheck.engines.base import Engine
 from gencheck.engines.registry import open_engine
 from gencheck.options import Options
+from gencheck.records.errors import GencheckError
 from gencheck.records.run import Run
 
 
@@ -18,7 +19,10 @@ def collect(case: Case, seed: int) -> Result:
     """A fault that the default run does not catch gets a quick run with its hint."""
     options, hinted = Options(case.model, **case.options(hinted=False)), None
     with case.setup.start() as target, open_engine(target, options.for_engine) as engine:
-        summary = Summary.of(run := _run(engine, case, seed, hinted=False))
+        try:
+            summary = Summary.of(run := _run(engine, case, seed, hinted=False))
+        except GencheckError as error:
+            return Result(seed=seed, key=case.key, commit=source_commit(), run=_not_run(engine, error), peers={})
         if case.has_a_hint and any(of_a_fault(case, summary, fault) != "caught" for fault in case.faults):
             hinted = Summary.of(_run(engine, case, seed, hinted=True))
         # Generating the reference's own replies costs more than the run, and hardly varies between repeats.
@@ -31,8 +35,15 @@ def judge_again(case: Case, earlier: Result) -> Result:
     """From its kept replies, with no engine. The peers' scores, and a run with a hint, stay as they were."""
     options = {name: value for name, value in case.options(hinted=False).items() if name in ("weights", "max_memory")}
     options |= {"weights": case.setup.lasting_copy()} if case.setup.lasting_copy else {}
-    run = gencheck.audit(run_file(case, earlier.seed), model=case.model, **options) if case.model else None
+    can_be_judged = case.model and earlier.run.tokens
+    run = gencheck.audit(run_file(case, earlier.seed), model=case.model, **options) if can_be_judged else None
     return earlier.model_copy(update={"commit": source_commit(), "run": Summary.of(run)} if run else {})
+
+
+def _not_run(engine: Engine, error: GencheckError) -> Summary:
+    """It counts against gencheck, as an inconclusive run does."""
+    reason = f"gencheck could not run: {error}"
+    return Summary(verdict="inconclusive", reason=reason, adapter=engine.info.kind, findings=[], tokens=0, seconds=0)
 
 
 def _run(engine: Engine, case: Case, seed: int, *, hinted: bool) -> Run:
