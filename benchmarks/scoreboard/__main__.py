@@ -4,13 +4,14 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
+from signal import SIGKILL
 
 import click
 from filelock import FileLock, Timeout
 
 from benchmarks.page import write_section
 from benchmarks.scoreboard.cases import Case, draw_cases
-from benchmarks.scoreboard.collecting import collect, judge_again
+from benchmarks.scoreboard.collecting import collect, judge_again, not_run
 from benchmarks.scoreboard.results import FOLDER, keep, kept, run_file
 from benchmarks.scoreboard.tables import Tables, said
 
@@ -50,6 +51,8 @@ def main(words: tuple[str, ...], seed: int, outcomes: Path, again: bool) -> None
                     process = get_context("fork").Process(target=_make, args=(case, seed, outcomes, again))
                     process.start()
                     process.join()
+                    if process.exitcode == -SIGKILL and case.key not in kept(outcomes, seed):
+                        keep(outcomes, not_run(case, seed, "it ran out of memory."))
     results = kept(outcomes, seed)
     if missing := [case.key for case in cases if case.key not in results]:
         raise click.ClickException(f"These runs could not be made: {'; '.join(missing)}.")

@@ -22,7 +22,7 @@ def collect(case: Case, seed: int) -> Result:
         try:
             summary = Summary.of(run := _run(engine, case, seed, hinted=False))
         except GencheckError as error:
-            return Result(seed=seed, key=case.key, commit=source_commit(), run=_not_run(engine, error), peers={})
+            return not_run(case, seed, error)
         if case.has_a_hint and any(of_a_fault(case, summary, fault) != "caught" for fault in case.faults):
             hinted = Summary.of(_run(engine, case, seed, hinted=True))
         # Generating the reference's own replies costs more than the run, and hardly varies between repeats.
@@ -40,10 +40,10 @@ def judge_again(case: Case, earlier: Result) -> Result:
     return earlier.model_copy(update={"commit": source_commit(), "run": Summary.of(run)} if run else {})
 
 
-def _not_run(engine: Engine, error: GencheckError) -> Summary:
+def not_run(case: Case, seed: int, why: object) -> Result:
     """It counts against gencheck, as an inconclusive run does."""
-    reason = f"gencheck could not run: {error}"
-    return Summary(verdict="inconclusive", reason=reason, adapter=engine.info.kind, findings=[], tokens=0, seconds=0)
+    run = Summary(verdict="inconclusive", reason=f"Not run: {why}", adapter="", findings=[], tokens=0, seconds=0)
+    return Result(seed=seed, key=case.key, commit=source_commit(), run=run, peers={})
 
 
 def _run(engine: Engine, case: Case, seed: int, *, hinted: bool) -> Run:
