@@ -15,6 +15,7 @@ from gencheck.records.scores import Scores
 from gencheck.reports import html
 from gencheck.reports.terminal import as_text
 from gencheck.stats.mismatch import logprob_factor, mismatch_of
+from rig.loopback import proxy
 from tests.engines.standins.loopback import Answer, serve
 from tests.test_blocks import altered, paired_wrongly, scaled, swapped
 from tests.tiny import built_in, make_model, problems, reference_of
@@ -91,6 +92,22 @@ def test_logprobs_that_are_not_honest_accuse_nobody(healthy, tiny, change, why):
     assert why in run.noise.why_no_logprobs
     assert "Logprobs were not used" in " ".join(as_text(run, verbose=True).split())
     assert tokens_of(run) > 900
+
+
+def dropping_the_connection(url):
+    def change(body):
+        if body.get("logprobs"):
+            raise ConnectionAbortedError
+
+    return proxy(url, change, hides_the_engine=True)
+
+
+@pytest.mark.parametrize("front", [dropping_the_connection, lambda url: rewriting(url, lambda top: [*top.items()])])
+def test_an_engine_whose_logprobs_cannot_be_read_is_judged_without_them(healthy, tiny, front):
+    with front(healthy) as url:
+        run = gencheck.run(url, tiny, depth="quick", precision="32")
+    assert (run.verdict, problems(run), run.coverage.judged) == ("pass", [], len(run.exchanges))
+    assert run.noise.mismatch is None
 
 
 def test_logprobs_after_a_temperature_are_only_a_warning(healthy, tiny):

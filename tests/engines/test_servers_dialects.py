@@ -158,3 +158,20 @@ def test_mlx_lms_logprobs_are_read_by_id_in_any_order():
         reply = engine.generate(COUNT.but(logprobs=True, top_logprobs=20, wants_ids=True))
     assert (reply.token_ids, reply.logprobs[0].text, len(reply.logprobs[0].best)) == ([7], "token_id:7", 2)
     assert (engine.info.version, engine.info.checkpoint) == ("0.32.2", "/models/mine")
+
+
+def test_an_older_mlx_lm_is_asked_for_its_rivals_in_its_own_way():
+    def respond(method, path, body):
+        if method == "GET":
+            return mlx_lm([])(method, path, body)
+        top = [[9, -2.0], [7, -1.0], [8, -3.0]][: body["logprobs"]]
+        logprobs = {"tokens": [7], "token_logprobs": [-1.0], "top_logprobs": [top] if body["logprobs"] > 0 else []}
+        return {
+            "choices": [{"text": " a", "logprobs": logprobs}],
+            "usage": {"prompt_tokens": 3, "completion_tokens": 1},
+        }
+
+    with opened(respond) as engine:
+        first, plain = engine.generate(COUNT.but(logprobs=True, top_logprobs=3)), engine.generate(COUNT)
+    assert first.logprobs[0].best == [("token_id:7", -1.0), ("token_id:9", -2.0), ("token_id:8", -3.0)]
+    assert (first.token_ids, plain.token_ids, plain.logprobs) == ([7], [7], None)

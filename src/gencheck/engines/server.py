@@ -9,7 +9,7 @@ from gencheck.engines.base import Engine, EngineOptions
 from gencheck.engines.transport import ErrorReply, Transport
 from gencheck.readers.apis.table import APIS
 from gencheck.records.engine_info import EngineInfo
-from gencheck.records.errors import EngineError, EngineLost, first_line
+from gencheck.records.errors import EngineError, UnreadableReply, first_line
 from gencheck.records.exchange import Call, Reply
 from gencheck.records.request import Request, Settings
 
@@ -66,7 +66,7 @@ class ServerEngine(Engine):
         try:
             return APIS[request.original.api].reply(events) if request.original else self.decode(request, events)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise EngineLost(
+            raise UnreadableReply(
                 f"{self.transport.url} sent JSON that is no reply of {self.info.name} "
                 f"({type(error).__name__}: {first_line(error, 80)}); check that the URL is the engine's own."
             ) from None

@@ -16,7 +16,7 @@ import stamina
 
 from gencheck.engines.streams import event_data
 from gencheck.records.background import in_background
-from gencheck.records.errors import EngineError, EngineLost, GencheckError, first_line
+from gencheck.records.errors import EngineError, EngineLost, GencheckError, UnreadableReply, first_line
 from gencheck.records.exchange import TRANSIENT_STATUSES
 from gencheck.records.secrets import ApiKey, learn_keys
 
@@ -206,7 +206,9 @@ class Transport:
             return EngineLost(
                 f"{self.url} gave no reply within {timeout:g} s; check the server's log, or raise --timeout."
             )
-        return EngineLost(f"{self.url} cut its reply off ({first_line(error)}); see in its log whether it crashed.")
+        return UnreadableReply(
+            f"{self.url} cut its reply off ({first_line(error)}); see in its log whether it crashed."
+        )
 
     def _send(self, method: str, path: str, body: Any, timeout: float) -> httpx2.Response:
         request = self._client.build_request(

@@ -40,6 +40,10 @@ class EngineLost(EngineError):
     """The engine cannot be reached, hangs, or no longer speaks its protocol."""
 
 
+class UnreadableReply(EngineLost):
+    """It was cut off, or has another shape. The engine may still answer a plainer request."""
+
+
 class EngineDidNotStart(EngineError):
     """A server or library engine failed before it could take a request."""
 

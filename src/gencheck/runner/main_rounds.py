@@ -1,6 +1,7 @@
 """Sends the built-in greedy probes: with logprobs a short first round, and more only if that leaves a doubt."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from gencheck.causes.diagnosis import Diagnosis
@@ -8,6 +9,7 @@ from gencheck.checks import agreement, end_token, text
 from gencheck.checks.base import Check
 from gencheck.checks.main_probes import NAME, SECOND_SEED, opening_probes, probes
 from gencheck.checks.prober import Probe, Prober
+from gencheck.records.errors import EngineLost, UnreadableReply
 from gencheck.records.exchange import Exchange
 from gencheck.records.skips import Skip
 from gencheck.scorers.honesty import share_chosen
@@ -37,7 +39,13 @@ def send_asking_for_logprobs(prober: Prober, probe: Probe, to_follow: int) -> Ex
     """The first probe. An engine that fails on logprobs gets it again without them."""
     request = prober.for_route(probe.request)
     if prober.info.can("logprobs", "messages" if request.messages else "prompt") and not prober.info.slow_to_launch:
-        (exchange,) = prober.send(NAME, [with_logprobs(probe)], to_follow=to_follow)
+        try:
+            (exchange,) = prober.send(NAME, [with_logprobs(probe)], to_follow=to_follow)
+        except UnreadableReply:
+            with suppress(EngineLost):  # If it has crashed, the first error says more.
+                prober.without_reply.pop()
+                return prober.send(NAME, [probe], to_follow=to_follow)[0]
+            raise
         if exchange.answered:
             return exchange
         prober.exchanges.remove(exchange)

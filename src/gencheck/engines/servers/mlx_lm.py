@@ -1,5 +1,6 @@
 """mlx_lm.server. It lists its download cache as its models, and loads whichever one a request names."""
 
+from itertools import zip_longest
 from typing import Any, ClassVar
 
 from gencheck.engines.server import same_names
@@ -20,6 +21,8 @@ class MlxLm(OpenAIServer):
     fields: ClassVar[dict[str, str]] = same_names(
         "max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"
     ) | same_names("repetition_penalty", "presence_penalty", "frequency_penalty")
+    _has_older_logprobs = False
+    """Their number is asked for in `logprobs`, and they come as lists of ids. Only a reply shows that."""
 
     @classmethod
     def recognises(cls, transport: Transport) -> bool:
@@ -45,13 +48,22 @@ class MlxLm(OpenAIServer):
         path, body = super().encode(no_top_k_as(request, 0))
         # Asked for rivals, it no longer says which token it chose. It drops the connection on OpenAI's integer.
         rivals = min(self.logprobs_for(request), _MOST_LOGPROBS) if _wants_rivals(request) else -1
-        return path, body | {"logprobs": True, "top_logprobs": rivals}
+        return path, body | {"logprobs": rivals if self._has_older_logprobs else True, "top_logprobs": rivals}
+
+    def generate(self, request: Request) -> Reply:
+        was_known, reply = self._has_older_logprobs, super().generate(request)
+        got_no_rivals = self._has_older_logprobs and not was_known and _wants_rivals(request)
+        return super().generate(request) if got_no_rivals else reply
 
     def decode(self, request: Request, events: list[Any]) -> Reply:
-        reply, last = super().decode(request, events), events[-1] if events else {}
+        last = events[-1] if events else {}
+        block = (last.get("choices") or [{}])[0].pop("logprobs", None) or {}
+        reply = super().decode(request, events)
         self.info.version = str(last.get("system_fingerprint") or "").partition("-")[0] or None
-        choice = (last.get("choices") or [{}])[0]
-        rows = [_ranked(entry) for entry in (choice.get("logprobs") or {}).get("content") or ()]
+        self._has_older_logprobs |= "token_logprobs" in block
+        rows = (
+            _older_rows(block, request) if "token_logprobs" in block else list(map(_ranked, block.get("content") or ()))
+        )
         reply.token_ids = [row[0]["id"] for row in rows if "id" in row[0]] or None
         reply.logprobs = [_logprob(row, request) for row in rows] if rows and request.settings.logprobs else None
         return without_incomplete_ids(request, reply)
@@ -65,6 +77,13 @@ def _wants_rivals(request: Request) -> bool:
 def _ranked(entry: dict[str, Any]) -> list[dict[str, Any]]:
     """They come in no order. Of equal ones it chooses the lowest id."""
     return sorted(entry.get("top_logprobs") or [entry], key=lambda each: (-(each.get("logprob") or 0), each.get("id")))
+
+
+def _older_rows(block: dict[str, Any], request: Request) -> list[list[dict[str, Any]]]:
+    """The chosen token, and then its rivals."""
+    tops = block["top_logprobs"] if _wants_rivals(request) else []
+    rows = zip_longest(zip(block.get("tokens") or (), block["token_logprobs"], strict=True), tops)
+    return [[{"id": token, "logprob": value} for token, value in (chosen, *(top or ()))] for chosen, top in rows]
 
 
 def _logprob(row: list[dict[str, Any]], request: Request) -> TokenLogprob:
