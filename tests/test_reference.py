@@ -6,14 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 import gencheck
 from gencheck.model.card import read_card
 from gencheck.records.errors import GencheckError
 from gencheck.records.events import Listener
+from gencheck.records.exchange import Exchange, Reply
 from gencheck.records.request import Request
 from gencheck.records.scores import ModelChange, Replay
+from gencheck.reference import eager_attention
 from gencheck.reference.comparison import compare_tensors
 from gencheck.reference.decoder import Decoder
 from gencheck.reference.foresight import foresee
@@ -35,6 +37,14 @@ REPLAYS = [
     Replay(SHARED, tuple(range(2500, 2511)), whole_distribution=True),
     Replay((9,), ()),
 ]
+SPARSE_ATTENTION = {"index_topk": 16, "index_head_dim": 16, "index_n_heads": 8, "num_key_value_heads": 2, "head_dim": 8}
+SPARSE_ATTENTION |= {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+}
 ARCHITECTURES = {
     "llama": ({}, True),
     "mistral": ({"sliding_window": 12}, True),
@@ -42,6 +52,12 @@ ARCHITECTURES = {
     "granite": ({"logits_scaling": 4.0}, True),
     "mixtral": ({"num_local_experts": 4}, True),
     "gemma2": ({"sliding_window": 12, "query_pre_attn_scalar": 16}, False),
+    "gpt_oss": ({"sliding_window": 12, "num_local_experts": 4}, False),
+    "llama4_text": (
+        {"floor_scale": 20, "no_rope_layers": [1, 0], "num_local_experts": 2, "intermediate_size_mlp": 64},
+        True,
+    ),
+    "deepseek_v32": (SPARSE_ATTENTION, False),
     "bloom": ({"n_layer": 2, "n_head": 2}, False),
 }
 
@@ -56,7 +72,10 @@ def assert_like_the_plain_pass(reference, model, model_change=ModelChange()):  #
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_replay_equals_the_plain_pass(tmp_path, architecture):
+def test_replay_equals_the_plain_pass(tmp_path, architecture, monkeypatch):
+    if architecture not in CONFIG_MAPPING:
+        pytest.skip("this release of transformers lacks it")
+    monkeypatch.setattr(eager_attention, "_QUERIES_AT_ONCE", 7)
     changes, packs = ARCHITECTURES[architecture]
     reference = reference_of(make_model(tmp_path, architecture, **changes))
     assert reference.can_pack == packs
@@ -279,3 +298,14 @@ def test_a_healthy_engine_passes_with_a_bfloat16_reference(tiny, healthy):
     assert (run.verdict, problems(run)) == ("pass", [])
     assert exact.noise.measured < run.noise.measured < run.noise.limit
     assert run.noise.expected["bf16"] == pytest.approx(exact.noise.expected["bf16"], rel=0.3)
+
+
+def test_a_prompt_whose_masks_would_not_fit_in_memory_is_not_judged(tmp_path):
+    model = make_model(tmp_path, "gemma2", max_position_embeddings=32768)
+    scorer = LocalScorer(reference_of(model, max_memory=2 * 10**9), Listener())
+
+    def why_not_scored(length):
+        request, reply = Request(prompt_ids=[1200] * length), Reply(text=" a", token_ids=[253])
+        return scorer.why_not_scored(Exchange(id="case-1", check="case", request=request, reply=reply))
+
+    assert (why_not_scored(4000), why_not_scored(20_000)) == (None, "too-long")

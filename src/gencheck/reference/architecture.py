@@ -19,6 +19,7 @@ class Architecture:
             (module for module in model.modules() if type(getattr(module, "config", None)) is type(self.config)), model
         )
         self.layers = list(_layers_of(self.text_model))
+        self.has_eager_attention = self.config._attn_implementation == "eager"
 
     @cached_property
     def text_modules(self) -> dict[str, nn.Module]:

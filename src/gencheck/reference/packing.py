@@ -34,8 +34,9 @@ class Branch:
             if added == length and not 0 < window < length:
                 self._views[window] = self.own, None
             else:
-                distance = torch.arange(length - added, length)[:, None] - torch.arange(length)
-                visible = (distance >= 0) & (distance < (window or length))
+                earlier = length - added
+                visible = torch.ones(added, length, dtype=torch.bool).tril_(earlier)
+                visible.triu_(earlier + 1 - (window or length))
                 self._views[window] = torch.tensor(self.path, device=device), visible.to(device)
         return self._views[window]
 
@@ -89,8 +90,9 @@ def attending_within(pack: Pack, config: Any) -> Iterator[None]:
         _current.reset(token)
 
 
-def _attend(_module: Any, query: Any, key: Any, value: Any, _mask: Any = None, **options: Any) -> tuple[Any, None]:
-    if any(options.get(name) is not None for name in _UNSUPPORTED):
+def _attend(_module: Any, query: Any, key: Any, value: Any, own_mask: Any = None, **options: Any) -> tuple[Any, None]:
+    # transformers makes no mask for this attention. One that comes is the model's own, as for sparse attention.
+    if own_mask is not None or any(options.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("this attention needs the plain pass")
     branches, parts = _current.get().branches, []
     # Splitting, unlike slicing, has a gradient that costs no more than the tensor.

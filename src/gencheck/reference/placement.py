@@ -24,6 +24,7 @@ _SIXTEEN_BITS, _FLOAT32 = 2, 4
 _COPIES_OF_A_MATRIX = 3  # Reading, converting and rounding each hold one for a moment.
 _MOST_BYTES_OF_EXPERTS = 2**28
 _THREADS_TO_READ_AHEAD = 4
+_EAGER_MASKS, _WINDOW_MASK, _INDEXER_HEAD = 18, 6, 13  # Bytes for a pair of tokens, as measured.
 
 
 class Size(NamedTuple):
@@ -58,7 +59,7 @@ class Placement:
     streamed: bool
     bytes_needed: float = 0.0
     spare_bytes: float = math.inf
-    """For the inputs of the layers. Those of a streamed model go to disk."""
+    """For long prompts, and for the inputs of the layers. Those of a streamed model go to disk."""
     held_bytes: float = math.inf
     """Of a streamed layer's matrices. The others are read for each pack."""
     reads_ahead: bool = False
@@ -132,7 +133,15 @@ def choose_placement(size: Size, free: dict[str, float], options: ReferenceOptio
     has_a_core = name != "cpu" or torch.get_num_threads() >= _THREADS_TO_READ_AHEAD
     reads_ahead = has_a_core and held + dense + least <= room[name]
     needed = WORKING_BYTES + least + held + dense * reads_ahead
-    return Placement(name, getattr(torch, options.dtype or "float32"), True, needed, math.inf, held, reads_ahead)
+    spare = room[name] + WORKING_BYTES - needed
+    return Placement(name, getattr(torch, options.dtype or "float32"), True, needed, spare, held, reads_ahead)
+
+
+def longest_replay(architecture: Architecture, placement: Placement, *, has_a_window: bool) -> float:
+    """Masks, and the scores of a sparse attention's indexer, grow with the square of the length."""
+    masks = _EAGER_MASKS if architecture.has_eager_attention else _WINDOW_MASK * has_a_window
+    bytes_a_pair = masks + _INDEXER_HEAD * (getattr(architecture.config, "index_n_heads", None) or 0)
+    return math.sqrt(max(placement.spare_bytes, WORKING_BYTES) / bytes_a_pair) if bytes_a_pair else math.inf
 
 
 def _streams_through_a_gpu(room: dict[str, float], matrix_bytes: int) -> str | None:

@@ -1,5 +1,6 @@
 """The reference: forward and backward passes over prompts and the engine's own output."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from gencheck.records.events import Listener
 from gencheck.records.scores import NO_TOKEN, OWN_WEIGHTS, Floats, Ints, Job, ModelChange, Replay, Scores
 from gencheck.reference.blocks import Blocks
 from gencheck.reference.config_fields import ConfigFields
+from gencheck.reference.eager_attention import attending_in_blocks
 from gencheck.reference.experts import use_one_product_for_each_expert
 from gencheck.reference.head import Head
 from gencheck.reference.layer_inputs import Spilled
@@ -23,6 +25,7 @@ from gencheck.reference.loading import load_model
 from gencheck.reference.matmul import half_the_threads, rough_products, tf32, use_fastest_products
 from gencheck.reference.options import Neighbour, ReferenceOptions
 from gencheck.reference.packing import Pack
+from gencheck.reference.placement import longest_replay
 from gencheck.reference.rotary import Rotary
 from gencheck.reference.rounding import Rounding
 from gencheck.reference.slopes import Backward, KnownSlopes
@@ -32,7 +35,7 @@ from gencheck.reference.sweep import Lane, in_parts, lanes_for, length_of, paren
 from gencheck.reference.timing import counting_down
 from gencheck.reference.tower import Tower
 
-_LOGITS_AT_ONCE, _HIDDEN_VALUES_IN_A_SWEEP = 2**23, 2**26
+_LOGITS_AT_ONCE, _VALUES_IN_A_SWEEP = 2**23, 2**26
 _MOST_KEPT_TOKENS = 3072  # Those of a quick run.
 _Kept = dict[Job, Lane]
 """Each job's lane, which holds the input of every layer."""
@@ -51,11 +54,15 @@ class Reference:
         self.head: Head | None = None
         self.stages: Stages | None = None
         self.can_pack = self._can_start_late = False
+        # RoPE's switch follows the positions, which a pack keeps.
+        self.longest_packed = min(card.thresholds - {card.rope and card.rope.trained_length}, default=math.inf)
         self._kept: _Kept = {}
         self._known_slopes = KnownSlopes()
         self._width = int(self.architecture.embedding.weight.shape[1])
         bytes_a_token = 4 * self._width * (len(self.architecture.layers) + 1)
-        self._room = int(min(_MOST_KEPT_TOKENS, self.placement.spare_bytes / bytes_a_token))
+        in_memory = math.inf if self.placement.streamed else self.placement.spare_bytes / bytes_a_token
+        self._room = int(min(_MOST_KEPT_TOKENS, in_memory))
+        self.longest_replay = longest_replay(self.architecture, self.placement, has_a_window=bool(card.window))
         use_fastest_products(self.model.requires_grad_(False))
         with half_the_threads() if neighbour.is_here else nullcontext(), self._running():
             self._keep_only_what_matches_the_plain_pass(Head.of(loaded))
@@ -85,7 +92,7 @@ class Reference:
     @contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with self.lock, torch.no_grad(), tf32(on=False):
+            with self.lock, torch.no_grad(), tf32(on=False), attending_in_blocks(self.architecture):
                 yield
         except (MemoryError, torch.OutOfMemoryError):
             raise GencheckError("The reference ran out of memory; set --max-memory, or --device cpu.") from None
@@ -107,11 +114,15 @@ class Reference:
             lanes = [*dict.fromkeys(new.values()), *lanes_for(self, [job for job in wanted if job not in new], kept)]
             total = sum(len(lane.tokens) * (len(lane.order) - lane.start) for lane in lanes)
             with counting_down(self.architecture, total, listener or Listener()):
-                for part in in_parts(lanes, _HIDDEN_VALUES_IN_A_SWEEP // self._width):
+                for part in in_parts(lanes, list(map(self._values_held_by, lanes)), _VALUES_IN_A_SWEEP):
                     sweep(part, kept)
                     scores |= self._summarised(part)
             self._kept |= lasting
         return [scores.get(job) for job in jobs]
+
+    def _values_held_by(self, lane: Lane) -> int:
+        """Its hidden states, and the masks that the model makes for a lane that is no pack."""
+        return len(lane.tokens) * (self._width + (0 if lane.pack else len(lane.tokens)))
 
     def _keeping(self, jobs: Sequence[Job]) -> _Kept:
         lanes = list(lanes_for(self, jobs)) if self.stages else []

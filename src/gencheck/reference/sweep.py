@@ -169,9 +169,9 @@ def within(jobs: Sequence[Job], room: int) -> list[Job]:
     return taken
 
 
-def in_parts(lanes: Sequence[Lane], tokens: int) -> list[list[Lane]]:
-    """In order, with about so many tokens in each."""
-    ends = np.cumsum([len(lane.tokens) for lane in lanes]) // tokens
+def in_parts(lanes: Sequence[Lane], sizes: Sequence[int], size_of_a_part: int) -> list[list[Lane]]:
+    """In order."""
+    ends = np.cumsum(sizes) // size_of_a_part
     return [[lane for lane, end in zip(lanes, ends, strict=True) if end == part] for part in np.unique(ends)]
 
 
@@ -179,11 +179,12 @@ def lanes_for(
     reference: "Reference", jobs: Sequence[Job], parents: Mapping[Job, Lane] = {}, *, shares_prefixes: bool = True
 ) -> Iterator[Lane]:
     groups: dict[object, list[Job]] = defaultdict(list)
-    rope, window = reference.card.rope, reference.card.window
+    rope = reference.card.rope
     starts = {job: job[1].first_layer * (parent_of(job) in parents) for job in jobs}
     for job in jobs:
-        # How a model applies its own window, or places an image, is for its own code to say.
-        if not reference.can_pack or job[0].images or (window and length_of(job) > window and job[1].window is None):
+        # What a model does past a window or another threshold, or with an image, is for its own code to say.
+        is_past = length_of(job) > reference.longest_packed and job[1].window is None
+        if not reference.can_pack or job[0].images or is_past:
             yield Lane(reference, [job], None, starts[job])
         else:  # LongRoPE picks its factors by the longest sequence in the pass.
             is_long = bool(rope and rope.trained_length and length_of(job) > rope.trained_length)
@@ -208,7 +209,7 @@ def _with_their_experts(lanes: Sequence[Lane], layer: int) -> Iterator[tuple[Lan
         architecture = reference.architecture
         own = [module for module in architecture.layers[layer].modules() if module in architecture.experts]
         small = [lane for lane in left if len(own) == 1 and lane.can_share(own[0])]
-        for group in in_parts(small, _PACK_TOKENS_WITH_STREAMED_EXPERTS):
+        for group in in_parts(small, [len(lane.tokens) for lane in small], _PACK_TOKENS_WITH_STREAMED_EXPERTS):
             if group[1:] and (contexts := answered_together(own[0], [lane.rehearse_its_layer for lane in group])):
                 left = [lane for lane in left if lane not in group]
                 yield from zip(group, contexts, strict=True)

@@ -61,6 +61,7 @@ class LocalScorer(ReplayScorer):
             self.unrounded = changed_model(rounding=UNROUNDED)
         self.block_changes, self.rope_parameters = reference.blocks.changes, reference.rotary.declared
         self.parameters, self.is_streamed = reference.parameters, reference.placement.streamed
+        self.longest_replay = int(min(self.longest_replay, reference.longest_replay))
         reference.forget()
 
     def can(self, hypothesis: Hypothesis) -> bool:
