@@ -43,8 +43,8 @@ def score(engine: Engine, run: Run, options: Options, *, by_text: bool) -> dict[
         return {}
     card, tokens = read_card(str(run.model)), sum(map(tokens_of, exchanges))
     waited = sum(exchange.reply.seconds or 0 for exchange in exchanges)
-    is_damaged = run.finding("weights")
-    weights = options.weights or (None if is_damaged or card.gguf else served_weights(run.engine))
+    uses_the_source = run.finding("weights") or card.gguf or card.miniature  # A miniature's file is not quantised.
+    weights = options.weights or (None if uses_the_source else served_weights(run.engine))
     wanted = ReferenceOptions(max_memory=options.max_memory, weights=str(weights) if weights else None)
     started = time.perf_counter()
     reference = load_reference(card, wanted, Listener())
