@@ -178,3 +178,12 @@ def test_two_fields_with_one_effect_are_one_finding_in_every_round_of_probes(tmp
     assert len(rounds) > 1
     assert all(name in run.findings[0].summary for name in ("embedding_multiplier", "residual_multiplier"))
     assert not {"embedding_multiplier", "residual_multiplier"} & {dial.name for dial in rounds[-1].latest_sift.dials}
+
+
+def test_yarn_that_is_taken_for_linear_scaling_is_named(tmp_path):
+    model, linear = (
+        Path(make_model(tmp_path / "model", rope=YARN)),
+        {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0},
+    )
+    run = run_on(altered(model, tmp_path / "served", rope_parameters=linear), model)
+    assert (problems(run), run.findings[0].params["scaling"]) == (["rope-scale"], "linear")

@@ -161,6 +161,13 @@ def test_a_window_that_is_not_applied_is_named_with_its_commands(source, miniatu
     assert run.findings[0].commands == [f"gencheck miniature {source} --out {miniature}", run.command_line]
 
 
+@pytest.mark.parametrize("size", [699, 701])
+def test_a_window_that_is_a_token_off_is_named(miniature, tmp_path, size):
+    with built_in(reference_of(altered(miniature, tmp_path / "served", sliding_window=size))) as url:
+        run = gencheck.run(url, str(miniature), depth="quick", precision="32")
+    assert (problems(run), run.findings[0].params["value"]) == (["attention-window"], size)
+
+
 def test_a_window_that_is_not_applied_is_named_though_the_step_is_small(miniature, tmp_path):
     """As with StarCoder2 on llama-server, where few of the tokens lie beyond it."""
 

@@ -41,7 +41,7 @@ def on_long_prompts(sizes: Sequence[int]) -> list[Family]:
     """`sizes` are the lengths of context that are worth trying."""
     return [
         Family("the declared RoPE scaling", ("rope-scale",), forms=rope.scaling_forms),
-        replace(window.FAMILY, likely=window.lifted, forms=partial(window.forms, sizes=sizes)),
+        replace(window.FAMILY, likely=window.of_its_own_window, forms=partial(window.forms, sizes=sizes)),
         Family("the lengths in the config", (config_field.ID,), forms=config_field.forms_on_long_prompts),
         Family("a truncated prompt", ("prompt-truncated",), forms=lambda _: prompt.truncations(sizes)),
     ]

@@ -55,6 +55,11 @@ def finer_limit(inputs: Observations, exchanges: Sequence[Exchange], level: Leve
     return limit if is_finer and excess(inputs.noise_rows(exchanges), limit).is_over(level) else None
 
 
+def is_at_the_window(inputs: Observations, exchanges: Sequence[Exchange]) -> bool:
+    """A window that is a token off stays within the limit, so its forms are tried there in any case."""
+    return any(e.probe == _DECODING and inputs.card and e.notes["mark"] == inputs.card.window for e in exchanges)
+
+
 def ask(prober: Prober, check: str, card: ModelCard) -> None:
     """Decoding crosses each mark in one prompt, and prefill in another. A cause needs a third to confirm it."""
     inputs = prober.calibrated if prober.calibrated and prober.calibrated.scorer else None

@@ -135,6 +135,8 @@ def judge(inputs: Observations) -> Judgement:
             found = found or _unexplained(inputs, pair, agrees_up_to)
         elif not found and not findings and (limit := crossings.finer_limit(inputs, pair, level)):
             found = _named(inputs, pair, agrees_up_to, limit, level)  # So small a step is a fault only with its cause.
+        elif not found and not findings and crossings.is_at_the_window(inputs, pair):
+            found = _named(inputs, pair, agrees_up_to, inputs.calibration.tolerance, level)
         if found:
             findings.append(found)
         elif not findings:

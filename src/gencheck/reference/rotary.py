@@ -100,7 +100,7 @@ class Rotary:
         if values.pop("long", None):
             parameters["short_factor"] = parameters["long_factor"]
         parameters.update(values)
-        return type(module)(config) if values.get("rope_type") == "default" else self._divide(type(module)(config))
+        return type(module)(config) if "rope_type" in values else self._divide(type(module)(config))
 
     def _divide(self, module: Any) -> Any:
         if self._divisors is not None:

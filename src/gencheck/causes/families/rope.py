@@ -104,6 +104,11 @@ def scaling_forms(trials: Trials) -> Iterator[Cause]:
     for layer_type, declared in _declared(trials).items():
         if (kind := declared["rope_type"]) != "default":
             yield _not_applied(layer_type, kind, declared.get("factor"))
+        if kind in ("yarn", "llama3") and (factor := declared.get("factor")):
+            summary = f"The engine scales RoPE linearly by {factor:g}{{}}; the model declares {kind} scaling."
+            yield _cause(
+                "rope-scale", summary, _change("rope_type", "linear", layer_type), value=factor, scaling="linear"
+            )
         if kind == "longrope":
             summary = "The engine uses LongRoPE's long factors at every length, as one with a long context rightly may."
             params = {"value": declared.get("factor"), "scaling": kind}

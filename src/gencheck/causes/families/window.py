@@ -1,4 +1,4 @@
-"""An attention window that the model does not declare, or its own window not applied."""
+"""An attention window that the model does not declare, or its own window not applied, or a token off."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,14 +23,19 @@ def _longest(trials: Trials) -> int:
     return max(rows.length for rows in trials.rows.values())
 
 
-def lifted(trials: Trials) -> Iterator[Cause]:
+def of_its_own_window(trials: Trials) -> Iterator[Cause]:
     if (own := trials.card and trials.card.window) and own < _longest(trials):
         summary = f"The engine does not apply the model's attention window of {own:,} tokens."
         yield Cause(ID, summary, changed_model(window=0), {"value": 0, "declared": own})
+        for size in (own - 1, own + 1):  # Ports differ on whether a token counts in its own window.
+            summary = f"The engine's attention window is {size:,} tokens; the model's is {own:,}."
+            yield Cause(
+                ID, summary, changed_model(fields=(("sliding_window", size),)), {"value": size, "declared": own}
+            )
 
 
 def forms(trials: Trials, sizes: Sequence[int] = _SIZES) -> Iterator[Cause]:
-    yield from lifted(trials)
+    yield from of_its_own_window(trials)
     yield from (_limited(size) for size in sizes if size < _longest(trials))
 
 
