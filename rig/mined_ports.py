@@ -1,4 +1,4 @@
-"""Faults from the histories of engines, held out: gencheck was not developed against them, and must not be.
+"""Faults from the histories of engines, held out of development up to `d15c13d`, which the scoreboard measures.
 
 Each cause was written down before gencheck saw its fault. A comment names the change that mended it, and gives
 `rig.confirm_port`'s distance at seed 0: as declared; then with the fault put into transformers, or on the control.

@@ -91,6 +91,11 @@ FAMILIES = {
         "lfm2",
         {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False, "tie_word_embeddings": True},
     ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "tie_word_embeddings": True}
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    ),
     "mamba": (
         "mamba",
         {"rope_parameters": None, "state_size": 16, "intermediate_size": 128, "tie_word_embeddings": True},

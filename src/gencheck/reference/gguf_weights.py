@@ -30,7 +30,7 @@ LAYOUTS = {
     ),
     **dict.fromkeys(("gemma", "gemma2", "gemma3"), _Layout(adds_one_to_norms=True)),
     **dict.fromkeys(
-        ("qwen2", "qwen2vl", "qwen3", "qwen3moe", "phi3", "olmo2", "deepseek2", "lfm2", "mamba"), _Layout()
+        ("qwen2", "qwen2vl", "qwen3", "qwen3moe", "phi3", "olmo2", "deepseek2", "lfm2", "lfm2moe", "mamba"), _Layout()
     ),
     "gpt2": _Layout(transposes_matrices=True),
     "llama4": _Layout(transposes_experts=True),
@@ -49,6 +49,7 @@ _PARTS = {
     ".kv_b_proj.weight": ("attn_k_b.weight attn_v_b.weight",),
     ".sinks": ("attn_sinks.weight",),
     ".e_score_correction_bias": ("exp_probs_b.bias",),
+    ".expert_bias": ("exp_probs_b.bias",),
     ".dt_bias": ("ssm_dt.bias",),
 }
 _LAYER = re.compile(r"\.(\d+)\.")
