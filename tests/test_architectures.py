@@ -39,6 +39,7 @@ WITH_EXPERTS = [
     "deepseek_v3",
     "llama4",
     "granitemoehybrid",
+    "lfm2_moe",
 ]
 WITHOUT_ROPE = ("granitemoehybrid", "mamba")
 
