@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from benchmarks.scoreboard.reference_replies import TOP, ReferenceReply
 from gencheck.engines.base import Engine
 from gencheck.model.card import ModelCard
-from gencheck.records.exchange import Exchange
+from gencheck.records.exchange import Exchange, numbered
 from gencheck.records.request import Request, Settings
 
 _BANNED = -100.0
@@ -27,7 +27,7 @@ class TopFive:
         if ids[row] not in reference.top_ids[row]:
             return False
         if self.engine.info.can("logprobs"):
-            return self._is_in_logprobs(exchange.request, ids[:row], reference.ids[row])
+            return self._is_in_logprobs(exchange, ids[:row], reference.ids[row])
         if self.engine.info.can("prompt_ids", "logit_bias") and exchange.reply.prompt_ids:
             return self._surfaces(exchange.reply.prompt_ids + ids[:row], ids[row], reference.ids[row])
         return True
@@ -43,14 +43,16 @@ class TopFive:
         rest = text[len(vocabulary.decode(reference.ids[:shared])) :]
         return [*reference.ids[:shared], *vocabulary.encode_continuation(rest)]
 
-    def _is_in_logprobs(self, request: Request, shared: list[int], wanted: int) -> bool:
-        again = request.but(max_tokens=len(shared) + 1, logprobs=True, top_logprobs=TOP)
-        entries = self.engine.generate(again).logprobs or []
+    def _is_in_logprobs(self, exchange: Exchange, shared: list[int], wanted: int) -> bool:
+        again = exchange.request.but(max_tokens=len(shared) + 1, logprobs=True, top_logprobs=TOP)
+        entries = (exchange.reply.logprobs or self.engine.generate(again).logprobs or [])[: len(shared) + 1]
         decode = self.card.vocabulary.decode
-        came_again = "".join(entry.text for entry in entries[:-1]).strip() == decode(shared).strip()
+        before = "".join(entry.text for entry in entries[:-1]).strip()
+        came_again = before in (decode(shared).strip(), "".join(map(numbered, shared)))
         if len(entries) != len(shared) + 1 or not came_again or not entries[-1].best or "\ufffd" in decode([wanted]):
             return True
-        return any(text in (decode([wanted]), decode([wanted], keep_special=False)) for text, _ in entries[-1].best)
+        spellings = decode([wanted]), decode([wanted], keep_special=False), numbered(wanted)
+        return any(text in spellings for text, _ in entries[-1].best[:TOP])
 
     def _surfaces(self, context: list[int], chosen: int, wanted: int) -> bool:
         """An engine with no logprobs shows its ranking as one favourite after another is banned."""
